@@ -1,0 +1,1 @@
+"""Rounds of federated training: simulated, or read back from a recording."""

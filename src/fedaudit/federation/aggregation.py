@@ -1,0 +1,109 @@
+"""Combining the clients' models and taking the server's step, with hooks around both."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from fedaudit.federation.layout import Layout
+from fedaudit.federation.server_steps import SERVER_STEPS, State
+from fedaudit.federation.settings import FederationSettings
+
+
+@dataclass(frozen=True, eq=False)
+class Updates:
+    """What an aggregator has in hand in one round. It may hold no model at all."""
+
+    number: int
+    layout: Layout
+    start: Tensor
+    clients: tuple[int, ...]
+    models: Tensor
+    """A row for each client, all finite. Never changed in place."""
+    weights: Tensor
+    """Each model's share in the mean. What they lack of 1 goes to `start`."""
+    notes: dict[str, float] = field(default_factory=dict)
+    """For hooks to fill. It ends up in the round and in the report."""
+
+    @classmethod
+    def by_count(
+        cls,
+        number: int,
+        layout: Layout,
+        start: Tensor,
+        clients: Sequence[int],
+        models: Tensor,
+        counts: Sequence[float],
+    ) -> Self:
+        shares = torch.tensor(counts, dtype=torch.float64) / max(sum(counts), 1e-300)
+        return cls(number, layout, start, tuple(clients), models, shares.to(start))
+
+    @property
+    def deltas(self) -> Tensor:
+        return self.models - self.start
+
+    def with_deltas(self, deltas: Tensor) -> Self:
+        return replace(self, models=self.start + deltas)
+
+    def mean(self) -> Tensor:
+        return self.weights @ self.models + (1 - self.weights.sum()) * self.start
+
+    def median(self) -> Tensor:
+        count = len(self.models)
+        if not count:
+            return self.start
+        return self.models.sort(dim=0).values[(count - 1) // 2 : count // 2 + 1].mean(dim=0)
+
+
+class AggregationHook:
+    """A defence's part in aggregation. One lives for one federation, so it may keep state."""
+
+    def before(self, updates: Updates) -> Updates:
+        """Change the models or their weights, as clipping does."""
+        return updates
+
+    def between(self, aggregate: Tensor, updates: Updates) -> Tensor:
+        """Change their mean or median, before the server's step reads it."""
+        return aggregate
+
+    def after(self, model: Tensor, updates: Updates) -> Tensor:
+        """Change the model that is about to be released."""
+        return model
+
+
+class Aggregator:
+    def __init__(self, settings: FederationSettings, hooks: Sequence[AggregationHook] = ()) -> None:
+        self._settings = settings
+        self._hooks = hooks
+        self._state: State = {}
+
+    def __call__(self, updates: Updates) -> Tensor:
+        """The next model. Hooks run in a round with no update too, or its silence would show."""
+        if not updates.clients and not self._hooks:
+            return updates.start
+        for hook in self._hooks:
+            updates = hook.before(updates)
+        model = updates.median() if self._settings.aggregator == "fedmedian" else updates.mean()
+        for hook in self._hooks:
+            model = hook.between(model, updates)
+        model = self._step(model, updates)
+        for hook in self._hooks:
+            model = hook.after(model, updates)
+        return updates.layout.made_valid(model)
+
+    def _step(self, aggregate: Tensor, updates: Updates) -> Tensor:
+        """Step the parameters only: an optimiser could drive a running variance below zero."""
+        end = updates.layout.parameters
+        stepped, self._state = SERVER_STEPS[self._settings.aggregator](
+            self._settings, self._state, updates.number, updates.start[:end], aggregate[:end]
+        )
+        return torch.cat([stepped, aggregate[end:]])
+
+
+def finite_rows(models: Tensor) -> list[bool]:
+    """Which models hold no NaN and no infinity."""
+    # A sum is quick and cannot hide either, but it can overflow, so a suspect is looked at in full.
+    plausible: list[bool] = models.sum(dim=1).isfinite().tolist()
+    return [ok or bool(models[row].isfinite().all()) for row, ok in enumerate(plausible)]

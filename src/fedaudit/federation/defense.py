@@ -1,0 +1,83 @@
+"""What a defence is: settings, hooks, and a formal guarantee or the reason for having none."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from fedaudit.arrays import Array, Floats
+from fedaudit.errors import Fault
+from fedaudit.federation.aggregation import AggregationHook
+from fedaudit.federation.guarantee import Guarantee, NoGuarantee
+from fedaudit.federation.records import Records
+from fedaudit.federation.settings import FederationSettings
+from fedaudit.federation.training import LocalTraining
+from fedaudit.models.factory import ModelFactory
+from fedaudit.settings import Settings
+
+Query = Callable[[Array], Floats]
+"""A served model: from features as stored, such as 8-bit images, to logits or log-probabilities."""
+
+
+@dataclass(frozen=True, eq=False)
+class Setup:
+    """The public facts of the federation that a defence is put into."""
+
+    federation: FederationSettings
+    model: ModelFactory
+    client_sizes: tuple[int, ...]
+    """The records that each client plans to train on. No coin of a game changes these."""
+    feature_type: str = "uint8"
+    largest_group: int | None = None
+    """The most records in one group, where the data has groups."""
+
+
+@dataclass(frozen=True, eq=False)
+class Host:
+    """What the owner of a served model has to defend it with."""
+
+    own: Records
+    """Its training records; a server's are those of every client."""
+    circle: Sequence[Records]
+    """The training records of each client whose model it averages, its own included."""
+    num_classes: int
+
+
+class Defense(Settings):
+    """The base of every defence. Its fields are its keys in the spec; override the hooks it uses."""
+
+    name: ClassVar[str]
+    reads_records: ClassVar[bool] = False
+    """Whether it reads training records outside any accounting, which voids a stack's ε."""
+
+    def faults(self, setup: Setup) -> list[Fault]:
+        """Why it cannot work in this federation. Places are its own keys, or else empty."""
+        return []
+
+    def guarantee(self, setup: Setup) -> Guarantee | NoGuarantee:
+        return NoGuarantee("It is a heuristic, with no formal guarantee.")
+
+    def in_training(self, training: LocalTraining, setup: Setup) -> LocalTraining:
+        """Change how clients train."""
+        return training
+
+    def in_aggregation(self, setup: Setup, rng: np.random.Generator) -> AggregationHook | None:
+        """A new hook for one federation's aggregator, drawing its noise from `rng`."""
+        return None
+
+    def at_query(self, query: Query, host: Host) -> Query:
+        """Stand between the outsider and the trained model."""
+        return query
+
+    @property
+    def changes_training(self) -> bool:
+        """If not, its arm shares the federations of the arm without it."""
+        return self._overrides("in_training") or self._overrides("in_aggregation")
+
+    @property
+    def changes_answers(self) -> bool:
+        return self._overrides("at_query")
+
+    def _overrides(self, hook: str) -> bool:
+        return getattr(type(self), hook) is not getattr(Defense, hook)

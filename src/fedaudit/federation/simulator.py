@@ -1,0 +1,119 @@
+"""A federation, trained round by round as its rounds are asked for."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedaudit.federation.aggregation import AggregationHook, Aggregator, Updates, finite_rows
+from fedaudit.federation.defense import Defense, Setup
+from fedaudit.federation.local import train_clients
+from fedaudit.federation.network import Network
+from fedaudit.federation.records import Records
+from fedaudit.federation.round import Round
+from fedaudit.federation.topology import Topology
+from fedaudit.federation.training import ClientTask, LocalTraining
+from fedaudit.seeding import derive_seed, stream
+
+
+class Simulator:
+    """Iterate over it for the rounds. `train` and `aggregate` are their two halves."""
+
+    def __init__(
+        self,
+        network: Network,
+        setup: Setup,
+        clients: Sequence[Records],
+        seed: int,
+        defenses: Sequence[Defense] = (),
+    ) -> None:
+        self.network = network
+        self.settings = setup.federation
+        self.clients = clients
+        self.topology = Topology(self.settings.topology, len(clients))
+        self.training = LocalTraining.of(self.settings)
+        for defense in defenses:
+            self.training = defense.in_training(self.training, setup)
+        self.models = network.initial.expand(len(self.topology.circles), -1)
+        """The current models, a row for each circle."""
+        self._seed = seed
+        self._aggregators = [
+            Aggregator(self.settings, _hooks(defenses, setup, derive_seed(seed, "circle", circle)))
+            for circle in range(len(self.topology.circles))
+        ]
+
+    def __iter__(self) -> Iterator[Round]:
+        for number in range(1, self.settings.rounds + 1):
+            clients = self.sampled(number)
+            yield self.aggregate(number, clients, self.train(number, clients))
+
+    def sampled(self, number: int) -> list[int]:
+        """The clients that train in this round. One with no records has nothing to send."""
+        rng, size = stream(self._seed, "sampling", number), len(self.clients)
+        if self.settings.client_sampling == "poisson":
+            drawn = np.flatnonzero(rng.random(size) < self.settings.client_fraction)
+        else:
+            drawn = np.sort(rng.permutation(size)[: int(self.settings.clients_per_round(size))])
+        return [int(client) for client in drawn if len(self.clients[client])]
+
+    def train(self, number: int, clients: Sequence[int]) -> Tensor:
+        starts = list(self.models)
+        tasks = [
+            ClientTask(
+                client,
+                starts[self.topology.model_of[client]],
+                self.clients[client],
+                derive_seed(self._seed, "local", number, client),
+            )
+            for client in clients
+        ]
+        return train_clients(self.network, self.training, tasks)
+
+    def aggregate(self, number: int, clients: Sequence[int], sent: Tensor) -> Round:
+        """Finish a round with the models that these clients sent, and move on to its result."""
+        finite = dict(zip(clients, finite_rows(sent), strict=True))
+        senders = tuple(client for client in clients if finite[client])
+        sent = _rows(sent, [row for row, client in enumerate(clients) if finite[client]])
+        counts = tuple(len(self.clients[client]) for client in senders)
+        after, notes = [], {}
+        for start, circle, aggregator in zip(
+            self.models, map(set, self.topology.circles), self._aggregators, strict=True
+        ):
+            rows = [row for row, client in enumerate(senders) if client in circle]
+            updates = Updates.by_count(
+                number,
+                self.network.layout,
+                start,
+                [senders[row] for row in rows],
+                _rows(sent, rows),
+                [counts[row] for row in rows],
+            )
+            after.append(aggregator(updates))
+            notes.update(updates.notes)
+        before, self.models = self.models, torch.stack(after)
+        return Round(
+            number=number,
+            topology=self.topology,
+            before=before,
+            after=self.models,
+            senders=senders,
+            sent=sent,
+            counts=counts,
+            total_count=sum(counts),
+            left_out=tuple(client for client in clients if not finite[client]),
+            notes=notes,
+        )
+
+
+def _hooks(defenses: Sequence[Defense], setup: Setup, seed: int) -> list[AggregationHook]:
+    hooks = (
+        defense.in_aggregation(setup, stream(seed, "defense", place))
+        for place, defense in enumerate(defenses)
+    )
+    return [hook for hook in hooks if hook is not None]
+
+
+def _rows(models: Tensor, rows: list[int]) -> Tensor:
+    """These rows, in order, without a copy when they are all of them."""
+    return models if len(rows) == len(models) else models[rows]

@@ -1,0 +1,51 @@
+"""Who hears from whom."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from fedaudit.federation.settings import TopologyName
+
+
+@dataclass(frozen=True)
+class Topology:
+    """Clients that average over the same circle of clients hold the same model.
+
+    So a federation has one model for each distinct circle: a single one with a server or on `full`.
+    """
+
+    name: TopologyName
+    size: int
+
+    @property
+    def has_server(self) -> bool:
+        return self.name == "server"
+
+    def distance(self, one: int, other: int) -> int:
+        """The number of aggregations that an update needs to get from one client to the other."""
+        gap = abs(one - other)
+        if self.name == "ring":
+            return min(gap, self.size - gap)
+        if self.name == "star" and gap and one and other:
+            return 2
+        return min(gap, 1)
+
+    def circle(self, client: int) -> tuple[int, ...]:
+        """The clients whose models enter this client's next one, itself included."""
+        return tuple(other for other in range(self.size) if self.distance(client, other) <= 1)
+
+    @cached_property
+    def circles(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(dict.fromkeys(self._circle_of))
+
+    @cached_property
+    def model_of(self) -> tuple[int, ...]:
+        """For each client, the index of its circle, which is its row among a round's models."""
+        if len(self.circles) == 1:
+            return (0,) * self.size
+        return tuple(map(self.circles.index, self._circle_of))
+
+    @cached_property
+    def _circle_of(self) -> list[tuple[int, ...]]:
+        if self.name in ("server", "full"):
+            return [self.circle(0)] * self.size
+        return [self.circle(client) for client in range(self.size)]
