@@ -1,0 +1,105 @@
+"""The networks that a spec can name without any code of its own."""
+
+import math
+from collections import OrderedDict
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from fedaudit.errors import InputError
+from fedaudit.models.layers import NamedLayers, dense_layers, image_norm, initialise_convolutions
+from fedaudit.models.resnet import resnet
+from fedaudit.models.settings import ModelSettings
+
+DEFAULT_HIDDEN = (64,)
+DEFAULT_CHANNELS = (16, 32)
+VGG_HIDDEN = (512, 512)
+VGG_STAGES = ((64, 64), (128, 128), (256, 256, 256), (512, 512, 512), (512, 512, 512))
+MOST_PARAMETERS = 1_000_000_000
+
+
+@dataclass(frozen=True)
+class BuiltInNetwork:
+    settings: ModelSettings
+    input_shape: tuple[int, ...]
+    num_classes: int
+
+    def __call__(self) -> nn.Module:
+        name = self.settings.name
+        if name == "mlp":
+            return nn.Sequential(OrderedDict(self._mlp()))
+        if len(self.input_shape) != 3:
+            raise InputError.at(
+                "model.name", f"'{name}' needs images, and the data is a table", "Use 'mlp'"
+            )
+        if name == "cnn":
+            return nn.Sequential(OrderedDict(self._cnn()))
+        if name == "vgg16":
+            model = nn.Sequential(OrderedDict(self._vgg16()))
+            initialise_convolutions(model)
+            return model
+        norm = self.settings.norm or "batch"
+        return resnet(name, self.input_shape[0], self.num_classes, self._dropout, norm)
+
+    def require_buildable(self) -> None:
+        """Refuse a network that would exhaust the memory, without allocating it."""
+        try:
+            with torch.device("meta"):
+                fits = sum(tensor.numel() for tensor in self().parameters()) <= MOST_PARAMETERS
+        except (RuntimeError, TypeError):  # A size overflowed.
+            fits = False
+        if not fits:
+            raise InputError.at(
+                "model",
+                f"the network would have over {MOST_PARAMETERS:,} parameters",
+                "Use narrower layers, or a smaller data.image_size",
+            )
+
+    @property
+    def _dropout(self) -> float:
+        return self.settings.dropout or 0.0
+
+    def _hidden(self, default: tuple[int, ...]) -> tuple[int, ...]:
+        return default if self.settings.hidden is None else tuple(self.settings.hidden)
+
+    def _mlp(self) -> NamedLayers:
+        width, hidden = math.prod(self.input_shape), self._hidden(DEFAULT_HIDDEN)
+        norm = self.settings.norm or "none"
+        return dense_layers(width, hidden, self.num_classes, self._dropout, norm)
+
+    def _cnn(self) -> NamedLayers:
+        depth, height, width = self.input_shape
+        channels = self.settings.channels or DEFAULT_CHANNELS
+        pools = len(channels) - (self.settings.pool_last is False)
+        if min(height, width) >> pools == 0:
+            raise InputError.at(
+                "model.channels",
+                f"images of {height} × {width} pixels cannot be halved {pools} times",
+                f"Use at most {min(height, width).bit_length() - 1} convolutions, or larger images",
+            )
+        for number, size in enumerate(channels, 1):
+            yield f"conv{number}", nn.Conv2d(depth, size, 3, padding=1)
+            if self.settings.norm in ("batch", "group"):
+                yield f"norm{number}", image_norm(self.settings.norm, size)
+            if number <= pools:
+                # Pooling commutes with the ReLU, and leaves it a quarter of the work.
+                yield f"pool{number}", nn.MaxPool2d(2)
+            yield f"relu{number}", nn.ReLU()
+            depth = size
+        features = depth * (height >> pools) * (width >> pools)
+        hidden = self._hidden(DEFAULT_HIDDEN)
+        yield from dense_layers(features, hidden, self.num_classes, self._dropout)
+
+    def _vgg16(self) -> NamedLayers:
+        depth = self.input_shape[0]
+        for stage, sizes in enumerate(VGG_STAGES, 1):
+            for number, size in enumerate(sizes, 1):
+                yield f"conv{stage}_{number}", nn.Conv2d(depth, size, 3, padding=1)
+                yield f"norm{stage}_{number}", image_norm(self.settings.norm or "batch", size)
+                yield f"relu{stage}_{number}", nn.ReLU()
+                depth = size
+            # Rounding up lets 28 pixels survive five halvings.
+            yield f"pool{stage}", nn.MaxPool2d(2, ceil_mode=True)
+        yield "average", nn.AdaptiveAvgPool2d(1)
+        yield from dense_layers(depth, self._hidden(VGG_HIDDEN), self.num_classes, self._dropout)

@@ -1,0 +1,55 @@
+"""Finding the layer that has one row of weights for each class."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from fedaudit.arrays import Array
+from fedaudit.errors import InputError
+
+
+def find_output_layer(model: nn.Module, example_inputs: Tensor | Array) -> str:
+    """The name of the `nn.Linear` that produces the logits. The model is left as it was."""
+    logits, calls = _trace(model, example_inputs)
+    if isinstance(logits, Tensor) and logits.ndim == 2:
+        fitting = [(n, out) for n, out in calls if out is not None and out.shape == logits.shape]
+        for name, output in reversed(fitting):
+            if torch.allclose(output.log_softmax(1), logits.log_softmax(1), atol=1e-5):
+                return name
+        # Its outputs may have been scaled, as by a temperature.
+        if fitting and fitting[-1][0] == calls[-1][0]:
+            return calls[-1][0]
+    raise InputError.at(
+        "model.name",
+        "no torch.nn.Linear produces the model's logits",
+        "End the model with a torch.nn.Linear that has one output for each class",
+    )
+
+
+def _trace(
+    model: nn.Module, inputs: Tensor | Array
+) -> tuple[object, list[tuple[str, Tensor | None]]]:
+    """The model's output, and the innermost layers with weights in the order of their calls."""
+    calls: list[tuple[str, Tensor | None]] = []
+
+    def note(name: str, layer: nn.Module, _: object, output: Tensor) -> None:
+        dense = isinstance(layer, nn.Linear) and output.ndim > 1
+        calls.append((name, output.flatten(1).clone() if dense else None))
+
+    modes = {layer: layer.training for layer in model.modules()}
+    hooks = [
+        layer.register_forward_hook(partial(note, name))
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear)
+        or (list(layer.parameters(recurse=False)) and not list(layer.children()))
+    ]
+    batch = inputs if isinstance(inputs, Tensor) else torch.tensor(inputs)
+    try:
+        with torch.no_grad():
+            return model.eval()(batch.to(next(model.parameters(), batch).device)), calls
+    finally:
+        for hook in hooks:
+            hook.remove()
+        for layer, training in modes.items():
+            layer.training = training

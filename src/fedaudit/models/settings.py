@@ -1,0 +1,100 @@
+"""The `[model]` table of a spec."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from fedaudit.errors import suggest
+from fedaudit.settings import BelowOne, Count, Positive, Settings
+from fedaudit.usercode import is_code_reference
+
+Norm = Literal["none", "batch", "group"]
+
+BUILT_IN = ("mlp", "cnn", "vgg16", "resnet18", "resnet50")
+TIMM_PREFIX = "timm:"
+BACKBONE = "backbone"
+
+_KINDS_WITH_KEY = {
+    "hidden": ("mlp", "cnn", "vgg16"),
+    "channels": ("cnn",),
+    "pool_last": ("cnn",),
+    "dropout": (*BUILT_IN, "timm"),
+    "norm": BUILT_IN,
+    "pretrained": ("timm",),
+}
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str | int | float) else value
+
+
+class Normalization(Settings):
+    """Inputs become (x − mean) / std. Whole-number pixels have been scaled to [0, 1] before."""
+
+    mean: Annotated[list[float], BeforeValidator(_listed), Field(min_length=1)]
+    """One number for all channels or columns, or one for each."""
+    std: Annotated[list[Positive], BeforeValidator(_listed), Field(min_length=1)]
+    """One number for all channels or columns, or one for each."""
+
+
+class ModelSettings(Settings):
+    """The network that the federation trains."""
+
+    name: str = "mlp"
+    """mlp, cnn, vgg16, resnet18, resnet50, timm:NAME, or file.py:function."""
+    hidden: list[Count] | None = None
+    """Widths of the hidden dense layers: [64] for mlp and cnn, [512, 512] for vgg16."""
+    channels: Annotated[list[Count], Field(min_length=1)] | None = None
+    """Output channels of each 3 × 3 convolution of cnn: [16, 32]."""
+    pool_last: bool | None = None
+    """Whether the last convolution of cnn is pooled like the others: true."""
+    dropout: BelowOne | None = None
+    """Dropout after each hidden dense layer, or before a ResNet's output layer: 0."""
+    norm: Norm | None = None
+    """Normalisation layers: none for mlp and cnn, batch for the others. DP-SGD cannot use batch."""
+    weights: Annotated[str, Field(min_length=1)] | None = None
+    """Starting weights: a safetensors or weights-only PyTorch file, relative to the spec."""
+    new_output_layer: bool = False
+    """Start the output layer afresh, where `weights` were trained for other classes."""
+    pretrained: bool | None = None
+    """Download timm's weights. True if the name has a tag, as in timm:resnet18.a1_in1k."""
+    freeze: Annotated[list[str], BeforeValidator(_listed)] = Field(default=[])
+    """Layers not to train: names, patterns with *, or "backbone" for all but the output layer."""
+    normalize: Normalization | None = None
+    """A mean and a std for the inputs. Pretrained timm weights bring their own."""
+
+    @property
+    def kind(self) -> str:
+        """A built-in model's name, "timm" or "own"."""
+        if is_code_reference(self.name):
+            return "own"
+        return "timm" if self.name.startswith(TIMM_PREFIX) else self.name
+
+    @property
+    def downloads_weights(self) -> bool:
+        if self.pretrained is not None:
+            return self.pretrained
+        return self.kind == "timm" and "." in self.name and self.weights is None
+
+    @model_validator(mode="after")
+    def _keys_fit_the_model(self) -> Self:
+        if self.kind == self.name and self.name not in BUILT_IN:
+            raise ValueError(f"there is no model '{self.name}'. {self._remedy_for_name()}")
+        unused = [
+            f"'{key}'"
+            for key, kinds in _KINDS_WITH_KEY.items()
+            if getattr(self, key) is not None and self.kind not in kinds
+        ]
+        if unused:
+            keys = " and ".join(unused)
+            raise ValueError(f"the model '{self.name}' has no use for {keys}. Remove {keys}")
+        if self.pretrained and self.weights:
+            raise ValueError("'pretrained' and 'weights' both give starting weights. Keep one")
+        if self.new_output_layer and not self.weights:
+            raise ValueError("'new_output_layer' applies only with 'weights'. Remove it")
+        return self
+
+    def _remedy_for_name(self) -> str:
+        if self.name.lower().endswith(".py"):
+            return f"Name the function too, as in '{self.name}:build'"
+        return suggest(self.name, [*BUILT_IN, "timm:NAME", "file.py:function"])
