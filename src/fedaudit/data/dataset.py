@@ -1,12 +1,14 @@
 """The records of an audit, in the one form that the rest of the product reads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedaudit.arrays import Array, Ints
+from fedaudit.data.store import map_array, mapped_file
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +33,7 @@ class Dataset:
     fitted_on_training_records: bool = False
     """Whether preparing the features read records that may be trained on, which voids any ε."""
     store: Path | None = None
-    """The folder that `features` is mapped from, if any."""
+    """The folder that `features` is mapped from, if any. Mapped arrays pickle as their paths."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -56,6 +58,23 @@ class Dataset:
     def inputs(self, records: Ints) -> NDArray[np.float32]:
         """What a model is given for these records: whole-number pixels are scaled to [0, 1]."""
         return as_inputs(self.features[records])
+
+    def in_memory(self) -> Self:
+        """A copy that needs no file and pickles whole, for a cluster with no shared disk."""
+        copies: dict[str, Any] = {name: np.array(getattr(self, name)) for name in self._files()}
+        return replace(self, store=None, **copies)
+
+    def __getstate__(self) -> dict[str, Any]:
+        files = self._files() if self.store else {}
+        values = {name: value for name, value in vars(self).items() if name not in files}
+        return {"files": files, "values": values}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        arrays = {name: map_array(path) for name, path in state["files"].items()}
+        vars(self).update(state["values"], **arrays)
+
+    def _files(self) -> dict[str, Path]:
+        return {name: path for name, value in vars(self).items() if (path := mapped_file(value))}
 
 
 def as_inputs(features: Array) -> NDArray[np.float32]:

@@ -1,0 +1,1 @@
+"""From image files to pixels of one size, depth and number of channels."""

@@ -1,0 +1,44 @@
+"""Changes to one image, held as (channels, height, width), that depend on no other image."""
+
+import numpy as np
+from PIL import Image
+
+from fedaudit.arrays import Array
+
+_LUMA = np.array([0.299, 0.587, 0.114], dtype=np.float32)
+_WHITE = np.iinfo(np.uint16).max
+
+
+def resized(image: Array, height: int, width: int) -> Array:
+    if image.shape[1:] == (height, width):
+        return image
+    planes = [
+        Image.fromarray(plane.astype(np.float32)).resize((width, height), Image.Resampling.BILINEAR)
+        for plane in image
+    ]
+    return _as_type(np.stack([np.asarray(plane) for plane in planes]), image)
+
+
+def with_channels(image: Array, channels: int) -> Array:
+    """Grey as colour, or colour as grey. A fourth channel is taken for transparency."""
+    if len(image) == channels:
+        return image
+    if len(image) < 3:
+        return np.repeat(image[:1], channels, axis=0)
+    if channels == 3:
+        return image[:3]
+    return _as_type(np.tensordot(_LUMA, image[:3], axes=1)[None], image)
+
+
+def windowed(values: Array, window: list[float] | None) -> Array:
+    """16-bit pixels in which the window, or else the image's own range, runs from black to white."""
+    values = values.astype(np.float64)
+    finite = values[np.isfinite(values)]
+    low, high = window or ((finite.min(), finite.max()) if finite.size else (0, 0))
+    shares = np.nan_to_num((values - low) / ((high - low) or 1))
+    pixels: Array = np.rint(np.clip(shares, 0, 1) * _WHITE).astype(np.uint16)
+    return pixels
+
+
+def _as_type(values: Array, like: Array) -> Array:
+    return (values if like.dtype.kind == "f" else np.rint(values)).astype(like.dtype)

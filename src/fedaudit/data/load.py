@@ -1,0 +1,121 @@
+"""From the `[data]` table of a spec to a `Dataset`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import PIL
+
+from fedaudit.arrays import Ints
+from fedaudit.data.dataset import Dataset
+from fedaudit.data.limits import MAX_CLASSES
+from fedaudit.data.naming import listing, plural
+from fedaudit.data.settings import DataSettings
+from fedaudit.data.sources.catalogue import Catalogue
+from fedaudit.data.sources.opening import open_source
+from fedaudit.data.splitting import Selection, select
+from fedaudit.data.store import Store, Stored, digest_of
+from fedaudit.errors import InputError
+from fedaudit.version import __version__
+
+_DECODING_SETTINGS = {"image_size", "channels", "window", "slices"}
+
+
+def load_dataset(settings: DataSettings, base: Path, seed: int, store: Path) -> Dataset:
+    """Read, sample and split the records. Paths are relative to `base`.
+
+    The features are decoded once into the folder `store`, which runs may share, and mapped from it.
+    """
+    arrays = Store(store)
+    with open_source(settings, base, arrays) as catalogue:
+        _check_classes(catalogue)
+        notes = list(catalogue.notes)
+        catalogue = _with_local_ids(catalogue) if settings.local_ids else catalogue
+        selection = select(catalogue, settings, seed, notes)
+        features = _decode(catalogue, selection, settings, arrays)
+    dataset = _assemble(catalogue, selection, features, arrays)
+    notes += [*features.notes, *_class_notes(dataset), *_site_notes(dataset)]
+    return replace(dataset, warnings=tuple(dict.fromkeys(notes)))
+
+
+def _check_classes(catalogue: Catalogue) -> None:
+    classes = len(catalogue.labels.names)
+    if not 2 <= classes <= MAX_CLASSES:
+        raise InputError.at(
+            "data.label",
+            f"the records have {plural(classes, 'class')}, and an audit takes 2 to {MAX_CLASSES:,}",
+            "Label each record with the class that the model predicts",
+        )
+
+
+def _with_local_ids(catalogue: Catalogue) -> Catalogue:
+    if catalogue.groups is None or catalogue.sites is None:
+        return catalogue
+    groups = catalogue.groups * len(catalogue.sites.names) + catalogue.sites.indices
+    return replace(catalogue, groups=groups)
+
+
+def _decode(
+    catalogue: Catalogue, selection: Selection, settings: DataSettings, store: Store
+) -> Stored:
+    records, source = selection.records, catalogue.features
+    if key := source.key(records):
+        decoding = settings.model_dump(include=_DECODING_SETTINGS)
+        key = digest_of(key, decoding, __version__, PIL.__version__)
+    return store.decode_once(
+        key, len(records), lambda notes: source.decode(records, selection.is_test, store, notes)
+    )
+
+
+def _assemble(
+    catalogue: Catalogue, selection: Selection, features: Stored, store: Store
+) -> Dataset:
+    records = selection.records
+    indices: dict[str, Ints] = {
+        "labels": catalogue.labels.indices[records],
+        "train": np.flatnonzero(~selection.is_test),
+        "test": np.flatnonzero(selection.is_test),
+    }
+    site_names: tuple[str, ...] = ()
+    if catalogue.groups is not None:
+        indices["groups"] = np.unique(catalogue.groups[records], return_inverse=True)[1]
+    if catalogue.sites is not None:
+        present, indices["sites"] = np.unique(catalogue.sites.indices[records], return_inverse=True)
+        site_names = tuple(catalogue.sites.names[site] for site in present)
+    stored = {name: store.put(array.astype(np.int64)) for name, array in indices.items()}
+    digests = {name: array.digest for name, array in stored.items()}
+    return Dataset(
+        features=features.array,
+        labels=stored["labels"].array,
+        class_names=catalogue.labels.names,
+        train=stored["train"].array,
+        test=stored["test"].array,
+        fingerprint=digest_of(features.digest, digests, len(catalogue.labels.names), site_names),
+        groups=stored["groups"].array if "groups" in stored else None,
+        sites=stored["sites"].array if "sites" in stored else None,
+        site_names=site_names,
+        store=store.folder,
+    )
+
+
+def _class_notes(dataset: Dataset) -> list[str]:
+    notes = []
+    for part, records in (("training", dataset.train), ("test", dataset.test)):
+        counts = np.bincount(dataset.labels[records], minlength=dataset.num_classes)
+        if absent := [f"'{dataset.class_names[label]}'" for label in np.flatnonzero(counts == 0)]:
+            notes.append(f"No {part} record is of class {listing(absent)}.")
+    return notes
+
+
+def _site_notes(dataset: Dataset) -> list[str]:
+    if dataset.groups is None or dataset.sites is None:
+        return []
+    width = len(dataset.site_names)
+    sites_of_group = np.bincount(np.unique(dataset.groups * width + dataset.sites) // width)
+    if not (shared := int((sites_of_group > 1).sum())):
+        return []
+    return [
+        f"Groups with records at several sites ({shared:,} of {len(sites_of_group):,}) are kept "
+        "whole, at the site that has most of them. If each site numbers its groups itself, set "
+        "data.local_ids = true."
+    ]

@@ -1,0 +1,115 @@
+"""Names of classes, sites and groups as indices, whatever their spacing and letter case."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedaudit.arrays import Array, Ints
+
+_YES = ("1", "true", "yes", "y", "t", "ja", "oui", "si", "sí", "wahr", "vrai", "verdadero")
+_NO = ("0", "false", "no", "n", "f", "nein", "non", "falsch", "faux", "falso")
+TRUTH = dict.fromkeys(_YES, True) | dict.fromkeys(_NO, False)
+
+_NUMBER = re.compile(r"[+-]?[0-9]{1,15}(\.[0-9]+|,0{1,2})?")
+_INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff\u00ad"))
+
+
+@dataclass(frozen=True)
+class Named:
+    """A value for each record, as an index into `names`."""
+
+    indices: Ints
+    names: tuple[str, ...]
+
+
+def tidy(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
+
+
+def fold(text: str) -> str:
+    """The form in which two spellings of one name are equal."""
+    return tidy(text).casefold()
+
+
+def natural_key(text: str) -> tuple[str | int, ...]:
+    """Sorts `site 2` before `site 10`."""
+    parts = re.split(r"([0-9]{1,18})", text.casefold())
+    return tuple(int(part) if position % 2 else part for position, part in enumerate(parts))
+
+
+def category_keys(spellings: Iterable[str]) -> dict[str, float | str]:
+    """Each spelling's meaning in its column: `1.0` is `1`, and `yes` is `TRUE`."""
+    folded = {text: fold(text) for text in spellings}
+    keys: dict[str, float | str] = {
+        text: float(word.replace(",", ".")) if _NUMBER.fullmatch(word) else word
+        for text, word in folded.items()
+    }
+    # Single letters may be grades or stages: N and F are then two classes, and not both "no".
+    letters = {word for word in folded.values() if len(word) == 1 and word.isalpha()}
+    if (letters <= {"y", "n"} or letters == {"t", "f"}) and all(
+        key in TRUTH or key in (0, 1) for key in keys.values()
+    ):
+        return {
+            text: float(TRUTH[key]) if isinstance(key, str) else key for text, key in keys.items()
+        }
+    return keys
+
+
+def name_categories(values: Sequence[str]) -> Named:
+    """Indices in the natural order of the names, each under its commonest spelling."""
+    counts = Counter(values)
+    keys = category_keys(counts)
+    names: dict[float | str, str] = {}
+    for text, _ in counts.most_common():
+        names.setdefault(keys[text], tidy(text))
+    order = sorted(
+        names, key=lambda key: (1, natural_key(key), key) if isinstance(key, str) else (0, key)
+    )
+    index = {key: position for position, key in enumerate(order)}
+    indices = np.array([index[keys[text]] for text in values], dtype=np.int64)
+    return Named(indices, tuple(names[key] for key in order))
+
+
+def name_values(values: Array) -> Named:
+    """The same, for an array of numbers, booleans or text."""
+    distinct, indices = np.unique(values, return_inverse=True)
+    named = name_categories([as_text(value) for value in distinct.tolist()])
+    return Named(named.indices[indices], named.names)
+
+
+def as_text(value: object) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
+        return str(int(value))
+    return "" if value is None else str(value)
+
+
+def number_ids(ids: Iterable[str], notes: list[str]) -> Ints:
+    """Indices by first appearance. Ids are text, so `007` is not `7`."""
+    index: dict[str, int] = {}
+    spellings = list(ids)
+    distinct = dict.fromkeys(spellings)
+    numbers = {text: index.setdefault(fold(text), len(index)) for text in distinct}
+    if merged := len({tidy(text) for text in distinct}) - len(index):
+        notes.append(f"Group ids that differ only in letter case were joined ({merged:,} of them).")
+    if alike := len(index) - len({word.lstrip("0") for word in index}):
+        notes.append(
+            f"Group ids that differ only in leading zeros were kept apart ({alike:,} of them). "
+            "If a spreadsheet dropped the zeros, restore them."
+        )
+    return np.array([numbers[text] for text in spellings], dtype=np.int64)
+
+
+def plural(count: int, noun: str) -> str:
+    ending = "" if count == 1 else "es" if noun.endswith("s") else "s"
+    return f"{count:,} {noun}{ending}"
+
+
+def listing(items: Sequence[object], shown: int = 8) -> str:
+    listed = ", ".join(map(str, items[:shown]))
+    return listed if len(items) <= shown else f"{listed} and {len(items) - shown:,} more"

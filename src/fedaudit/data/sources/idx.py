@@ -1,0 +1,79 @@
+"""Pairs of IDX files, gzipped or not, as MNIST and Fashion-MNIST are published."""
+
+import gzip
+import posixpath
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, cast
+
+import numpy as np
+
+from fedaudit.data.settings import DataSettings
+from fedaudit.data.sources.arrays import ArrayFeatures, LazyArray, class_labels, joined_names
+from fedaudit.data.sources.catalogue import TEST_PARTS, Catalogue
+from fedaudit.data.sources.tree import Tree, reading
+from fedaudit.data.store import digest_of
+from fedaudit.errors import InputError
+
+_NAME = re.compile(r"(?P<part>.*?)(?P<role>images|labels)[-._]idx\d[-._]\w+(\.gz)?", re.IGNORECASE)
+_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_GZIP_MARK = b"\x1f\x8b"
+
+
+def idx_part(name: str) -> str | None:
+    """What comes before `images` or `labels` in an IDX file's name, or None for another file."""
+    match = _NAME.fullmatch(posixpath.basename(name))
+    return match["part"].lower() if match else None
+
+
+def read_idx(tree: Tree, names: list[str], settings: DataSettings) -> Catalogue:
+    pairs: dict[str, dict[str, str]] = {}
+    # Where a file is there both gzipped and unpacked, the unpacked one is read.
+    for name in sorted(names, key=lambda name: name.lower().endswith(".gz")):
+        if match := _NAME.fullmatch(posixpath.basename(name)):
+            pairs.setdefault(match["part"].lower(), {}).setdefault(match["role"].lower(), name)
+    images, labels = [], []
+    parts = sorted(pairs, key=lambda part: (_is_test(part), part))
+    for part in parts:
+        pair = pairs[part]
+        if lacking := {"images", "labels"} - set(pair):
+            cause = f"its file of {lacking.pop()} is missing"
+            raise InputError.at(tree.place(*pair.values()), cause, "Put both in one folder")
+        images.append(_array(tree, pair["images"]))
+        found = _array(tree, pair["labels"])
+        if found.shape[0] != images[-1].shape[0]:
+            cause = f"it has {found.shape[0]:,} labels, for {images[-1].shape[0]:,} images"
+            raise InputError.at(found.place, cause, "Use the two files of one set")
+        labels.append(class_labels(found.whole(), found.place))
+    digest = digest_of(*(tree.digest(pairs[part]["images"]) for part in parts))
+    return Catalogue(
+        "IDX files",
+        ArrayFeatures(images, settings, digest),
+        joined_names(labels),
+        is_test=np.repeat([_is_test(part) for part in parts], [len(part) for part in labels]),
+    )
+
+
+def _is_test(part: str) -> bool:
+    return any(word in TEST_PARTS for word in re.split(r"[-._ ]", part))
+
+
+def _array(tree: Tree, name: str) -> LazyArray:
+    place = tree.place(name)
+    with reading(place), _unzipped(tree, name) as file:
+        mark = file.read(4)
+        if len(mark) < 4 or mark[:2] != b"\0\0" or mark[2] not in _TYPES:
+            raise InputError.at(place, "it is not an IDX file", "Download or copy it again")
+        shape = tuple(int.from_bytes(file.read(4), "big") for _ in range(mark[3]))
+    offset, dtype = 4 + 4 * len(shape), np.dtype(_TYPES[mark[2]])
+    return LazyArray.streamed(place, lambda: _unzipped(tree, name), offset, shape, dtype)
+
+
+@contextmanager
+def _unzipped(tree: Tree, name: str) -> Iterator[IO[bytes]]:
+    """Goes by content, since a browser may unpack a download and keep its name."""
+    with tree.open(name) as file:
+        is_gzipped = file.read(2) == _GZIP_MARK
+        file.seek(0)
+        yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if is_gzipped else file

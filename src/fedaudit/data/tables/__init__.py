@@ -1,0 +1,1 @@
+"""Tables as people save them: CSV and its kin, Excel and Parquet."""
