@@ -1,5 +1,6 @@
 """Lower bounds on ε from an attack's scores."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,8 @@ from fedaudit.stats.roc import Roc
 _SIGNIFICANCE = 0.05
 _GUESS_COUNTS = 24
 _SHORTLIST = 8
+# The best of many tests on one sample is partly luck, so the choice is made at a stricter level.
+_CAUTION = 0.01
 _BISECTIONS = 24
 
 
@@ -48,7 +51,7 @@ def epsilon_from_trials(
         calibration_scores, calibration_truth
     )
     scores, truth = scores_and_members(scores, truth)
-    sign, threshold = _choose_test(calibration_scores, calibration_truth, delta, tail)
+    sign, threshold = _choose_test(calibration_scores, calibration_truth, delta, tail * _CAUTION)
     guesses = sign * scores >= threshold
     # The errors that were made, and beside them none at all.
     misses = np.array([np.sum(truth & ~guesses), 0])
@@ -75,14 +78,22 @@ def epsilon_from_one_run(
     depend on the judged coins.
     """
     significance = _significance(delta, comparisons)
-    calibration = _ranked_truth(*scores_and_members(calibration_scores, calibration_truth))
-    ranked = _ranked_truth(*scores_and_members(scores, truth))
-    sign, top, bottom = _choose_guesses(calibration, delta, significance)
-    records = len(ranked)
-    top, bottom = top * records // len(calibration), bottom * records // len(calibration)
-    right = int(_right_guesses(ranked[::sign], np.array(top), np.array(bottom)))
+    calibration_scores, calibration_truth = scores_and_members(
+        calibration_scores, calibration_truth
+    )
+    scores, truth = scores_and_members(scores, truth)
+    records = len(scores)
+    most = 2 * _guess_count(0.5, records)
+    ceiling = epsilon_from_guesses(records, most, most, delta, significance)
+    if scores.min() == scores.max():
+        return EpsilonBound(0.0, ceiling)
+
+    calibration = _ranked_truth(calibration_scores, calibration_truth, "calibration")
+    sign, *shares = _choose_guesses(calibration, delta, significance)
+    top, bottom = (_guess_count(share, records) for share in shares)
+    ranked = _ranked_truth(scores, truth, "judged")[::sign]
+    right = int(_right_guesses(ranked, np.array(top), np.array(bottom)))
     value = epsilon_from_guesses(records, top + bottom, right, delta, significance)
-    ceiling = epsilon_from_guesses(records, records, records, delta, significance)
     return EpsilonBound(value, max(value, ceiling))
 
 
@@ -105,7 +116,7 @@ def epsilon_from_guesses(
         just_below = np.cumsum(chances[:right][::-1]) / counts[1 : right + 1]
         return float(chances[right:].sum() + 2 * records * delta * just_below.max())
 
-    refuted, possible = 0.0, float(np.log(guesses) + 1)
+    refuted, possible = 0.0, math.log(guesses) + 1
     for _ in range(_BISECTIONS):
         middle = (refuted + possible) / 2
         if p_value(middle) < significance:
@@ -146,9 +157,9 @@ def _choose_test(scores: Floats, truth: Bools, delta: float, tail: float) -> tup
     return max(tests)[2:]
 
 
-def _ranked_truth(scores: Floats, truth: Bools) -> Bools:
+def _ranked_truth(scores: Floats, truth: Bools, sample: str) -> Bools:
     """The truth from the highest score down. Lots break ties, as the rows' order may tell it."""
-    lots = stream(0, "one-run ties").random(len(scores))
+    lots = stream(0, "one-run ties", sample).random(len(scores))
     return truth[np.lexsort((lots, -scores))]
 
 
@@ -159,8 +170,18 @@ def _right_guesses(ranked: Bools, top: Ints, bottom: Ints) -> Ints:
     return right
 
 
-def _choose_guesses(ranked: Bools, delta: float, significance: float) -> tuple[int, int, int]:
-    """The sign, and the numbers of guesses at the top and the bottom, with the best bound."""
+def _guess_count(share: float, records: int) -> int:
+    """A little under this share of the records.
+
+    Other coins make another number of records stand out, and guesses past the last of them cost
+    far more than a few left out. So stop two standard deviations of the difference short.
+    """
+    count = share * records
+    return math.ceil(count - min(2 * math.sqrt(2 * count * (1 - share)), count / 4))
+
+
+def _choose_guesses(ranked: Bools, delta: float, significance: float) -> tuple[int, float, float]:
+    """The sign, and the shares to guess at the top and the bottom, with the best bound."""
     records = len(ranked)
     sizes = np.geomspace(1, records // 2, _GUESS_COUNTS).round().astype(np.intp)
     sizes = np.union1d(sizes, [0])
@@ -170,10 +191,10 @@ def _choose_guesses(ranked: Bools, delta: float, significance: float) -> tuple[i
     for sign in (1, -1):
         right = _right_guesses(ranked[::sign], top, bottom)
         # The bound without δ has a closed form, so it makes the shortlist.
-        error_rates = rate_upper_bounds(guesses - right, guesses, significance)
+        error_rates = rate_upper_bounds(guesses - right, guesses, significance * _CAUTION)
         for i in np.argsort(error_rates)[:_SHORTLIST]:
             bound = epsilon_from_guesses(
                 records, int(guesses[i]), int(right[i]), delta, significance
             )
-            plans.append((bound, -error_rates[i], sign, int(top[i]), int(bottom[i])))
+            plans.append((bound, -error_rates[i], sign, top[i] / records, bottom[i] / records))
     return max(plans)[2:]

@@ -48,7 +48,8 @@ def as_group_codes(groups: Any, rows: int, name: str = "groups") -> Ints | None:
     require_rows(labels, rows, name)
     if labels.dtype.kind in "biuSU":
         return np.unique(labels, return_inverse=True)[1]
-    listed = labels.tolist()
+    # Tensors are hashed by identity, so equal ones would fall into different groups.
+    listed = [label.tolist() if hasattr(label, "detach") else label for label in labels.tolist()]
     unusable = np.array([not _is_label(label) for label in listed], dtype=np.bool_)
     refuse_rows(unusable, name, "missing or not a label", "Give each row a number or a text")
     codes: dict[Hashable, int] = {}

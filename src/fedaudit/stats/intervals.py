@@ -15,7 +15,7 @@ def tail_of(confidence: float) -> float:
 
 
 def unit_interval(value: float, variance: float, units: float, tail: float) -> tuple[float, float]:
-    """Bounds on a mean in [0, 1], given the variance of its estimate from `units` independent units.
+    """Bounds on a mean in [0, 1], given the variance of its estimate from independent `units`.
 
     Each bound supposes one more unit, unseen, at the far end of the range, and takes a quantile of
     the mean under Dirichlet weights (Gaffke's bound), through the beta distribution with the same

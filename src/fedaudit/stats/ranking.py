@@ -60,8 +60,9 @@ class Ranking:
         """The highest true positive rate of a threshold whose false positive rate is at most `fpr`.
 
         The interval allows both for the draw of members and for that of the non-members which
-        placed the threshold. No tie is split, but the upper bound also covers an attacker who
-        draws lots within one. With fewer than 1 / fpr non-member units there is no estimate.
+        placed the threshold. The value splits no tie. The bounds let the attacker draw lots: the
+        upper one within a tie, and the lower one to drop guesses, where the non-members are too
+        few to vouch for any threshold. With fewer than 1 / fpr of their units there is no estimate.
         """
         if not 0 < fpr < 1:
             raise InputError.at("fpr", f"it is {fpr}", "Give a rate between 0 and 1")
@@ -74,7 +75,10 @@ class Ranking:
 
         units = max(1, math.floor(self._effective[1] + _ROUNDING))
         first, last = _ranks_around_quantile(units, fpr, tail)
-        strictest = roc.tpr_before(first * roc.non_members / units)
+        strictest = roc.tpr_before(max(first, 1) * roc.non_members / units)
+        if first == 0:
+            # Even the top non-member may let too many pass, so keep only a share of the guesses.
+            strictest *= fpr / rate_interval(0, units, tail)[1]
         loosest = roc.tpr_drawing_lots(last * roc.non_members / units)
 
         # The two sources of error are independent, so their margins add in quadrature.
@@ -102,7 +106,7 @@ class Ranking:
     def _auc_and_variance(self) -> tuple[float, float]:
         roc = self._roc
         members_at, others_at = np.diff(roc.true_positives), np.diff(roc.false_positives)
-        # DeLong's placements: the share of the other side that a record at each level is right about.
+        # DeLong's placements: the share of the other side that a record is rightly ranked against.
         others_beaten = roc.non_members - roc.false_positives[1:] + others_at / 2
         value = float(members_at @ others_beaten) / (roc.members * roc.non_members)
         member_errors = others_beaten / roc.non_members - value

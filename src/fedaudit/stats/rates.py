@@ -77,11 +77,11 @@ def bounded_mean(
         outside, "values", f"outside {least} to {most}", "Give bounds that hold every value"
     )
     scaled = scaled.clip(0, 1)
-    centre, spread = float(scaled.mean()), float(scaled.var())
-    units = float(len(scaled))
-    if codes is not None and codes.max() > 0 and np.ptp(scaled) > _ROUNDING:
-        units = _effective_trials(scaled - centre, codes, tail)
-    low, high = unit_interval(centre, spread / units, units, tail)
+    if codes is None or codes.max() == 0 or np.ptp(scaled) < _ROUNDING:
+        trials = len(scaled)
+        low, high = unit_interval(float(scaled.mean()), float(scaled.var()) / trials, trials, tail)
+    else:
+        low, high = _clustered_interval(scaled, codes, tail)
     value = float(numbers.mean())
     return Estimate(value, min(least + span * low, value), max(least + span * high, value))
 
@@ -106,13 +106,19 @@ def _clustered_variance(residuals: Floats, codes: Ints) -> float:
     return float(totals @ totals) / len(residuals) ** 2
 
 
-def _effective_trials(residuals: Floats, codes: Ints, tail: float) -> float:
-    """How many independent trials these are worth: from the number of clusters to all of them."""
+def _clustered_interval(values: Floats, codes: Ints, tail: float) -> tuple[float, float]:
+    """Bounds on a mean in [0, 1], from two or more clusters and values that are not all equal."""
+    centre, spread = float(values.mean()), float(values.var())
     sizes = np.bincount(codes)
     clusters = effective_count(sizes)
-    spread = float(residuals.var())
     # A large cluster pulls the mean towards itself, which hides that share of its residual.
-    unbiased = residuals / np.sqrt(1 - sizes / len(residuals))[codes]
+    between = _clustered_variance(
+        (values - centre) / np.sqrt(1 - sizes / len(values))[codes], codes
+    )
+    independent = spread / len(values)
     few_clusters = float(stdtrit(max(clusters - 1, 1), tail) / ndtri(tail)) ** 2
-    variance = max(few_clusters * _clustered_variance(unbiased, codes), spread / len(residuals))
-    return max(spread / variance, clusters)
+    units = spread / max(between, independent)
+    low, high = unit_interval(centre, max(few_clusters * between, independent), units, tail)
+    # At worst, each cluster is a single trial.
+    lowest, highest = unit_interval(centre, spread / clusters, clusters, tail)
+    return max(low, lowest), min(high, highest)
