@@ -1,12 +1,13 @@
 """From the `[data]` table of a spec to a `Dataset`."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import PIL
 
-from fedaudit.arrays import Ints
+from fedaudit.arrays import Array, Ints
 from fedaudit.data.dataset import Dataset
 from fedaudit.data.limits import MAX_CLASSES
 from fedaudit.data.naming import listing, plural
@@ -18,6 +19,7 @@ from fedaudit.data.store import Store, Stored, digest_of
 from fedaudit.errors import InputError
 from fedaudit.version import __version__
 
+_FEW_CLASSES = 20
 _DECODING_SETTINGS = {"image_size", "channels", "window", "slices"}
 
 
@@ -46,6 +48,12 @@ def _check_classes(catalogue: Catalogue) -> None:
             f"the records have {plural(classes, 'class')}, and an audit takes 2 to {MAX_CLASSES:,}",
             "Label each record with the class that the model predicts",
         )
+    if classes > max(_FEW_CLASSES, len(catalogue) / 2):
+        raise InputError.at(
+            "data.label",
+            f"{len(catalogue):,} records have {classes:,} labels, as ids or measurements do",
+            "Label each record with a class; put a measurement into bands first",
+        )
 
 
 def _with_local_ids(catalogue: Catalogue) -> Catalogue:
@@ -59,12 +67,17 @@ def _decode(
     catalogue: Catalogue, selection: Selection, settings: DataSettings, store: Store
 ) -> Stored:
     records, source = selection.records, catalogue.features
-    if key := source.key(records):
-        decoding = settings.model_dump(include=_DECODING_SETTINGS)
-        key = digest_of(key, decoding, __version__, PIL.__version__)
-    return store.decode_once(
-        key, len(records), lambda notes: source.decode(records, selection.is_test, store, notes)
-    )
+    contents = source.key(records)
+
+    def decode(notes: list[str]) -> Iterator[Array]:
+        yield from source.decode(records, selection.is_test, store, notes)
+        if source.key(records) != contents:
+            cause = "its files changed while they were being read"
+            raise InputError.at("data.source", cause, "Run again when they are complete")
+
+    decoding = settings.model_dump(include=_DECODING_SETTINGS)
+    key = contents and digest_of(contents, decoding, __version__, PIL.__version__)
+    return store.decode_once(key, len(records), decode)
 
 
 def _assemble(

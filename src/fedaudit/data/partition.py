@@ -218,7 +218,7 @@ def _training_sites(dataset: Dataset, settings: PartitionSettings) -> Ints:
     if settings.clients not in (len(sites), PartitionSettings.model_fields["clients"].default):
         raise InputError.at(
             "federation.clients",
-            f"it is {settings.clients}, but the training records are at {plural(len(sites), 'site')}",
+            f"it is {settings.clients}, but the records are at {plural(len(sites), 'site')}",
             "Remove it: each site is a client",
         )
     return sites

@@ -1,4 +1,4 @@
-"""Choosing the records to use and the ones to hold out: by class and site, whole groups at a time."""
+"""Choosing the records to use and those to hold out: by class and site, in whole groups."""
 
 from dataclasses import dataclass
 

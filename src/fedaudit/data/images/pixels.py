@@ -31,13 +31,22 @@ def with_channels(image: Array, channels: int) -> Array:
 
 
 def windowed(values: Array, window: list[float] | None) -> Array:
-    """16-bit pixels in which the window, or else the image's own range, runs from black to white."""
+    """16-bit pixels, with the window, or else the image's own range, from black to white."""
     values = values.astype(np.float64)
     finite = values[np.isfinite(values)]
     low, high = window or ((finite.min(), finite.max()) if finite.size else (0, 0))
     shares = np.nan_to_num((values - low) / ((high - low) or 1))
     pixels: Array = np.rint(np.clip(shares, 0, 1) * _WHITE).astype(np.uint16)
     return pixels
+
+
+def dim_images_note(brightest: float) -> list[str]:
+    if brightest >= 1 << 14:
+        return []
+    return [
+        "The 16-bit images use under a quarter of their range, so the model sees them nearly "
+        "black. Set data.window to the values of black and white, such as [0, 4095]."
+    ]
 
 
 def _as_type(values: Array, like: Array) -> Array:

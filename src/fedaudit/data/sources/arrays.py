@@ -9,7 +9,7 @@ from typing import IO, Any, Self
 import numpy as np
 
 from fedaudit.arrays import Array, Bools, Ints
-from fedaudit.data.images.pixels import resized, windowed, with_channels
+from fedaudit.data.images.pixels import dim_images_note, resized, windowed, with_channels
 from fedaudit.data.limits import MAX_UNPACKED_BYTES, check_bytes, check_pixels
 from fedaudit.data.naming import Named, name_values
 from fedaudit.data.settings import DataSettings
@@ -75,8 +75,14 @@ class ArrayFeatures:
     """Arrays laid end to end: rows of a table, or images with their channels first or last."""
 
     def __init__(
-        self, parts: Sequence[LazyArray], settings: DataSettings, digest: str | None = None
+        self,
+        parts: Sequence[LazyArray],
+        settings: DataSettings,
+        digest: Callable[[], str] | None = None,
+        *,
+        floats_are_inputs: bool = False,
     ) -> None:
+        self._floats_are_inputs = floats_are_inputs
         self._parts, self._settings, self._digest = parts, settings, digest
         self._place, self._shape = parts[0].place, parts[0].shape[1:]
         for part in parts:
@@ -90,7 +96,7 @@ class ArrayFeatures:
 
     def key(self, records: Ints) -> str | None:
         # A standardised table depends on the split as well.
-        return digest_of(self._digest, records) if self._digest and self.is_images else None
+        return digest_of(self._digest(), records) if self._digest and self.is_images else None
 
     def decode(
         self, records: Ints, is_test: Bools, store: Store, notes: list[str]
@@ -148,15 +154,18 @@ class ArrayFeatures:
 
     def _conversion(self, records: Ints, notes: list[str]) -> Callable[[Array], Array]:
         """Whole numbers are pixels of 8 or 16 bits. Other numbers are a model's inputs already."""
-        low, high, is_whole, is_wide, seen = 0.0, 0.0, True, False, 0
+        low, high, is_whole, seen = 0.0, 0.0, True, 0
+        types = set()
         for block in self._chosen(records):
             if block.dtype.kind == "f":
                 self._check_finite(block, records[seen:])
-                is_whole = is_whole and bool((block == np.rint(block)).all())
+                is_whole &= not self._floats_are_inputs and bool((block == np.rint(block)).all())
             low, high = min(low, float(block.min())), max(high, float(block.max()))
-            is_wide = is_wide or block.dtype != np.uint8
+            types.add(block.dtype)
             seen += len(block)
-        if is_wide and (window := self._settings.window):
+        if types == {np.dtype(np.uint8)} and high > 1:
+            return lambda block: block
+        if window := self._settings.window:
             return lambda block: windowed(block, window)
         dtype: type[np.generic] = np.float32
         if is_whole and low >= 0 and 1 < high < 1 << 16:
@@ -169,15 +178,6 @@ class ArrayFeatures:
                 "them so, set data.window to the values of black and white."
             )
         return lambda block: block.astype(dtype)
-
-
-def dim_images_note(brightest: float) -> list[str]:
-    if brightest >= 1 << 14:
-        return []
-    return [
-        "The 16-bit images use under a quarter of their range, so the model sees them nearly "
-        "black. Set data.window to the values of black and white, such as [0, 4095]."
-    ]
 
 
 def _channels_first(shape: tuple[int, ...], place: str) -> tuple[int, ...]:

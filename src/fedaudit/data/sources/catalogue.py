@@ -12,6 +12,8 @@ TRAINING_PARTS = ("train", "training")
 VALIDATION_PARTS = ("val", "valid", "validation", "dev")
 TEST_PARTS = ("test", "testing", "t10k", "holdout")
 PARTS = (*TRAINING_PARTS, *VALIDATION_PARTS, *TEST_PARTS)
+FEATURE_KEYS = ("x", "images", "image", "img", "imgs", "data", "features", "inputs", "input")
+LABEL_KEYS = ("y", "labels", "label", "targets", "target")
 
 
 class Features(Protocol):

@@ -46,10 +46,10 @@ def read_idx(tree: Tree, names: list[str], settings: DataSettings) -> Catalogue:
             cause = f"it has {found.shape[0]:,} labels, for {images[-1].shape[0]:,} images"
             raise InputError.at(found.place, cause, "Use the two files of one set")
         labels.append(class_labels(found.whole(), found.place))
-    digest = digest_of(*(tree.digest(pairs[part]["images"]) for part in parts))
+    files = [pairs[part]["images"] for part in parts]
     return Catalogue(
         "IDX files",
-        ArrayFeatures(images, settings, digest),
+        ArrayFeatures(images, settings, lambda: digest_of(*map(tree.digest, files))),
         joined_names(labels),
         is_test=np.repeat([_is_test(part) for part in parts], [len(part) for part in labels]),
     )

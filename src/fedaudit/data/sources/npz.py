@@ -9,20 +9,24 @@ from fedaudit.arrays import Array
 from fedaudit.data.naming import as_text, fold, listing, number_ids
 from fedaudit.data.settings import DataSettings
 from fedaudit.data.sources.arrays import ArrayFeatures, LazyArray, class_labels, joined_names
-from fedaudit.data.sources.catalogue import PARTS, Catalogue, held_out_parts
+from fedaudit.data.sources.catalogue import (
+    FEATURE_KEYS,
+    LABEL_KEYS,
+    PARTS,
+    Catalogue,
+    held_out_parts,
+)
 from fedaudit.data.sources.tree import Archive, Folder, reading
 from fedaudit.errors import Fault, InputError, collect_into, raise_faults
 
-_FEATURES = ("x", "images", "image", "imgs", "data", "features", "inputs")
-_LABELS = ("y", "labels", "label", "targets", "target")
-
 
 def read_npz(archive: Archive, settings: DataSettings) -> Catalogue:
-    parts = {part: keys for part, keys in _parts(archive).items() if set(keys) & set(_FEATURES)}
+    parts = {part: keys for part, keys in _parts(archive).items() if set(keys) & set(FEATURE_KEYS)}
     if not parts or ("" in parts and len(parts) > 1):
+        names = [name.removesuffix(".npy") for name in archive.names]
         raise InputError.at(
             archive.path,
-            f"its arrays are named {listing([name.removesuffix('.npy') for name in archive.names])}",
+            f"its arrays are named {listing(names)}",
             "Name them x and y; or x_train, y_train, x_test and y_test; "
             "or train_images, train_labels, test_images and test_labels",
         )
@@ -31,7 +35,7 @@ def read_npz(archive: Archive, settings: DataSettings) -> Catalogue:
     columns: dict[str, list[Array]] = {"label": [], "group": [], "site": []}
     for part, keys in parts.items():
         with collect_into(faults):
-            features.append(_array(archive, next(keys[key] for key in _FEATURES if key in keys)))
+            features.append(_array(archive, next(keys[key] for key in FEATURE_KEYS if key in keys)))
             for role, found in columns.items():
                 with collect_into(faults):
                     found += _column(archive, part, keys, role, settings, features[-1].shape[0])
@@ -39,9 +43,10 @@ def read_npz(archive: Archive, settings: DataSettings) -> Catalogue:
     notes: list[str] = []
     held_out = held_out_parts(set(parts), notes)
     ids = [as_text(value) for values in columns["group"] for value in values.tolist()]
+    folder = Folder(archive.path.parent)
     return Catalogue(
         "an NPZ archive",
-        ArrayFeatures(features, settings, Folder(archive.path.parent).digest(archive.path.name)),
+        ArrayFeatures(features, settings, lambda: folder.digest(archive.path.name)),
         joined_names(columns["label"]),
         groups=number_ids(ids, notes) if ids else None,
         sites=joined_names(columns["site"]) if columns["site"] else None,
@@ -52,8 +57,8 @@ def read_npz(archive: Archive, settings: DataSettings) -> Catalogue:
 
 def further_arrays(archive: Archive) -> list[str]:
     """The names of arrays that every part has besides its features and labels."""
-    parts = [set(keys) for keys in _parts(archive).values() if set(keys) & set(_FEATURES)]
-    return sorted(set.intersection(*parts) - {*_FEATURES, *_LABELS}) if parts else []
+    parts = [set(keys) for keys in _parts(archive).values() if set(keys) & set(FEATURE_KEYS)]
+    return sorted(set.intersection(*parts) - {*FEATURE_KEYS, *LABEL_KEYS}) if parts else []
 
 
 def _parts(archive: Archive) -> dict[str, dict[str, str]]:
@@ -72,7 +77,7 @@ def _column(
     given: str | None = getattr(settings, role)
     if given is None and role != "label":
         return []
-    wanted = (re.sub(r"[\- ]", "_", fold(given)),) if given else _LABELS
+    wanted = (re.sub(r"[\- ]", "_", fold(given)),) if given else LABEL_KEYS
     name = next((keys[key] for key in wanted if key in keys), None)
     if name is None:
         key = f"{wanted[0]}_{part}" if part else wanted[0]

@@ -1,30 +1,177 @@
 """Recognising a source's layout, and handing it to its reader."""
 
+import os
+import posixpath
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
+from fedaudit.data.images.files import IMAGE_SUFFIXES, is_image
+from fedaudit.data.naming import listing
 from fedaudit.data.settings import DataSettings
 from fedaudit.data.sources.catalogue import Catalogue
+from fedaudit.data.sources.class_folders import read_class_folders
 from fedaudit.data.sources.digits import read_digits
-from fedaudit.data.sources.idx import read_idx
+from fedaudit.data.sources.feature_table import read_feature_table
+from fedaudit.data.sources.idx import idx_part, read_idx
+from fedaudit.data.sources.image_sets import unread_note
+from fedaudit.data.sources.manifest import file_header, read_manifest
 from fedaudit.data.sources.npz import read_npz
-from fedaudit.data.sources.tree import Folder, open_archive
+from fedaudit.data.sources.tree import Archive, Folder, Tree, open_archive, reading
 from fedaudit.data.store import Store
-from fedaudit.errors import InputError
+from fedaudit.data.tables.reading import TABLE_SUFFIXES, read_table
+from fedaudit.data.tables.roles import wanted_columns
+from fedaudit.data.tables.table import Table
+from fedaudit.errors import Fault, InputError, collect_into, raise_faults
+from fedaudit.usercode import UserCode, is_code_reference
+
+DIGITS = "digits"
+_PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".joblib", ".p")
+_OTHER_ARCHIVES = (".gz", ".tgz", ".tar", ".7z", ".rar", ".bz2", ".xz")
+_LAYOUTS = "Give a table, a manifest, an NPZ file, or a folder or ZIP of class folders or IDX files"
+_MOST_TABLES_TRIED = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Contents:
+    """What is at a path. The first of these that is there decides how it is read."""
+
+    tree: Tree
+    npz: Archive | None = None
+    idx: tuple[str, ...] = ()
+    table: Table | None = None
+    table_name: str = ""
+    images: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
 
 @contextmanager
 def open_source(settings: DataSettings, base: Path, store: Store) -> Iterator[Catalogue]:
-    path = base / settings.source
-    if settings.source == "digits":
-        yield read_digits(settings)
-    elif path.is_dir():
-        yield read_idx(Folder(path), Folder(path).names, settings)
-    elif path.is_file():
-        with open_archive(path) as archive:
-            yield read_npz(archive, settings)
-    else:
-        raise InputError.at(
-            "data.source", f"there is no {path}", "Give a path relative to the spec"
+    with ExitStack() as stack:
+        if settings.source == DIGITS:
+            catalogue = read_digits(settings)
+        elif is_code_reference(settings.source):
+            from fedaudit.data.sources.python_dataset import open_python_dataset
+
+            code = UserCode.read(settings.source, base, "data.source")
+            catalogue = stack.enter_context(open_python_dataset(code, settings, store))
+        else:
+            contents = stack.enter_context(open_contents(settings, base))
+            catalogue = _read(contents, settings)
+        raise_faults(
+            Fault(
+                f"data.{role}",
+                f"the source is {catalogue.layout}, with no column '{name}'",
+                f"List the records in a table or manifest with that column, or remove data.{role}",
+            )
+            for role, name, found in (
+                ("group", settings.group, catalogue.groups),
+                ("site", settings.site, catalogue.sites),
+            )
+            if name and found is None
         )
+        yield catalogue
+
+
+@contextmanager
+def open_contents(settings: DataSettings, base: Path) -> Iterator[Contents]:
+    path = base / os.path.expanduser(settings.source.replace("\\", "/"))  # noqa: PTH111 - never raises
+    with reading(path):
+        is_folder, is_file = path.is_dir(), path.is_file()
+    if is_folder:
+        yield _search(Folder(path), settings)
+    elif not is_file:
+        cause = f"there is no file or folder {path}"
+        raise InputError.at("data.source", cause, 'Give a path relative to the spec, or "digits"')
+    elif path.suffix.lower() in (".zip", ".npz"):
+        with open_archive(path) as archive:
+            is_npz = all(name.endswith(".npy") for name in archive.names) and archive.names
+            yield Contents(archive, npz=archive) if is_npz else _search(archive, settings)
+    else:
+        yield _single_file(path, settings)
+
+
+def _read(contents: Contents, settings: DataSettings) -> Catalogue:
+    tree, table, notes = contents.tree, contents.table, list(contents.notes)
+    if contents.npz:
+        return read_npz(contents.npz, settings)
+    if contents.idx:
+        return read_idx(tree, list(contents.idx), settings)
+    if table is None:
+        return read_class_folders(tree, list(contents.images), settings, notes)
+    notes += table.notes
+    if header := file_header(table, settings):
+        folder = posixpath.dirname(contents.table_name)
+        return read_manifest(tree, folder, table, header, settings, list(contents.images), notes)
+    return read_feature_table(table, settings, notes)
+
+
+def _single_file(path: Path, settings: DataSettings) -> Contents:
+    tree, name = Folder(path.parent), path.name.lower()
+    if (part := idx_part(name)) is not None:
+        with reading(path.parent):
+            pair = [file.name for file in path.parent.iterdir() if idx_part(file.name) == part]
+        return Contents(tree, idx=tuple(sorted(pair)))
+    if name.endswith(_PICKLES):
+        cause = "it is a pickle, which can run code when read"
+        raise InputError.at(path, cause, "Save the records as NPZ, with numpy.savez, or as a table")
+    if name.endswith((*IMAGE_SUFFIXES, ".npy")):
+        raise InputError.at(path, "it is one image or array, with no labels", _LAYOUTS)
+    if name.endswith(_OTHER_ARCHIVES):
+        raise InputError.at(path, "it is an archive other than ZIP", "Unpack it first")
+    if name.endswith(".py"):
+        raise InputError.at(path, "no function is named", f"Write {path.name}:FUNCTION")
+    return Contents(tree, table=_table(tree, path.name, settings), table_name=path.name)
+
+
+def _search(tree: Tree, settings: DataSettings) -> Contents:
+    if idx := [name for name in tree.names if idx_part(name) is not None]:
+        if len({posixpath.dirname(name) for name in idx}) > len({idx_part(name) for name in idx}):
+            raise InputError.at(
+                tree.path, "it holds several sets of IDX files", "Name one's folder"
+            )
+        return Contents(tree, idx=tuple(idx))
+    is_picture = {name: is_image(tree, name) for name in tree.names}
+    images = tuple(name for name in tree.names if is_picture[name])
+    others = [name for name in tree.names if not is_picture[name]]
+    tables = [name for name in others if name.lower().endswith(TABLE_SUFFIXES)]
+    if images:
+        name, table = _manifest(tree, tables, settings)
+    elif len(tables) == 1:
+        name, table = tables[0], _table(tree, tables[0], settings)
+    elif tables:
+        cause = f"it holds several tables: {listing(tables)}"
+        raise InputError.at(tree.path, cause, "Name one of them, or join them into one")
+    else:
+        cause = (
+            f"it holds no image and no table, only {listing(others)}" if others else "it is empty"
+        )
+        raise InputError.at(tree.path, cause, _LAYOUTS)
+    notes = unread_note([other for other in others if other != name], "other than images")
+    return Contents(tree, table=table, table_name=name, images=images, notes=tuple(notes))
+
+
+def _manifest(tree: Tree, tables: list[str], settings: DataSettings) -> tuple[str, Table | None]:
+    """The one table among the images that lists them, if any does."""
+    named = [name for name in tables if posixpath.basename(name).lower().startswith("manifest.")]
+    faults: list[Fault] = []
+    found = {}
+    for name in sorted(named or tables, key=lambda name: name.count("/"))[:_MOST_TABLES_TRIED]:
+        with collect_into(faults):
+            table = _table(tree, name, settings)
+            if file_header(table, settings):
+                found[name] = table
+            elif named:
+                cause = "no column holds the paths of images"
+                raise InputError.at(table.place, cause, "Name that column in data.file")
+    if len(found) > 1:
+        cause = f"it holds several manifests: {listing(list(found))}"
+        raise InputError.at(tree.path, cause, "Name one of them as data.source, or join them")
+    if not found and (named or settings.label or settings.group or settings.site or settings.file):
+        raise_faults(faults)
+    return next(iter(found.items()), ("", None))
+
+
+def _table(tree: Tree, name: str, settings: DataSettings) -> Table:
+    return read_table(tree.read(name), tree.place(name), wanted_columns(settings), settings.sheet)

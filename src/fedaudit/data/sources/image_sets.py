@@ -1,0 +1,61 @@
+"""What class folders and manifests share: from facts about files to a catalogue of records."""
+
+import posixpath
+from collections import Counter
+
+import numpy as np
+
+from fedaudit.arrays import Bools
+from fedaudit.data.images.files import ImageFiles
+from fedaudit.data.naming import Named, fold, listing, plural
+from fedaudit.data.sources.catalogue import PARTS, Catalogue, held_out_parts
+from fedaudit.data.store import check_decoded_size
+from fedaudit.data.tables.roles import Roles
+
+_LEAST_BYTES_A_RECORD = 1024
+
+
+def image_catalogue(layout: str, files: ImageFiles, roles: Roles, notes: list[str]) -> Catalogue:
+    """A record for each slice. The slices of one volume are a group, unless there are groups."""
+    slices = files.settings.slices
+    check_decoded_size(len(files.names) * slices, _LEAST_BYTES_A_RECORD)
+    file = np.repeat(np.arange(len(files.names)), slices)
+    volumes = file if slices > 1 else None
+    return Catalogue(
+        layout,
+        files,
+        Named(roles.labels.indices[file], roles.labels.names),
+        groups=volumes if roles.groups is None else roles.groups[file],
+        sites=roles.sites and Named(roles.sites.indices[file], roles.sites.names),
+        is_test=None if roles.is_test is None else roles.is_test[file],
+        notes=tuple(notes),
+    )
+
+
+def below_wrappers(paths: list[list[str]]) -> list[list[str]]:
+    """The paths without the folders that are around all of them."""
+    shared = 0
+    while all(len(path) > shared + 2 and path[shared] == paths[0][shared] for path in paths):
+        shared += 1
+    return [path[shared:] for path in paths]
+
+
+def split_by_folder(paths: list[list[str]], notes: list[str]) -> Bools | None:
+    """Which files are test records, if all lie in folders such as `train` and `test`."""
+    tops = {path[0] for path in paths}
+    if not all(fold(top) in PARTS for top in tops):
+        return None
+    held_out = held_out_parts(tops, notes)
+    return np.array([path[0] in held_out for path in paths])
+
+
+def unread_note(names: list[str], reason: str) -> list[str]:
+    """Counts the files by their extension, since a file's name may name a person."""
+    if not names:
+        return []
+    suffixes = (posixpath.splitext(name)[1].lower() for name in names)
+    kinds = Counter(
+        suffix if suffix[1:].isalpha() and len(suffix) < 9 else "other" for suffix in suffixes
+    )
+    counts = listing([f"{count:,} {kind}" for kind, count in kinds.most_common()])
+    return [f"{plural(len(names), 'file')} {reason}: not read ({counts})."]

@@ -1,0 +1,118 @@
+"""Numbers as people and spreadsheets write them, with no silent guess at the decimal mark."""
+
+import math
+import re
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from functools import cached_property
+
+import numpy as np
+
+from fedaudit.arrays import Array, Bools, Floats
+from fedaudit.data.naming import fold
+from fedaudit.data.tables.table import Table
+
+GAPS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?"})
+"""Ways to write a missing value that are hardly ever the name of a category."""
+_NUMERIC_GAPS = GAPS | {"none", "missing", "unknown", "n.a.", "nat", "-", "--", "–", "—", "."}
+
+_GRAMMARS = {
+    mark: re.compile(
+        rf"[+-]?(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{other} '’][0-9]{{3}})+"
+        rf"|[1-9][0-9]?(?:,[0-9]{{2}})+,[0-9]{{3}})(?:[{mark}][0-9]*)?|[{mark}][0-9]+)"
+        r"(?:e[+-]?[0-9]+)?"
+    )
+    for mark, other in (".,", ",.")
+}
+_DECORATION = re.compile(r"^'| ?[$€£¥%] ?")
+_INFINITY = re.compile(r"[+-]?inf(inity)?")
+_EVIDENCE_ROWS = 1000
+
+
+def readings(text: str) -> dict[str, float]:
+    """The number that the text is under each decimal mark that can read it."""
+    plain = _DECORATION.sub("", fold(text).replace("−", "-"))
+    if plain.startswith("(") and plain.endswith(")"):
+        plain = f"-{plain[1:-1]}"
+    if _INFINITY.fullmatch(plain):
+        return dict.fromkeys(_GRAMMARS, float(plain))
+    found = {}
+    for mark, grammar in _GRAMMARS.items():
+        if grammar.fullmatch(plain) and plain.count(mark) <= 1:
+            value = float(re.sub(rf"[^0-9e+\-{mark}]", "", plain).replace(",", "."))
+            found[mark] = value / 100 if "%" in text else value
+    return found
+
+
+class NumberReader:
+    """Reads the columns of one table, each of which is evidence on how the others are written."""
+
+    def __init__(
+        self, table: Table, decimal: str | None = None, missing: Collection[str] = ()
+    ) -> None:
+        self._table, self._decimal = table, decimal
+        self._missing = {fold(text) for text in missing}
+
+    def read(self, header: str) -> tuple[Floats, Bools]:
+        """The values, with NaN for a gap or for text, and which cells hold such text."""
+        cells = self._table[header]
+        values = self._plain(cells)
+        is_text = np.zeros(len(cells), dtype=bool)
+        if values is None:
+            values, is_text = self._spelled(header, cells.tolist())
+        codes = [value for text in self._missing for value in readings(text).values()]
+        return np.where(np.isin(values, codes), np.nan, values), is_text
+
+    def _plain(self, cells: Array) -> Floats | None:
+        """The quick way, for a column as a program writes it."""
+        if (self._decimal or self._table_mark) == "." and (np.strings.find(cells, "_") < 0).all():
+            with suppress(ValueError), np.errstate(all="ignore"):
+                values: Floats = np.where(cells == "", "nan", cells).astype(np.float64)
+                return values
+        return None
+
+    def _spelled(self, header: str, cells: list[str]) -> tuple[Floats, Bools]:
+        found = {text: readings(text) for text in dict.fromkeys(cells)}
+        gaps = _NUMERIC_GAPS | self._missing
+        words = {text for text in found if not found[text] and fold(text) not in gaps}
+        own = _marks_shown(found.values())
+        mark = self._decimal or (self._table_mark if not own else _only(own))
+        doubtful = {text for text, values in found.items() if len(set(values.values())) > 1}
+        if doubtful and mark is None and len(words) * 2 < len(found):
+            raise self._table.error(
+                header,
+                np.array([text in doubtful for text in cells]),
+                "in {}, the mark may be a decimal mark or may set off thousands",
+                "Save the numbers with a decimal point and no other mark, or in a spec set "
+                'data.decimal to "." or ","',
+            )
+        number = {
+            text: values.get(mark or ".", next(iter(values.values()), math.nan))
+            for text, values in found.items()
+        }
+        is_text = np.array([text in words for text in cells])
+        return np.array([number[text] for text in cells]), is_text
+
+    @cached_property
+    def _table_mark(self) -> str | None:
+        """The mark that the whole table shows. With none shown, a point unless there is doubt."""
+        cells = self._table.cells[:: max(1, len(self._table) // _EVIDENCE_ROWS)].ravel()
+        has_comma = np.strings.find(cells, ",") >= 0
+        if (
+            not self._table.has_semicolons
+            and not (np.strings.find(self._table.cells, ",") >= 0).any()
+        ):
+            return "."
+        marked = cells[has_comma | (np.strings.find(cells, ".") >= 0)]
+        shown = _marks_shown(map(readings, set(marked.tolist())))
+        if shown or self._table.has_semicolons:
+            return _only(shown)
+        return None if any(map(readings, set(cells[has_comma].tolist()))) else "."
+
+
+def _marks_shown(found: Iterable[dict[str, float]]) -> set[str]:
+    return {mark for values in found if len(values) == 1 for mark in values}
+
+
+def _only(marks: set[str]) -> str | None:
+    return next(iter(marks)) if len(marks) == 1 else None

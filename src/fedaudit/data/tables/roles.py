@@ -1,0 +1,138 @@
+"""The columns that say what a record is and whose it is, and never reach the model."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedaudit.arrays import Bools, Ints
+from fedaudit.data.naming import Named, fold, name_categories, number_ids
+from fedaudit.data.settings import DataSettings
+from fedaudit.data.sources.catalogue import PARTS, held_out_parts
+from fedaudit.data.tables.numbers import GAPS
+from fedaudit.data.tables.table import Table, header_key
+from fedaudit.errors import Fault, InputError, collect_into, raise_faults
+
+# The likeliest first.
+GROUP_WORDS = (
+    *("patient", "subject", "person", "participant", "customer", "user", "mrn", "pid"),
+    *("individual", "case", "account", "scan", "study", "lesion", "group"),
+)
+_ID_WORDS = ("id", "uid", "uuid", "no", "nr", "number", "code", "key", "name")
+_SPLIT_WORDS = ("split", "set", "subset", "partition", "fold", "dataset")
+
+
+@dataclass(frozen=True, eq=False)
+class Roles:
+    labels: Named
+    groups: Ints | None
+    sites: Named | None
+    is_test: Bools | None
+
+
+def wanted_columns(settings: DataSettings) -> list[str]:
+    names = (settings.label or "label", settings.group, settings.site, settings.id, settings.file)
+    return [name for name in (*names, settings.split) if name]
+
+
+def role_headers(table: Table, settings: DataSettings) -> set[str]:
+    found = (*map(table.find, wanted_columns(settings)), split_header(table))
+    return {header for header in found if header}
+
+
+def read_roles(
+    table: Table, settings: DataSettings, notes: list[str], default_labels: Named | None = None
+) -> Roles:
+    faults: list[Fault] = []
+    labels, groups, sites, is_test = default_labels, None, None, None
+    with collect_into(faults):
+        if settings.label or table.find("label") or labels is None:
+            labels = name_categories(filled(table, _label_header(table, settings), "label"))
+    with collect_into(faults):
+        if settings.group:
+            header = table.require(settings.group, "data.group")
+            groups = read_groups(table, header, notes)
+    with collect_into(faults):
+        if settings.site:
+            sites = name_categories(
+                filled(table, table.require(settings.site, "data.site"), "site")
+            )
+    with collect_into(faults):
+        is_test = _read_split(table, settings, notes)
+    with collect_into(faults):
+        if settings.id:
+            table.require(settings.id, "data.id")
+    raise_faults(faults)
+    assert labels is not None
+    if not settings.group and (likely := likely_group(table, role_headers(table, settings))):
+        notes.append(
+            f"Records share values in the column '{likely}'. If it names a person, set "
+            f'data.group = "{likely}": otherwise accuracy is flattered and the risk understated.'
+        )
+    return Roles(labels, groups, sites, is_test)
+
+
+def read_groups(table: Table, header: str, notes: list[str]) -> Ints:
+    ids = filled(table, header, "group")
+    is_rounded = np.array([bool(re.fullmatch(r"\d([.,]\d+)?E\+\d\d", text)) for text in ids])
+    if is_rounded.any():
+        cause = "a spreadsheet has rounded the ids to {}, so that different ones may look alike"
+        raise table.error(header, is_rounded, cause, "Export the column again, as text")
+    return number_ids(ids, notes)
+
+
+def filled(table: Table, header: str, role: str) -> list[str]:
+    """The column's cells, none of which may be missing."""
+    cells: list[str] = table[header].tolist()
+    # NA is also a region.
+    missing = GAPS - {"na"} if role == "site" else GAPS
+    if gaps := {text for text in set(cells) if fold(text) in missing}:
+        where = np.array([text in gaps for text in cells])
+        raise table.error(header, where, f"the {role} is missing", "Fill it in, or remove the row")
+    return cells
+
+
+def header_words(header: str) -> list[str]:
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", header).casefold())
+
+
+def named_like(table: Table, words: tuple[str, ...]) -> list[str]:
+    """The headers such as `patient` and `Patient ID`, in the order of the words."""
+    keys = {header_key(header).replace(".", ""): header for header in table.headers}
+    names = (word + ending for word in words for ending in (*_ID_WORDS, "nbr", ""))
+    return [keys[name] for name in names if name in keys]
+
+
+def likely_group(table: Table, taken: set[str]) -> str | None:
+    """A column that is named like a person, and has many values of which some recur."""
+    for header in named_like(table, GROUP_WORDS):
+        distinct = len(set(table[header].tolist()))
+        if header not in taken and min(10, len(table) / 5) <= distinct < len(table):
+            return header
+    return None
+
+
+def split_header(table: Table) -> str | None:
+    for header in named_like(table, _SPLIT_WORDS):
+        if all(fold(text) in PARTS for text in set(table[header].tolist())):
+            return header
+    return None
+
+
+def _label_header(table: Table, settings: DataSettings) -> str:
+    if settings.label is None and not table.find("label"):
+        remedy = f"Set data.label to one of: {', '.join(table.headers[:40])}"
+        raise InputError.at(table.place, "no column is named as the label", remedy)
+    return table.require(settings.label or "label", "data.label")
+
+
+def _read_split(table: Table, settings: DataSettings, notes: list[str]) -> Bools | None:
+    header = table.require(settings.split, "data.split") if settings.split else split_header(table)
+    if header is None:
+        return None
+    cells = table[header].tolist()
+    if unknown := {text for text in set(cells) if fold(text) not in PARTS}:
+        where = np.array([text in unknown for text in cells])
+        raise table.error(header, where, "{} is not a split", "Write train, val or test")
+    held_out = held_out_parts(set(cells), notes)
+    return np.array([text in held_out for text in cells])
