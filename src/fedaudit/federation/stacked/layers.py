@@ -1,0 +1,128 @@
+"""Layers that hold every client's weights, with their backward passes written out.
+
+Dense layers pass (clients, features, records). Convolutions pass (records, clients × channels,
+height, width) with channels last in memory, and treat each client as one group.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fedaudit.federation.stacked.optimizer import Parameter
+
+aten = torch.ops.aten
+ONE, TWO, ZERO = [1, 1], [2, 2], [0, 0]
+
+
+class Layer(Protocol):
+    def forward(self, inputs: Tensor, sizes: Sequence[int]) -> Tensor:
+        """`sizes` holds the length of each client's batch, without padding."""
+
+    def backward(self, error: Tensor) -> Tensor:
+        """Hand the parameters their gradients, and return the inputs'. It may change `error`."""
+
+
+def _through_relu(error: Tensor, outputs: Tensor) -> Tensor:
+    masked: Tensor = aten.threshold_backward.grad_input(error, outputs, 0, grad_input=error)
+    return masked
+
+
+class Dense:
+    """`weight` is (clients, outputs, inputs), and `bias` is (clients, outputs, 1)."""
+
+    def __init__(self, weight: Parameter, bias: Parameter, *, relu: bool, first: bool) -> None:
+        self._weight, self._bias = weight, bias
+        self._relu, self._first = relu, first
+
+    def forward(self, inputs: Tensor, sizes: Sequence[int]) -> Tensor:
+        self._inputs = inputs
+        self._factor = self._weight.value.to(inputs.dtype)
+        self._outputs = torch.bmm(self._factor, inputs).add_(self._bias.value)
+        return self._outputs.relu_() if self._relu else self._outputs
+
+    def backward(self, error: Tensor) -> Tensor:
+        if self._relu:
+            error = _through_relu(error, self._outputs)
+        # First, as taking the gradient may move the weights.
+        passed_on = error if self._first else self._pass_on(error)
+        self._weight.take_product(error, self._inputs.mT)
+        self._bias.take(error.sum(2, keepdim=True))
+        return passed_on
+
+    def _pass_on(self, error: Tensor) -> Tensor:
+        """The inputs' gradient, laid out in memory as they are."""
+        if self._inputs.is_contiguous():
+            return torch.bmm(self._factor.mT, error)
+        return torch.bmm(error.mT, self._factor).mT
+
+
+class Dropout:
+    """Draws for each client the very masks that `nn.Dropout` would draw on the CPU."""
+
+    def __init__(self, rate: float, generators: Sequence[torch.Generator]) -> None:
+        self._kept = 1 - rate
+        self._generators = generators
+
+    def forward(self, inputs: Tensor, sizes: Sequence[int]) -> Tensor:
+        masks = inputs.new_zeros(inputs.mT.shape)
+        for mask, size, generator in zip(masks, sizes, self._generators, strict=False):
+            mask[:size].bernoulli_(self._kept, generator=generator)
+        self._masks = masks.div_(self._kept).mT
+        return inputs * self._masks
+
+    def backward(self, error: Tensor) -> Tensor:
+        return error.mul_(self._masks)
+
+
+class Convolution:
+    """A padded 3 × 3 convolution, pooling and ReLU. `weight` is (clients, out, 3, 3, in)."""
+
+    def __init__(self, weight: Parameter, bias: Parameter, *, pool: bool, first: bool) -> None:
+        self._weight, self._bias = weight, bias
+        self._pool, self._first = pool, first
+
+    def forward(self, inputs: Tensor, sizes: Sequence[int]) -> Tensor:
+        self._inputs = inputs
+        self._kernel = self._weight.value.flatten(0, 1).permute(0, 3, 1, 2).to(inputs.dtype)
+        bias = self._bias.value.flatten().to(inputs.dtype)
+        self._maps = outputs = functional.conv2d(inputs, self._kernel, bias, 1, 1, 1, len(sizes))
+        if self._pool:
+            outputs, self._winners = aten.max_pool2d_with_indices(outputs, TWO)
+        self._outputs = outputs.relu_()
+        return self._outputs
+
+    def backward(self, error: Tensor) -> Tensor:
+        clients = len(self._bias.value)
+        error = _through_relu(error, self._outputs)
+        # Summed before unpooling, which would add three zeros for each term.
+        self._bias.take(error.sum((0, 2, 3)).view_as(self._bias.value))
+        if self._pool:
+            error = aten.max_pool2d_with_indices_backward.grad_input(
+                error, self._maps, TWO, TWO, ZERO, ONE, False, self._winners, grad_input=self._maps
+            )
+        wanted = [not self._first, True, False]
+        passed_on, gradient, _ = aten.convolution_backward(
+            error, self._inputs, self._kernel, None, ONE, ONE, ONE, False, ZERO, clients, wanted
+        )
+        self._weight.take(gradient.permute(0, 2, 3, 1).unflatten(0, (clients, -1)))
+        return error if self._first else passed_on
+
+
+class Flatten:
+    """From convolutions to dense layers, with features ordered by height, width and channel."""
+
+    def forward(self, inputs: Tensor, sizes: Sequence[int]) -> Tensor:
+        by_client = inputs.unflatten(1, (len(sizes), -1)).permute(1, 0, 3, 4, 2)
+        self._shape = by_client.shape
+        return by_client.flatten(2).mT
+
+    def backward(self, error: Tensor) -> Tensor:
+        return side_by_side(error.mT.reshape(self._shape).permute(0, 1, 4, 2, 3))
+
+
+def side_by_side(images: Tensor) -> Tensor:
+    """From (clients, records, channels, height, width) to what a convolution takes."""
+    return images.permute(1, 3, 4, 0, 2).flatten(3).contiguous().permute(0, 3, 1, 2)

@@ -1,0 +1,90 @@
+"""The batches of several clients, side by side."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedaudit.federation.augment import augmented
+from fedaudit.federation.network import Network
+from fedaudit.federation.training import ClientTask, LocalTraining
+from fedaudit.seeding import stream
+
+BLOCK_BYTES = 2**21
+"""Records are fetched for several steps at once, up to about this size."""
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One batch for each client that still has one, padded to a common length."""
+
+    inputs: Tensor
+    """(clients, records, ...), as a model takes them."""
+    labels: Tensor
+    """(clients, 1, records)."""
+    shares: Tensor
+    """(clients, 1, records): each record's weight in its client's loss, and 0 for padding."""
+    sizes: list[int]
+    """Each batch's length without padding."""
+
+
+class Schedule:
+    """Iterate over it for the steps. Tasks come largest first, so the last ones finish first."""
+
+    def __init__(self, network: Network, training: LocalTraining, tasks: Sequence[ClientTask]):
+        self._device = network.device
+        self._training = training
+        self._tasks = tasks
+        width = min(training.batch_size, len(tasks[0].records))
+        batches = [math.ceil(len(task.records) / width) for task in tasks]
+        shape = (len(tasks), training.epochs * batches[0], width)
+        self._rows = np.zeros(shape, np.int64)
+        labels, weights = np.zeros(shape, np.int64), np.zeros(shape, np.float32)
+        for client, (task, count) in enumerate(zip(tasks, batches, strict=True)):
+            records = task.records
+            # Padding repeats a record of its own batch, so it cannot bring in a NaN.
+            places = np.minimum(np.arange(count * width), len(records) - 1)
+            positions = task.epoch_orders(training.epochs)[:, places].reshape(-1, width)
+            steps = len(positions)
+            self._rows[client, :steps] = records.rows[positions]
+            labels[client, :steps] = records.labels[positions]
+            weights[client, :steps].reshape(training.epochs, -1)[:, : len(records)] = 1
+        self._sizes: list[list[int]] = np.count_nonzero(weights, axis=2).T.tolist()
+        for client, task in enumerate(tasks):
+            if (by_class := training.loss_weights(task.records, network)) is not None:
+                weights[client] *= by_class.cpu().numpy()[labels[client]]
+        totals = weights.sum(axis=2, keepdims=True)
+        np.divide(weights, totals, out=weights, where=totals > 0)
+        self._labels = torch.from_numpy(labels).to(self._device)
+        self._shares = torch.from_numpy(weights).to(self._device)
+
+    def __iter__(self) -> Iterator[Step]:
+        kinds = self._training.augment
+        rngs = [stream(task.seed, "augment") for task in self._tasks] if kinds else []
+        stored_type = self._tasks[0].records.source.dtype
+        brightest = float(np.iinfo(stored_type).max) if stored_type.kind == "u" else None
+        for number, stored in enumerate(self._stored()):
+            sizes = [size for size in self._sizes[number] if size]
+            part = (slice(len(sizes)), slice(number, number + 1), slice(max(sizes)))
+            inputs = stored[part[0], part[2]].to(torch.float32)
+            if brightest:
+                inputs.div_(brightest)
+            for client, (size, rng) in enumerate(zip(sizes, rngs, strict=False)):
+                inputs[client, :size] = augmented(inputs[client, :size], kinds, rng)
+            yield Step(inputs, self._labels[part], self._shares[part], sizes)
+
+    def _stored(self) -> Iterator[Tensor]:
+        """Each step's records as the data set holds them."""
+        clients, steps, width = self._rows.shape
+        first = self._tasks[0].records.source
+        length = max(1, BLOCK_BYTES // (clients * width * first[0].nbytes))
+        for start in range(0, steps, length):
+            rows = self._rows[:, start : start + length]
+            block = np.empty((*rows.shape, *first.shape[1:]), first.dtype.newbyteorder("="))
+            for client, task in enumerate(self._tasks):
+                if self._sizes[start][client]:
+                    block[client] = task.records.source[rows[client]]
+            yield from torch.from_numpy(block).to(self._device).unbind(1)

@@ -1,0 +1,116 @@
+"""Several clients' copies of one network, trained in step."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fedaudit.federation.network import Network
+from fedaudit.federation.stacked import layers
+from fedaudit.federation.stacked.optimizer import Optimizer, Parameter
+from fedaudit.federation.stacked.schedule import Step
+from fedaudit.federation.training import ClientTask, LocalTraining
+from fedaudit.seeding import derive_seed
+
+
+def layer_names(network: Network, kind: str) -> list[str]:
+    """The built-in network's layers of one kind, `conv` or `dense`, in order."""
+    names = (slot.name.partition(".") for slot in network.layout.slots)
+    return [layer for layer, _, array in names if layer.startswith(kind) and array == "weight"]
+
+
+class Stack:
+    def __init__(self, network: Network, training: LocalTraining, tasks: Sequence[ClientTask]):
+        self._network, self._training, self._tasks = network, training, tasks
+        self._parameters: list[Parameter] = []
+        self._in_saved_order: dict[str, Tensor] = {}
+        self._layers: list[layers.Layer] = []
+        self._dtype = getattr(torch, training.precision)
+        self._channels = self._add_convolutions()
+        self._add_dense_layers()
+        self._optimizer = Optimizer(self._parameters, training)
+        self._training_clients = len(tasks)
+        self._minus_one = network.initial.new_full((), -1)
+        by, shape = network.factory.normalization, network.factory.input_shape
+        self._mean_and_std = [
+            network.initial.new_tensor(values).view(-1, *[1] * (len(shape) - 1))
+            for _, values in by or ()
+        ]
+
+    def learn(self, step: Step) -> None:
+        if len(step.sizes) < self._training_clients:
+            self._training_clients = len(step.sizes)
+            for parameter in self._parameters:
+                parameter.narrow(len(step.sizes))
+        signal = self._arranged(step.inputs)
+        for layer in self._layers:
+            signal = layer.forward(signal, step.sizes)
+        # The gradient of the cross-entropy: the probabilities, less 1 for the true class.
+        error = signal.softmax(1, torch.float32)
+        error.scatter_add_(1, step.labels, self._minus_one.expand_as(step.labels))
+        error = error.mul_(step.shares).to(self._dtype)
+        for layer in reversed(self._layers):
+            error = layer.backward(error)
+        self._optimizer.step()
+
+    def write(self, models: Tensor, rows: Sequence[int]) -> None:
+        """Put each client's weights into its row of `models`."""
+        for name, arrays in self._in_saved_order.items():
+            span = self._network.layout.by_name[name].span
+            places = models[:, span].view(-1, *arrays.shape[1:])
+            if list(rows) == list(range(rows[0], rows[0] + len(rows))):
+                places[rows[0] : rows[-1] + 1] = arrays
+            else:
+                for row, array in zip(rows, arrays, strict=True):
+                    places[row] = array
+
+    def _arranged(self, inputs: Tensor) -> Tensor:
+        if self._mean_and_std:
+            inputs = (inputs - self._mean_and_std[0]).div_(self._mean_and_std[1])
+        inputs = inputs.to(self._dtype)
+        return layers.side_by_side(inputs) if self._channels else inputs.flatten(2).mT
+
+    def _add_convolutions(self) -> int:
+        """Returns the channels of the last one, or 0 if there is none."""
+        names = layer_names(self._network, "conv")
+        channels = 0
+        for name in names:
+            channels, inputs, *kernel = self._network.layout.by_name[f"{name}.weight"].shape
+            weight = self._parameter(f"{name}.weight", (channels, *kernel, inputs), inputs)
+            bias = self._parameter(f"{name}.bias", (channels,))
+            pool = name != names[-1] or self._network.factory.settings.pool_last is not False
+            self._layers.append(layers.Convolution(weight, bias, pool=pool, first=not self._layers))
+        if names:
+            self._layers.append(layers.Flatten())
+        return channels
+
+    def _add_dense_layers(self) -> None:
+        rate = self._network.factory.settings.dropout
+        generators = [
+            torch.Generator().manual_seed(derive_seed(task.seed, "layers"))
+            for task in (self._tasks if rate else ())
+        ]
+        channels = self._channels
+        for name in [*layer_names(self._network, "dense"), "output"]:
+            shape = self._network.layout.by_name[f"{name}.weight"].shape
+            weight = self._parameter(f"{name}.weight", shape, channels)
+            bias = self._parameter(f"{name}.bias", (shape[0], 1))
+            hidden, channels = name != "output", 0
+            self._layers.append(layers.Dense(weight, bias, relu=hidden, first=not self._layers))
+            if hidden and rate:
+                self._layers.append(layers.Dropout(rate, generators))
+
+    def _parameter(self, name: str, shape: tuple[int, ...], channels: int = 0) -> Parameter:
+        """The clients' starting values. Inputs that have `channels` are stored with those last."""
+        value = saved = self._network.initial.new_empty((len(self._tasks), *shape))
+        if channels:
+            saved = value.view(len(value), shape[0], -1, channels).mT
+        span = self._network.layout.by_name[name].span
+        starts = [task.start for task in self._tasks]
+        if all(start.data_ptr() == starts[0].data_ptr() for start in starts):
+            saved.copy_(starts[0][span].view(saved.shape[1:]))
+        else:
+            saved.copy_(torch.stack([start[span] for start in starts]).view(saved.shape))
+        self._in_saved_order[name] = saved
+        self._parameters.append(Parameter(value, self._training))
+        return self._parameters[-1]

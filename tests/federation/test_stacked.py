@@ -1,0 +1,156 @@
+"""The fast path is held to the plain one, which is PyTorch's own loop."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from fedaudit.federation.network import Network
+from fedaudit.federation.plain import train_plain
+from fedaudit.federation.records import Records
+from fedaudit.federation.stacked import schedule, train
+from fedaudit.federation.stacked.train import can_stack, train_stacked
+from fedaudit.federation.training import ClientTask, LocalTraining
+from fedaudit.models.factory import ModelFactory
+from fedaudit.models.settings import ModelSettings
+
+CLASSES = 4
+SGD = LocalTraining(epochs=2, batch_size=8, optimizer="sgd", learning_rate=0.05)
+ADAM = replace(SGD, optimizer="adam", learning_rate=0.002)
+MLP = {"hidden": [12, 6]}
+CNN = {"name": "cnn", "channels": [4, 6], "hidden": [10]}
+
+
+def network_of(model, shape=(3, 9, 11)):
+    return Network(ModelFactory.create(ModelSettings(**model), Path(), shape, CLASSES), seed=1)
+
+
+def tasks_of(network, sizes=(9, 24, 1, 24, 13), dtype=np.uint8, own_starts=False):
+    rng = np.random.default_rng(0)
+    source = rng.random((80, *network.factory.input_shape))
+    source = (source * (np.iinfo(dtype).max if np.dtype(dtype).kind == "u" else 1)).astype(dtype)
+    source.setflags(write=False)
+    return [
+        ClientTask(
+            client,
+            network.initial * (1 + client / 10) if own_starts else network.initial,
+            Records(source, rng.permutation(80)[:size], rng.integers(CLASSES, size=size)),
+            seed=100 + client,
+        )
+        for client, size in enumerate(sizes)
+    ]
+
+
+def assert_paths_agree(network, training, tasks, tolerance=2e-4):
+    """Each client's update may differ by this share of its length."""
+    assert can_stack(network, training)
+    stacked = train_stacked(network, training, tasks)
+    for row, task in zip(stacked, tasks, strict=True):
+        plain = train_plain(network, training, task)
+        assert (row - plain).norm() <= tolerance * (plain - task.start).norm()
+
+
+@pytest.mark.parametrize("model", [MLP, CNN], ids=["mlp", "cnn"])
+@pytest.mark.parametrize(
+    "training",
+    [
+        SGD,
+        replace(SGD, momentum=0.9),
+        replace(SGD, weight_decay=0.1),
+        replace(SGD, proximal_mu=0.5),
+        replace(SGD, momentum=0.5, weight_decay=0.1, proximal_mu=2.0),
+        replace(SGD, class_weights="balanced"),
+        replace(SGD, class_weights=(1.0, 5.0, 0.2, 1.0)),
+        replace(SGD, augment=("flip", "crop", "rotate")),
+        replace(SGD, batch_size=1, epochs=1),
+        replace(SGD, batch_size=10**9),
+        ADAM,
+        replace(ADAM, momentum=0.9, weight_decay=0.1, proximal_mu=0.5),
+    ],
+)
+def test_every_way_of_training_matches(model, training):
+    network = network_of(model)
+    assert_paths_agree(network, training, tasks_of(network))
+
+
+@pytest.mark.parametrize(
+    ("model", "shape"),
+    [
+        ({"hidden": []}, (7,)),
+        ({"hidden": [1]}, (1,)),
+        ({**MLP, "dropout": 0.3}, (7,)),
+        ({**MLP, "normalize": {"mean": [0.1, 0.5], "std": 0.3}}, (2,)),
+        ({**CNN, "normalize": {"mean": 0.5, "std": [0.2, 0.3, 0.4]}}, (3, 8, 8)),
+        ({**CNN, "pool_last": False, "hidden": [8, 6], "dropout": 0.1}, (1, 10, 10)),
+        ({**CNN, "hidden": []}, (1, 4, 4)),
+        ({**CNN, "channels": [1, 16, 1]}, (1, 8, 8)),
+    ],
+)
+@pytest.mark.parametrize("sizes", [(17,), (9, 20, 5)])
+def test_every_architecture_matches(model, shape, sizes):
+    network = network_of(model, shape)
+    assert_paths_agree(network, SGD, tasks_of(network, sizes, np.float32))
+
+
+@pytest.mark.parametrize("model", [MLP, CNN], ids=["mlp", "cnn"])
+def test_clients_may_start_from_models_of_their_own(model):
+    network = network_of(model)
+    tasks = tasks_of(network, dtype=np.uint16, own_starts=True)
+    starts = [task.start.clone() for task in tasks]
+    assert_paths_agree(network, replace(SGD, proximal_mu=0.5), tasks)
+    assert all(task.start.equal(start) for task, start in zip(tasks, starts, strict=True))
+
+
+def test_several_stacks_and_blocks_of_records_match(monkeypatch):
+    monkeypatch.setattr(train, "CPU_STACK_BYTES", 60_000)
+    monkeypatch.setattr(schedule, "BLOCK_BYTES", 10_000)
+    network = network_of(MLP)
+    assert_paths_agree(network, SGD, tasks_of(network, (30, 0, 5, 12, 40, 8, 8, 21)))
+
+
+@pytest.mark.parametrize("model", [MLP, CNN], ids=["mlp", "cnn"])
+def test_bfloat16_stays_near_the_plain_path_and_is_really_used(model):
+    network = network_of(model)
+    tasks, low = tasks_of(network, (16, 12)), replace(SGD, precision="bfloat16")
+    assert_paths_agree(network, low, tasks, tolerance=0.15)
+    assert not train_stacked(network, low, tasks).equal(train_stacked(network, SGD, tasks))
+
+
+@pytest.mark.parametrize("model", [MLP, CNN], ids=["mlp", "cnn"])
+def test_a_client_that_diverges_does_not_infect_the_others(model):
+    network = network_of(model)
+    tasks = tasks_of(network, (16, 11, 16))
+    healthy = train_stacked(network, SGD, tasks)
+    tasks[1] = replace(tasks[1], start=torch.full_like(network.initial, torch.nan))
+    models = train_stacked(network, SGD, tasks)
+    assert models[1].isnan().any()
+    torch.testing.assert_close(models[[0, 2]], healthy[[0, 2]])
+
+
+def test_no_clients_give_no_models():
+    network = network_of(MLP)
+    assert train_stacked(network, SGD, []).shape == (0, network.layout.size)
+
+
+def test_global_random_state_is_untouched_and_the_result_is_an_ordinary_tensor():
+    network = network_of({**MLP, "dropout": 0.5})
+    before = torch.get_rng_state()
+    models = train_stacked(network, SGD, tasks_of(network))
+    assert torch.get_rng_state().equal(before)
+    assert not models.is_inference()
+
+
+@pytest.mark.parametrize(
+    ("model", "training"),
+    [
+        ({"norm": "batch"}, SGD),
+        ({**CNN, "norm": "group"}, SGD),
+        ({"freeze": "backbone"}, SGD),
+        ({"name": "resnet18", "norm": "none"}, SGD),
+        (MLP, replace(SGD, procedure=train_plain)),
+    ],
+)
+def test_what_it_cannot_do_exactly_is_declined(model, training):
+    assert not can_stack(network_of(model), training)
