@@ -16,7 +16,9 @@ from fedaudit.data.sources.catalogue import Catalogue
 from fedaudit.data.sources.opening import open_source
 from fedaudit.data.splitting import Selection, select
 from fedaudit.data.store import Store, Stored, digest_of
+from fedaudit.data.twins import twin_warning
 from fedaudit.errors import InputError
+from fedaudit.seeding import stream
 from fedaudit.version import __version__
 
 _FEW_CLASSES = 20
@@ -37,6 +39,8 @@ def load_dataset(settings: DataSettings, base: Path, seed: int, store: Path) -> 
         features = _decode(catalogue, selection, settings, arrays)
     dataset = _assemble(catalogue, selection, features, arrays)
     notes += [*features.notes, *_class_notes(dataset), *_site_notes(dataset)]
+    if dataset.groups is None:
+        notes += twin_warning(dataset, stream(seed, "data", "twins"))
     return replace(dataset, warnings=tuple(dict.fromkeys(notes)))
 
 

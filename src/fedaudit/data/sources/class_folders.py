@@ -75,7 +75,7 @@ def _folders(tree: Tree, paths: dict[str, list[str]]) -> list[str]:
     if loose := [name for name, path in paths.items() if len(path) < 3]:
         raise InputError.at(
             tree.place(loose[0]),
-            f"it lies directly in its class folder, as {len(loose):,} images do, so it has no group",
+            f"it is one of {len(loose):,} images directly in a class folder, and has no group",
             "Give each group a folder inside the class folder, or remove data.group",
         )
     return [path[1] for path in paths.values()]

@@ -70,7 +70,8 @@ class _Gathered:
         first = self._first = inputs if self._first is None else self._first
         if (inputs.shape, inputs.dtype) != (first.shape, first.dtype):
             raise self._error(
-                f"has an input of {inputs.dtype} {inputs.shape}, and the first {first.dtype} {first.shape}",
+                f"has an input of {inputs.dtype} {inputs.shape}, "
+                f"and the first has {first.dtype} {first.shape}",
                 "Give all inputs one shape and type",
             )
         self._file.write(inputs.tobytes())
