@@ -154,3 +154,17 @@ def test_global_random_state_is_untouched_and_the_result_is_an_ordinary_tensor()
 )
 def test_what_it_cannot_do_exactly_is_declined(model, training):
     assert not can_stack(network_of(model), training)
+
+
+def test_memory_is_reused_only_when_no_part_of_it_is_held():
+    network = network_of(MLP)
+    tasks = tasks_of(network)
+    models = train_stacked(network, SGD, tasks)
+    address, held = models.data_ptr(), models[1].numpy()
+    expected = held.copy()
+    del models
+    later = train_stacked(network, ADAM, tasks)
+    np.testing.assert_array_equal(held, expected)
+    assert later.data_ptr() != address
+    del held
+    assert train_stacked(network, SGD, tasks).data_ptr() == address

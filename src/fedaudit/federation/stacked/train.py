@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fedaudit.federation.network import Network
+from fedaudit.federation.stacked.memory import empty_models, keep_freed_memory
 from fedaudit.federation.stacked.schedule import Schedule
 from fedaudit.federation.stacked.stack import Stack, layer_names
 from fedaudit.federation.training import ClientTask, LocalTraining
@@ -32,7 +32,8 @@ def can_stack(network: Network, training: LocalTraining) -> bool:
 
 def train_stacked(network: Network, training: LocalTraining, tasks: Sequence[ClientTask]) -> Tensor:
     """The clients' models after training, a row for each task."""
-    models = _empty_models(network, len(tasks))
+    keep_freed_memory()
+    models = empty_models(network, len(tasks))
     rows = sorted(range(len(tasks)), key=lambda row: -len(tasks[row].records))
     while rows and not len(tasks[rows[-1]].records):
         idle = rows.pop()
@@ -49,14 +50,6 @@ def train_stacked(network: Network, training: LocalTraining, tasks: Sequence[Cli
                 stack.learn(step)
             stack.write(models, members)
     return models
-
-
-def _empty_models(network: Network, count: int) -> Tensor:
-    shape = (count, network.layout.size)
-    if network.device.type == "cpu":
-        # NumPy asks for huge pages, which makes the first write to a large array far quicker.
-        return torch.from_numpy(np.empty(shape, np.float32))
-    return network.initial.new_empty(shape)
 
 
 def _most_clients(network: Network, training: LocalTraining, batch_size: int) -> int:
