@@ -79,9 +79,10 @@ def _load(path: Path) -> object:
         with path.open("rb") as file:
             # A safetensors file is a length of eight bytes, and then JSON.
             is_safetensors = file.read(9)[8:] == b"{"
-    except OSError as error:
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
         remedy = "Give the path of a weights file, relative to the spec"
-        raise InputError.at(path, f"cannot read it: {error.strerror}", remedy) from None
+        raise InputError.at(path, f"cannot read it: {reason}", remedy) from None
     try:
         if is_safetensors:
             return safetensors.torch.load(path.read_bytes())
