@@ -27,6 +27,8 @@ class Named:
 
 
 def tidy(text: str) -> str:
+    # A file's name may hold bytes that are not text, which no report could hold.
+    text = text.encode(errors="backslashreplace").decode()
     return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
 
 

@@ -1,0 +1,131 @@
+"""The commented spec that `fedaudit init` writes, sized to finish in minutes on two cores."""
+
+import json
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedaudit.data.dataset import Dataset
+from fedaudit.data.settings import DataSettings
+from fedaudit.data.survey import Survey
+
+_IMAGE_SIZE = 32
+_LEAST_CNN_SIDE = 16
+_MOST_CLIENTS = 4
+_ROUNDS = 10
+_MOST_LOCAL_EPOCHS = 5
+_COMMENT_COLUMN = 30
+
+
+@dataclass(frozen=True)
+class _Plan:
+    model: dict[str, object]
+    reference_models: int
+    passes: int
+    """Records times epochs that one federation may cost."""
+
+
+_CNN = _Plan({"name": "cnn", "channels": [16, 32], "hidden": [64]}, 8, 60_000)
+_MLP = _Plan({"name": "mlp", "hidden": [64]}, 16, 120_000)
+_MOST_RECORDS = 8000
+
+_MEANINGS = {
+    "label": "the class",
+    "group": "records of one group are in or out together",
+    "site": "who holds each record",
+    "id": "never a feature",
+    "ignore": "not given to the model",
+    "categorical": "read as categories",
+    "standardize": "centre and scale the columns",
+}
+
+
+def starter_data(source: str, survey: Survey) -> DataSettings:
+    values: dict[str, object] = {guess.key: guess.value for guess in survey.guesses}
+    if survey.records > _MOST_RECORDS:
+        values["limit"] = _MOST_RECORDS
+    if survey.image_size and max(survey.image_size) > _IMAGE_SIZE:
+        values["image_size"] = _IMAGE_SIZE
+    return DataSettings.model_validate({"source": source, **values})
+
+
+def starter_spec(data: DataSettings, survey: Survey, dataset: Dataset) -> str:
+    plan = _CNN if dataset.is_images and min(dataset.input_shape[1:]) >= _LEAST_CNN_SIDE else _MLP
+    lines = [
+        "# A first audit, small enough to finish in minutes. It speaks only of the federation that",
+        "# is described here, so make the model and the training those that you will really use.",
+        "# Paths are relative to this file. `fedaudit check` lists faults and estimates the time.",
+        "",
+        _line("seed", 0),
+        "",
+        *_data_table(data, survey),
+        "",
+        "[model]",
+        '# Or "vgg16", "resnet18", "resnet50", "timm:NAME", or your own "file.py:function".',
+        *(_line(key, value) for key, value in plan.model.items()),
+        "",
+        *_federation_table(dataset, plan),
+        "",
+        "# Can an outsider, a participant or the server tell who was trained on?",
+        "[membership]",
+        _line("reference_models", plan.reference_models, "more make the attacks stronger"),
+        "",
+        "# Each defence is audited beside the undefended federation.",
+        "# [[defenses]]",
+        '# name = "central-dp"',
+        "# clip_norm = 1.0",
+        "# noise_multiplier = 1.0",
+        "",
+        "# The verdict. These limits are a starting point: agree on yours before you see results.",
+        "[policy]",
+        _line("max_auc", 0.6, "0.5 is guessing, and 1 is certainty"),
+        _line("max_tpr_at_1pct_fpr", 0.05, "members found, at one false alarm in 100"),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _data_table(data: DataSettings, survey: Survey) -> list[str]:
+    lines = ["[data]", _line("source", data.source, survey.layout)]
+    for guess in survey.guesses:
+        lines.append(_line(guess.key, guess.value, f"{_MEANINGS[guess.key]}; guessed"))
+    if not data.group:
+        lines.append(_line("# group", "patient", "set it if one person can have several records"))
+    if data.limit:
+        lines.append(
+            _line("limit", data.limit, f"of {survey.records:,}; remove it to use them all")
+        )
+    if not survey.has_test_split:
+        lines.append(_line("test_fraction", data.test_fraction, "held out, to measure accuracy"))
+    if data.image_size:
+        lines.append(_line("image_size", data.image_size, "small, for speed; use your real size"))
+    return lines
+
+
+def _federation_table(dataset: Dataset, plan: _Plan) -> list[str]:
+    if dataset.sites is not None and len(dataset.site_names) > 1:
+        sharing = [_line("partition", "site", "each real site is a client")]
+    else:
+        clients = min(_MOST_CLIENTS, len(np.unique(dataset.units[dataset.train])))
+        sharing = [
+            _line("clients", clients),
+            _line("partition", "iid", 'or "dirichlet", "table", or "site" with data.site'),
+        ]
+    # A coin leaves out half of the training records.
+    affordable = plan.passes / (_ROUNDS * len(dataset.train) / 2)
+    return [
+        "[federation]",
+        *sharing,
+        _line("aggregator", "fedavg"),
+        _line("rounds", _ROUNDS),
+        _line("local_epochs", min(max(round(affordable), 1), _MOST_LOCAL_EPOCHS), "more leak more"),
+        _line("batch_size", 32),
+        _line("optimizer", "adam"),
+        _line("learning_rate", 0.001),
+    ]
+
+
+def _line(key: str, value: object, comment: str = "") -> str:
+    # JSON's strings, numbers and lists are TOML's, but for one control character.
+    text = json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+    setting = f"{key} = {text}"
+    return f"{setting:<{_COMMENT_COLUMN - 2}}  # {comment}" if comment else setting

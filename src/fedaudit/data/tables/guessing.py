@@ -1,0 +1,96 @@
+"""Guessing from names and values what a table's columns are for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fedaudit.data.naming import category_keys
+from fedaudit.data.settings import DataSettings
+from fedaudit.data.tables.columns import FEW_VALUES, UnusableColumnError, id_headers, read_column
+from fedaudit.data.tables.numbers import NumberReader
+from fedaudit.data.tables.roles import header_words, likely_group, named_like, split_header
+from fedaudit.data.tables.table import Table
+from fedaudit.errors import InputError
+
+SITE_WORDS = (
+    *("site", "hospital", "centre", "center", "clinic", "institution", "institute", "facility"),
+    *("bank", "branch", "silo", "client", "node"),
+)
+_CLEAR_LABEL_WORDS = ("label", "target", "class", "diagnosis", "outcome", "dx")
+_LABEL_WORDS = (*_CLEAR_LABEL_WORDS, "y", "labels", "category", "finding", "result")
+_MOST_SITES = 200
+
+
+@dataclass(frozen=True)
+class Guess:
+    """A value for a key of `[data]`, and the reason for it."""
+
+    key: str
+    value: str | bool | list[str]
+    reason: str
+
+
+def guess_columns(table: Table, file_header: str | None) -> list[Guess]:
+    """`file_header` is the column of paths, if the table is a manifest."""
+    taken = {header for header in (file_header, split_header(table)) if header}
+    guesses: list[Guess] = []
+
+    def take(key: str, headers: list[str], fits: Callable[[int], bool], reason: str) -> None:
+        if any(guess.key == key for guess in guesses):
+            return
+        for header in headers:
+            if header not in taken and fits(_distinct(table, header)):
+                guesses.append(Guess(key, header, reason))
+                taken.add(header)
+                return
+
+    def is_class(distinct: int) -> bool:
+        return 2 <= distinct <= max(FEW_VALUES, len(table) / 4)
+
+    def is_site(distinct: int) -> bool:
+        return 2 <= distinct <= min(_MOST_SITES, len(table) / 4)
+
+    def recurs(distinct: int) -> bool:
+        return FEW_VALUES < distinct < len(table)
+
+    take("label", named_like(table, _LABEL_WORDS), is_class, "by its name")
+    take("site", named_like(table, SITE_WORDS), is_site, "by its name")
+    if group := likely_group(table, taken):
+        take("group", [group], lambda _: True, "by its name, and since its values recur")
+    take("label", _mentioning(table, _CLEAR_LABEL_WORDS), is_class, "by a word in its name")
+    ids = id_headers(table)
+    take("group", ids, recurs, "as an id whose values recur")
+    take("id", ids, lambda distinct: distinct == len(table), "as an id that never recurs")
+    last_first = list(reversed(table.headers))
+    take("label", last_first, lambda n: 2 <= n <= FEW_VALUES, "as the last column with few values")
+    if file_header is None:
+        guesses += _feature_guesses(table, taken, ids)
+    return guesses
+
+
+def _distinct(table: Table, header: str) -> int:
+    return len(set(category_keys(set(table[header].tolist())).values()))
+
+
+def _mentioning(table: Table, words: tuple[str, ...]) -> list[str]:
+    return [header for word in words for header in table.headers if word in header_words(header)]
+
+
+def _feature_guesses(table: Table, taken: set[str], ids: list[str]) -> list[Guess]:
+    settings, numbers = DataSettings(source=table.place), NumberReader(table)
+    ignored, categorical = [header for header in ids if header not in taken], []
+    for header in table.headers:
+        if header in taken or header in ids:
+            continue
+        try:
+            read_column(table, header, numbers, settings, is_category=False)
+        except UnusableColumnError:
+            ignored.append(header)
+        except InputError:
+            # Among many values, a stray word is a mistake, which loading reports with its row.
+            if _distinct(table, header) <= min(FEW_VALUES, len(table) / 4):
+                categorical.append(header)
+    guesses = [
+        Guess("ignore", ignored, "as ids, free text or dates not written year first"),
+        Guess("categorical", categorical, "as a few values that are not all numbers"),
+    ]
+    return [guess for guess in guesses if guess.value]
