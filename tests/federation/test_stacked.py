@@ -129,6 +129,11 @@ def test_a_client_that_diverges_does_not_infect_the_others(model):
     torch.testing.assert_close(models[[0, 2]], healthy[[0, 2]])
 
 
+def test_clients_may_store_their_records_in_different_types():
+    network = network_of(MLP)
+    assert_paths_agree(network, SGD, tasks_of(network) + tasks_of(network, dtype=np.float32))
+
+
 def test_no_clients_give_no_models():
     network = network_of(MLP)
     assert train_stacked(network, SGD, []).shape == (0, network.layout.size)

@@ -3,6 +3,7 @@
 Nothing works in place, because Opacus keeps each layer's input for per-record gradients.
 """
 
+import torch
 from torch import Tensor, nn
 
 from fedaudit.models.layers import image_norm, initialise_convolutions
@@ -31,9 +32,8 @@ class BasicBlock(nn.Module):
         self.downsample = _shortcut(inputs, width, stride, norm)
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = self.bn1(self.conv1(x)).relu()
-        y = self.bn2(self.conv2(y)) + self.downsample(x)
-        return y.relu()
+        y = self.bn1(self.conv1(x)).relu()
+        return torch.relu(self.bn2(self.conv2(y)) + self.downsample(x))
 
 
 class Bottleneck(nn.Module):
@@ -51,10 +51,9 @@ class Bottleneck(nn.Module):
         self.downsample = _shortcut(inputs, outputs, stride, norm)
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = self.bn1(self.conv1(x)).relu()
+        y = self.bn1(self.conv1(x)).relu()
         y = self.bn2(self.conv2(y)).relu()
-        y = self.bn3(self.conv3(y)) + self.downsample(x)
-        return y.relu()
+        return torch.relu(self.bn3(self.conv3(y)) + self.downsample(x))
 
 
 _LAYOUTS: dict[str, tuple[type[BasicBlock | Bottleneck], tuple[int, ...]]] = {

@@ -115,7 +115,7 @@ class Flatten:
     """From convolutions to dense layers, with features ordered by height, width and channel."""
 
     def forward(self, inputs: Tensor, sizes: Sequence[int]) -> Tensor:
-        by_client = inputs.unflatten(1, (len(sizes), -1)).permute(1, 0, 3, 4, 2)
+        by_client = torch.unflatten(inputs, 1, (len(sizes), -1)).permute(1, 0, 3, 4, 2)
         self._shape = by_client.shape
         return by_client.flatten(2).mT
 

@@ -58,23 +58,30 @@ class Schedule:
                 weights[client] *= by_class.cpu().numpy()[labels[client]]
         totals = weights.sum(axis=2, keepdims=True)
         np.divide(weights, totals, out=weights, where=totals > 0)
-        self._labels = torch.from_numpy(labels).to(self._device)
-        self._shares = torch.from_numpy(weights).to(self._device)
+        each = [1] * shape[1]
+        self._labels = torch.from_numpy(labels).to(self._device).split_with_sizes(each, 1)
+        self._shares = torch.from_numpy(weights).to(self._device).split_with_sizes(each, 1)
 
     def __iter__(self) -> Iterator[Step]:
         kinds = self._training.augment
         rngs = [stream(task.seed, "augment") for task in self._tasks] if kinds else []
         stored_type = self._tasks[0].records.source.dtype
-        brightest = float(np.iinfo(stored_type).max) if stored_type.kind == "u" else None
-        for number, stored in enumerate(self._stored()):
-            sizes = [size for size in self._sizes[number] if size]
-            part = (slice(len(sizes)), slice(number, number + 1), slice(max(sizes)))
-            inputs = stored[part[0], part[2]].to(torch.float32)
-            if brightest:
+        brightest = (
+            torch.tensor(float(np.iinfo(stored_type).max)) if stored_type.kind == "u" else None
+        )
+        steps = zip(self._sizes, self._stored(), self._labels, self._shares, strict=True)
+        for sizes, stored, labels, shares in steps:
+            if not sizes[-1] or max(sizes) < self._rows.shape[2]:
+                sizes = [size for size in sizes if size]
+                clients, width = len(sizes), max(sizes)
+                stored = stored[:clients, :width]
+                labels, shares = labels[:clients, :, :width], shares[:clients, :, :width]
+            inputs = stored.float()
+            if brightest is not None:
                 inputs.div_(brightest)
             for client, (size, rng) in enumerate(zip(sizes, rngs, strict=False)):
                 inputs[client, :size] = augmented(inputs[client, :size], kinds, rng)
-            yield Step(inputs, self._labels[part], self._shares[part], sizes)
+            yield Step(inputs, labels, shares, sizes)
 
     def _stored(self) -> Iterator[Tensor]:
         """Each step's records as the data set holds them."""

@@ -22,6 +22,9 @@ def layer_names(network: Network, kind: str) -> list[str]:
 class Stack:
     def __init__(self, network: Network, training: LocalTraining, tasks: Sequence[ClientTask]):
         self._network, self._training, self._tasks = network, training, tasks
+        starts = [task.start for task in tasks]
+        shared = len({start.data_ptr() for start in starts}) == 1
+        self._starts = starts[0][None] if shared else torch.stack(starts)
         self._parameters: list[Parameter] = []
         self._in_saved_order: dict[str, Tensor] = {}
         self._layers: list[layers.Layer] = []
@@ -55,10 +58,11 @@ class Stack:
 
     def write(self, models: Tensor, rows: Sequence[int]) -> None:
         """Put each client's weights into its row of `models`."""
+        consecutive = list(rows) == list(range(rows[0], rows[0] + len(rows)))
         for name, arrays in self._in_saved_order.items():
             span = self._network.layout.by_name[name].span
             places = models[:, span].view(-1, *arrays.shape[1:])
-            if list(rows) == list(range(rows[0], rows[0] + len(rows))):
+            if consecutive:
                 places[rows[0] : rows[-1] + 1] = arrays
             else:
                 for row, array in zip(rows, arrays, strict=True):
@@ -106,11 +110,7 @@ class Stack:
         if channels:
             saved = value.view(len(value), shape[0], -1, channels).mT
         span = self._network.layout.by_name[name].span
-        starts = [task.start for task in self._tasks]
-        if all(start.data_ptr() == starts[0].data_ptr() for start in starts):
-            saved.copy_(starts[0][span].view(saved.shape[1:]))
-        else:
-            saved.copy_(torch.stack([start[span] for start in starts]).view(saved.shape))
+        saved.copy_(self._starts[:, span].view(-1, *saved.shape[1:]))
         self._in_saved_order[name] = saved
         self._parameters.append(Parameter(value, self._training))
         return self._parameters[-1]

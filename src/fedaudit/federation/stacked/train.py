@@ -1,7 +1,8 @@
 """Deciding whether clients can be stacked, and how many at a time."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -34,22 +35,34 @@ def train_stacked(network: Network, training: LocalTraining, tasks: Sequence[Cli
     """The clients' models after training, a row for each task."""
     keep_freed_memory()
     models = empty_models(network, len(tasks))
-    rows = sorted(range(len(tasks)), key=lambda row: -len(tasks[row].records))
-    while rows and not len(tasks[rows[-1]].records):
-        idle = rows.pop()
-        models[idle] = tasks[idle].start
+    for row, task in enumerate(tasks):
+        if not len(task.records):
+            models[row] = task.start
     with torch.inference_mode():
-        while rows:
-            batch_size = min(training.batch_size, len(tasks[rows[0]].records))
-            stacks = math.ceil(len(rows) / _most_clients(network, training, batch_size))
-            size = math.ceil(len(rows) / stacks)
-            members, rows = rows[:size], rows[size:]
-            stacked = [tasks[row] for row in members]
-            stack = Stack(network, training, stacked)
-            for step in Schedule(network, training, stacked):
+        for rows in _stacks(network, training, tasks):
+            members = [tasks[row] for row in rows]
+            stack = Stack(network, training, members)
+            for step in Schedule(network, training, members):
                 stack.learn(step)
-            stack.write(models, members)
+            stack.write(models, rows)
     return models
+
+
+def _stacks(
+    network: Network, training: LocalTraining, tasks: Sequence[ClientTask]
+) -> Iterator[list[int]]:
+    """The tasks of each stack, largest first: alike in size and in the type of their records."""
+    sizes = [len(task.records) for task in tasks]
+    by_type = defaultdict(list)
+    for row in sorted(range(len(tasks)), key=sizes.__getitem__, reverse=True):
+        if sizes[row]:
+            by_type[tasks[row].records.source.dtype].append(row)
+    for rows in by_type.values():
+        while rows:
+            most = _most_clients(network, training, min(training.batch_size, sizes[rows[0]]))
+            count = math.ceil(len(rows) / math.ceil(len(rows) / most))
+            yield rows[:count]
+            del rows[:count]
 
 
 def _most_clients(network: Network, training: LocalTraining, batch_size: int) -> int:
