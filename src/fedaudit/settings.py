@@ -15,7 +15,7 @@ BelowOne = Annotated[float, Field(ge=0, lt=1)]
 class Settings(BaseModel):
     """Immutable, strictly typed and closed: an unknown key, a NaN or an infinity is refused.
 
-    A validator that raises `ValueError("cause. Remedy")` is shown to the user under the table's name.
+    A validator that raises `ValueError("cause. Remedy")` is shown under the table's name.
     """
 
     model_config = ConfigDict(

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedaudit.arrays import Array, Floats
 from fedaudit.errors import Fault
+from fedaudit.exhibits import Exhibit
 from fedaudit.federation.aggregation import AggregationHook
 from fedaudit.federation.guarantee import Guarantee, NoGuarantee
 from fedaudit.federation.records import Records
@@ -45,7 +46,7 @@ class Host:
 
 
 class Defense(Settings):
-    """The base of every defence. Its fields are its keys in the spec; override the hooks it uses."""
+    """The base of every defence. Its fields are its keys in the spec. Override what it needs."""
 
     name: ClassVar[str]
     reads_records: ClassVar[bool] = False
@@ -55,8 +56,17 @@ class Defense(Settings):
         """Why it cannot work in this federation. Places are its own keys, or else empty."""
         return []
 
-    def guarantee(self, setup: Setup) -> Guarantee | NoGuarantee:
+    def guarantees(self, setup: Setup) -> Sequence[Guarantee] | NoGuarantee:
+        """What is proven of it in this federation, the main claim first."""
         return NoGuarantee("It is a heuristic, with no formal guarantee.")
+
+    def exhibits(self, setup: Setup) -> Sequence[Exhibit]:
+        """What a report should show of it that needs no training."""
+        return ()
+
+    def caveats(self, setup: Setup) -> Sequence[str]:
+        """What `check` and a report should say of it beside the verdict."""
+        return ()
 
     def in_training(self, training: LocalTraining, setup: Setup) -> LocalTraining:
         """Change how clients train."""

@@ -39,7 +39,7 @@ class Layout:
 
     @classmethod
     def of_module(cls, module: nn.Module) -> Self:
-        """The layout of all that training can change: frozen layers never travel."""
+        """All that training can change in a module in training mode: frozen layers never travel."""
         arrays = {name: p.detach() for name, p in module.named_parameters() if p.requires_grad}
         saved = module.state_dict().keys()
         buffers = {
@@ -85,10 +85,5 @@ class Layout:
 
 
 def _is_frozen(module: nn.Module) -> bool:
-    """Whether a layer's buffers stay put. Only BatchNorm is known to, by staying in eval mode."""
-    own = list(module.parameters(recurse=False))
-    return (
-        isinstance(module, nn.modules.batchnorm._BatchNorm)
-        and bool(own)
-        and not any(parameter.requires_grad for parameter in own)
-    )
+    """Whether a layer's buffers stay put. Only a norm's are known to, by its being in eval mode."""
+    return isinstance(module, nn.modules.batchnorm._NormBase) and not module.training

@@ -9,6 +9,7 @@ from fedaudit.data.dataset import as_inputs
 from fedaudit.federation.layout import Layout
 from fedaudit.federation.records import Records, chunks
 from fedaudit.models.factory import ModelFactory
+from fedaudit.models.settings import BUILT_IN
 
 
 class Network:
@@ -42,8 +43,14 @@ class Network:
         with torch.no_grad():
             for chunk in chunks(len(records), self.factory.input_shape):
                 inputs = torch.from_numpy(as_inputs(read(chunk))).to(self.device)
-                logits[chunk] = module(inputs).float().cpu().numpy()
+                logits[chunk] = module(self._arranged(inputs)).float().cpu().numpy()
         return logits
+
+    def _arranged(self, inputs: Tensor) -> Tensor:
+        """Channels last is some three times as fast, but breaks `view` in a user's model."""
+        if inputs.ndim == 4 and self.factory.settings.kind in BUILT_IN:
+            return inputs.to(memory_format=torch.channels_last)
+        return inputs
 
     def _arrays(self) -> dict[str, Tensor]:
         # Looked up each time, since a layer may rebind a buffer instead of changing it in place.

@@ -22,7 +22,7 @@ def train_plain(network: Network, training: LocalTraining, task: ClientTask) -> 
     with seeded_layers(task.seed, network.device):
         for inputs, labels in batches(network, training, task):
             optimizer.zero_grad()
-            with lone_record_allowed(module, len(labels)), _precision(network, training):
+            with _precision(network, training):
                 loss = functional.cross_entropy(module(inputs).float(), labels, loss_weights)
             torch.autograd.backward(loss)
             if anchors:
@@ -76,23 +76,6 @@ def seeded_layers(seed: int, device: torch.device) -> Iterator[None]:
             with torch.cuda.device(device):
                 torch.cuda.manual_seed(layers_seed)
         yield
-
-
-@contextmanager
-def lone_record_allowed(module: nn.Module, batch_size: int) -> Iterator[None]:
-    """One record has no batch statistics, so BatchNorm uses its running ones for it."""
-    norms = [
-        layer
-        for layer in (module.modules() if batch_size == 1 else ())
-        if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training
-    ]
-    for layer in norms:
-        layer.eval()
-    try:
-        yield
-    finally:
-        for layer in norms:
-            layer.train()
 
 
 def _precision(network: Network, training: LocalTraining) -> torch.autocast:
