@@ -1,0 +1,57 @@
+"""Running one job, in the same way in every process."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from threadpoolctl import threadpool_limits
+
+from fedaudit.audit.job import Job, Output
+from fedaudit.audit.running.failure import LESS_MEMORY, RunError
+from fedaudit.audit.running.outputs import Shelf
+
+ONE_THREAD = dict.fromkeys(
+    ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
+)
+
+
+def execute(job: Job, inputs: Sequence[Output], device: str) -> Output:
+    with reporting_memory():
+        return job.run(inputs, device)
+
+
+def execute_on_shelf(job: Job, shelf: Shelf, device: str) -> None:
+    shelf.write(job, execute(job, [shelf.read(need) for need in job.needs()], device))
+
+
+@contextmanager
+def reporting_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise RunError("A job ran out of the device's memory", LESS_MEMORY) from None
+    except (MemoryError, RuntimeError) as error:
+        # PyTorch has no type of its own for a failed allocation on the CPU.
+        if isinstance(error, RuntimeError) and "DefaultCPUAllocator" not in str(error):
+            raise
+        raise RunError("A job ran out of memory", LESS_MEMORY) from None
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Sums depend on how they are split among threads, so every job runs on one."""
+    threads = torch.get_num_threads()
+    variables = {name: os.environ.get(name) for name in ONE_THREAD}
+    os.environ.update(ONE_THREAD)  # For the libraries that a job is the first to import.
+    torch.set_num_threads(1)
+    try:
+        with threadpool_limits(1):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        for name, value in variables.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
