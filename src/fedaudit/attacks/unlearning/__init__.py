@@ -1,0 +1,1 @@
+"""Attacks that infer what a deletion request was about from the models before and after it."""
