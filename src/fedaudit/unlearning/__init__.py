@@ -1,0 +1,1 @@
+"""Deletion requests, and the methods by which a trained federation honours them."""

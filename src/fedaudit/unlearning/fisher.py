@@ -1,0 +1,107 @@
+"""The diagonal empirical Fisher: the mean of the squared gradients of single records."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fedaudit.federation.network import Network
+from fedaudit.federation.records import Records
+from fedaudit.models.settings import BUILT_IN
+
+MOST_VALUES = 2**22
+"""Single records' gradients are formed for about this many values at a time."""
+
+Parameters = Mapping[str, Tensor]
+
+
+def fisher_of(network: Network, weights: Tensor, records: Records) -> dict[str, Tensor]:
+    module = network.load(weights)
+    total: dict[str, Tensor] = {}
+    for chunk in records.chunks():
+        squares = squared_gradients(network, module, *records.tensors(chunk, network.device))
+        total = {name: total.get(name, 0) + value / len(records) for name, value in squares.items()}
+    return total
+
+
+def squared_gradients(
+    network: Network,
+    module: nn.Module,
+    inputs: Tensor,
+    labels: Tensor,
+    scales: Tensor | None = None,
+) -> dict[str, Tensor]:
+    """For each trainable parameter, the sum over the records of (scale × gradient)².
+
+    The module has to be in eval mode: BatchNorm in training leaves no record a loss of its own.
+    """
+    parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
+    scales = torch.ones_like(labels, dtype=torch.float32) if scales is None else scales
+    # A user's model may share a linear layer, or give it several rows for one record.
+    built_in = network.factory.settings.kind in BUILT_IN
+    squares = _of_linear_layers(module, inputs, labels, scales) if built_in else {}
+    if others := {name: p for name, p in parameters.items() if name not in squares}:
+        squares |= _of_any_layers(module, others, inputs, labels, scales)
+    return {name: squares[name] for name in parameters}
+
+
+def _of_linear_layers(
+    module: nn.Module, inputs: Tensor, labels: Tensor, scales: Tensor
+) -> dict[str, Tensor]:
+    """A record's gradient is error × input, so the squares sum to one matrix product."""
+    with _linear_calls(module) as calls:
+        loss = functional.cross_entropy(module(inputs), labels, reduction="none") @ scales
+    if not calls:
+        return {}
+    errors = torch.autograd.grad(loss, [output for _, _, output in calls])
+    squares = {}
+    for (name, layer_inputs, _), error in zip(calls, errors, strict=True):
+        squares[f"{name}.weight"] = error.square().T @ layer_inputs.square()
+        squares[f"{name}.bias"] = error.square().sum(0)
+    return squares
+
+
+@contextmanager
+def _linear_calls(module: nn.Module) -> Iterator[list[tuple[str, Tensor, Tensor]]]:
+    calls: list[tuple[str, Tensor, Tensor]] = []
+    names = {layer: name for name, layer in module.named_modules() if isinstance(layer, nn.Linear)}
+
+    def note(layer: nn.Linear, arguments: tuple[Tensor, ...], output: Tensor) -> None:
+        if output.requires_grad:
+            calls.append((names[layer], arguments[0].detach(), output))
+
+    hooks = [layer.register_forward_hook(note) for layer in names]
+    try:
+        yield calls
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def _of_any_layers(
+    module: nn.Module, parameters: Parameters, inputs: Tensor, labels: Tensor, scales: Tensor
+) -> dict[str, Tensor]:
+    def loss(values: Parameters, record: Tensor, label: Tensor, scale: Tensor) -> Tensor:
+        logits = torch.func.functional_call(module, dict(values), (record[None],))
+        return scale * functional.cross_entropy(logits, label[None])
+
+    values = {name: parameter.detach() for name, parameter in parameters.items()}
+    squares = {name: torch.zeros_like(value) for name, value in values.items()}
+    size = max(1, MOST_VALUES // sum(value.numel() for value in values.values()))
+    for batch in zip(*(torch.split(each, size) for each in (inputs, labels, scales)), strict=True):
+        try:
+            with torch.no_grad():
+                gradients = torch.vmap(torch.func.grad(loss), (None, 0, 0, 0))(values, *batch)
+        except RuntimeError:  # vmap cannot follow a branch on the data, or a recurrent layer.
+            singles = [
+                torch.autograd.grad(
+                    loss(parameters, *record), list(parameters.values()), materialize_grads=True
+                )
+                for record in zip(*batch, strict=True)
+            ]
+            gradients = dict(zip(values, map(torch.stack, zip(*singles, strict=True)), strict=True))
+        for name, gradient in gradients.items():
+            squares[name] += gradient.square().sum(0)
+    return squares
