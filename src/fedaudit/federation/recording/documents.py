@@ -1,0 +1,49 @@
+"""Reading JSON documents that name their format and its version."""
+
+import json
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from fedaudit.errors import Fault, InputError
+
+Model = TypeVar("Model", bound=BaseModel)
+_FAULTS_SHOWN = 5
+
+
+def read_file(path: Path, remedy: str) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError.at(path, f"cannot read it: {error.strerror}", remedy) from None
+
+
+def parse_versioned(
+    text: bytes, path: Path, name: str, version: int, remedy: str
+) -> dict[str, Any]:
+    """The document without its `format` and `version`, once both are known to be ours."""
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError.at(path, f"it is truncated, or not JSON: {error}", remedy) from None
+    if not isinstance(content, dict) or content.pop("format", None) != name:
+        raise InputError.at(path, f"its format is not '{name}'", remedy)
+    found = content.pop("version", None)
+    if isinstance(found, int) and found > version:
+        cause = f"it has the newer format version {found}, and this fedaudit reads up to {version}"
+        raise InputError.at(path, cause, "Upgrade fedaudit")
+    if found != version:
+        raise InputError.at(path, "it has no known format version", remedy)
+    return content
+
+
+def validated(model: type[Model], text: str | bytes, path: Path, remedy: str) -> Model:
+    try:
+        return model.model_validate_json(text)
+    except ValidationError as error:
+        faults = (
+            Fault(", ".join([str(path), *map(str, found["loc"])]), found["msg"], remedy)
+            for found in error.errors()[:_FAULTS_SHOWN]
+        )
+        raise InputError(*faults) from None

@@ -1,0 +1,117 @@
+"""The files of a recording: private, named by their checksums, and checked whenever read."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import safetensors.torch
+from torch import Tensor
+
+from fedaudit.errors import InputError
+from fedaudit.federation.recording.documents import parse_versioned, read_file, validated
+from fedaudit.federation.recording.format import (
+    FORMAT,
+    MANIFEST,
+    VERSION,
+    File,
+    Manifest,
+    RoundEntry,
+)
+from fedaudit.files import OWNER_ONLY_FOLDER, replacing
+
+Kind = Literal["models", "rounds"]
+_SUFFIXES: dict[Kind, str] = {"models": "safetensors", "rounds": "json"}
+COPY_AGAIN = "Copy the whole recording from the server again"
+
+
+@dataclass(frozen=True)
+class Folder:
+    root: Path
+
+    def require_unused(self) -> None:
+        if os.path.lexists(self.root) and (not self.root.is_dir() or any(self.root.iterdir())):
+            cause = "it is not an empty folder, and a recording never overwrites anything"
+            raise InputError.at(self.root, cause, "Name a new folder")
+
+    def create(self) -> None:
+        for folder in (self.root, *(self.root / kind for kind in _SUFFIXES)):
+            folder.mkdir(OWNER_ONLY_FOLDER, parents=True, exist_ok=True)
+            folder.chmod(OWNER_ONLY_FOLDER)
+
+    def path(self, kind: Kind, file: File) -> Path:
+        return self.root / kind / f"{file.sha256}.{_SUFFIXES[kind]}"
+
+    def write(self, kind: Kind, content: bytes) -> File:
+        """Store the content, unless it is there: one round's result is the next one's start."""
+        file = File(sha256=hashlib.sha256(content).hexdigest(), bytes=len(content))
+        if not self.path(kind, file).exists():
+            _write_durably(self.path(kind, file), content)
+        return file
+
+    def write_round(self, entry: RoundEntry) -> File:
+        return self.write("rounds", entry.model_dump_json(indent=1).encode())
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        """Make everything that it lists part of the recording, in one step."""
+        content = manifest.model_dump(mode="json")
+        sealed = {"format": FORMAT, "version": VERSION, "sha256": _seal(content), **content}
+        _write_durably(self.root / MANIFEST, json.dumps(sealed, indent=1).encode() + b"\n")
+
+    def require_whole(self, kind: Kind, file: File) -> None:
+        """Check what can be checked without reading the file."""
+        path = self.path(kind, file)
+        try:
+            size = path.stat().st_size
+        except OSError as error:
+            raise InputError.at(path, f"cannot read it: {error.strerror}", COPY_AGAIN) from None
+        if size != file.bytes:
+            what = "truncated" if size < file.bytes else "altered"
+            cause = f"it is {what}: it has {size:,} bytes, and {file.bytes:,} were written"
+            raise InputError.at(path, cause, COPY_AGAIN)
+
+    def read(self, kind: Kind, file: File) -> bytes:
+        self.require_whole(kind, file)
+        content = read_file(self.path(kind, file), COPY_AGAIN)
+        if hashlib.sha256(content).hexdigest() != file.sha256:
+            raise _altered(self.path(kind, file))
+        return content
+
+    def read_model(self, file: File) -> dict[str, Tensor]:
+        content = self.read("models", file)
+        try:
+            return safetensors.torch.load(content)
+        except (safetensors.SafetensorError, KeyError) as error:
+            cause = f"it is not a safetensors file that can be read: {error}"
+            raise InputError.at(self.path("models", file), cause, COPY_AGAIN) from None
+
+    def read_round(self, file: File) -> RoundEntry:
+        content = self.read("rounds", file)
+        return validated(RoundEntry, content, self.path("rounds", file), COPY_AGAIN)
+
+    def read_manifest(self) -> Manifest:
+        path = self.root / MANIFEST
+        text = read_file(path, f"Name the folder of a recording, which holds {MANIFEST}")
+        content = parse_versioned(text, path, FORMAT, VERSION, COPY_AGAIN)
+        if content.pop("sha256", None) != _seal(content):
+            raise _altered(path)
+        return validated(Manifest, json.dumps(content), path, COPY_AGAIN)
+
+
+def _seal(content: Mapping[str, Any]) -> str:
+    canonical = json.dumps(content, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(canonical.encode()).hexdigest()
+
+
+def _altered(path: Path) -> InputError:
+    return InputError.at(path, "it was altered: its checksum does not match", COPY_AGAIN)
+
+
+def _write_durably(path: Path, content: bytes) -> None:
+    with replacing(path, private=True) as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())

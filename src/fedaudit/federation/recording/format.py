@@ -1,0 +1,110 @@
+"""The JSON documents of a recording, as docs/formats.md describes them."""
+
+from typing import Annotated, Final, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from fedaudit.federation.guarantee import Guarantee
+from fedaudit.settings import Count, NonNegative, Positive, Share
+
+FORMAT: Final = "fedaudit-recording"
+VERSION: Final = 1
+MANIFEST = "recording.json"
+LONGEST_NAME = 120
+
+Index = Annotated[int, Field(ge=0, lt=2**53)]
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+def tidy_name(name: object) -> str:
+    """A site's name as it is recorded. It comes from a client, so it can be anything."""
+    text = "".join(letter if letter.isprintable() else "?" for letter in str(name).strip())
+    return text[:LONGEST_NAME].strip() or "?"
+
+
+SiteName = Annotated[str, AfterValidator(tidy_name)]
+
+
+class Document(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class File(Document):
+    """A file of the recording. It is named by its checksum, and so never by a client's text."""
+
+    sha256: Digest
+    bytes: Index
+
+
+class Claim(Document):
+    """What the server says that it does to the updates."""
+
+    mechanism: str
+    clip_norm: Positive | None = None
+    """Null where it changes from round to round. Each round's notes then hold it."""
+    sigma: NonNegative | None = None
+    """The noise on each coordinate of the aggregate. Null likewise."""
+    largest_weight: Share | None = None
+    """The most that one update counts in the aggregate. Null means its share of the records."""
+    releases_mean: bool = True
+    """Whether the noised mean is the next model, with no median and no server optimiser."""
+    guarantee: Guarantee | None = None
+    """For all rounds so far."""
+
+
+class UpdateEntry(Document):
+    site: Index
+    """A position in the manifest's `sites`."""
+    count: Index
+    model: File | None
+    """Null if only global models are kept, or if the reply held no usable model."""
+
+
+class RoundEntry(Document):
+    number: Count
+    before: File
+    after: File
+    updates: tuple[UpdateEntry, ...]
+    total_count: Index
+    """The records of all who sent a model, whom a share does not list."""
+    failed: Index = 0
+    """The clients that were asked to train and sent an error, or nothing."""
+    notes: dict[str, float] = {}
+    unlearning: Index | None = None
+    """The site whose request to forget was carried out in this round."""
+    is_mean: bool | None = None
+    """In a share: whether `after` is the updates' mean by counts, and so gives the others' mean."""
+
+
+class Release(Document):
+    round: Index
+    model: File
+
+
+class Manifest(Document):
+    run: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+    """Drawn at random when the recording starts."""
+    source: Literal["flower", "simulation", "other"]
+    every: Count
+    global_only: bool
+    sites: tuple[SiteName, ...] = ()
+    unnamed_sites: Index = 0
+    """Further sites, whose names a share withholds."""
+    share_of: Index | None = None
+    claim: Claim | None = None
+    rounds_run: Index = 0
+    finished: bool = False
+    initial: Release | None = None
+    latest: Release | None = None
+    """The newest global model, which is kept even if its round is not."""
+    rounds: tuple[File, ...] = ()
+
+    @model_validator(mode="after")
+    def _sites_agree(self) -> Self:
+        if len(set(self.sites)) < len(self.sites):
+            raise ValueError("two sites have one name")
+        if self.share_of is not None and self.share_of >= len(self.sites):
+            raise ValueError("share_of is not among the sites")
+        return self
