@@ -1,11 +1,25 @@
 """A formal guarantee as plain data."""
 
 from dataclasses import dataclass
+from decimal import ROUND_CEILING, Context, Decimal
 from typing import Literal
 
 Observer = Literal["outsider", "participant", "server"]
 OBSERVERS: tuple[Observer, ...] = ("outsider", "participant", "server")
 """From the weakest to the strongest. Each can also run the attacks of those before it."""
+BEYOND_SERVER: tuple[Observer, ...] = ("outsider", "participant")
+
+Unit = Literal["record", "group", "client"]
+Relation = Literal["replace", "zero-out", "add-or-remove"]
+
+WEAK_EPSILON = 10
+MEANINGLESS_EPSILON = 100
+
+_CHANGES: dict[Relation, str] = {
+    "replace": "replacing",
+    "zero-out": "zeroing",
+    "add-or-remove": "adding or removing",
+}
 
 
 @dataclass(frozen=True)
@@ -14,12 +28,36 @@ class Guarantee:
 
     epsilon: float
     delta: float
-    unit: Literal["record", "group", "client"]
-    relation: Literal["replace", "zero-out", "add-or-remove"]
+    unit: Unit
+    relation: Relation
     observers: tuple[Observer, ...]
     assumptions: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        """An ε is never shown without its δ, its unit and whom it holds against."""
+        *others, last = (f"the {observer}" for observer in self.observers)
+        against = f"{', '.join(others)} and {last}" if others else last
+        return (
+            f"ε = {rounded_up(self.epsilon)} at δ = {self.delta:g} for "
+            f"{_CHANGES[self.relation]} one {self.unit}, against {against}"
+        )
+
+    @property
+    def caveat(self) -> str | None:
+        """What to say of an ε that is too large to rely on."""
+        if self.epsilon >= MEANINGLESS_EPSILON:
+            return f"{self}, means nothing: an ε of {MEANINGLESS_EPSILON} or more stops no attack."
+        if self.epsilon > WEAK_EPSILON:
+            return f"{self}, promises little: above {WEAK_EPSILON}, an attack can be near certain."
+        return None
 
 
 @dataclass(frozen=True)
 class NoGuarantee:
     reason: str
+
+
+def rounded_up(epsilon: float) -> str:
+    """Three digits, and never less than the ε itself."""
+    digits = Context(prec=3, rounding=ROUND_CEILING).plus(Decimal(f"{epsilon:.9g}"))
+    return f"{digits.normalize():,f}"

@@ -1,0 +1,80 @@
+"""What is proven of a whole arm. An ε survives only steps that are accounted or read no data."""
+
+from collections.abc import Sequence
+
+from fedaudit.audit.arm import Arm
+from fedaudit.federation.defense import Defense, Setup
+from fedaudit.federation.guarantee import Guarantee, NoGuarantee
+from fedaudit.federation.training import LocalTraining
+
+
+def arm_guarantees(arm: Arm) -> Sequence[Guarantee] | NoGuarantee:
+    """The guarantees of the arm, the main claim first, or why it has none."""
+    claims = stack_guarantees(arm.defenses, arm.recipe.setup)
+    if isinstance(claims, NoGuarantee) or arm.spec.unlearning is None:
+        return claims
+    return NoGuarantee(
+        "Unlearning reads the records again and releases a second model, which no accountant "
+        f"has counted; the training alone has {claims[0]}."
+    )
+
+
+def guarantee_caveats(arm: Arm) -> list[str]:
+    """Says so where an ε is too large to rely on, once for each unit."""
+    claims = arm_guarantees(arm)
+    if isinstance(claims, NoGuarantee):
+        return []
+    first_of_unit = {claim.unit: claim for claim in reversed(claims)}
+    return [claim.caveat for claim in claims if claim.caveat and claim is first_of_unit[claim.unit]]
+
+
+def stack_guarantees(
+    defenses: Sequence[Defense], setup: Setup
+) -> Sequence[Guarantee] | NoGuarantee:
+    if not defenses:
+        return NoGuarantee("No defence is used.")
+    stated = [(defense, defense.guarantees(setup)) for defense in defenses]
+    holding: list[Guarantee] = []
+    voided = []
+    for defense, claims in stated:
+        if isinstance(claims, NoGuarantee):
+            continue
+        if reason := _why_void(defense, defenses, setup):
+            voided.append(NoGuarantee(f"{reason}, which voids the ε of {defense.name}."))
+        else:
+            holding += claims
+    if holding:
+        return holding
+    if voided:
+        return voided[0]
+    # A defence that could have had an ε has the more telling reason.
+    reasons = sorted(stated, key=lambda pair: not _overrides(pair[0], "guarantees"))
+    return reasons[0][1] or NoGuarantee("It states no guarantee.")
+
+
+def accounts_at_server(defense: Defense) -> bool:
+    """Whether its claims must hold whatever the clients send, as it has no say in training."""
+    return _overrides(defense, "in_aggregation") and not _overrides(defense, "in_training")
+
+
+def _why_void(defense: Defense, stack: Sequence[Defense], setup: Setup) -> str | None:
+    others = [other for other in stack if other is not defense]
+    for other in stack:
+        if other.reads_records:
+            return f"The defence {other.name} reads the training records outside any accounting"
+    if _overrides(defense, "in_aggregation"):
+        for other in others:
+            if _overrides(other, "in_aggregation"):
+                return f"The defence {other.name} also reads the updates before the noise is added"
+    if others and _overrides(defense, "in_training"):
+        training = LocalTraining.of(setup.federation)
+        own = defense.in_training(training, setup).procedure
+        for member in stack:
+            training = member.in_training(training, setup)
+        if training.procedure != own:
+            return "Another defence in the stack replaces the clients' training"
+    return None
+
+
+def _overrides(defense: Defense, method: str) -> bool:
+    return getattr(type(defense), method) is not getattr(Defense, method)

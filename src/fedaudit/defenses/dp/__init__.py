@@ -1,0 +1,1 @@
+"""What the defences that clip and add noise have in common."""

@@ -1,0 +1,107 @@
+"""From noise to ε and back, by dp-accounting. Every ε of the product comes from here."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+MOST_NOISE = 1000.0
+"""A target ε that needs a larger noise multiplier counts as out of reach."""
+
+_LEAST_NOISE = 1e-9
+# Beyond these the numerical accountant overflows or crawls, and sampling goes without credit.
+_LARGEST_SAMPLED_EPSILON = 500
+_LARGEST_SAMPLED_SHIFT = 100
+_LARGEST_SAMPLED_GROUP = 64
+_GRID_POINTS = 10_000
+
+
+@dataclass(frozen=True)
+class Releases:
+    """Noisy sums of clipped contributions, each of which may depend on the sums before it."""
+
+    steps: int
+    rate: float = 1.0
+    """The chance that a contribution enters a sum, by a coin of its own that the observer
+    does not see. It is 1 for any other kind of sampling."""
+    replaced: bool = False
+    """Whether a contribution is swapped for any other, instead of being left out."""
+    together: int = 1
+    """How many contributions change at once, as the records of one patient do."""
+
+    @property
+    def sensitivity(self) -> int:
+        """The most that one sum can move, in clip norms."""
+        return self.together * (2 if self.replaced else 1)
+
+
+@lru_cache(maxsize=4096)
+def epsilon_of(releases: Releases, noise_multiplier: float, delta: float) -> float:
+    """An upper bound on ε, for noise of this many clip norms. Infinite without noise.
+
+    Without sampling it is exact, since Gaussian mechanisms compose into one.
+    """
+    import dp_accounting
+
+    if not releases.steps:
+        return 0.0
+    if noise_multiplier < _LEAST_NOISE:
+        return math.inf
+    sigma = noise_multiplier / releases.sensitivity / math.sqrt(releases.steps)
+    unsampled = float(dp_accounting.get_epsilon_gaussian(sigma, delta))
+    if not _sampling_counts(releases, noise_multiplier):
+        return unsampled
+    sampled = _sampled_epsilon(releases, noise_multiplier, delta)
+    return min(sampled, unsampled) if sampled < _LARGEST_SAMPLED_EPSILON else unsampled
+
+
+@lru_cache(maxsize=1024)
+def noise_for(releases: Releases, epsilon: float, delta: float) -> float | None:
+    """The least noise multiplier, to 0.1%, that keeps within ε. None if it is out of reach."""
+    too_little, enough = _LEAST_NOISE, MOST_NOISE
+    if epsilon_of(releases, enough, delta) > epsilon:
+        return None
+    while enough > 1.001 * too_little:
+        # From above, since the accountant is slowest where there is least noise.
+        middle = max(enough / 8, math.sqrt(too_little * enough))
+        if epsilon_of(releases, middle, delta) <= epsilon:
+            enough = middle
+        else:
+            too_little = middle
+    return enough
+
+
+def _sampling_counts(releases: Releases, noise_multiplier: float) -> bool:
+    return (
+        releases.rate < 1
+        and releases.sensitivity / noise_multiplier < _LARGEST_SAMPLED_SHIFT
+        and releases.together <= (1 if releases.replaced else _LARGEST_SAMPLED_GROUP)
+    )
+
+
+def _sampled_epsilon(releases: Releases, noise_multiplier: float, delta: float) -> float:
+    import dp_accounting
+    from dp_accounting import dp_event
+    from scipy.stats import binom
+
+    if releases.together == 1:
+        gaussian = dp_event.GaussianDpEvent(noise_multiplier)
+        step = dp_event.PoissonSampledDpEvent(releases.rate, gaussian)
+    else:
+        # A binomial number of the group's records is in each batch, at worst all pulling one way.
+        drawn = list(range(releases.together + 1))
+        chances = binom.pmf(drawn, releases.together, releases.rate).tolist()
+        step = dp_event.MixtureOfGaussiansDpEvent(noise_multiplier, drawn, chances)
+    relations = dp_accounting.NeighboringRelation
+    accountant = dp_accounting.pld.PLDAccountant(
+        relations.REPLACE_ONE if releases.replaced else relations.ADD_OR_REMOVE_ONE,
+        _grid_step(releases, noise_multiplier),
+    )
+    return float(accountant.compose(step, releases.steps).get_epsilon(delta))
+
+
+def _grid_step(releases: Releases, noise_multiplier: float) -> float:
+    """Fine beside a typical step's privacy loss. The grid rounds up, so any choice is sound."""
+    shift = releases.sensitivity / noise_multiplier
+    widest_loss = shift**2 / 2 + 10 * shift
+    points = _GRID_POINTS if releases.together == 1 else _GRID_POINTS / 5
+    return max(min(releases.rate * shift / 10, 0.02), widest_loss / points)

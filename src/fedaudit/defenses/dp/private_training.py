@@ -1,0 +1,125 @@
+"""One client's round of DP-SGD, with Opacus's per-record gradients and its optimiser."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from opacus.grad_sample import GradSampleHooks
+from opacus.optimizers import DPOptimizer
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fedaudit.arrays import Ints
+from fedaudit.federation.augment import augmented
+from fedaudit.federation.network import Network
+from fedaudit.federation.plain import (
+    add_proximal_gradient,
+    make_optimizer,
+    seeded_layers,
+    trainable,
+)
+from fedaudit.federation.training import ClientTask, LocalTraining
+from fedaudit.seeding import derive_seed, stream
+
+_MOST_GRADIENT_VALUES = 2**25
+"""A batch is cut into parts, so that its records' gradients never take much over 128 MB."""
+
+
+@dataclass(frozen=True)
+class ClientPlan:
+    """What the accountant was told of a client. None of it depends on the records it holds."""
+
+    steps: int
+    """In a round."""
+    rate: float
+    expected_batch: float
+    noise_multiplier: float
+
+
+@dataclass(frozen=True)
+class PrivateTraining:
+    clip_norm: float
+    plans: tuple[ClientPlan, ...]
+
+    def __call__(self, network: Network, training: LocalTraining, task: ClientTask) -> Tensor:
+        plan = self.plans[task.client]
+        module = network.load(task.start).train()
+        loss_weights = training.loss_weights(task.records, network)
+        augment_rng = stream(task.seed, "augment")
+        part_size = max(1, _MOST_GRADIENT_VALUES // network.layout.parameters)
+        with per_record_gradients(module), seeded_layers(task.seed, network.device):
+            optimizer = self._optimizer(module, network, training, task)
+            for batch in poisson_batches(len(task.records), plan, task.seed):
+                # An empty batch is one empty part: it has to release its noise too.
+                for start in range(0, max(len(batch), 1), part_size):
+                    part = batch[start : start + part_size]
+                    inputs, labels = task.records.tensors(part, network.device)
+                    inputs = augmented(inputs, training.augment, augment_rng)
+                    optimizer.zero_grad(set_to_none=True)
+                    backward(module, inputs, labels, loss_weights)
+                    optimizer.signal_skip_step(start + part_size < len(batch))
+                    optimizer.step()
+            optimizer.zero_grad(set_to_none=True)
+        # No noise covers the buffers, so whatever a layer wrote there stays with the client.
+        end = network.layout.parameters
+        return torch.cat([network.read()[:end], task.start[end:]])
+
+    def _optimizer(
+        self, module: nn.Module, network: Network, training: LocalTraining, task: ClientTask
+    ) -> DPOptimizer:
+        plan, parameters = self.plans[task.client], trainable(module)
+        optimizer = DPOptimizer(
+            make_optimizer(parameters, training),
+            noise_multiplier=plan.noise_multiplier,
+            max_grad_norm=self.clip_norm,
+            expected_batch_size=plan.expected_batch,
+            generator=torch.Generator(network.device).manual_seed(derive_seed(task.seed, "noise")),
+        )
+        if mu := training.proximal_mu:
+            anchors = [parameter.detach().clone() for parameter in parameters]
+            # After the noise: this term reads no record.
+            optimizer.attach_step_hook(lambda _: add_proximal_gradient(parameters, anchors, mu))
+        return optimizer
+
+
+def poisson_batches(records: int, plan: ClientPlan, seed: int) -> Iterator[Ints]:
+    rng = stream(seed, "batches")
+    for _ in range(plan.steps):
+        # The same law as a coin for each record, without a pass over them all.
+        yield np.sort(rng.choice(records, rng.binomial(records, plan.rate), replace=False))
+
+
+@contextmanager
+def per_record_gradients(module: nn.Module) -> Iterator[None]:
+    """Let `backward` leave each record's gradient in the parameters' `grad_sample`."""
+    for layer in module.modules():
+        # Working in place breaks Opacus's hooks, and changes no result.
+        if getattr(layer, "inplace", None) is True:
+            vars(layer)["inplace"] = False
+    hooks = GradSampleHooks(module, loss_reduction="sum", strict=False)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Full backward hook is firing")
+            yield
+    finally:
+        hooks.cleanup()
+
+
+def backward(
+    module: nn.Module, inputs: Tensor, labels: Tensor, loss_weights: Tensor | None = None
+) -> None:
+    if len(labels):
+        logits = module(inputs)
+        torch.autograd.backward(
+            functional.cross_entropy(logits, labels, loss_weights, reduction="sum")
+        )
+    for parameter in trainable(module):
+        gradients = vars(parameter)["grad_sample"]
+        if gradients is None:
+            vars(parameter)["grad_sample"] = parameter.new_zeros((len(labels), *parameter.shape))
+        elif not gradients.sum().isfinite():
+            # A NaN would pass through clipping, and show that its record was in the batch.
+            vars(parameter)["grad_sample"] = gradients.nan_to_num(0, 0, 0)

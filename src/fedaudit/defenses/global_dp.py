@@ -1,0 +1,95 @@
+"""Flower's server-side fixed clipping, which the metric privacy paper calls global DP."""
+
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+from torch import Tensor
+
+from fedaudit.defenses.dp.accounted import DEFAULT_DELTA, NO_NOISE, ClipNorm, Delta, NoiseMultiplier
+from fedaudit.defenses.dp.accounting import Releases, epsilon_of
+from fedaudit.defenses.dp.clipping import clipped, noised, server_faults
+from fedaudit.errors import Fault
+from fedaudit.federation.aggregation import AggregationHook, Updates
+from fedaudit.federation.defense import Defense, Setup
+from fedaudit.federation.guarantee import BEYOND_SERVER, Guarantee, NoGuarantee, Relation
+
+_ASSUMPTIONS = (
+    "The server is trusted, and its noise stays secret.",
+    "Every client reports the number of records that the spec gives it, whatever it holds.",
+    "Every sampled client answers with a finite model. A client's absence is not covered.",
+)
+
+
+class GlobalDP(Defense):
+    """Clip each update to C, aggregate, and add noise of σ = zC / n to the aggregator's output."""
+
+    name: ClassVar[str] = "global-dp"
+
+    clip_norm: ClipNorm = 1.0
+    """C: the L2 norm to which each update is cut."""
+    noise_multiplier: NoiseMultiplier
+    """z."""
+    delta: Delta = DEFAULT_DELTA
+    """The δ at which ε is stated, where there is one."""
+
+    def faults(self, setup: Setup) -> list[Fault]:
+        return server_faults(self.name, setup)
+
+    def guarantees(self, setup: Setup) -> Sequence[Guarantee] | NoGuarantee:
+        if reason := _why_sensitivity_fails(setup):
+            return NoGuarantee(f"{reason}.")
+        # An even share-out leaves some clients a record short, which the others' weight pays for.
+        noise = self.noise_multiplier * min(setup.client_sizes) / max(setup.client_sizes)
+
+        def claim(relation: Relation) -> Guarantee:
+            releases = Releases(setup.federation.rounds, replaced=relation == "replace")
+            epsilon = epsilon_of(releases, noise, self.delta)
+            return Guarantee(epsilon, self.delta, "client", relation, BEYOND_SERVER, _ASSUMPTIONS)
+
+        claims = [claim("replace"), claim("zero-out")]
+        return claims if math.isfinite(claims[0].epsilon) else NO_NOISE
+
+    def in_aggregation(self, setup: Setup, rng: np.random.Generator) -> AggregationHook:
+        return _Hook(self, rng)
+
+
+class _Hook(AggregationHook):
+    def __init__(self, settings: GlobalDP, rng: np.random.Generator) -> None:
+        self._settings = settings
+        self._rng = rng
+
+    def before(self, updates: Updates) -> Updates:
+        return clipped(updates, self._settings.clip_norm)[0]
+
+    def after(self, model: Tensor, updates: Updates) -> Tensor:
+        if not updates.clients:
+            return updates.start
+        # The mean is over those who answered, so the noise has to be as well.
+        sigma = self._settings.noise_multiplier * self._settings.clip_norm / len(updates.clients)
+        return noised(model, updates, sigma, self._rng)
+
+
+def _why_sensitivity_fails(setup: Setup) -> str | None:
+    """Why one client can move the output by more than the C / n that the noise is made for."""
+    federation, sizes = setup.federation, sorted(setup.client_sizes)
+    aggregator = federation.aggregator
+    if aggregator == "fedmedian":
+        return "One client can move a median by far more than the C / n that the noise covers"
+    if aggregator == "fedavgm":
+        return "The noise comes after fedavgm's step, whose momentum keeps updates without noise"
+    if aggregator in ("fedadam", "fedyogi"):
+        return f"The noise comes after {aggregator}'s step, which rescales updates beyond C / n"
+    if aggregator == "fedopt" and (federation.server_learning_rate or 1) > 1:
+        return "A server learning rate above 1 moves the model by more than C / n for one client"
+    if federation.client_sampling == "poisson" and federation.client_fraction < 1:
+        return "Flower sets this noise for a fixed number of clients, which Poisson sampling varies"
+    sampled = int(federation.clients_per_round(len(sizes)))
+    if sampled > 1 and sizes[-1] - sizes[0] > 1:
+        weight = sizes[-1] / (sizes[-1] + sum(sizes[: sampled - 1]))
+        return (
+            "Clients are weighted by their unequal sizes, so the largest moves the mean by up to "
+            f"{weight:.3g} C, where the noise is made for {1 / sampled:.3g} C"
+        )
+    return None
