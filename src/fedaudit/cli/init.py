@@ -3,6 +3,7 @@
 import os
 import shlex
 import tempfile
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from rich.console import Console
@@ -10,26 +11,47 @@ from rich.console import Console
 from fedaudit.cli.starter_spec import starter_data, starter_spec
 from fedaudit.data.load import load_dataset
 from fedaudit.data.naming import listing, plural
+from fedaudit.data.settings import DataSettings
 from fedaudit.data.sources.opening import DIGITS
-from fedaudit.data.survey import Survey, survey
+from fedaudit.data.survey import Survey, guess_keys, survey
+from fedaudit.data.tables.guessing import Guess
 from fedaudit.errors import InputError
 
 DEFAULT_SPEC = Path("audit.toml")
 _NOTABLE_IMBALANCE = 3
 _NAMES_SHOWN = 12
+_NO_SPEC = (
+    "No spec was written. To choose the columns yourself, give --label, --group or --site a "
+    'column\'s name, or "" for none.'
+)
 
 
-def write_starter_spec(data: Path, out: Path | None, console: Console) -> None:
+def write_starter_spec(
+    data: Path, out: Path | None, console: Console, columns: Mapping[str, str | None] | None = None
+) -> None:
+    """`columns` has the label, group and site that the user named, with "" for none."""
     out = out or DEFAULT_SPEC
     if os.path.lexists(out):
         raise _exists(out)
     here = _source(data, Path())
+    named = {key: name for key, name in (columns or {}).items() if name is not None}
+    guesses = guess_keys(here, Path(), named)
+    _say(console, map(_guessed, guesses))
+    settings = DataSettings.model_validate(
+        {"source": here}
+        | {key: name for key, name in named.items() if name}
+        | {guess.key: guess.value for guess in guesses}
+    )
     with tempfile.TemporaryDirectory(prefix="fedaudit-", ignore_cleanup_errors=True) as store:
-        found = survey(here, Path(), Path(store))
-        settings = starter_data(here, found)
-        dataset = load_dataset(settings, Path(), 0, Path(store))
+        try:
+            found = survey(settings, Path(), Path(store))
+            settings = starter_data(settings, found)
+            dataset = load_dataset(settings, Path(), 0, Path(store))
+        except InputError:
+            _say(console, [_NO_SPEC])
+            raise
         settings = settings.model_copy(update={"source": _source(data, out.parent)})
-        _create(out, starter_spec(settings, found, dataset))
+        _create(out, starter_spec(settings, {guess.key for guess in guesses}, found, dataset))
     lines = [
         *_findings(found),
         *(f"Warning: {warning}" for warning in dataset.warnings),
@@ -37,6 +59,10 @@ def write_starter_spec(data: Path, out: Path | None, console: Console) -> None:
         f"Wrote {out}. Read it, mend any wrong guess, and then:",
         f"  fedaudit run {shlex.quote(str(out))} --out report",
     ]
+    _say(console, lines)
+
+
+def _say(console: Console, lines: Iterable[str]) -> None:
     for line in lines:
         printable = "".join(letter if letter.isprintable() else "?" for letter in line)
         console.print(printable, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -74,12 +100,14 @@ def _exists(out: Path) -> InputError:
     return InputError.at(out, cause, "Give a new file's path with --out")
 
 
+def _guessed(guess: Guess) -> str:
+    value = listing(guess.value, _NAMES_SHOWN) if isinstance(guess.value, list) else guess.value
+    return f"Guessed {guess.key}: {value} ({guess.reason})."
+
+
 def _findings(found: Survey) -> list[str]:
     kind = "record" if found.image_size is None else "image"
     lines = [f"Found {found.layout}, with {plural(found.records, kind)}."]
-    for guess in found.guesses:
-        value = listing(guess.value, _NAMES_SHOWN) if isinstance(guess.value, list) else guess.value
-        lines.append(f"Guessed {guess.key}: {value} ({guess.reason}).")
     lines.append(f"{plural(len(found.classes), 'class')}: {_counted(found.classes)}.")
     if found.imbalance >= _NOTABLE_IMBALANCE:
         lines.append(

@@ -1,6 +1,7 @@
 """The commented spec that `fedaudit init` writes, sized to finish in minutes on two cores."""
 
 import json
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,16 +41,18 @@ _MEANINGS = {
 }
 
 
-def starter_data(source: str, survey: Survey) -> DataSettings:
-    values: dict[str, object] = {guess.key: guess.value for guess in survey.guesses}
+def starter_data(settings: DataSettings, survey: Survey) -> DataSettings:
+    values: dict[str, object] = {"standardize": True} if survey.is_raw_rows else {}
     if survey.records > _MOST_RECORDS:
         values["limit"] = _MOST_RECORDS
     if survey.image_size and max(survey.image_size) > _IMAGE_SIZE:
         values["image_size"] = _IMAGE_SIZE
-    return DataSettings.model_validate({"source": source, **values})
+    return settings.model_copy(update=values)
 
 
-def starter_spec(data: DataSettings, survey: Survey, dataset: Dataset) -> str:
+def starter_spec(
+    data: DataSettings, guessed: Collection[str], survey: Survey, dataset: Dataset
+) -> str:
     plan = _CNN if dataset.is_images and min(dataset.input_shape[1:]) >= _LEAST_CNN_SIDE else _MLP
     lines = [
         "# A first audit, small enough to finish in minutes. It speaks only of the federation that",
@@ -58,7 +61,7 @@ def starter_spec(data: DataSettings, survey: Survey, dataset: Dataset) -> str:
         "",
         _line("seed", 0),
         "",
-        *_data_table(data, survey),
+        *_data_table(data, guessed, survey),
         "",
         "[model]",
         '# Or "vgg16", "resnet18", "resnet50", "timm:NAME", or your own "file.py:function".',
@@ -84,10 +87,11 @@ def starter_spec(data: DataSettings, survey: Survey, dataset: Dataset) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _data_table(data: DataSettings, survey: Survey) -> list[str]:
+def _data_table(data: DataSettings, guessed: Collection[str], survey: Survey) -> list[str]:
     lines = ["[data]", _line("source", data.source, survey.layout)]
-    for guess in survey.guesses:
-        lines.append(_line(guess.key, guess.value, f"{_MEANINGS[guess.key]}; guessed"))
+    for key, meaning in _MEANINGS.items():
+        if value := getattr(data, key):
+            lines.append(_line(key, value, f"{meaning}; guessed" if key in guessed else meaning))
     if not data.group:
         lines.append(_line("# group", "patient", "set it if one person can have several records"))
     if data.limit:

@@ -30,8 +30,6 @@ class Dataset:
     site_names: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     """What the user should know about their data. It names no record, as it enters the report."""
-    fitted_on_training_records: bool = False
-    """Whether preparing the features read records that may be trained on, which voids any ε."""
     store: Path | None = None
     """The folder that `features` is mapped from, if any. Mapped arrays pickle as their paths."""
 

@@ -11,7 +11,7 @@ from fedaudit.arrays import Array, Ints
 from fedaudit.data.dataset import Dataset
 from fedaudit.data.limits import MAX_CLASSES
 from fedaudit.data.naming import listing, plural
-from fedaudit.data.settings import DataSettings
+from fedaudit.data.settings import PIXEL_KEYS, SOURCE_KEYS, DataSettings
 from fedaudit.data.sources.catalogue import Catalogue
 from fedaudit.data.sources.opening import open_source
 from fedaudit.data.splitting import Selection, select
@@ -22,7 +22,6 @@ from fedaudit.seeding import stream
 from fedaudit.version import __version__
 
 _FEW_CLASSES = 20
-_DECODING_SETTINGS = {"image_size", "channels", "window", "slices"}
 
 
 def load_dataset(settings: DataSettings, base: Path, seed: int, store: Path) -> Dataset:
@@ -33,7 +32,7 @@ def load_dataset(settings: DataSettings, base: Path, seed: int, store: Path) -> 
     arrays = Store(store)
     with open_source(settings, base, arrays) as catalogue:
         _check_classes(catalogue)
-        notes = list(catalogue.notes)
+        notes = [*catalogue.notes, *_unused_key_notes(catalogue, settings)]
         catalogue = _with_local_ids(catalogue) if settings.local_ids else catalogue
         selection = select(catalogue, settings, seed, notes)
         features = _decode(catalogue, selection, settings, arrays)
@@ -60,6 +59,12 @@ def _check_classes(catalogue: Catalogue) -> None:
         )
 
 
+def _unused_key_notes(catalogue: Catalogue, settings: DataSettings) -> list[str]:
+    unused = SOURCE_KEYS - catalogue.used_keys - catalogue.features.used_keys
+    keys = [f"data.{key}" for key in settings.model_dump(exclude_defaults=True) if key in unused]
+    return [f"The source is {catalogue.layout}, with no use for {listing(keys)}."] if keys else []
+
+
 def _with_local_ids(catalogue: Catalogue) -> Catalogue:
     if catalogue.groups is None or catalogue.sites is None:
         return catalogue
@@ -79,7 +84,7 @@ def _decode(
             cause = "its files changed while they were being read"
             raise InputError.at("data.source", cause, "Run again when they are complete")
 
-    decoding = settings.model_dump(include=_DECODING_SETTINGS)
+    decoding = settings.model_dump(include={*PIXEL_KEYS, "slices"})
     key = contents and digest_of(contents, decoding, __version__, PIL.__version__)
     return store.decode_once(key, len(records), decode)
 

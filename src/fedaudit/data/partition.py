@@ -11,7 +11,7 @@ from fedaudit.data.dataset import Dataset
 from fedaudit.data.naming import listing, plural
 from fedaudit.data.units import Units
 from fedaudit.errors import Fault, InputError, raise_faults
-from fedaudit.settings import Count, Positive, Settings
+from fedaudit.settings import Count, Settings
 
 _NOBODY = -1
 
@@ -25,7 +25,7 @@ class PartitionSettings(Settings):
     """Each client's records, to the nearest whole group; for a site, the most. By default, all."""
     partition: Literal["iid", "dirichlet", "table", "site"] = "iid"
     """At random, with skewed classes, by a table of counts, or by the records' real sites."""
-    alpha: Positive = 0.5
+    alpha: Annotated[float, Field(ge=1e-6, le=1e12)] = 0.5
     """The concentration of the `dirichlet` partition: the smaller, the more skewed."""
     counts: list[list[Annotated[int, Field(ge=0, le=10**12)]]] | None = None
     """For the `table` partition: a row for each client, and a column for each class."""

@@ -12,7 +12,7 @@ from fedaudit.data.tables.reading import read_table
 from fedaudit.data.tables.roles import read_groups
 from fedaudit.data.tables.table import Table
 from fedaudit.data.text import read_bytes
-from fedaudit.errors import Fault, InputError, collect_into, raise_faults
+from fedaudit.errors import InputError, collect_into, raise_faults
 
 _MEMBERSHIP = TRUTH | {"member": True, "in": True}
 _MEMBERSHIP |= dict.fromkeys(("non-member", "nonmember", "non member", "non_member", "out"), False)
@@ -28,7 +28,7 @@ class ScoreFile:
 
 def read_scores(path: Path) -> ScoreFile:
     table = read_table(read_bytes(path), str(path), ("score", "member", "group"))
-    faults: list[Fault] = []
+    faults = list(table.faults)
     notes = list(table.notes)
     groups = None
     with collect_into(faults):

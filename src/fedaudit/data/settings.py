@@ -9,6 +9,14 @@ from fedaudit.settings import Count, Settings
 
 Name = Annotated[str, Field(min_length=1)]
 
+# The keys that only some sources have a use for.
+ROLE_KEYS = frozenset({"label", "id", "split", "sheet", "ignore"})
+PIXEL_KEYS = frozenset({"image_size", "channels", "window"})
+COLUMN_KEYS = frozenset(
+    {"features", "categorical", "categories", "missing", "standardize", "decimal"}
+)
+SOURCE_KEYS = ROLE_KEYS | PIXEL_KEYS | COLUMN_KEYS | {"file", "slices"}
+
 
 class DataSettings(Settings):
     """Where the records are, and how to read them."""
@@ -35,7 +43,7 @@ class DataSettings(Settings):
     """The share of records held out, where the source has no test split of its own."""
     image_size: Annotated[int, Field(ge=1, le=MAX_IMAGE_SIZE)] | None = None
     """The side of the square to which images are scaled."""
-    channels: Annotated[int, Field(ge=1, le=3)] | None = None
+    channels: Literal[1, 3] | None = None
     """1 for grey or 3 for colour. By default, colour if any image has some."""
     window: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
     """The values that become black and white, in images of more than 8 bits."""
@@ -47,6 +55,10 @@ class DataSettings(Settings):
     """Columns of a table that the model is not given."""
     categorical: list[Name] = Field(default_factory=list)
     """Columns to read as categories, although they hold numbers."""
+    categories: dict[Name, Annotated[list[str | int], Field(min_length=1)]] = Field(
+        default_factory=dict
+    )
+    """All the categories of these columns. By default, those that the test records have."""
     missing: list[str] = Field(default_factory=list)
     """Further ways in which the table writes a missing value, such as `"-999"`."""
     standardize: bool | None = None
@@ -58,8 +70,6 @@ class DataSettings(Settings):
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
-        if self.channels == 2:
-            raise ValueError("channels is 2. Use 1 for grey or 3 for colour")
         if self.window and self.window[0] >= self.window[1]:
             raise ValueError("window does not rise. Give the lower value first")
         if self.local_ids and not (self.group and self.site):

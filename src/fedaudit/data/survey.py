@@ -1,5 +1,6 @@
 """A first look at someone's data: its layout, its likely columns, and who and what is in it."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from fedaudit.data.sources.class_folders import GROUP_BY_FOLDER, read_class_fold
 from fedaudit.data.sources.manifest import file_header
 from fedaudit.data.sources.npz import further_arrays
 from fedaudit.data.sources.opening import DIGITS, Contents, open_contents, open_source
+from fedaudit.data.sources.tree import Archive
 from fedaudit.data.store import Store
 from fedaudit.data.tables.guessing import SITE_WORDS, Guess, guess_columns
 from fedaudit.data.tables.roles import GROUP_WORDS, header_words
@@ -26,7 +28,6 @@ _LEAST_GROUP_FOLDERS = 10
 @dataclass(frozen=True)
 class Survey:
     layout: str
-    guesses: tuple[Guess, ...]
     classes: dict[str, int]
     """The number of records in each."""
     sites: dict[str, int]
@@ -34,6 +35,8 @@ class Survey:
     has_test_split: bool
     image_size: tuple[int, int] | None
     """The height and width of the first image, or None for a table."""
+    is_raw_rows: bool
+    """Whether the records are rows of an array, which are not standardised unless the spec asks."""
 
     @property
     def records(self) -> int:
@@ -45,42 +48,47 @@ class Survey:
         return max(self.classes.values()) / min(self.classes.values())
 
 
-def survey(source: str, base: Path, store: Path) -> Survey:
-    """Look at `source`, which is written as in a spec in the folder `base`."""
-    guesses: list[Guess] = []
-    if source != DIGITS and not is_code_reference(source):
-        settings = DataSettings(source=source)
-        with open_contents(settings, base) as contents:
-            guesses = _guess(contents, settings)
-    settings = DataSettings.model_validate(
-        {"source": source, "standardize": True} | {guess.key: guess.value for guess in guesses}
-    )
+def guess_keys(source: str, base: Path, named: Mapping[str, str]) -> list[Guess]:
+    """Values for the keys of `[data]` beyond those `named`, where "" means that there is none."""
+    if source == DIGITS or is_code_reference(source):
+        return []
+    settings = DataSettings.model_validate({"source": source, "label": named.get("label") or None})
+    with open_contents(settings, base) as contents:
+        if contents.table is not None:
+            return guess_columns(contents.table, file_header(contents.table, settings), named)
+        guesses = (
+            _array_guesses(contents.npz) if contents.npz else _folder_guesses(contents, settings)
+        )
+    return [guess for guess in guesses if guess.key not in named]
+
+
+def survey(settings: DataSettings, base: Path, store: Path) -> Survey:
+    """Count the whole source, and decode only its first record."""
     with open_source(settings, base, Store(store)) as catalogue:
         image_size = _image_size(catalogue, Store(store))
-    if image_size is None and isinstance(catalogue.features, ArrayFeatures):
-        guesses.append(Guess("standardize", True, "since the built-in models need small inputs"))
     is_test = catalogue.is_test
     return Survey(
         layout=catalogue.layout,
-        guesses=tuple(guesses),
         classes=_counts(catalogue.labels),
         sites=_counts(catalogue.sites) if catalogue.sites else {},
         groups=None if catalogue.groups is None else len(np.unique(catalogue.groups)),
         has_test_split=is_test is not None and bool(is_test.any() and not is_test.all()),
         image_size=image_size,
+        is_raw_rows=isinstance(catalogue.features, ArrayFeatures)
+        and not catalogue.features.is_images,
     )
 
 
-def _guess(contents: Contents, settings: DataSettings) -> list[Guess]:
-    if contents.npz:
-        names = further_arrays(contents.npz)
-        found = {
-            key: [name for name in names if "".join(header_words(name)[:1]).rstrip("s") in words]
-            for key, words in (("group", GROUP_WORDS), ("site", SITE_WORDS))
-        }
-        return [Guess(key, names[0], "by its name") for key, names in found.items() if names]
-    if contents.table is not None:
-        return guess_columns(contents.table, file_header(contents.table, settings))
+def _array_guesses(archive: Archive) -> list[Guess]:
+    names = further_arrays(archive)
+    found = {
+        key: [name for name in names if "".join(header_words(name)[:1]).rstrip("s") in words]
+        for key, words in (("group", GROUP_WORDS), ("site", SITE_WORDS))
+    }
+    return [Guess(key, names[0], "by its name") for key, names in found.items() if names]
+
+
+def _folder_guesses(contents: Contents, settings: DataSettings) -> list[Guess]:
     if contents.images:
         by_folder = settings.model_copy(update={"group": GROUP_BY_FOLDER})
         with suppress(InputError):

@@ -18,11 +18,11 @@ from fedaudit.models import adapt
 from fedaudit.models.built_in import BuiltInNetwork
 from fedaudit.models.output_layer import find_output_layer
 from fedaudit.models.own import OwnNetwork
-from fedaudit.models.randomness import seeded_globals
 from fedaudit.models.settings import BACKBONE, TIMM_PREFIX, ModelSettings, Normalization
 from fedaudit.models.timm_network import TimmNetwork
 from fedaudit.models.trial import require_logits, try_batch
 from fedaudit.models.weights_file import fit_weights, read_weights
+from fedaudit.randomness import seeded_globals
 from fedaudit.seeding import derive_seed
 from fedaudit.usercode import UserCode
 

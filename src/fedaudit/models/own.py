@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fedaudit.errors import InputError
-from fedaudit.models.randomness import seeded_globals
+from fedaudit.randomness import seeded_globals
 from fedaudit.usercode import UserCode
 
 

@@ -16,7 +16,7 @@ from fedaudit.data.images.pixels import dim_images_note, resized, with_channels
 from fedaudit.data.images.raster import RASTER_SUFFIXES, open_raster
 from fedaudit.data.images.stack import Stack
 from fedaudit.data.naming import plural
-from fedaudit.data.settings import DataSettings
+from fedaudit.data.settings import PIXEL_KEYS, DataSettings
 from fedaudit.data.sources.tree import Tree, reading
 from fedaudit.data.store import Store, check_decoded_size
 from fedaudit.errors import Fault, InputError, collect_into
@@ -55,6 +55,7 @@ class ImageFiles:
     tree: Tree
     names: list[str]
     settings: DataSettings
+    used_keys = PIXEL_KEYS | {"slices"}
 
     def key(self, records: Ints) -> str | None:
         digest = hashlib.sha256(records.tobytes())

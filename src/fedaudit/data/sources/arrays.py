@@ -10,9 +10,9 @@ import numpy as np
 
 from fedaudit.arrays import Array, Bools, Ints
 from fedaudit.data.images.pixels import dim_images_note, resized, windowed, with_channels
-from fedaudit.data.limits import MAX_UNPACKED_BYTES, check_bytes, check_pixels
+from fedaudit.data.limits import MAX_UNPACKED_BYTES, check_bytes, check_cells, check_pixels
 from fedaudit.data.naming import Named, name_values
-from fedaudit.data.settings import DataSettings
+from fedaudit.data.settings import PIXEL_KEYS, DataSettings
 from fedaudit.data.sources.tree import reading
 from fedaudit.data.store import Store, check_decoded_size, digest_of
 from fedaudit.data.tables.preparing import standardized
@@ -68,6 +68,7 @@ class LazyArray:
         return cls(place, shape, blocks)
 
     def whole(self) -> Array:
+        check_cells(self.place, math.prod(self.shape))
         return np.concatenate(list(self.blocks()))
 
 
@@ -90,6 +91,7 @@ class ArrayFeatures:
                 cause = f"its records have shape {part.shape[1:]}, and the others {self._shape}"
                 raise InputError.at(part.place, cause, "Save all records in one shape")
         self.is_images = len(self._shape) > 1
+        self.used_keys = PIXEL_KEYS if self.is_images else frozenset({"standardize"})
         if self.is_images:
             self._axes = _channels_first(self._shape, self._place)
             check_pixels(self._place, *self._upright(np.empty((0, *self._shape))).shape[2:])
@@ -132,6 +134,7 @@ class ArrayFeatures:
                 start += len(block)
 
     def _table(self, records: Ints, is_test: Bools, notes: list[str]) -> Array:
+        check_cells(self._place, len(records) * math.prod(self._shape))
         rows = np.concatenate([block.reshape(len(block), -1) for block in self._chosen(records)])
         if self._settings.standardize:
             self._check_finite(np.where(np.isnan(rows), 0, rows), records)
@@ -196,7 +199,7 @@ def _channels_first(shape: tuple[int, ...], place: str) -> tuple[int, ...]:
     )
 
 
-def class_labels(labels: Array, place: str) -> Array:
+def class_labels(labels: Array, place: str, role: str = "label") -> Array:
     """One value for each record, from a vector, a column or one-hot rows."""
     if labels.dtype.kind not in "buifUS":
         cause = f"it holds values of type {labels.dtype}"
@@ -211,11 +214,13 @@ def class_labels(labels: Array, place: str) -> Array:
     else:
         cause = f"its shape is {labels.shape}, and its rows are not one-hot"
         raise InputError.at(place, cause, "Give each record exactly one class")
-    if labels.dtype.kind == "f":
-        is_class = np.isfinite(labels) & (labels == np.rint(labels))
-        if not is_class.all():
-            cause = f"record {is_class.argmin()} has the label {labels[is_class.argmin()]}"
-            raise InputError.at(place, cause, "Give each record a class: a whole number or a name")
+    if labels.dtype.kind in "US":
+        is_valid = np.strings.str_len(np.strings.strip(labels)) > 0
+    else:
+        is_valid = np.isfinite(labels) & (labels.dtype.kind != "f" or labels == np.rint(labels))
+    if not is_valid.all():
+        cause = f"record {is_valid.argmin()} has the {role} {labels[is_valid.argmin()].item()!r}"
+        raise InputError.at(place, cause, f"Give each record a {role}: a whole number or a name")
     return labels
 
 

@@ -17,6 +17,10 @@ LABEL_KEYS = ("y", "labels", "label", "targets", "target")
 
 
 class Features(Protocol):
+    @property
+    def used_keys(self) -> frozenset[str]:
+        """The keys of `[data]` that shape these features."""
+
     def key(self, records: Ints) -> str | None:
         """A digest of the bytes that these records come from, or None to decode every time."""
 
@@ -37,6 +41,8 @@ class Catalogue:
     is_test: Bools | None = None
     """The source's own split, if it has one."""
     notes: tuple[str, ...] = ()
+    used_keys: frozenset[str] = frozenset()
+    """The keys of `[data]` that it reads, beside those of its features."""
 
     def __len__(self) -> int:
         return len(self.labels.indices)

@@ -1,15 +1,15 @@
 """A table with a row for each record and a column for each feature."""
 
-from fedaudit.data.settings import DataSettings
+from fedaudit.data.settings import ROLE_KEYS, DataSettings
 from fedaudit.data.sources.catalogue import Catalogue
 from fedaudit.data.tables.columns import read_features
 from fedaudit.data.tables.roles import read_roles
 from fedaudit.data.tables.table import Table
-from fedaudit.errors import Fault, collect_into, raise_faults
+from fedaudit.errors import collect_into, raise_faults
 
 
 def read_feature_table(table: Table, settings: DataSettings, notes: list[str]) -> Catalogue:
-    faults: list[Fault] = []
+    faults = list(table.faults)
     with collect_into(faults):
         roles = read_roles(table, settings, notes)
     with collect_into(faults):
@@ -23,4 +23,5 @@ def read_feature_table(table: Table, settings: DataSettings, notes: list[str]) -
         roles.sites,
         roles.is_test,
         tuple(notes),
+        ROLE_KEYS,
     )

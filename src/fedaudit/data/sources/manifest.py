@@ -8,7 +8,7 @@ from functools import cached_property
 
 from fedaudit.data.images.files import IMAGE_SUFFIXES, ImageFiles, first_faults
 from fedaudit.data.naming import Named, fold, listing, name_categories, plural
-from fedaudit.data.settings import DataSettings
+from fedaudit.data.settings import ROLE_KEYS, DataSettings
 from fedaudit.data.sources.catalogue import PARTS, Catalogue
 from fedaudit.data.sources.image_sets import (
     below_wrappers,
@@ -58,7 +58,7 @@ def read_manifest(
     notes: list[str],
 ) -> Catalogue:
     """`folder` is the manifest's own within the tree, and it should list all of `images`."""
-    faults: list[Fault] = []
+    faults = list(table.faults)
     finder = _Finder(tree, folder)
     names = []
     for row, text in zip(table.rows.tolist(), table[header].tolist(), strict=True):
@@ -81,7 +81,8 @@ def read_manifest(
     if repeats := len(names) - len(listed):
         notes.append(f"{plural(repeats, 'row')} of the manifest: the same file as an earlier row.")
     notes += unread_note([name for name in images if name not in listed], "not in the manifest")
-    return image_catalogue("a manifest of image files", files, roles, notes)
+    catalogue = image_catalogue("a manifest of image files", files, roles, notes)
+    return replace(catalogue, used_keys=ROLE_KEYS | {"file"})
 
 
 def _folder_labels(paths: list[list[str]]) -> Named | None:

@@ -35,13 +35,21 @@ def read_npz(archive: Archive, settings: DataSettings) -> Catalogue:
     columns: dict[str, list[Array]] = {"label": [], "group": [], "site": []}
     for part, keys in parts.items():
         with collect_into(faults):
-            features.append(_array(archive, next(keys[key] for key in FEATURE_KEYS if key in keys)))
+            features.append(_array(archive, _features_entry(keys)))
             for role, found in columns.items():
                 with collect_into(faults):
                     found += _column(archive, part, keys, role, settings, features[-1].shape[0])
     raise_faults(faults)
     notes: list[str] = []
     held_out = held_out_parts(set(parts), notes)
+    wanted = {
+        *LABEL_KEYS,
+        *(_key(name) for name in (settings.label, settings.group, settings.site) if name),
+    }
+    read = {name for keys in parts.values() for key, name in keys.items() if key in wanted}
+    read |= set(map(_features_entry, parts.values()))
+    if unread := [name.removesuffix(".npy") for name in archive.names if name not in read]:
+        notes.append(f"These arrays of the archive were not read: {listing(unread)}.")
     ids = [as_text(value) for values in columns["group"] for value in values.tolist()]
     folder = Folder(archive.path.parent)
     return Catalogue(
@@ -52,6 +60,7 @@ def read_npz(archive: Archive, settings: DataSettings) -> Catalogue:
         sites=joined_names(columns["site"]) if columns["site"] else None,
         is_test=np.repeat([part in held_out for part in parts], [x.shape[0] for x in features]),
         notes=tuple(notes),
+        used_keys=frozenset({"label"}),
     )
 
 
@@ -71,13 +80,21 @@ def _parts(archive: Archive) -> dict[str, dict[str, str]]:
     return parts
 
 
+def _features_entry(keys: dict[str, str]) -> str:
+    return next(keys[key] for key in FEATURE_KEYS if key in keys)
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\- ]", "_", fold(name))
+
+
 def _column(
     archive: Archive, part: str, keys: dict[str, str], role: str, settings: DataSettings, count: int
 ) -> list[Array]:
     given: str | None = getattr(settings, role)
     if given is None and role != "label":
         return []
-    wanted = (re.sub(r"[\- ]", "_", fold(given)),) if given else LABEL_KEYS
+    wanted = (_key(given),) if given else LABEL_KEYS
     name = next((keys[key] for key in wanted if key in keys), None)
     if name is None:
         key = f"{wanted[0]}_{part}" if part else wanted[0]
@@ -90,7 +107,7 @@ def _column(
     if array.shape[0] != count:
         cause = f"it has {array.shape[0]:,} values, for {count:,} records"
         raise InputError.at(array.place, cause, "Give one for each record")
-    return [class_labels(array.whole(), array.place)]
+    return [class_labels(array.whole(), array.place, role)]
 
 
 def _array(archive: Archive, name: str) -> LazyArray:

@@ -7,6 +7,7 @@ from typing import IO, Any
 import numpy as np
 import torch
 from PIL import Image
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from fedaudit.arrays import Array
 from fedaudit.data.images.pixels import resized, with_channels
@@ -17,7 +18,7 @@ from fedaudit.data.sources.arrays import ArrayFeatures, LazyArray, class_labels
 from fedaudit.data.sources.catalogue import FEATURE_KEYS, LABEL_KEYS, Catalogue
 from fedaudit.data.store import Store, check_decoded_size
 from fedaudit.errors import InputError
-from fedaudit.seeding import derive_seed
+from fedaudit.randomness import seeded_globals
 from fedaudit.usercode import UserCode
 
 _ITEM_FORMS = 'Make each item (input, label), or (input, label, {"patient": ..., "site": ...})'
@@ -31,8 +32,7 @@ def open_python_dataset(
     with store.scratch() as file:
         gathered = _Gathered(file, settings, code.place)
         # A random split or transform in the user's code must come out alike in every run.
-        with torch.random.fork_rng(devices=[]), store.writing():
-            torch.default_generator.manual_seed(derive_seed(0, "data", "python dataset"))
+        with seeded_globals(0), store.writing():
             for is_test, item in _items(code):
                 gathered.add(item, is_test)
         yield gathered.catalogue()
@@ -42,16 +42,21 @@ def _items(code: UserCode) -> Iterator[tuple[bool, Any]]:
     function = code.load()
     try:
         made = function()
-        is_pair = isinstance(made, tuple) and len(made) == 2
-        for is_test, dataset in enumerate(made if is_pair else [made]):
-            is_indexed = hasattr(dataset, "__len__") and not isinstance(
-                dataset, torch.utils.data.IterableDataset
-            )
+        for is_test, part in enumerate(made if _is_pair(made) else [made]):
+            dataset: Any = part.dataset if isinstance(part, DataLoader) else part
+            is_indexed = hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
             items = map(dataset.__getitem__, range(len(dataset))) if is_indexed else dataset
             for item in items:
                 yield bool(is_test), item
     except (Exception, SystemExit) as error:
         raise code.blame(error, f"reading the dataset from {code.name}()") from None
+
+
+def _is_pair(made: object) -> bool:
+    """`random_split` gives its two parts as a list, but a list may also hold two items."""
+    if isinstance(made, list) and not all(isinstance(part, Dataset) for part in made):
+        return False
+    return isinstance(made, tuple | list) and len(made) == 2
 
 
 class _Gathered:
@@ -102,6 +107,7 @@ class _Gathered:
             sites=name_values(np.array(self._ids["site"])) if self._ids["site"] else None,
             is_test=np.array(self._is_test),
             notes=tuple(notes),
+            used_keys=frozenset({"label"}),
         )
 
     @contextmanager

@@ -1,7 +1,7 @@
 """What each feature column holds: numbers, yes and no, dates, or categories."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -10,7 +10,7 @@ import numpy as np
 from fedaudit.arrays import Array, Bools, Floats, Ints
 from fedaudit.data.limits import MAX_CATEGORIES
 from fedaudit.data.naming import category_keys, fold, listing, name_categories
-from fedaudit.data.settings import DataSettings
+from fedaudit.data.settings import COLUMN_KEYS, DataSettings
 from fedaudit.data.store import Store, check_decoded_size
 from fedaudit.data.tables.numbers import GAPS, NumberReader
 from fedaudit.data.tables.preparing import one_hot, standardized
@@ -30,9 +30,12 @@ class UnusableColumnError(InputError):
 
 @dataclass(frozen=True, eq=False)
 class TableFeatures:
-    columns: list[Array]
+    columns: dict[str, Array]
     """Floats for a numeric column, with NaN for a gap, and integers for categories."""
+    listed: dict[str, int]
+    """How many categories a column has, where the spec lists them."""
     standardize: bool
+    used_keys = COLUMN_KEYS
 
     def key(self, records: Ints) -> None:
         return None
@@ -41,17 +44,28 @@ class TableFeatures:
         self, records: Ints, is_test: Bools, store: Store, notes: list[str]
     ) -> Iterator[Array]:
         inputs: list[Array] = []
+        blurred: list[str] = []
         row_bytes = 0
-        for column in self.columns:
+        for header, column in self.columns.items():
             values = column[records]
-            if values.dtype.kind != "f":
-                inputs.append(one_hot(values, is_test))
+            if header in self.listed:
+                inputs.append(one_hot(values, np.arange(self.listed[header])))
+            elif values.dtype.kind != "f":
+                inputs.append(one_hot(values, known := np.unique(values[is_test])))
+                # One category that the test records lack still has a code of its own: all zeros.
+                blurred += [header] if len(np.unique(values)) > len(known) + 1 else []
             elif self.standardize:
                 inputs.append(standardized(values, is_test))
             else:
                 inputs.append(values[:, None].astype(np.float32))
             row_bytes += inputs[-1][0].nbytes
             check_decoded_size(len(records), row_bytes)
+        if blurred:
+            notes.append(
+                f"Some categories of {listing(blurred)} are in no test record, so the model cannot "
+                "tell them apart, and may leak less about rare values than yours would. List the "
+                "categories in data.categories."
+            )
         yield np.hstack(inputs)
 
 
@@ -59,8 +73,9 @@ def read_features(table: Table, settings: DataSettings, notes: list[str]) -> Tab
     faults: list[Fault] = []
     chosen = {
         key: _headers(table, getattr(settings, key) or [], key, faults)
-        for key in ("features", "ignore", "categorical")
+        for key in ("features", "ignore", "categorical", "categories")
     }
+    listed = {table.find(name): values for name, values in settings.categories.items()}
     roles = role_headers(table, settings)
     faults += [
         Fault("data.features", f"'{header}' has another role, and is never a feature", "Remove it")
@@ -72,7 +87,7 @@ def read_features(table: Table, settings: DataSettings, notes: list[str]) -> Tab
         for header in chosen["features"] or table.headers
         if header not in roles and header not in chosen["ignore"]
     ]
-    declared = {*chosen["features"], *chosen["categorical"]}
+    declared = {*chosen["features"], *chosen["categorical"], *chosen["categories"]}
     if ids := [header for header in id_headers(table) if header in set(headers) - declared]:
         headers = [header for header in headers if header not in ids]
         notes.append(
@@ -80,17 +95,23 @@ def read_features(table: Table, settings: DataSettings, notes: list[str]) -> Tab
             "List a column in data.features to use it."
         )
     numbers = NumberReader(table, settings.decimal, settings.missing)
-    columns = []
+    columns, sizes = {}, {}
     for header in headers:
         with collect_into(faults):
-            is_category = header in chosen["categorical"]
-            columns.append(read_column(table, header, numbers, settings, is_category=is_category))
+            if header in listed:
+                columns[header] = _listed_column(table, header, listed[header], settings)
+                sizes[header] = len(listed[header])
+            else:
+                is_category = header in chosen["categorical"]
+                columns[header] = read_column(
+                    table, header, numbers, settings, is_category=is_category
+                )
     if not headers:
         faults.append(
             Fault(table.place, "no column is left as a feature", "Add the model's inputs")
         )
     raise_faults(faults)
-    return TableFeatures(columns, settings.standardize is not False)
+    return TableFeatures(columns, sizes, settings.standardize is not False)
 
 
 def id_headers(table: Table) -> list[str]:
@@ -116,9 +137,8 @@ def read_column(
         values, is_text = numbers.read(header)
         if not is_text.any():
             return _checked(table, header, values, settings)
-    gaps = GAPS | {fold(text) for text in settings.missing}
     cells: list[str] = table[header].tolist()
-    present = {text for text in set(cells) if fold(text) not in gaps}
+    present = _present(cells, settings)
     if not is_category:
         if (meanings := _truths(present) or _days(table, header, present)) is not None:
             values = np.array([meanings.get(text, np.nan) for text in cells])
@@ -141,7 +161,32 @@ def read_column(
     return named.indices
 
 
-def _headers(table: Table, names: list[str], key: str, faults: list[Fault]) -> list[str]:
+def _listed_column(
+    table: Table, header: str, categories: list[str | int], settings: DataSettings
+) -> Ints:
+    """Each cell's place among the categories that the spec lists, or -1 for a gap."""
+    cells: list[str] = table[header].tolist()
+    names = list(map(str, categories))
+    present = _present(cells, settings)
+    keys = category_keys({*names, *present})
+    # A listed name counts even where it could be a gap, as "NA" can.
+    places = {fold(name): place for place, name in enumerate(names)}
+    by_key = {keys[name]: place for place, name in enumerate(names)}
+    found = {text: places.get(fold(text), -1) for text in set(cells)}
+    found |= {text: by_key.get(keys[text], -1) for text in present}
+    if unknown := {text for text in present if found[text] < 0}:
+        where = np.array([text in unknown for text in cells])
+        remedy = "Mend the cell, or add it to data.categories"
+        raise table.error(header, where, "{} is not among the column's categories", remedy)
+    return np.array([found[text] for text in cells])
+
+
+def _present(cells: list[str], settings: DataSettings) -> set[str]:
+    gaps = GAPS | {fold(text) for text in settings.missing}
+    return {text for text in set(cells) if fold(text) not in gaps}
+
+
+def _headers(table: Table, names: Iterable[str], key: str, faults: list[Fault]) -> list[str]:
     headers = []
     for name in names:
         with collect_into(faults):

@@ -1,9 +1,9 @@
 """Guessing from names and values what a table's columns are for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from fedaudit.data.naming import category_keys
+from fedaudit.data.naming import category_keys, name_categories
 from fedaudit.data.settings import DataSettings
 from fedaudit.data.tables.columns import FEW_VALUES, UnusableColumnError, id_headers, read_column
 from fedaudit.data.tables.numbers import NumberReader
@@ -25,21 +25,23 @@ class Guess:
     """A value for a key of `[data]`, and the reason for it."""
 
     key: str
-    value: str | bool | list[str]
+    value: str | list[str]
     reason: str
 
 
-def guess_columns(table: Table, file_header: str | None) -> list[Guess]:
-    """`file_header` is the column of paths, if the table is a manifest."""
-    taken = {header for header in (file_header, split_header(table)) if header}
+def guess_columns(table: Table, file_header: str | None, named: Mapping[str, str]) -> list[Guess]:
+    """`file_header` is a manifest's column of paths, and `named` the roles that need no guess."""
+    roles = {key: header for key, name in named.items() if name and (header := table.find(name))}
+    taken = {header for header in (file_header, split_header(table), *roles.values()) if header}
     guesses: list[Guess] = []
 
     def take(key: str, headers: list[str], fits: Callable[[int], bool], reason: str) -> None:
-        if any(guess.key == key for guess in guesses):
+        if key in roles or key in named:
             return
         for header in headers:
             if header not in taken and fits(_distinct(table, header)):
                 guesses.append(Guess(key, header, reason))
+                roles[key] = header
                 taken.add(header)
                 return
 
@@ -63,7 +65,13 @@ def guess_columns(table: Table, file_header: str | None) -> list[Guess]:
     last_first = list(reversed(table.headers))
     take("label", last_first, lambda n: 2 <= n <= FEW_VALUES, "as the last column with few values")
     if file_header is None:
-        guesses += _feature_guesses(table, taken, ids)
+        copies = [
+            header
+            for key in ("label", "site")
+            if key in roles
+            for header in _copies(table, roles[key], taken)
+        ]
+        guesses += _feature_guesses(table, taken, [*ids, *copies])
     return guesses
 
 
@@ -75,11 +83,27 @@ def _mentioning(table: Table, words: tuple[str, ...]) -> list[str]:
     return [header for word in words for header in table.headers if word in header_words(header)]
 
 
-def _feature_guesses(table: Table, taken: set[str], ids: list[str]) -> list[Guess]:
+def _copies(table: Table, original: str, taken: set[str]) -> list[str]:
+    """Columns that say the same in other words. Given the label, a model has nothing to learn."""
+    values = name_categories(table[original].tolist()).indices.tolist()
+    distinct = len(set(values))
+    return [
+        header
+        for header in table.headers
+        if header not in taken
+        and len(set(cells := table[header].tolist())) == distinct
+        and len(set(zip(cells, values, strict=True))) == distinct
+    ]
+
+
+def _feature_guesses(table: Table, taken: set[str], unfit: list[str]) -> list[Guess]:
     settings, numbers = DataSettings(source=table.place), NumberReader(table)
-    ignored, categorical = [header for header in ids if header not in taken], []
+    ignored, categorical = [], []
     for header in table.headers:
-        if header in taken or header in ids:
+        if header in taken:
+            continue
+        if header in unfit:
+            ignored.append(header)
             continue
         try:
             read_column(table, header, numbers, settings, is_category=False)
@@ -90,7 +114,9 @@ def _feature_guesses(table: Table, taken: set[str], ids: list[str]) -> list[Gues
             if _distinct(table, header) <= min(FEW_VALUES, len(table) / 4):
                 categorical.append(header)
     guesses = [
-        Guess("ignore", ignored, "as ids, free text or dates not written year first"),
+        Guess(
+            "ignore", ignored, "as ids, free text, unclear dates, or copies of the label or site"
+        ),
         Guess("categorical", categorical, "as a few values that are not all numbers"),
     ]
     return [guess for guess in guesses if guess.value]

@@ -24,7 +24,7 @@ def standardized(values: Floats, is_test: Bools) -> Array:
     return np.column_stack(columns).astype(np.float32)
 
 
-def one_hot(categories: Ints, is_test: Bools) -> Array:
-    """A column for each category among the test records. Any other category is all zeros."""
-    columns: Array = categories[:, None] == np.unique(categories[is_test])
+def one_hot(categories: Ints, known: Ints) -> Array:
+    """A column for each known category. Any other category is all zeros."""
+    columns: Array = categories[:, None] == known
     return columns.astype(np.float32)

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 
 import numpy as np
@@ -32,6 +32,8 @@ class Table:
     has_semicolons: bool = False
     """Semicolons come from countries that may write a thousand as 1.000."""
     notes: tuple[str, ...] = ()
+    faults: tuple[Fault, ...] = ()
+    """Rows that could not be read. A reader raises these along with what it finds in the rest."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -89,22 +91,16 @@ def build_table(
         cause = "it holds numbers, where the names of the columns should be"
         raise InputError.at(rows_place(place, [head[start][0]]), cause, "Add a header above it")
     notes = [f"{plural(start, 'line')} above the table's header: not read."] if start else []
-    numbers, cells = _body(place, chain(head[start + 1 :], filled), header, pad)
+    numbers, cells, faults = _body(place, chain(head[start + 1 :], filled), header, pad)
     repeats = _repeated_headers(cells, header)
     if repeats.any():
         notes.append(f"{plural(int(repeats.sum()), 'row')} repeating the header: not read.")
         numbers, cells = numbers[~repeats], cells[~repeats]
-    return named_table(place, header, cells, numbers, has_semicolons, tuple(notes))
+    table = named_table(place, header, cells, numbers)
+    return replace(table, has_semicolons=has_semicolons, notes=tuple(notes), faults=faults)
 
 
-def named_table(
-    place: str,
-    header: list[str],
-    cells: Array,
-    rows: Ints,
-    has_semicolons: bool = False,
-    notes: tuple[str, ...] = (),
-) -> Table:
+def named_table(place: str, header: list[str], cells: Array, rows: Ints) -> Table:
     """Drop columns with neither name nor content, and refuse names that cannot be told apart."""
     if not len(rows):
         raise InputError.at(place, "it has a header but no rows", "Save a row for each record")
@@ -117,7 +113,7 @@ def named_table(
         if count > 1
     )
     cells = cells if len(kept) == len(header) else cells[:, kept]
-    return Table(place, headers, cells, rows, has_semicolons, notes)
+    return Table(place, headers, cells, rows)
 
 
 def _header_position(head: list[list[str]], wanted: Collection[str]) -> int:
@@ -136,7 +132,9 @@ def _extent(cells: list[str]) -> int:
     return next((len(cells) - back for back, cell in enumerate(cells[::-1]) if cell.strip()), 0)
 
 
-def _body(place: str, rows: Iterator[Row], header: list[str], pad: bool) -> tuple[Ints, Array]:
+def _body(
+    place: str, rows: Iterator[Row], header: list[str], pad: bool
+) -> tuple[Ints, Array, tuple[Fault, ...]]:
     width, named = len(header), _extent(header)
     numbers: list[int] = []
     ragged: list[int] = []
@@ -150,13 +148,18 @@ def _body(place: str, rows: Iterator[Row], header: list[str], pad: bool) -> tupl
                     ragged.append(number)
                 cells[:] = cells[:width] + [""] * (width - len(cells))
         blocks.append(np.strings.strip(np.array([cells for _, cells in batch], dtype=TEXT)))
-    if ragged:
-        raise InputError.at(
-            rows_place(place, ragged),
-            f"the cells do not match the header's {plural(named, 'column')}",
-            "Remove notes and totals, and put quotes round any cell that holds the separator",
-        )
-    return np.array(numbers, dtype=np.int64), np.concatenate(blocks)
+    found, body = np.array(numbers, dtype=np.int64), np.concatenate(blocks)
+    if not ragged:
+        return found, body, ()
+    fault = Fault(
+        rows_place(place, ragged),
+        f"the cells do not match the header's {plural(named, 'column')}",
+        "Remove notes and totals, and put quotes round any cell that holds the separator",
+    )
+    if len(ragged) * 2 >= len(numbers):
+        raise InputError(fault)  # The header itself is in doubt, and so is any other finding.
+    fits = ~np.isin(found, ragged)
+    return found[fits], body[fits], (fault,)
 
 
 def _repeated_headers(cells: Array, header: list[str]) -> Bools:

@@ -1,0 +1,94 @@
+import os
+import pickle
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from fedaudit.data.images.files import ImageFiles
+from fedaudit.data.store import Store
+from fedaudit.errors import InputError
+from tests.data.samples import as_image, as_npz, noise, pet_files, write
+
+
+@pytest.fixture
+def pets(tmp_path):
+    write(tmp_path / "pets", pet_files() | {"dog/5.png": as_image(noise(9, 9))})
+    return "pets"
+
+
+def test_images_are_decoded_once_and_their_warnings_remembered(monkeypatch, load, pets):
+    first = load(pets)
+    monkeypatch.delattr(ImageFiles, "decode")
+    again = load(pets)
+    assert (again.fingerprint, again.warnings) == (first.fingerprint, first.warnings)
+    assert "of another size" in again.warnings[0]
+
+
+def test_an_image_that_changes_under_the_same_size_and_date_is_read_again(tmp_path, load, pets):
+    path = tmp_path / "pets/cat/0.png"
+    fingerprints = set()
+    for shade in (10, 20):
+        path.write_bytes(as_image(np.full((8, 8), shade, np.uint8), "BMP"))
+        os.utime(path, (0, 0))
+        data = load(pets)
+        fingerprints.add(data.fingerprint)
+        assert data.features[0, 0, 0, 0] == shade
+    assert len(fingerprints) == 2
+
+
+def test_the_fingerprint_follows_labels_and_settings_and_not_the_path(tmp_path, load, pets):
+    first = load(pets).fingerprint
+    changed = [load(pets, **keys) for keys in ({"image_size": 4}, {"limit": 4}, {"channels": 3})]
+    (tmp_path / pets).rename(tmp_path / "moved")
+    assert load("moved").fingerprint == first
+    (tmp_path / "moved/cat/2.png").rename(tmp_path / "moved/dog/2.png")
+    assert len({first, *(data.fingerprint for data in (*changed, load("moved")))}) == 5
+
+
+def test_a_damaged_store_mends_itself(store, load, pets):
+    expected = np.array(load(pets).features)
+    for path in store.glob("*.npy"):
+        content = path.read_bytes()
+        path.unlink()
+        path.write_bytes(content[:-5])
+    np.testing.assert_array_equal(load(pets).features, expected)
+
+
+def test_a_worker_is_sent_paths_and_a_cluster_the_arrays(tmp_path, store, load):
+    write(tmp_path, {"d.npz": as_npz(x=noise(2000, 5, 5), y=np.arange(2000) % 2)})
+    data = load("d.npz")
+    assert len(pickle.dumps(data)) < 2000
+    sent = pickle.loads(pickle.dumps(replace(data, train=data.train[:3])))
+    np.testing.assert_array_equal(sent.features, data.features)
+    np.testing.assert_array_equal(sent.train, data.train[:3])
+    assert not sent.features.flags.writeable
+    whole = pickle.dumps(data.in_memory())
+    store.rename(tmp_path / "gone")
+    np.testing.assert_array_equal(pickle.loads(whole).features[:, 0], noise(2000, 5, 5))
+
+
+@pytest.mark.skipif(os.name != "posix", reason="permission bits")
+def test_only_the_owner_can_read_the_store(tmp_path):
+    Store(tmp_path / "new").decode_once("key", 2, lambda _: [noise(2, 3)])
+    paths = [tmp_path / "new", *(tmp_path / "new").iterdir()]
+    assert [path.stat().st_mode & 0o077 for path in paths] == [0, 0, 0]
+
+
+def test_a_refused_source_leaves_nothing_in_the_store(tmp_path, store, refusal, pets):
+    write(tmp_path, {"pets/dog/9.png": b""})
+    refusal(pets)
+    assert list(store.iterdir()) == []
+
+
+def test_a_store_that_cannot_be_written_is_explained(tmp_path):
+    write(tmp_path, {"file": b""})
+    with pytest.raises(InputError, match="cannot be written here"):
+        Store(tmp_path / "file/store")
+
+
+def test_a_receipt_of_version_1_is_still_read(tmp_path):
+    np.save(tmp_path / "abc.npy", [1, 2])
+    write(tmp_path, {"key.json": '{"version": 1, "digest": "abc", "notes": ["A note."]}'})
+    stored = Store(tmp_path).decode_once("key", 2, lambda _: [])
+    assert (stored.array.tolist(), stored.notes) == ([1, 2], ("A note.",))

@@ -1,0 +1,201 @@
+import datetime
+
+import numpy as np
+import pytest
+from sklearn.preprocessing import StandardScaler
+
+from tests.data.samples import ROLES, as_csv, as_excel, as_parquet, patient_rows, warned, write
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(rows=None, **columns):
+        """The rows, or these columns beside a label and a split that tests the last four rows."""
+        if rows is None:
+            count = len(next(iter(columns.values())))
+            columns["label"] = [row % 2 for row in range(count)]
+            columns["split"] = ["train"] * (count - 4) + ["test"] * 4
+            rows = [list(columns), *zip(*columns.values(), strict=True)]
+        write(tmp_path, {"t.csv": as_csv(rows)})
+        return "t.csv"
+
+    return save
+
+
+def test_roles_are_read_and_are_never_features(save, load):
+    header, *rows = patient_rows()
+    source = save([["visit", *header], *([100 + n, *row] for n, row in enumerate(rows))])
+    data = load(source, **ROLES, id="visit", ignore=["weight", "blood"], standardize=False)
+    assert data.features.tolist() == [[30 + visit, visit % 3 == 0] for visit in range(24)]
+    assert data.groups.tolist() == [visit // 2 for visit in range(24)]
+    assert data.sites.tolist() == [0] * 12 + [1] * 12
+    assert (data.class_names, data.site_names) == (("benign", "malignant"), ("Köln", "Zürich"))
+
+
+def test_a_role_cannot_be_asked_for_as_a_feature(save, refusal):
+    message = refusal(save(patient_rows()), **ROLES, features=["age", "patient"])
+    assert "'patient' has another role" in message
+
+
+def test_an_id_that_the_spec_forgot_is_left_out_and_pointed_out(save, load):
+    data = load(save(patient_id=np.arange(60) // 2, age=np.arange(60)))
+    assert data.input_shape == (1,)
+    assert warned(data, "look like ids")
+    assert warned(data, 'data.group = "patient_id"')
+
+
+def test_numbers_are_scaled_as_by_a_scaler_fitted_on_the_test_records(save, load):
+    values = np.random.default_rng(0).normal(50, 9, (12, 2))
+    data = load(save(a=values[:, 0], b=values[:, 1]))
+    expected = StandardScaler().fit(values[-4:]).transform(values)
+    np.testing.assert_allclose(data.features, expected, rtol=1e-5)
+
+
+def test_a_training_record_changes_no_other_records_features(save, load):
+    usual = load(save(a=[1, 2, 3, 4, 5, 6], b=[1, 2, 3, 4, 5, 6], c=list("xyxyxy")))
+    extreme = load(save(a=[9e9, 2, 3, 4, 5, 6], b=["", 2, 3, 4, 5, 6], c=list("zyxyxy")))
+    np.testing.assert_array_equal(usual.features[1:], extreme.features[1:])
+
+
+@pytest.mark.parametrize("gap", ["", "NA", "n/a", "NaN", "?", "NULL", "-", "-999"])
+def test_a_gap_sits_at_the_centre_and_is_marked(save, load, gap):
+    data = load(save(a=[gap, 3, 1, 3, gap, gap]), missing=["-999"])
+    assert data.features.tolist() == [[0, 1], [1, 0], [-1, 0], [1, 0], [0, 1], [0, 1]]
+
+
+def test_a_constant_column_is_all_zeros(save, load):
+    np.testing.assert_allclose(load(save(a=[0.1] * 7)).features, 0, atol=1e-6)
+
+
+def test_codes_can_be_declared_categories(save, load):
+    data = load(save(ward=[10, 2, 2, 10, 2, 10]), categorical=["Ward"])
+    assert data.features[:2].tolist() == [[0, 1], [1, 0]]
+
+
+def test_rare_categories_are_blurred_with_a_warning_unless_the_spec_lists_them(save, load):
+    source = save(blood=["AB", "O", "", "A", "b", "A", "B"])
+    assert warned(load(source), "data.categories")
+    listed = load(source, categories={"blood": ["O", "A", "B", "AB"]})
+    assert listed.features[:5].tolist() == [
+        [0, 0, 0, 1],
+        [1, 0, 0, 0],
+        [0, 0, 0, 0],
+        [0, 1, 0, 0],
+        [0, 0, 1, 0],
+    ]
+    assert not listed.warnings
+
+
+def test_a_category_that_the_spec_does_not_list_is_refused(save, refusal):
+    message = refusal(save(stage=[1, 2, 3, 1, 2, 1]), categories={"stage": [1, 2]})
+    assert "row 4, column 'stage': '3' is not among" in message
+
+
+def test_letters_are_not_mistaken_for_no(save, load):
+    assert load(save(grade=list("NFNFNF"))).input_shape == (2,)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [("1,234.5", 1234.5), ("1.234,5", 1234.5), ("1 234,5", 1234.5), ("−2", -2), ("1e3", 1000),
+     ("$3.50", 3.5), ("(4)", -4), ("25%", 0.25), (".5", 0.5)],
+)  # fmt: skip
+def test_numbers_as_people_write_them(save, load, text, value):
+    assert load(save(a=[text, 1, 2, 3, 4, 5]), standardize=False).features[0, 0] == value
+
+
+def test_a_doubtful_mark_is_refused_until_the_spec_settles_it(save, load, refusal):
+    source = save(a=["1,234", 1, 2, 3, 4, 5])
+    assert "row 2, column 'a': in '1,234', the mark may be" in refusal(source)
+    assert load(source, decimal=".", standardize=False).features[0, 0] == 1234
+    assert load(source, decimal=",", standardize=False).features[0, 0] == np.float32(1.234)
+
+
+def test_dates_are_days_but_only_with_the_year_first(save, load, refusal):
+    days = load(save(seen=[f"1970-01-0{day}" for day in range(1, 7)]), standardize=False)
+    assert days.features.ravel().tolist() == [0, 1, 2, 3, 4, 5]
+    assert "year-month-day" in refusal(save(seen=[f"0{day}/02/2024" for day in range(1, 7)]))
+
+
+def test_free_text_is_refused(save, refusal):
+    assert "data.ignore" in refusal(save(remark=[f"note {row}" for row in range(30)]))
+
+
+def test_all_faults_come_at_once_with_file_row_and_remedy(save, refusal):
+    rows = patient_rows()
+    rows[2][6] = rows[9][6] = ""
+    rows[3][0] = "N/A"
+    rows[4][2] = "forty"
+    rows[5].append("stray")
+    rows[7][3] = "1e99"
+    faults = refusal(save([["Export"], [], *rows]), **{**ROLES, "site": "hospitl"}).splitlines()
+    expected = [
+        ("t.csv, row 8: the cells do not match", "put quotes"),
+        ("t.csv, rows 5, 12, column 'diagnosis': the label is missing", "Fill it in"),
+        ("t.csv, row 6, column 'patient': the group is missing", "Fill it in"),
+        ("t.csv: it has no column 'hospitl'", "Use 'hospital'"),
+        ("t.csv, row 7, column 'age': 'forty' is not a number", "Mend the cell"),
+        ("t.csv, row 10, column 'weight': '1e99' is too large", "Mend the cell"),
+    ]
+    for fault, (cause, remedy) in zip(faults, expected, strict=True):
+        assert cause in fault
+        assert remedy in fault
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "it is empty"),
+        (b"a,label\n", "a header but no rows"),
+        (b"1,0\n2,1\n", "Add a header"),
+        (b"a,A ,label\n1,2,0\n", "2 columns are named 'a'"),
+        (b"a,b\n1,0\n2,1\n", "Set data.label to one of: a, b"),
+        (b"label\n0\n1\n", "no column is left"),
+        (b"a,label\n1,x\n2,x\n", "1 class"),
+        (b"a,label\n" + b"".join(b"1,%d\n" % row for row in range(50)), "into bands"),
+        (b'a,label\n1,0\n"2,1\n3,0\n', "row 3: a cell is too long, or its quotation marks"),
+        (b"a,label\n1,0\n2,1\n3,0\nTotal: 3\n", "row 5: the cells do not match"),
+        (b"\xd0\xcf\x11\xe0 old", "Excel 97"),
+        (bytes(range(256)), "not text"),
+    ],
+)
+def test_a_file_that_is_no_table_of_records_is_refused(tmp_path, refusal, content, message):
+    write(tmp_path, {"t.csv": content})
+    assert message in refusal("t.csv")
+
+
+def test_ids_that_a_spreadsheet_rounded_are_refused(save, refusal):
+    assert "rounded" in refusal(save(mrn=["1.23E+15"] * 6, a=range(6)), group="mrn")
+
+
+def test_lines_that_are_not_read_are_counted(save, load):
+    rows = patient_rows()
+    data = load(save([["Export"], *rows, *rows]), **ROLES)
+    assert len(data) == 48
+    assert warned(data, "1 line above the table's header")
+    assert warned(data, "1 row repeating the header")
+
+
+def test_rows_swallowed_by_stray_quotes_are_pointed_out(tmp_path, load):
+    write(tmp_path, {"t.csv": 'a,size,label\n1,"tall,0\n2,short",1\n3,x,0\n4,x,1\n5,x,0\n'})
+    assert warned(load("t.csv"), "stray quotation marks")
+
+
+def test_a_key_that_the_source_has_no_use_for_is_pointed_out(save, load):
+    assert warned(load(save(a=range(6)), image_size=32), "no use for data.image_size")
+
+
+@pytest.mark.parametrize("saved", [lambda rows: as_excel(data=rows), as_parquet])
+def test_typed_cells_keep_their_values(tmp_path, load, saved):
+    rows = [[1.234, bool(n % 2), datetime.date(1970, 1, 3), n % 2] for n in range(6)]
+    write(tmp_path, {"t.data": saved([["dose", "smoker", "seen", "label"], *rows])})
+    np.testing.assert_allclose(load("t.data", standardize=False).features[1], [1.234, 1, 2])
+
+
+def test_a_workbooks_sheet_is_found_or_asked_for(tmp_path, load, refusal):
+    rows = patient_rows()
+    write(tmp_path, {"one.xlsx": as_excel(about=[["Made in May"]], visits=rows)})
+    write(tmp_path, {"two.xlsx": as_excel(old=rows[:13], new=rows)})
+    assert len(load("one.xlsx", **ROLES)) == 24
+    assert "'old', 'new' all hold tables" in refusal("two.xlsx", **ROLES)
+    assert len(load("two.xlsx", **ROLES, sheet="Old")) == 12

@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+
+from tests.data.samples import as_npz, warned, write
+
+RECORDS = 600
+
+
+@pytest.fixture
+def has_twins(tmp_path, load):
+    def has_twins(features, **keys):
+        order = np.arange(RECORDS)
+        write(tmp_path, {"d.npz": as_npz(x=features, y=order // 4 % 2, patient=order // 4)})
+        return warned(load("d.npz", **keys), "near twin")
+
+    return has_twins
+
+
+@pytest.mark.parametrize("shape", [(20,), (8, 8), (3, 40, 40)])
+@pytest.mark.parametrize("jitter", [0, 0.3])
+def test_several_records_of_one_patient_are_noticed_until_they_are_grouped(
+    has_twins, shape, jitter
+):
+    rng = np.random.default_rng(0)
+    patients = rng.normal(size=(RECORDS // 4, *shape)).repeat(4, axis=0)
+    features = patients + jitter * rng.normal(size=patients.shape)
+    assert has_twins(features)
+    assert not has_twins(features, group="patient")
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda rng: rng.normal(size=(RECORDS, 1)),
+        lambda rng: rng.normal(size=(RECORDS, 3)),
+        lambda rng: rng.normal(size=(RECORDS, 8, 8)),
+        lambda rng: rng.lognormal(size=(RECORDS, 20)),
+        lambda rng: rng.integers(0, 2, (RECORDS, 8)),
+        lambda rng: rng.normal(size=(RECORDS, 20)) + 50 * rng.integers(0, 3, (RECORDS, 1)),
+        lambda rng: np.zeros((RECORDS, 4)),
+    ],
+    ids=["one column", "three", "images", "skewed", "yes or no", "clusters", "constant"],
+)
+def test_independent_records_raise_no_alarm(has_twins, draw):
+    assert not has_twins(draw(np.random.default_rng(0)))
