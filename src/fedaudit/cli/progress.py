@@ -49,7 +49,7 @@ class Lines:
 
     def advance(self, share: float) -> None:
         self._done += 1
-        self._share += share
+        self._share = share
         self._advanced = self._clock()
         if self._done == self._jobs:
             self._say(f"Finished {_jobs(self._jobs)} in {duration(self._advanced - self._began)}.")

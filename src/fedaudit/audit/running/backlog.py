@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from fedaudit.audit.job import Job
 
 
-def unfinished(jobs: Iterable[Job], is_cached: Callable[[Job], bool]) -> tuple[list[Job], int]:
+def unfinished(jobs: Iterable[Job], is_cached: Callable[[str], bool]) -> tuple[list[Job], int]:
     """The distinct jobs to run, each after its needs, and the number found in the cache."""
     pending: list[Job] = []
     seen: set[Job] = set()
@@ -14,7 +14,7 @@ def unfinished(jobs: Iterable[Job], is_cached: Callable[[Job], bool]) -> tuple[l
     def visit(job: Job) -> None:
         if job not in seen:
             seen.add(job)
-            if not is_cached(job):
+            if not is_cached(job.key):
                 for need in job.needs():
                     visit(need)
                 pending.append(job)

@@ -1,4 +1,4 @@
-"""From `--device` to the devices that workers train on."""
+"""From `--device` and `--workers` to the devices that workers train on."""
 
 import re
 
@@ -8,6 +8,18 @@ from fedaudit.errors import InputError
 
 _FORMS = "Use cpu, cuda for every GPU, or chosen GPUs as in cuda:0 or cuda:0,2"
 _DEVICE = re.compile(r"cpu|cuda(?::(\d+(?:,\d+)*))?", re.ASCII)
+
+
+def check_workers(workers: int | None) -> None:
+    if workers is not None and workers < 1:
+        raise InputError.at("--workers", f"{workers} is too few", "Give 1 or more")
+
+
+def cluster_uses_gpus(device: str) -> bool:
+    if device not in ("cpu", "cuda"):
+        cause = f"'{device}' cannot be used with --ray, which gives each job its device"
+        raise InputError.at("--device", cause, "Use cpu or cuda")
+    return device == "cuda"
 
 
 def local_devices(device: str) -> list[str]:

@@ -17,12 +17,24 @@ ONE_THREAD = dict.fromkeys(
 
 
 def execute(job: Job, inputs: Sequence[Output], device: str) -> Output:
-    with reporting_memory():
+    with reporting_memory(), on_device(device):
         return job.run(inputs, device)
 
 
 def execute_on_shelf(job: Job, shelf: Shelf, device: str) -> None:
-    shelf.write(job, execute(job, [shelf.read(need) for need in job.needs()], device))
+    inputs = [shelf.read(need.key) for need in job.needs()]
+    shelf.write(job.key, execute(job, inputs, device))
+
+
+@contextmanager
+def on_device(device: str) -> Iterator[None]:
+    """Left alone, cuDNN may pick kernels that sum in any order, and rounds products to 10 bits."""
+    if device == "cpu":
+        yield
+        return
+    exact = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
+    with torch.cuda.device(device), exact:
+        yield
 
 
 @contextmanager

@@ -25,21 +25,21 @@ class Shelf:
 
     folder: Path
 
-    def holds(self, job: Job) -> bool:
+    def holds(self, key: str) -> bool:
         """A file that a crash or a bad disk has damaged counts as absent, and is made again."""
         try:
-            with zipfile.ZipFile(self._path(job)) as archive:
+            with zipfile.ZipFile(self._path(key)) as archive:
                 return archive.testzip() is None
         except _DAMAGE:
             return False
 
-    def read(self, job: Job) -> Output:
-        return _StoredOutput(self._path(job))
+    def read(self, key: str) -> Output:
+        return _StoredOutput(self._path(key))
 
-    def write(self, job: Job, output: Output) -> None:
+    def write(self, key: str, output: Output) -> None:
         try:
             with (
-                replacing(self._path(job), private=True) as file,
+                replacing(self._path(key), private=True) as file,
                 zipfile.ZipFile(file, "w") as archive,
             ):
                 for name, array in output.items():
@@ -51,8 +51,8 @@ class Shelf:
                 f"Free some space, or set {FOLDER_VARIABLE} to another folder",
             ) from None
 
-    def _path(self, job: Job) -> Path:
-        return self.folder / f"{job.key}.npz"
+    def _path(self, key: str) -> Path:
+        return self.folder / f"{key}.npz"
 
 
 class StoredOutputs(Mapping[Job, Output]):
@@ -65,7 +65,7 @@ class StoredOutputs(Mapping[Job, Output]):
     def __getitem__(self, job: Job) -> Output:
         if job not in self._jobs:
             raise KeyError(f"This {type(job).__name__} was not among the jobs that were run")
-        return self._shelf.read(job)
+        return self._shelf.read(job.key)
 
     def __iter__(self) -> Iterator[Job]:
         return iter(self._jobs)

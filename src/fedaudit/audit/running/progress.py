@@ -8,7 +8,7 @@ class Progress(Protocol):
         """`jobs` are about to run, and `cached` more were found finished."""
 
     def advance(self, share: float) -> None:
-        """A job has finished, which was about this share of the work."""
+        """A job has finished, and about this share of the work is now done."""
 
     def end(self) -> None:
         """Called after every `begin`, whether or not the jobs all finished."""

@@ -1,23 +1,28 @@
 """Running an audit's jobs, each at most once, wherever the user asked for them to run."""
 
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Mapping
 from itertools import cycle, islice
 from typing import Self
 
-from fedaudit.audit.job import Job, Outputs
+from fedaudit.audit.job import Effort, Job, Outputs
 from fedaudit.audit.running.backlog import Backlog, unfinished
 from fedaudit.audit.running.cache import Cache
-from fedaudit.audit.running.devices import local_devices
+from fedaudit.audit.running.cluster import Address, Cluster
+from fedaudit.audit.running.devices import check_workers, cluster_uses_gpus, local_devices
 from fedaudit.audit.running.executor import Executor, InProcess
-from fedaudit.audit.running.machine import usable_cores
 from fedaudit.audit.running.outputs import Shelf, StoredOutputs
+from fedaudit.audit.running.pace import Pace
 from fedaudit.audit.running.pool import Pool
 from fedaudit.audit.running.progress import Progress, Silent
-from fedaudit.errors import InputError
+from fedaudit.audit.running.sizing import default_workers, rough_seconds
 
 
 class Runner:
-    """Workers start when there is work for them, and live until the `with` block ends."""
+    """Workers start when there is work for them, and live until the `with` block ends.
+
+    `workers=1` runs jobs in this process. With `ray`, `workers` limits the jobs under way.
+    """
 
     def __init__(
         self,
@@ -27,15 +32,18 @@ class Runner:
         ray: str | None = None,
         progress: Progress | None = None,
     ) -> None:
-        if workers is not None and workers < 1:
-            raise InputError.at("--workers", f"{workers} is too few", "Give 1 or more")
-        self._shelf = Shelf(cache.jobs_folder)
+        check_workers(workers)
         self._workers = workers
-        self._devices = local_devices(device)
+        self._address = None if ray is None else Address.parse(ray)
+        self._gpus = ray is not None and cluster_uses_gpus(device)
+        self._devices = local_devices(device) if ray is None else []
+        self._shelf = Shelf(cache.jobs_folder)
         self._progress = progress or Silent()
         self._executor: Executor | None = None
 
     def __enter__(self) -> Self:
+        if self._address:
+            self._start(())  # A wrong address should not wait for the data to load.
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -48,7 +56,7 @@ class Runner:
         self._progress.begin(len(pending), cached)
         try:
             if pending:
-                self._work_through(pending)
+                self._work_through({job: job.effort() for job in pending})
         except BaseException:
             self._stop()
             raise
@@ -56,25 +64,37 @@ class Runner:
             self._progress.end()
         return StoredOutputs(self._shelf, wanted)
 
-    def _work_through(self, pending: list[Job]) -> None:
-        costs = dict.fromkeys(pending, 1.0)
-        total = sum(costs.values())
-        executor = self._executor = self._executor or self._start()
+    def _work_through(self, efforts: Mapping[Job, Effort]) -> None:
+        executor = self._executor or self._start(efforts.values())
+        costs = {job: rough_seconds(effort) for job, effort in efforts.items()}
         backlog = Backlog(costs)
+        pace = Pace(costs, {job: _kind(job, effort) for job, effort in efforts.items()})
+        started: dict[Job, float] = {}
         while backlog:
             while backlog.has_ready and executor.has_room():
-                executor.submit(backlog.take())
+                job = backlog.take()
+                started[job] = time.monotonic()
+                executor.submit(job)
             job = executor.next_finished()
             backlog.finish(job)
-            self._progress.advance(costs[job] / total)
+            self._progress.advance(pace.share_after(job, time.monotonic() - started.pop(job)))
 
-    def _start(self) -> Executor:
-        workers = self._workers or usable_cores()
-        if workers == 1:
-            return InProcess(self._shelf, self._devices[0])
-        return Pool(self._shelf, list(islice(cycle(self._devices), workers)))
+    def _start(self, efforts: Iterable[Effort]) -> Executor:
+        if self._address:
+            self._executor = Cluster(self._shelf, self._address, self._workers, self._gpus)
+        elif self._workers == 1:
+            self._executor = InProcess(self._shelf, self._devices[0])
+        else:
+            # Even one worker is worth a process: if memory runs out, somebody is left to say so.
+            workers = self._workers or default_workers(efforts, self._devices)
+            self._executor = Pool(self._shelf, list(islice(cycle(self._devices), workers)))
+        return self._executor
 
     def _stop(self) -> None:
         executor, self._executor = self._executor, None
         if executor:
             executor.close()
+
+
+def _kind(job: Job, effort: Effort) -> tuple[object, ...]:
+    return type(job), effort.recipe.model, *map(type, effort.recipe.defenses)
