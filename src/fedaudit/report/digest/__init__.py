@@ -1,0 +1,1 @@
+"""What a report says, in words and tables, whatever the format that shows it."""

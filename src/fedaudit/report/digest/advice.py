@@ -1,0 +1,117 @@
+"""Which of the defences tried meets the policy at the least cost in accuracy."""
+
+from collections.abc import Sequence
+
+from fedaudit.audit.results import AuditResult
+from fedaudit.data.naming import listing
+from fedaudit.report.digest.standing import UNDEFENDED, Standing, context_of
+from fedaudit.report.figures import PERCENT, Style
+
+POINTS = Style(1, 100)
+_NAMED = 3
+
+
+def advice(result: AuditResult, standings: Sequence[Standing]) -> list[str]:
+    """The answer first, and then what qualifies it."""
+    if result.source == "recording":
+        return []
+    defended = [one for one in standings if one.arm.defense != UNDEFENDED]
+    passed = [one for one in standings if one.arm.verdict == "pass"]
+    best = cheapest(standings)
+    if result.policy is None:
+        lines = ["With no policy, none can be recommended."] if defended else []
+    elif best:
+        lines = _recommend(best, standings)
+    elif not defended:
+        lines = ["No defence was tried. Add [[defenses]] to the spec to see what one would cost."]
+    elif passed:
+        lines = ["None of the defences tried meets the policy and keeps a usable model."]
+    elif any(one.arm.verdict == "inconclusive" and not one.damage for one in defended):
+        lines = ["None of the defences tried is shown to meet the policy."]
+    else:
+        lines = ["None of the defences tried meets the policy."]
+    return lines + _undecided(defended, best) + _wrecks(defended)
+
+
+def cheapest(standings: Sequence[Standing]) -> Standing | None:
+    """Among the usable arms that pass: first a defence that passes wherever the sweep goes."""
+    passed = [one for one in standings if one.arm.verdict == "pass" and not one.damage]
+    return max(
+        passed,
+        key=lambda one: (
+            not _misses(one, standings),
+            -(one.cost or 0),
+            one.arm.accuracy.value or 0,
+        ),
+        default=None,
+    )
+
+
+def _recommend(best: Standing, standings: Sequence[Standing]) -> list[str]:
+    accuracy = PERCENT.value(best.arm.accuracy.value)
+    if best.arm.defense == UNDEFENDED:
+        lines = [f"The policy is met with {best.label}, at {accuracy} accuracy."]
+    else:
+        lines = [f"Of the defences tried, {best.label} meets the policy at the least cost."]
+        lines.append(_cost(best))
+    if misses := _misses(best, standings):
+        lines.append(f"That depends on the setting: it does not pass as {_names(misses)}.")
+    return lines
+
+
+def _cost(best: Standing) -> str:
+    accuracy = best.arm.accuracy
+    if best.undefended is None or best.cost is None:
+        return f"Its accuracy is {PERCENT.whole(accuracy)}."
+    before = best.undefended.accuracy
+    both = f"Accuracy is {PERCENT.value(accuracy.value)}, against {PERCENT.value(before.value)}"
+    if best.cost <= 0:
+        return f"{both} with no defence."
+    is_within = (accuracy.high or 0) >= (before.low or 0)
+    doubt = ", which is within the margin of error" if is_within else ""
+    return f"{both} with no defence: {POINTS.value(best.cost)} points less{doubt}."
+
+
+def _misses(one: Standing, standings: Sequence[Standing]) -> list[Standing]:
+    """The same defence, set alike, where the sweep changes something else and it does not pass."""
+    return [
+        other
+        for other in standings
+        if other.arm.verdict != "pass"
+        and (other.arm.defense, other.arm.defense_settings)
+        == (one.arm.defense, one.arm.defense_settings)
+        and context_of(other.arm) != context_of(one.arm)
+    ]
+
+
+def _undecided(defended: Sequence[Standing], best: Standing | None) -> list[str]:
+    open_yet = [
+        one
+        for one in defended
+        if one.arm.verdict == "inconclusive"
+        and not one.damage
+        and (best is None or (one.cost or 0) < (best.cost or 0))
+    ]
+    lead = "Cheaper, but inconclusive" if best else "Inconclusive, so it may yet"
+    return [f"{lead}: {_names(open_yet)}."] if open_yet else []
+
+
+def _wrecks(defended: Sequence[Standing]) -> list[str]:
+    wrecked = [one for one in defended if one.is_wrecked]
+    if len(wrecked) == 1:
+        return [wreck_sentence(wrecked[0])]
+    return [f"These wreck the model, whatever they hide: {_names(wrecked)}."] if wrecked else []
+
+
+def wreck_sentence(one: Standing) -> str:
+    before = PERCENT.value(one.undefended.accuracy.value if one.undefended else None)
+    guessing = one.arm.guessing_accuracy
+    beside = "" if guessing is None else f", where guessing scores {PERCENT.value(guessing)}"
+    return (
+        f"The model is wrecked by {one.label}: accuracy falls from {before} to "
+        f"{PERCENT.value(one.arm.accuracy.value)}{beside}."
+    )
+
+
+def _names(standings: Sequence[Standing]) -> str:
+    return listing([one.label for one in standings], _NAMED)

@@ -1,0 +1,148 @@
+"""Tables that set the arms, the questions and the observers side by side."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fedaudit.audit.results import AuditResult, Question
+from fedaudit.federation.guarantee import OBSERVERS, Observer
+from fedaudit.report.digest.advice import POINTS, cheapest
+from fedaudit.report.digest.grid import Entry, Grid, figure_entry
+from fedaudit.report.digest.guarantees import guarantee_entry
+from fedaudit.report.digest.leaks import Leak, Reading, Scope, attacks_of, readings, strongest
+from fedaudit.report.digest.standing import Standing
+from fedaudit.report.figures import MISSING, PERCENT
+from fedaudit.report.words import MAIN_METRIC, METRICS, QUESTIONS, asking
+
+
+def arm_noun(result: AuditResult) -> str:
+    return "Site" if result.source == "recording" else "Defence"
+
+
+def arm_entry(one: Standing) -> Entry:
+    return Entry(one.label, arm=one.number)
+
+
+def reading_entry(reading: Reading | None, *notes: str) -> Entry:
+    if reading is None:
+        return Entry(MISSING, is_figure=True)
+    is_turned = reading.is_reversed and reading.beats_chance()
+    attack = reading.finding.attack + (", reversed" if is_turned else "")
+    note = ", ".join(filter(None, (attack, *notes)))
+    return figure_entry(reading.estimate, METRICS[reading.metric].style, note)
+
+
+def questions_asked(standings: Sequence[Standing]) -> list[Question]:
+    asked = {leak.question for one in standings for leak in one.leaks}
+    return [question for question in QUESTIONS if question in asked]
+
+
+def observers_of(standings: Sequence[Standing], question: Question) -> list[Observer]:
+    return [who for who in OBSERVERS if any(one.leak(question, who) for one in standings)]
+
+
+def arms_table(result: AuditResult, standings: Sequence[Standing]) -> Grid:
+    """A row an arm: its verdict, its accuracy, and the strongest attack on each question."""
+    questions = questions_asked(standings)
+    has_verdict = any(one.arm.verdict for one in standings)
+    best = cheapest(standings) if result.source == "simulation" and len(standings) > 1 else None
+    rows = []
+    for one in standings:
+        roles = ["judged"] * (one.arm.decides and result.source == "simulation")
+        roles += ["least cost"] * (one is best)
+        verdict = Entry("" if one.arm.verdict else MISSING, "", ", ".join(roles), one.arm.verdict)
+        rows.append(
+            [
+                arm_entry(one),
+                *[verdict] * has_verdict,
+                _accuracy(one),
+                *(_strongest(one, question) for question in questions),
+                guarantee_entry(one.arm),
+            ]
+        )
+    columns = [f"{name.capitalize()} {METRICS[MAIN_METRIC[name]].title}" for name in questions]
+    return Grid(
+        "Each site" if result.source == "recording" else "Each defence",
+        [arm_noun(result), *["Verdict"] * has_verdict, "Accuracy", *columns, "Guarantee"],
+        rows,
+        "The strongest attack by any observer whom the policy judges, with its 95% interval."
+        if result.policy
+        else "The strongest attack by any observer, with its 95% interval.",
+    )
+
+
+def observer_grid(result: AuditResult, one: Standing) -> Grid:
+    """A row a question, and a column an observer."""
+    rows = [
+        [
+            Entry(question.capitalize(), note=asking(question, result.group_name)),
+            *(_cell(one, question, observer, result.group_name) for observer in OBSERVERS),
+        ]
+        for question in questions_asked([one])
+    ]
+    return Grid(one.label, ["Question", *map(str.capitalize, OBSERVERS)], rows)
+
+
+def worst_parts(result: AuditResult, standings: Sequence[Standing]) -> Grid | None:
+    """For membership, the site and the class that are worst off in each arm."""
+    wanted: dict[Scope, str] = {"all": "All records", "client": "Worst site"}
+    wanted |= {"class": "Worst class", "groups": f"Whole {result.group_name or 'group'}s"}
+    worst = {
+        (one, scope): strongest(readings(attacks_of(one.arm, "membership"), "auc", scope))
+        for one in standings
+        for scope in wanted
+    }
+    found = [scope for scope in wanted if any(worst[one, scope] for one in standings)]
+    if len(found) < 2:
+        return None
+    rows = [
+        [arm_entry(one), *(_part(worst[one, scope], scope) for scope in found)] for one in standings
+    ]
+    return Grid(
+        "Who is worst off",
+        [arm_noun(result), *(wanted[scope] for scope in found)],
+        rows,
+        "An average hides victims. This is the membership AUC of the strongest attack by any "
+        "observer. The worst of many is high partly by chance, so mind its interval.",
+    )
+
+
+def _part(reading: Reading | None, scope: Scope) -> Entry:
+    entry = reading_entry(reading)
+    if reading and reading.part and scope != "groups":
+        return replace(entry, note=f"{reading.part.name}, by {entry.note}")
+    return entry
+
+
+def _accuracy(one: Standing) -> Entry:
+    change = ""
+    if one.cost is not None:
+        change = f"{'−' if one.cost > 0 else '+'}{POINTS.value(abs(one.cost))} points"
+    return replace(figure_entry(one.arm.accuracy, PERCENT, change), alarm=one.damage)
+
+
+def _strongest(one: Standing, question: Question) -> Entry:
+    leaks = [leak for leak in one.leaks if leak.question == question]
+    judged = [leak for leak in leaks if leak.verdict] or leaks
+    main = judged[-1].main if judged else None
+    return reading_entry(main, main.finding.observer if main else "")
+
+
+def _cell(one: Standing, question: Question, observer: Observer, group_name: str | None) -> Entry:
+    leak = one.leak(question, observer)
+    if leak is None:
+        knows = (question, observer) == ("participation", "server")
+        return Entry(note="knows already" if knows else "does not apply")
+    if leak.main is None:
+        return Entry(leak.level.words, verdict=leak.verdict)
+    entry = reading_entry(leak.main, *_about(leak, leak.main, group_name))
+    text = f"{METRICS[leak.main.metric].title} {entry.text}"
+    return replace(entry, text=text, verdict=leak.verdict)
+
+
+def _about(leak: Leak, main: Reading, group_name: str | None) -> list[str]:
+    notes = [f"by {group_name or 'group'}"] * (main.part is not None)
+    if main.finding.target is not None:
+        notes.append(f"target {main.finding.target}")
+    if leak.rate:
+        notes.append(f"TPR {PERCENT.value(leak.rate.value)} at 1% FPR")
+    return notes

@@ -1,0 +1,63 @@
+"""Numbers as a report prints them. An interval is rounded outwards, so that it never shrinks."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fedaudit.stats.estimate import Estimate
+
+MISSING = "–"
+
+
+@dataclass(frozen=True)
+class Style:
+    """How one kind of figure is printed."""
+
+    decimals: int = 2
+    scale: int = 1
+    suffix: str = ""
+
+    def value(self, value: float | None) -> str:
+        return MISSING if value is None else self._digits(value, round) + self.suffix
+
+    def interval(self, estimate: Estimate) -> str:
+        if estimate.low is None or estimate.high is None:
+            return "" if estimate.needs is None else f"needs {estimate.needs:,}"
+        low, high = self._digits(estimate.low, math.floor), self._digits(estimate.high, math.ceil)
+        return f"{low} to {high}"
+
+    def whole(self, estimate: Estimate) -> str:
+        """As in `0.65 (0.62 to 0.68)`."""
+        value, interval = self.value(estimate.value), self.interval(estimate)
+        return f"{value} ({interval})" if interval else value
+
+    def _digits(self, value: float, rounding: Callable[[float], int]) -> str:
+        if abs(value) >= 1e6:
+            return number(value * self.scale)
+        steps = rounding(round(value * self.scale * 10**self.decimals, 6))
+        return f"{steps / 10**self.decimals:,.{self.decimals}f}"
+
+
+DECIMAL = Style()
+PERCENT = Style(1, 100, "%")
+OF_100 = Style(0, 100)
+
+
+def number(value: float) -> str:
+    """Any number, to three significant digits unless it is whole."""
+    if isinstance(value, int) or 999.5 <= abs(value) < 1e9:
+        return f"{round(value):,}"
+    return f"{value + 0.0:.3g}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
+
+
+def fitting_style(estimate: Estimate) -> Style:
+    """For a figure of unknown kind: three digits of its largest part."""
+    size = max(abs(part or 0) for part in (estimate.value, estimate.low, estimate.high))
+    decimals = 2 - math.floor(math.log10(size)) if size and size != 1 else 3
+    return Style(min(max(decimals, 0), 9))
+
+
+def setting(value: object) -> str:
+    """The value of a key of the spec, exactly."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

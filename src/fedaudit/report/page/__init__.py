@@ -1,0 +1,1 @@
+"""The report as one HTML page, with no script and no request to the network."""

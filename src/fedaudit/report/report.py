@@ -1,0 +1,108 @@
+"""An audit's result, with the means to show, store and read it."""
+
+import html
+import os
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from fedaudit.audit.results import AuditResult
+from fedaudit.errors import InputError
+from fedaudit.exhibits import Picture
+from fedaudit.files import replacing
+from fedaudit.report.markdown import summary_markdown
+from fedaudit.report.reading import JSON_NAME, read_result
+from fedaudit.report.rows import columns_of, findings_csv, rows_of
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FILE_NAMES = (JSON_NAME, "report.html", "findings.csv", "summary.md")
+_OTHER_FOLDER = "Give another folder with --out"
+
+
+class Report(AuditResult):
+    """What an audit found. It shows itself in a notebook."""
+
+    @classmethod
+    def of(cls, result: AuditResult) -> Self:
+        return cls(**dict(result))
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> Self:
+        """From a `report.json`, or the folder that holds one. Raises `InputError` if it is none."""
+        return read_result(cls, Path(path))
+
+    def write(self, folder: str | os.PathLike[str]) -> None:
+        """Write `report.json`, `report.html`, `findings.csv` and `summary.md`.
+
+        All four are on disk as drafts before any replaces an earlier file.
+        """
+        folder = Path(folder)
+        check_writable(folder)
+        contents = (self.to_json(), self.to_html(), findings_csv(self), self.to_markdown())
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with ExitStack() as drafts:
+                for name, content in zip(FILE_NAMES, contents, strict=True):
+                    draft = drafts.enter_context(replacing(folder / name))
+                    draft.write(content.encode())
+                    draft.flush()
+        except OSError as error:
+            raise _unwritable(folder, error) from None
+
+    def to_json(self) -> str:
+        """Without the pictures, since `report.json` holds no record."""
+        pictures = {
+            number: {"exhibits": {at for at, one in enumerate(arm.exhibits) if _is_picture(one)}}
+            for number, arm in enumerate(self.arms)
+        }
+        return self.model_dump_json(indent=1, exclude={"arms": pictures}) + "\n"
+
+    def to_html(self) -> str:
+        return "<!doctype html><pre>" + html.escape(self.to_markdown()) + "</pre>"
+
+    def to_markdown(self) -> str:
+        """A summary for a pull request."""
+        return summary_markdown(self)
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row a figure, with the columns of `findings.csv`."""
+        import pandas as pd
+
+        return pd.DataFrame(rows_of(self), columns=columns_of(self))
+
+    def _repr_html_(self) -> str:
+        # The frame keeps the page's styles and the notebook's apart.
+        return (
+            f'<iframe sandbox title="fedaudit report" srcdoc="{html.escape(self.to_html())}" '
+            'style="width: 100%; height: 46rem; border: 0"></iframe>'
+        )
+
+    def __repr__(self) -> str:
+        return f"<Report: verdict {self.verdict}, arms {len(self.arms)}>"
+
+
+def check_writable(folder: str | os.PathLike[str]) -> None:
+    """Raise `InputError` unless a report can be written there. It leaves nothing behind."""
+    folder = Path(folder)
+    try:
+        nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+        if not nearest.is_dir():
+            raise InputError.at(folder, f"{nearest} is not a folder", _OTHER_FOLDER)
+        for name in FILE_NAMES:
+            if (folder / name).is_dir():
+                raise InputError.at(folder / name, "it is a folder", f"Move it. {_OTHER_FOLDER}")
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise _unwritable(folder, error) from None
+
+
+def _is_picture(exhibit: object) -> bool:
+    return isinstance(exhibit, Picture)
+
+
+def _unwritable(folder: Path, error: OSError) -> InputError:
+    cause = f"the report cannot be written there: {error.strerror}"
+    return InputError.at(folder, cause, _OTHER_FOLDER)

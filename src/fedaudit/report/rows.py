@@ -1,0 +1,77 @@
+"""Every figure of a report as one long table: `findings.csv`, and the data frame."""
+
+import csv
+import io
+from collections.abc import Iterator
+
+from fedaudit.audit.results import ArmResult, AuditResult, Finding
+from fedaudit.report.digest.leaks import scopes
+from fedaudit.report.figures import setting
+from fedaudit.report.text import spreadsheet_text
+from fedaudit.stats.estimate import Estimate
+
+Row = dict[str, str | float | None]
+_COLUMNS = (
+    *("verdict", "question", "observer", "attack", "target", "scope", "part"),
+    *("metric", "value", "low", "high", "needs"),
+    *("unit", "members", "non_members", "is_baseline", "skipped"),
+)
+
+
+def columns_of(result: AuditResult) -> list[str]:
+    swept = dict.fromkeys(key for arm in result.arms for key in arm.settings)
+    return ["defense", *swept, *_COLUMNS]
+
+
+def rows_of(result: AuditResult) -> Iterator[Row]:
+    for arm in result.arms:
+        about = _about_arm(arm)
+        yield about | {"scope": "all"} | _figure("accuracy", arm.accuracy)
+        for finding in arm.findings:
+            yield from (about | row for row in _finding_rows(finding))
+
+
+def findings_csv(result: AuditResult) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    columns = columns_of(result)
+    writer.writerow(map(spreadsheet_text, columns))
+    for row in rows_of(result):
+        cells = map(row.get, columns)
+        writer.writerow(spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in cells)
+    return text.getvalue()
+
+
+def _about_arm(arm: ArmResult) -> Row:
+    swept: Row = {
+        key: value if isinstance(value, int | float) else setting(value)
+        for key, value in arm.settings.items()
+    }
+    return swept | {"defense": arm.defense, "verdict": arm.verdict}
+
+
+def _finding_rows(finding: Finding) -> Iterator[Row]:
+    about: Row = {
+        "question": finding.question,
+        "observer": finding.observer,
+        "attack": finding.attack,
+        "target": finding.target,
+        "unit": finding.unit,
+        "is_baseline": finding.is_baseline,
+        "skipped": finding.skipped,
+    }
+    if not finding.metrics:
+        yield about | {"scope": "all"}
+    for scope, part in scopes(finding):
+        counted = part or finding
+        whose: Row = {
+            "scope": scope,
+            "part": part.name if part else None,
+            "members": counted.members,
+            "non_members": counted.non_members,
+        }
+        yield from (about | whose | _figure(*figure) for figure in counted.metrics.items())
+
+
+def _figure(metric: str, estimate: Estimate) -> Row:
+    return {"metric": metric, **vars(estimate)}
