@@ -98,7 +98,7 @@ def test_letters_are_not_mistaken_for_no(save, load):
 @pytest.mark.parametrize(
     ("text", "value"),
     [("1,234.5", 1234.5), ("1.234,5", 1234.5), ("1 234,5", 1234.5), ("−2", -2), ("1e3", 1000),
-     ("$3.50", 3.5), ("(4)", -4), ("25%", 0.25), (".5", 0.5)],
+     ("$3.50", 3.5), ("(4)", -4), ("25%", 0.25), (".5", 0.5), ("2.5-", -2.5), ("１２", 12)],
 )  # fmt: skip
 def test_numbers_as_people_write_them(save, load, text, value):
     assert load(save(a=[text, 1, 2, 3, 4, 5]), standardize=False).features[0, 0] == value
@@ -162,6 +162,13 @@ def test_all_faults_come_at_once_with_file_row_and_remedy(save, refusal):
 def test_a_file_that_is_no_table_of_records_is_refused(tmp_path, refusal, content, message):
     write(tmp_path, {"t.csv": content})
     assert message in refusal("t.csv")
+
+
+def test_names_that_look_alike_are_pointed_out(save, load):
+    labels = ["A+", "A-", "1.5", "15", "very mild", "Very_Mild", "very-mild."]
+    data = load(save([["a", "label"], *enumerate(labels)]))
+    (warning,) = [warning for warning in data.warnings if "kept apart" in warning]
+    assert "classes 'very mild', 'very-mild.', 'Very_Mild' are" in warning
 
 
 def test_ids_that_a_spreadsheet_rounded_are_refused(save, refusal):

@@ -1,6 +1,6 @@
 """From the `[data]` table of a spec to a `Dataset`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +10,7 @@ import PIL
 from fedaudit.arrays import Array, Ints
 from fedaudit.data.dataset import Dataset
 from fedaudit.data.limits import MAX_CLASSES
-from fedaudit.data.naming import listing, plural
+from fedaudit.data.naming import listing, look_alikes, plural
 from fedaudit.data.settings import PIXEL_KEYS, SOURCE_KEYS, DataSettings
 from fedaudit.data.sources.catalogue import Catalogue
 from fedaudit.data.sources.opening import open_source
@@ -32,15 +32,27 @@ def load_dataset(settings: DataSettings, base: Path, seed: int, store: Path) -> 
     arrays = Store(store)
     with open_source(settings, base, arrays) as catalogue:
         _check_classes(catalogue)
-        notes = [*catalogue.notes, *_unused_key_notes(catalogue, settings)]
-        catalogue = _with_local_ids(catalogue) if settings.local_ids else catalogue
+        notes: list[str] = []
         selection = select(catalogue, settings, seed, notes)
-        features = _decode(catalogue, selection, settings, arrays)
-    dataset = _assemble(catalogue, selection, features, arrays)
-    notes += [*features.notes, *_class_notes(dataset), *_site_notes(dataset)]
+        return dataset_of(catalogue, selection, settings, seed, arrays, notes)
+
+
+def dataset_of(
+    catalogue: Catalogue,
+    selection: Selection,
+    settings: DataSettings,
+    seed: int,
+    store: Store,
+    notes: Iterable[str] = (),
+) -> Dataset:
+    """Decode the selected records of an open source. `notes` join the data set's warnings."""
+    features = _decode(catalogue, selection, settings, store)
+    dataset = _assemble(catalogue, selection, features, store)
+    warnings = [*catalogue.notes, *_unused_key_notes(catalogue, settings), *notes, *features.notes]
+    warnings += [*_spelling_notes(dataset), *_class_notes(dataset), *_site_notes(dataset)]
     if dataset.groups is None:
-        notes += twin_warning(dataset, stream(seed, "data", "twins"))
-    return replace(dataset, warnings=tuple(dict.fromkeys(notes)))
+        warnings += twin_warning(dataset, stream(seed, "data", "twins"))
+    return replace(dataset, warnings=tuple(dict.fromkeys(warnings)))
 
 
 def _check_classes(catalogue: Catalogue) -> None:
@@ -63,13 +75,6 @@ def _unused_key_notes(catalogue: Catalogue, settings: DataSettings) -> list[str]
     unused = SOURCE_KEYS - catalogue.used_keys - catalogue.features.used_keys
     keys = [f"data.{key}" for key in settings.model_dump(exclude_defaults=True) if key in unused]
     return [f"The source is {catalogue.layout}, with no use for {listing(keys)}."] if keys else []
-
-
-def _with_local_ids(catalogue: Catalogue) -> Catalogue:
-    if catalogue.groups is None or catalogue.sites is None:
-        return catalogue
-    groups = catalogue.groups * len(catalogue.sites.names) + catalogue.sites.indices
-    return replace(catalogue, groups=groups)
 
 
 def _decode(
@@ -118,6 +123,15 @@ def _assemble(
         site_names=site_names,
         store=store.folder,
     )
+
+
+def _spelling_notes(dataset: Dataset) -> list[str]:
+    return [
+        f"The {kind} {listing([repr(name) for name in alike])} are kept apart. "
+        "If they are one, spell them alike."
+        for kind, names in (("classes", dataset.class_names), ("sites", dataset.site_names))
+        for alike in look_alikes(names)
+    ]
 
 
 def _class_notes(dataset: Dataset) -> list[str]:

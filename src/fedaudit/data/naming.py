@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -16,6 +16,8 @@ TRUTH = dict.fromkeys(_YES, True) | dict.fromkeys(_NO, False)
 
 _NUMBER = re.compile(r"[+-]?[0-9]{1,15}(\.[0-9]+|,0{1,2})?")
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff\u00ad"))
+# East Asian keyboards type ASCII's characters in full width. NFKC would also turn 10² into 102.
+_HALF_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ def tidy(text: str) -> str:
 
 def fold(text: str) -> str:
     """The form in which two spellings of one name are equal."""
-    return tidy(text).casefold()
+    return tidy(text).translate(_HALF_WIDTH).casefold()
 
 
 def natural_key(text: str) -> tuple[str | int, ...]:
@@ -74,6 +76,14 @@ def name_categories(values: Sequence[str]) -> Named:
     index = {key: position for position, key in enumerate(order)}
     indices = np.array([index[keys[text]] for text in values], dtype=np.int64)
     return Named(indices, tuple(names[key] for key in order))
+
+
+def look_alikes(names: Iterable[str]) -> list[list[str]]:
+    """Sets of names that differ only in how their words are joined or ended."""
+    by_letters = defaultdict(list)
+    for name in names:
+        by_letters[re.sub(r"[.,](?!\d)|[ _']|(?<=\w)-(?=\w)", "", fold(name))].append(name)
+    return [alike for alike in by_letters.values() if len(alike) > 1]
 
 
 def name_values(values: Array) -> Named:

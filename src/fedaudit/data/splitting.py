@@ -38,8 +38,10 @@ def select(catalogue: Catalogue, settings: DataSettings, seed: int, notes: list[
 def _own_split(catalogue: Catalogue, notes: list[str]) -> Bools | None:
     """The source's split, mended so that it parts no group, or None if it is of no use."""
     is_test, groups = catalogue.is_test, catalogue.groups
-    if is_test is None or is_test.all() or not is_test.any():
+    if is_test is None:
         return None
+    if catalogue.is_validation is not None:
+        notes.append("The source's validation records are counted among its training records.")
     if groups is None:
         return is_test
     is_cut = is_test & np.isin(groups, groups[~is_test])

@@ -66,13 +66,12 @@ def survey(settings: DataSettings, base: Path, store: Path) -> Survey:
     """Count the whole source, and decode only its first record."""
     with open_source(settings, base, Store(store)) as catalogue:
         image_size = _image_size(catalogue, Store(store))
-    is_test = catalogue.is_test
     return Survey(
         layout=catalogue.layout,
         classes=_counts(catalogue.labels),
         sites=_counts(catalogue.sites) if catalogue.sites else {},
         groups=None if catalogue.groups is None else len(np.unique(catalogue.groups)),
-        has_test_split=is_test is not None and bool(is_test.any() and not is_test.all()),
+        has_test_split=catalogue.is_test is not None,
         image_size=image_size,
         is_raw_rows=isinstance(catalogue.features, ArrayFeatures)
         and not catalogue.features.is_images,

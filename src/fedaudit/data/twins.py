@@ -26,7 +26,7 @@ _WARNING_SHARE = 0.12
 def twin_warning(dataset: Dataset, rng: np.random.Generator) -> list[str]:
     share = twin_share(dataset, rng)
     # With few test records, a handful of chance twins would make up the share.
-    if share < max(_WARNING_SHARE, 8 / len(dataset.test)):
+    if share < max(_WARNING_SHARE, 8 / max(1, len(dataset.test))):
         return []
     return [
         f"About {share:.0%} of the test records have a near twin in the training data. If several "
@@ -37,7 +37,7 @@ def twin_warning(dataset: Dataset, rng: np.random.Generator) -> list[str]:
 
 def twin_share(dataset: Dataset, rng: np.random.Generator) -> float:
     """The share of a sample of test records with a twin in a bounded sample of training records."""
-    if len(dataset.train) < _FAR_RANK:
+    if len(dataset.train) < _FAR_RANK or not len(dataset.test):
         return 0.0
     test = _vectors(dataset, _sample(dataset.test, _TEST_SAMPLE, rng))
     most = min(_MOST_TRAINING_RECORDS, _MOST_TRAINING_VALUES // test.shape[1])

@@ -1,13 +1,16 @@
 """What a source knows about its records before any of them is decoded."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
+
+import numpy as np
 
 from fedaudit.arrays import Array, Bools, Ints
 from fedaudit.data.naming import Named, fold
 from fedaudit.data.store import Store
 
+TRAINING, VALIDATION, TEST = range(3)
 TRAINING_PARTS = ("train", "training")
 VALIDATION_PARTS = ("val", "valid", "validation", "dev")
 TEST_PARTS = ("test", "testing", "t10k", "holdout")
@@ -38,8 +41,8 @@ class Catalogue:
     labels: Named
     groups: Ints | None = None
     sites: Named | None = None
-    is_test: Bools | None = None
-    """The source's own split, if it has one."""
+    parts: Ints | None = None
+    """The source's own split, if it has one: `TRAINING`, `VALIDATION` or `TEST` for each record."""
     notes: tuple[str, ...] = ()
     used_keys: frozenset[str] = frozenset()
     """The keys of `[data]` that it reads, beside those of its features."""
@@ -47,11 +50,25 @@ class Catalogue:
     def __len__(self) -> int:
         return len(self.labels.indices)
 
+    @property
+    def is_test(self) -> Bools | None:
+        """The source's test part, or else its validation part. None if it has only one part."""
+        if self.parts is None or self.parts.min() == self.parts.max():
+            return None
+        is_last: Bools = self.parts == self.parts.max()
+        return is_last
 
-def held_out_parts(parts: set[str], notes: list[str]) -> set[str]:
-    """Which of a source's parts are its test records: the validation part, failing a test part."""
-    test = {part for part in parts if fold(part) in TEST_PARTS}
-    validation = {part for part in parts if fold(part) in VALIDATION_PARTS}
-    if test and validation:
-        notes.append("The source's validation records are counted among its training records.")
-    return test or validation
+    @property
+    def is_validation(self) -> Bools | None:
+        """The source's validation part, where it has a test part too."""
+        if self.parts is None or not np.isin([VALIDATION, TEST], self.parts).all():
+            return None
+        is_middle: Bools = self.parts == VALIDATION
+        return is_middle
+
+
+def parts_named(names: Sequence[str]) -> Ints:
+    """The part that each name, such as `Train` or `val`, stands for."""
+    kinds = dict.fromkeys(VALIDATION_PARTS, VALIDATION) | dict.fromkeys(TEST_PARTS, TEST)
+    found = {name: kinds.get(fold(name), TRAINING) for name in set(names)}
+    return np.array([found[name] for name in names])

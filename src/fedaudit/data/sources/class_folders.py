@@ -19,8 +19,8 @@ def read_class_folders(
     tree: Tree, images: list[str], settings: DataSettings, notes: list[str]
 ) -> Catalogue:
     paths = _below_root(images)
-    is_test = split_by_folder(list(paths.values()), notes)
-    if is_test is None:
+    parts = split_by_folder(list(paths.values()))
+    if parts is None:
         _check_no_parts(tree, {path[0] for path in paths.values()})
     else:
         paths = {name: path[1:] for name, path in paths.items()}
@@ -40,8 +40,8 @@ def read_class_folders(
             "The class folders have folders inside them. If each is one person, set "
             f'data.group = "{GROUP_BY_FOLDER}".'
         )
-    roles = Roles(name_categories([path[0] for path in paths.values()]), groups, None, is_test)
-    layout = "class folders" if is_test is None else "class folders under train and test folders"
+    roles = Roles(name_categories([path[0] for path in paths.values()]), groups, None, parts)
+    layout = "class folders" if parts is None else "class folders under train and test folders"
     return image_catalogue(layout, ImageFiles(tree, list(paths), settings), roles, notes)
 
 

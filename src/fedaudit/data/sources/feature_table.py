@@ -21,7 +21,7 @@ def read_feature_table(table: Table, settings: DataSettings, notes: list[str]) -
         roles.labels,
         roles.groups,
         roles.sites,
-        roles.is_test,
+        roles.parts,
         tuple(notes),
         ROLE_KEYS,
     )

@@ -11,7 +11,7 @@ import numpy as np
 
 from fedaudit.data.settings import DataSettings
 from fedaudit.data.sources.arrays import ArrayFeatures, LazyArray, class_labels, joined_names
-from fedaudit.data.sources.catalogue import TEST_PARTS, Catalogue
+from fedaudit.data.sources.catalogue import TEST, TEST_PARTS, TRAINING, Catalogue
 from fedaudit.data.sources.tree import Tree, reading
 from fedaudit.data.store import digest_of
 from fedaudit.errors import InputError
@@ -46,12 +46,13 @@ def read_idx(tree: Tree, names: list[str], settings: DataSettings) -> Catalogue:
             cause = f"it has {found.shape[0]:,} labels, for {images[-1].shape[0]:,} images"
             raise InputError.at(found.place, cause, "Use the two files of one set")
         labels.append(class_labels(found.whole(), found.place))
+    kinds = [TEST if _is_test(part) else TRAINING for part in parts]
     files = [pairs[part]["images"] for part in parts]
     return Catalogue(
         "IDX files",
         ArrayFeatures(images, settings, lambda: digest_of(*map(tree.digest, files))),
         joined_names(labels),
-        is_test=np.repeat([_is_test(part) for part in parts], [len(part) for part in labels]),
+        parts=np.repeat(kinds, [len(part) for part in labels]),
     )
 
 

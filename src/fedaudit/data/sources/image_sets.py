@@ -5,10 +5,10 @@ from collections import Counter
 
 import numpy as np
 
-from fedaudit.arrays import Bools
+from fedaudit.arrays import Ints
 from fedaudit.data.images.files import ImageFiles
 from fedaudit.data.naming import Named, fold, listing, plural
-from fedaudit.data.sources.catalogue import PARTS, Catalogue, held_out_parts
+from fedaudit.data.sources.catalogue import PARTS, Catalogue, parts_named
 from fedaudit.data.store import check_decoded_size
 from fedaudit.data.tables.roles import Roles
 
@@ -27,7 +27,7 @@ def image_catalogue(layout: str, files: ImageFiles, roles: Roles, notes: list[st
         Named(roles.labels.indices[file], roles.labels.names),
         groups=volumes if roles.groups is None else roles.groups[file],
         sites=roles.sites and Named(roles.sites.indices[file], roles.sites.names),
-        is_test=None if roles.is_test is None else roles.is_test[file],
+        parts=None if roles.parts is None else roles.parts[file],
         notes=tuple(notes),
     )
 
@@ -40,13 +40,10 @@ def below_wrappers(paths: list[list[str]]) -> list[list[str]]:
     return [path[shared:] for path in paths]
 
 
-def split_by_folder(paths: list[list[str]], notes: list[str]) -> Bools | None:
-    """Which files are test records, if all lie in folders such as `train` and `test`."""
-    tops = {path[0] for path in paths}
-    if not all(fold(top) in PARTS for top in tops):
-        return None
-    held_out = held_out_parts(tops, notes)
-    return np.array([path[0] in held_out for path in paths])
+def split_by_folder(paths: list[list[str]]) -> Ints | None:
+    """Each file's part, if all lie in folders such as `train` and `test`."""
+    tops = [path[0] for path in paths]
+    return parts_named(tops) if all(fold(top) in PARTS for top in set(tops)) else None
 
 
 def unread_note(names: list[str], reason: str) -> list[str]:

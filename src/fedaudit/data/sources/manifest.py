@@ -75,8 +75,8 @@ def read_manifest(
         roles = read_roles(table, settings, notes, _folder_labels(paths))
     if faults:
         raise InputError(*faults, *first_faults(files.faults(_FILES_TRIED), table.place))
-    if roles.is_test is None:
-        roles = replace(roles, is_test=split_by_folder(paths, notes))
+    if roles.parts is None:
+        roles = replace(roles, parts=split_by_folder(paths))
     listed = set(names)
     if repeats := len(names) - len(listed):
         notes.append(f"{plural(repeats, 'row')} of the manifest: the same file as an earlier row.")

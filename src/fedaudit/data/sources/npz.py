@@ -14,7 +14,7 @@ from fedaudit.data.sources.catalogue import (
     LABEL_KEYS,
     PARTS,
     Catalogue,
-    held_out_parts,
+    parts_named,
 )
 from fedaudit.data.sources.tree import Archive, Folder, reading
 from fedaudit.errors import Fault, InputError, collect_into, raise_faults
@@ -41,7 +41,6 @@ def read_npz(archive: Archive, settings: DataSettings) -> Catalogue:
                     found += _column(archive, part, keys, role, settings, features[-1].shape[0])
     raise_faults(faults)
     notes: list[str] = []
-    held_out = held_out_parts(set(parts), notes)
     wanted = {
         *LABEL_KEYS,
         *(_key(name) for name in (settings.label, settings.group, settings.site) if name),
@@ -58,7 +57,7 @@ def read_npz(archive: Archive, settings: DataSettings) -> Catalogue:
         joined_names(columns["label"]),
         groups=number_ids(ids, notes) if ids else None,
         sites=joined_names(columns["site"]) if columns["site"] else None,
-        is_test=np.repeat([part in held_out for part in parts], [x.shape[0] for x in features]),
+        parts=np.repeat(parts_named(list(parts)), [x.shape[0] for x in features]),
         notes=tuple(notes),
         used_keys=frozenset({"label"}),
     )

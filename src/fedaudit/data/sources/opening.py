@@ -4,7 +4,7 @@ import os
 import posixpath
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedaudit.data.images.files import IMAGE_SUFFIXES, is_image
@@ -71,6 +71,9 @@ def open_source(settings: DataSettings, base: Path, store: Store) -> Iterator[Ca
             )
             if name and found is None
         )
+        if settings.local_ids and catalogue.groups is not None and catalogue.sites is not None:
+            groups = catalogue.groups * len(catalogue.sites.names) + catalogue.sites.indices
+            catalogue = replace(catalogue, groups=groups)
         yield catalogue
 
 

@@ -15,7 +15,7 @@ from fedaudit.data.images.raster import pixels_of
 from fedaudit.data.naming import as_text, name_values, number_ids
 from fedaudit.data.settings import DataSettings
 from fedaudit.data.sources.arrays import ArrayFeatures, LazyArray, class_labels
-from fedaudit.data.sources.catalogue import FEATURE_KEYS, LABEL_KEYS, Catalogue
+from fedaudit.data.sources.catalogue import FEATURE_KEYS, LABEL_KEYS, TEST, TRAINING, Catalogue
 from fedaudit.data.store import Store, check_decoded_size
 from fedaudit.errors import InputError
 from fedaudit.randomness import seeded_globals
@@ -105,7 +105,7 @@ class _Gathered:
             name_values(class_labels(np.stack(self._labels), self._place)),
             groups=number_ids(self._ids["group"], notes) if self._ids["group"] else None,
             sites=name_values(np.array(self._ids["site"])) if self._ids["site"] else None,
-            is_test=np.array(self._is_test),
+            parts=np.where(self._is_test, TEST, TRAINING),
             notes=tuple(notes),
             used_keys=frozenset({"label"}),
         )

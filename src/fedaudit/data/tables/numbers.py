@@ -34,6 +34,8 @@ def readings(text: str) -> dict[str, float]:
     plain = _DECORATION.sub("", fold(text).replace("−", "-"))
     if plain.startswith("(") and plain.endswith(")"):
         plain = f"-{plain[1:-1]}"
+    elif plain.endswith("-"):  # As accounting programs write it.
+        plain = f"-{plain[:-1]}"
     if _INFINITY.fullmatch(plain):
         return dict.fromkeys(_GRAMMARS, float(plain))
     found = {}

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedaudit.arrays import Bools, Ints
+from fedaudit.arrays import Ints
 from fedaudit.data.naming import Named, fold, name_categories, number_ids
 from fedaudit.data.settings import DataSettings
-from fedaudit.data.sources.catalogue import PARTS, held_out_parts
+from fedaudit.data.sources.catalogue import PARTS, parts_named
 from fedaudit.data.tables.numbers import GAPS
 from fedaudit.data.tables.table import Table, header_key
 from fedaudit.errors import Fault, InputError, collect_into, raise_faults
@@ -27,7 +27,7 @@ class Roles:
     labels: Named
     groups: Ints | None
     sites: Named | None
-    is_test: Bools | None
+    parts: Ints | None
 
 
 def wanted_columns(settings: DataSettings) -> list[str]:
@@ -44,7 +44,7 @@ def read_roles(
     table: Table, settings: DataSettings, notes: list[str], default_labels: Named | None = None
 ) -> Roles:
     faults: list[Fault] = []
-    labels, groups, sites, is_test = default_labels, None, None, None
+    labels, groups, sites, parts = default_labels, None, None, None
     with collect_into(faults):
         if settings.label or table.find("label") or labels is None:
             labels = name_categories(filled(table, _label_header(table, settings), "label"))
@@ -58,7 +58,7 @@ def read_roles(
                 filled(table, table.require(settings.site, "data.site"), "site")
             )
     with collect_into(faults):
-        is_test = _read_split(table, settings, notes)
+        parts = _read_split(table, settings)
     with collect_into(faults):
         if settings.id:
             table.require(settings.id, "data.id")
@@ -69,7 +69,7 @@ def read_roles(
             f"Records share values in the column '{likely}'. If it names a person, set "
             f'data.group = "{likely}": otherwise accuracy is flattered and the risk understated.'
         )
-    return Roles(labels, groups, sites, is_test)
+    return Roles(labels, groups, sites, parts)
 
 
 def read_groups(table: Table, header: str, notes: list[str]) -> Ints:
@@ -126,7 +126,7 @@ def _label_header(table: Table, settings: DataSettings) -> str:
     return table.require(settings.label or "label", "data.label")
 
 
-def _read_split(table: Table, settings: DataSettings, notes: list[str]) -> Bools | None:
+def _read_split(table: Table, settings: DataSettings) -> Ints | None:
     header = table.require(settings.split, "data.split") if settings.split else split_header(table)
     if header is None:
         return None
@@ -134,5 +134,4 @@ def _read_split(table: Table, settings: DataSettings, notes: list[str]) -> Bools
     if unknown := {text for text in set(cells) if fold(text) not in PARTS}:
         where = np.array([text in unknown for text in cells])
         raise table.error(header, where, "{} is not a split", "Write train, val or test")
-    held_out = held_out_parts(set(cells), notes)
-    return np.array([text in held_out for text in cells])
+    return parts_named(cells)
