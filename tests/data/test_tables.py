@@ -203,6 +203,6 @@ def test_a_workbooks_sheet_is_found_or_asked_for(tmp_path, load, refusal):
     rows = patient_rows()
     write(tmp_path, {"one.xlsx": as_excel(about=[["Made in May"]], visits=rows)})
     write(tmp_path, {"two.xlsx": as_excel(old=rows[:13], new=rows)})
-    assert len(load("one.xlsx", **ROLES)) == 24
+    assert warned(load("one.xlsx", **ROLES), "only 'visits' was read")
     assert "'old', 'new' all hold tables" in refusal("two.xlsx", **ROLES)
     assert len(load("two.xlsx", **ROLES, sheet="Old")) == 12

@@ -22,7 +22,7 @@ class Selection:
 
 
 def select(catalogue: Catalogue, settings: DataSettings, seed: int, notes: list[str]) -> Selection:
-    records = np.arange(len(catalogue))
+    records: Ints = np.arange(len(catalogue))
     is_test = _own_split(catalogue, notes)
     if settings.limit is not None and settings.limit < len(records):
         rng = stream(seed, "data", "limit")

@@ -27,7 +27,8 @@ def has_dicom_mark(content: bytes) -> bool:
 def open_dicom(content: bytes, place: str, window: list[float] | None) -> Stack:
     try:
         import pydicom
-        from pydicom.pixels import apply_color_lut, apply_modality_lut, pixel_array
+        from pydicom.pixels.processing import apply_color_lut, apply_modality_lut
+        from pydicom.pixels.utils import pixel_array
     except ImportError:
         raise missing_extra("data.source", "reading DICOM", "medical") from None
 
@@ -73,7 +74,8 @@ def open_nifti(content: bytes, place: str, window: list[float] | None) -> Stack:
         raise InputError.at(place, "it is cut short", "Save or copy it again")
     volume = np.asarray(image.dataobj).reshape(shape)
     if min(shape) > 1:
-        volume = nibabel.apply_orientation(volume, nibabel.io_orientation(image.affine))
+        axes = nibabel.io_orientation(image.affine)  # type: ignore[no-untyped-call]
+        volume = nibabel.apply_orientation(volume, axes)  # type: ignore[no-untyped-call]
     else:
         volume = np.moveaxis(volume, int(np.argmin(shape)), 2)
     check_pixels(place, *volume.shape[:2])

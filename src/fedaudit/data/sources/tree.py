@@ -113,7 +113,7 @@ class Folder(Tree):
 
     def _listing(self, folder: Path) -> dict[str, list[str]]:
         if folder not in self._listings:
-            self._listings[folder] = entries = {}
+            entries = self._listings.setdefault(folder, {})
             try:
                 for entry in folder.iterdir():
                     entries.setdefault(fold(entry.name), []).append(entry.name)

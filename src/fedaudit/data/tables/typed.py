@@ -5,6 +5,7 @@ import warnings
 import zipfile
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from datetime import date
 from decimal import Decimal
 from typing import Any
@@ -30,9 +31,13 @@ def read_excel(content: bytes, place: str, wanted: Collection[str], sheet: str |
         book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
         with closing(book):
             chosen = _choose_sheet(book.worksheets, place, wanted, sheet)
-            if len(book.worksheets) > 1:
+            if has_several := len(book.worksheets) > 1:
                 place = f"{place}, sheet '{chosen.title}'"
-            return build_table(place, _sheet_rows(chosen, _SHEET_ROWS), wanted, pad=True)
+            table = build_table(place, _sheet_rows(chosen, _SHEET_ROWS), wanted, pad=True)
+    if has_several and sheet is None:
+        note = f"Of the workbook's sheets, only '{chosen.title}' was read."
+        return replace(table, notes=(*table.notes, note))
+    return table
 
 
 def read_parquet(content: bytes, place: str) -> Table:

@@ -1,0 +1,127 @@
+import io
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from rich.console import Console
+
+from fedaudit.cli.init import write_starter_spec
+from fedaudit.errors import InputError
+from tests.data.samples import ROLES, as_csv, as_image, as_npz, as_zip, noise, pet_files, write
+
+ROWS = np.arange(120)
+
+
+@pytest.fixture
+def init(tmp_path, monkeypatch):
+    """Saves the files, runs `init`, and gives the spec's tables and what was printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def init(source, files, out=None, **columns):
+        write(tmp_path, files)
+        printed = io.StringIO()
+        write_starter_spec(Path(source), out, Console(file=printed), columns)
+        return tomllib.loads((out or Path("audit.toml")).read_text("utf-8")), printed.getvalue()
+
+    return init
+
+
+def table(**columns):
+    return as_csv([list(columns), *zip(*columns.values(), strict=True)])
+
+
+def visits(**others):
+    return table(
+        patient=[f"{row // 3:04}" for row in ROWS],
+        hospital=np.array(["North", "South", "[bold]West"])[ROWS // 40],
+        diagnosis=np.where(ROWS % 8 == 0, "ill", "well"),
+        dose=np.random.default_rng(0).normal(size=len(ROWS)),
+        **others,
+    )
+
+
+def test_it_says_what_it_guessed_and_found(init):
+    spec, printed = init("visits.csv", {"visits.csv": visits()})
+    assert spec["data"] == {"source": "visits.csv", **ROLES, "test_fraction": 0.2}
+    assert spec["federation"]["partition"] == "site"
+    for fact in (
+        "Guessed label: diagnosis",
+        "Guessed group: patient",
+        "2 classes: ill (15), well (105)",
+        "the largest is 7 times the smallest",
+        "3 sites: [bold]West (40), North (40), South (40)",
+        "40 groups, of 3.0 records",
+    ):
+        assert fact in printed
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("Subject ID", "Centre", "Outcome"),
+        ("customerId", "branch_code", "y"),
+        ("MRN", "site", "Dx"),
+    ],
+)
+def test_columns_are_known_by_their_usual_names(init, names):
+    text = visits().replace("patient,hospital,diagnosis", ",".join(names))
+    spec, _ = init("t.csv", {"t.csv": text})
+    assert tuple(spec["data"][key] for key in ("group", "site", "label")) == names
+
+
+def test_columns_that_would_spoil_the_audit_are_ignored(init):
+    text = visits(
+        visit_id=ROWS + 500,
+        remark=[f"seen by {row}" for row in ROWS],
+        is_ill=ROWS % 8 == 0,
+        city=ROWS // 40,
+        stage=np.array(["1", "2", "3", "3b"])[ROWS % 4],
+    )
+    data = init("t.csv", {"t.csv": text})[0]["data"]
+    assert (data["id"], data["categorical"]) == ("visit_id", ["stage"])
+    assert data["ignore"] == ["remark", "is_ill", "city"]
+
+
+def test_the_user_can_overrule_a_guess(init):
+    spec, printed = init("t.csv", {"t.csv": visits(died=ROWS % 2)}, label="died", site="")
+    assert (spec["data"]["label"], spec["data"]["group"]) == ("died", "patient")
+    assert "site" not in spec["data"]
+    assert "Guessed label" not in printed
+
+
+def test_a_manifest_in_a_zip(init):
+    files = {f"scans/{row}.png": as_image(noise(40, 40, seed=row)) for row in range(24)}
+    manifest = table(file=list(files), label=ROWS[:24] // 12, scan=ROWS[:24] // 2)
+    spec, _ = init("d.zip", {"d.zip": as_zip(files | {"manifest.csv": manifest})})
+    assert (spec["data"]["group"], spec["data"]["image_size"]) == ("scan", 32)
+    assert spec["model"]["name"] == "cnn"
+
+
+def test_folders_of_people_inside_the_classes(init):
+    files = {f"d/{row // 12}/p{row // 2}/{row}.png": as_image(noise(4, 4)) for row in range(24)}
+    assert init("d", files)[0]["data"]["group"] == "folder"
+
+
+def test_a_large_archive_of_rows_is_sampled_and_standardised(init):
+    rows = np.arange(20_000)
+    content = as_npz(x=noise(len(rows), 2), y=rows % 2, patient_ids=rows // 2)
+    data = init("d.npz", {"d.npz": content})[0]["data"]
+    assert (data["limit"], data["standardize"], data["group"]) == (8000, True, "patient_ids")
+
+
+def test_the_source_is_relative_to_the_spec(init):
+    spec, _ = init('my "pets"', pet_files('my "pets"/'), Path("specs/first.toml"))
+    assert spec["data"]["source"] == '../my "pets"'
+
+
+def test_it_never_overwrites(init):
+    with pytest.raises(InputError, match="never overwrites"):
+        init("t.csv", {"t.csv": visits(), "audit.toml": "mine"})
+    assert Path("audit.toml").read_text() == "mine"
+
+
+def test_bad_data_leaves_no_spec(tmp_path, init):
+    with pytest.raises(InputError, match="row 2, column 'diagnosis': the label is missing"):
+        init("t.csv", {"t.csv": visits().replace("ill", "", 1)})
+    assert [path.name for path in tmp_path.iterdir()] == ["t.csv"]
