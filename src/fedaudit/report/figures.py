@@ -21,6 +21,12 @@ class Style:
     def value(self, value: float | None) -> str:
         return MISSING if value is None else self._digits(value, round) + self.suffix
 
+    def point(self, estimate: Estimate) -> str:
+        """The value, or for a one-sided estimate its bound."""
+        if estimate.low is not None and estimate.high is None:
+            return f"≥ {self._digits(estimate.low, math.floor)}{self.suffix}"
+        return self.value(estimate.value)
+
     def interval(self, estimate: Estimate) -> str:
         if estimate.low is None or estimate.high is None:
             return "" if estimate.needs is None else f"needs {estimate.needs:,}"
@@ -29,7 +35,7 @@ class Style:
 
     def whole(self, estimate: Estimate) -> str:
         """As in `0.65 (0.62 to 0.68)`."""
-        value, interval = self.value(estimate.value), self.interval(estimate)
+        value, interval = self.point(estimate), self.interval(estimate)
         return f"{value} ({interval})" if interval else value
 
     def _digits(self, value: float, rounding: Callable[[float], int]) -> str:

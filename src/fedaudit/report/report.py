@@ -12,6 +12,7 @@ from fedaudit.errors import InputError
 from fedaudit.exhibits import Picture
 from fedaudit.files import replacing
 from fedaudit.report.markdown import summary_markdown
+from fedaudit.report.page.document import report_html
 from fedaudit.report.reading import JSON_NAME, read_result
 from fedaudit.report.rows import columns_of, findings_csv, rows_of
 
@@ -61,7 +62,8 @@ class Report(AuditResult):
         return self.model_dump_json(indent=1, exclude={"arms": pictures}) + "\n"
 
     def to_html(self) -> str:
-        return "<!doctype html><pre>" + html.escape(self.to_markdown()) + "</pre>"
+        """One page, with no script and no request to the network."""
+        return report_html(self)
 
     def to_markdown(self) -> str:
         """A summary for a pull request."""

@@ -24,7 +24,7 @@ METRICS = {
     "asr": Metric("ASR"),
     "asr_unknown_count": Metric("ASR, count unknown"),
     "asr_over_prior": Metric("ASR over prior", chance=0.0),
-    "epsilon_lower_bound": Metric("ε is at least"),
+    "epsilon_lower_bound": Metric("Lower bound on ε"),
 }
 
 MAIN_METRIC: dict[Question, str] = {
@@ -32,7 +32,6 @@ MAIN_METRIC: dict[Question, str] = {
     "participation": "auc",
     "unlearning": "asr_over_prior",
 }
-QUESTIONS = tuple(MAIN_METRIC)
 
 OBSERVER_NAMES: dict[Observer, str] = {
     "outsider": "an outsider",

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fedaudit.audit.results import AuditResult, Question
+from fedaudit.audit.results import QUESTIONS, AuditResult, Question
 from fedaudit.federation.guarantee import OBSERVERS, Observer
 from fedaudit.report.digest.advice import POINTS, cheapest
 from fedaudit.report.digest.grid import Entry, Grid, figure_entry
 from fedaudit.report.digest.guarantees import guarantee_entry
-from fedaudit.report.digest.leaks import Leak, Reading, Scope, attacks_of, readings, strongest
-from fedaudit.report.digest.standing import Standing
+from fedaudit.report.digest.leaks import Reading, Scope, attacks_of, readings, strongest
+from fedaudit.report.digest.standing import Standing, worst_leak
 from fedaudit.report.figures import MISSING, PERCENT
-from fedaudit.report.words import MAIN_METRIC, METRICS, QUESTIONS, asking
+from fedaudit.report.words import MAIN_METRIC, METRICS, asking
 
 
 def arm_noun(result: AuditResult) -> str:
@@ -70,16 +70,16 @@ def arms_table(result: AuditResult, standings: Sequence[Standing]) -> Grid:
     )
 
 
-def observer_grid(result: AuditResult, one: Standing) -> Grid:
-    """A row a question, and a column an observer."""
+def observer_grid(result: AuditResult, standings: Sequence[Standing]) -> Grid:
+    """A row a question, and a column an observer, with the worst of the arms in each cell."""
     rows = [
         [
             Entry(question.capitalize(), note=asking(question, result.group_name)),
-            *(_cell(one, question, observer, result.group_name) for observer in OBSERVERS),
+            *(_cell(result, standings, question, observer) for observer in OBSERVERS),
         ]
-        for question in questions_asked([one])
+        for question in questions_asked(standings)
     ]
-    return Grid(one.label, ["Question", *map(str.capitalize, OBSERVERS)], rows)
+    return Grid("Questions and observers", ["Question", *map(str.capitalize, OBSERVERS)], rows)
 
 
 def worst_parts(result: AuditResult, standings: Sequence[Standing]) -> Grid | None:
@@ -127,22 +127,22 @@ def _strongest(one: Standing, question: Question) -> Entry:
     return reading_entry(main, main.finding.observer if main else "")
 
 
-def _cell(one: Standing, question: Question, observer: Observer, group_name: str | None) -> Entry:
-    leak = one.leak(question, observer)
-    if leak is None:
+def _cell(
+    result: AuditResult, standings: Sequence[Standing], question: Question, observer: Observer
+) -> Entry:
+    if (worst := worst_leak(standings, question, observer)) is None:
         knows = (question, observer) == ("participation", "server")
         return Entry(note="knows already" if knows else "does not apply")
+    leak, one = worst
+    where = one.label if len(standings) > 1 else ""
     if leak.main is None:
-        return Entry(leak.level.words, verdict=leak.verdict)
-    entry = reading_entry(leak.main, *_about(leak, leak.main, group_name))
+        return Entry(leak.level.words, note=where, verdict=leak.verdict)
+    target = leak.main.finding.target
+    entry = reading_entry(
+        leak.main,
+        f"by {result.group_name or 'group'}" if leak.main.part else "",
+        "" if target is None else f"target {target}",
+        where,
+    )
     text = f"{METRICS[leak.main.metric].title} {entry.text}"
-    return replace(entry, text=text, verdict=leak.verdict)
-
-
-def _about(leak: Leak, main: Reading, group_name: str | None) -> list[str]:
-    notes = [f"by {group_name or 'group'}"] * (main.part is not None)
-    if main.finding.target is not None:
-        notes.append(f"target {main.finding.target}")
-    if leak.rate:
-        notes.append(f"TPR {PERCENT.value(leak.rate.value)} at 1% FPR")
-    return notes
+    return replace(entry, text=text, verdict=leak.verdict, is_figure=False)

@@ -34,7 +34,7 @@ class Grid:
 def figure_entry(estimate: Estimate | None, style: Style, note: str = "") -> Entry:
     if estimate is None:
         return Entry(MISSING, note=note, is_figure=True)
-    return Entry(style.value(estimate.value), style.interval(estimate), note, is_figure=True)
+    return Entry(style.point(estimate), style.interval(estimate), note, is_figure=True)
 
 
 def exhibit_grid(table: Table) -> Grid:

@@ -4,20 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fedaudit.audit.results import ArmResult
-from fedaudit.federation.guarantee import OBSERVERS, Guarantee
+from fedaudit.federation.guarantee import MEANINGLESS_EPSILON, OBSERVERS, Guarantee, rounded_up
 from fedaudit.report.digest.grid import Entry
 from fedaudit.report.digest.standing import Standing
-from fedaudit.report.figures import number
-from fedaudit.report.words import OBSERVER_NAMES, joined, sentence
-
-# e^10 is 22,000: above it, the bound lets an attacker be all but certain.
-_WEAK_EPSILON = 10
-_EMPTY_EPSILON = 100
-_RELATIONS = {
-    "replace": "replacing one {}",
-    "zero-out": "zeroing what one {} sends",
-    "add-or-remove": "adding or removing one {}",
-}
+from fedaudit.report.words import joined, sentence
 
 
 @dataclass(frozen=True)
@@ -33,12 +23,9 @@ def guarantee_entry(arm: ArmResult) -> Entry:
     held = arm.guarantee
     if held is None:
         return Entry("none")
-    against = joined(
-        f"{observer}s" if observer != "server" else observer for observer in held.observers
-    )
-    note = f"δ = {number(held.delta)}, for a {held.unit}, against {against}"
-    alarm = "means nothing" if held.epsilon >= _EMPTY_EPSILON else ""
-    return Entry(f"ε = {number(held.epsilon)}", note=note, alarm=alarm)
+    note = f"δ = {held.delta:g}, for a {held.unit}, against {joined(held.observers)}"
+    alarm = "means nothing" if held.epsilon >= MEANINGLESS_EPSILON else ""
+    return Entry(f"ε = {rounded_up(held.epsilon)}", note=note, alarm=alarm)
 
 
 def promises(standings: Sequence[Standing]) -> list[Promise]:
@@ -46,8 +33,10 @@ def promises(standings: Sequence[Standing]) -> list[Promise]:
     sharing: dict[tuple[tuple[str, ...], tuple[str, ...]], list[Standing]] = {}
     for one in standings:
         held = [one.arm.guarantee] if one.arm.guarantee else []
-        statements = [describe(guarantee) for guarantee in held] or [_why_none(one.arm)]
-        statements += [f"Also {describe(other)}" for other in one.arm.other_guarantees]
+        statements = [_describe(guarantee) for guarantee in held] or [_why_none(one.arm)]
+        statements += [
+            f"Also {other.caveat or sentence(str(other))}" for other in one.arm.other_guarantees
+        ]
         assumptions = dict.fromkeys(
             sentence(assumption)
             for guarantee in (*held, *one.arm.other_guarantees)
@@ -57,17 +46,10 @@ def promises(standings: Sequence[Standing]) -> list[Promise]:
     return [Promise(arms, *said) for said, arms in sharing.items()]
 
 
-def describe(held: Guarantee) -> str:
-    against = joined(OBSERVER_NAMES[observer] for observer in held.observers)
-    free = [OBSERVER_NAMES[observer] for observer in OBSERVERS if observer not in held.observers]
-    text = (
-        f"ε = {number(held.epsilon)} with δ = {number(held.delta)}, for "
-        f"{_RELATIONS[held.relation].format(held.unit)}, against {against}"
-        + (f", and not against {joined(free, 'or')}." if free else ".")
-    )
-    if held.epsilon >= _EMPTY_EPSILON:
-        return f"{text} An ε this large means nothing."
-    return f"{text} An ε this large promises little." if held.epsilon > _WEAK_EPSILON else text
+def _describe(held: Guarantee) -> str:
+    free = [f"the {observer}" for observer in OBSERVERS if observer not in held.observers]
+    stated = held.caveat or f"{held}."
+    return f"{stated} It does not hold against {joined(free, 'or')}." if free else stated
 
 
 def _why_none(arm: ArmResult) -> str:

@@ -6,9 +6,9 @@ from enum import IntEnum
 from statistics import NormalDist
 from typing import Literal
 
-from fedaudit.audit.results import ArmResult, Finding, Part, Question, Verdict
+from fedaudit.audit.results import QUESTIONS, ArmResult, Finding, Part, Question, Verdict
 from fedaudit.federation.guarantee import OBSERVERS, Observer
-from fedaudit.report.words import MAIN_METRIC, METRICS, QUESTIONS
+from fedaudit.report.words import MAIN_METRIC, METRICS
 from fedaudit.stats.estimate import Estimate, corrected
 
 Scope = Literal["all", "groups", "client", "class"]

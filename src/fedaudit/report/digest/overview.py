@@ -1,23 +1,29 @@
 """The first screen: the verdict, what leaks to whom, and which defence to choose."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from pydantic import JsonValue
 
-from fedaudit.audit.results import AuditResult, Question, Verdict
+from fedaudit.audit.results import QUESTIONS, AuditResult, Question, Verdict
 from fedaudit.data.naming import plural
 from fedaudit.federation.guarantee import OBSERVERS, Observer
 from fedaudit.report.digest.advice import advice, wreck_sentence
-from fedaudit.report.digest.leaks import Leak, Level, Reading, leaks_of
+from fedaudit.report.digest.leaks import Leak, Level, leaks_of, read
 from fedaudit.report.digest.sentences import leak_sentences, quoted
-from fedaudit.report.digest.standing import Standing, defense_label, find_leak, in_focus
+from fedaudit.report.digest.standing import (
+    Standing,
+    defense_label,
+    find_leak,
+    in_focus,
+    said_of,
+    worst_leak,
+)
 from fedaudit.report.figures import OF_100, number
 from fedaudit.report.words import (
     METRICS,
     OBSERVER_NAMES,
-    QUESTIONS,
     SEVERITY,
     asking,
     capitalised,
@@ -32,6 +38,17 @@ PASS_MEANS = (
 
 
 @dataclass(frozen=True)
+class Meter:
+    """The figure in a statement's first sentence, on its scale from 0 to 1."""
+
+    value: float
+    low: float
+    high: float
+    guessing: float
+    limit: float | None
+
+
+@dataclass(frozen=True)
 class Statement:
     """What one observer learns, and any stronger ones who learn no more."""
 
@@ -41,14 +58,11 @@ class Statement:
     sentences: list[str]
     where: str
     """Which arm it is about, where the verdict rests on several."""
+    meter: Meter | None
 
     @property
     def who(self) -> str:
         return capitalised(joined(OBSERVER_NAMES[observer] for observer in self.observers))
-
-    @property
-    def figure(self) -> Reading | None:
-        return quoted(self.leak)
 
 
 @dataclass(frozen=True)
@@ -169,10 +183,9 @@ def _statements(
 ) -> list[Statement]:
     statements: list[Statement] = []
     for observer in OBSERVERS:
-        found = [(leak, one) for one in focus if (leak := one.leak(question, observer))]
-        if not found:
+        if (worst := worst_leak(focus, question, observer)) is None:
             continue
-        leak, one = max(found, key=lambda pair: _gravity(pair[0]))
+        leak, one = worst
         last = statements[-1] if statements else None
         if last and last.standing is one and replace(last.leak, observer=observer) == leak:
             statements[-1] = replace(last, observers=(*last.observers, observer))
@@ -180,12 +193,19 @@ def _statements(
         lines = leak_sentences(leak, one.arm, result.group_name)
         lines[1:1] = _without_defence(leak, one)
         where = one.label if len(focus) > 1 else ""
-        statements.append(Statement((observer,), leak, one, lines, where))
+        statements.append(Statement((observer,), leak, one, lines, where, _meter(result, leak)))
     return statements
 
 
-def _gravity(leak: Leak) -> tuple[int, Level, float]:
-    return SEVERITY[leak.verdict], leak.level, leak.main.value if leak.main else 0
+def _meter(result: AuditResult, leak: Leak) -> Meter | None:
+    if (shown := quoted(leak)) is None:
+        return None
+    limit = limit_of(result.policy, shown.metric) if leak.verdict else None
+    if (success := read(shown.finding, None, "asr")) is None:
+        return Meter(shown.value, shown.low, shown.high, shown.chance, limit)
+    prior = success.value - shown.value
+    limit = None if limit is None else prior + limit
+    return Meter(success.value, success.low, success.high, prior, limit)
 
 
 def _without_defence(leak: Leak, one: Standing) -> list[str]:
@@ -200,18 +220,15 @@ def _without_defence(leak: Leak, one: Standing) -> list[str]:
     return [f"With no defence it is {OF_100.value(success.value if success else reading.value)}."]
 
 
-def _cautions(result: AuditResult, focus: Sequence[Standing]) -> Iterator[str]:
-    yield from [wreck_sentence(one) for one in focus if one.is_wrecked][:1]
-    sources: dict[str, list[str]] = {}
-    for one in focus:
-        broken = [
-            f"The {control.kind} control on {control.question} did not hold: {control.detail}"
-            for control in one.arm.controls
-            if not control.held
-        ]
-        for warning in (*broken, *one.arm.warnings):
-            sources.setdefault(warning, []).append(one.label)
-    for warning, labels in sources.items():
-        others = f" and {len(labels) - 1} more" if len(labels) > 1 else ""
-        yield warning if len(labels) >= len(focus) else f"For {labels[0]}{others}: {warning}"
-    yield from result.warnings
+def _cautions(result: AuditResult, focus: Sequence[Standing]) -> list[str]:
+    wrecks = [wreck_sentence(one) for one in focus if one.is_wrecked]
+    return [*wrecks[:1], *said_of(focus, _warnings), *result.warnings]
+
+
+def _warnings(one: Standing) -> list[str]:
+    broken = [
+        f"The {control.kind} control on {control.question} did not hold: {control.detail}"
+        for control in one.arm.controls
+        if not control.held
+    ]
+    return [*broken, *one.arm.warnings]

@@ -1,14 +1,16 @@
 """Each arm with its name, its leaks, and what it costs beside the undefended arm."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from pydantic import JsonValue
 
 from fedaudit.audit.results import ArmResult, AuditResult, Question
+from fedaudit.data.naming import listing
 from fedaudit.federation.guarantee import Observer
 from fedaudit.report.digest.leaks import Leak, leaks_of
 from fedaudit.report.figures import setting
+from fedaudit.report.words import SEVERITY
 
 UNDEFENDED = "none"
 
@@ -72,6 +74,28 @@ def in_focus(standings: Sequence[Standing]) -> list[Standing]:
         or [one for one in standings if one.arm.defense == UNDEFENDED]
         or list(standings)
     )
+
+
+def worst_leak(
+    standings: Sequence[Standing], question: Question, observer: Observer
+) -> tuple[Leak, Standing] | None:
+    def gravity(leak: Leak) -> tuple[int, int, float]:
+        return SEVERITY[leak.verdict], leak.level, leak.main.value if leak.main else 0
+
+    found = [(leak, one) for one in standings if (leak := one.leak(question, observer))]
+    return max(found, key=lambda pair: gravity(pair[0]), default=None)
+
+
+def said_of(standings: Sequence[Standing], lines: Callable[[Standing], list[str]]) -> list[str]:
+    """Each distinct line once, and with an arm's name unless it is true of them all."""
+    sources: dict[str, list[str]] = {}
+    for one in standings:
+        for line in dict.fromkeys(lines(one)):
+            sources.setdefault(line, []).append(one.label)
+    return [
+        line if len(labels) == len(standings) else f"For {listing(labels, 1)}: {line}"
+        for line, labels in sources.items()
+    ]
 
 
 def arm_label(result: AuditResult, arm: ArmResult) -> str:

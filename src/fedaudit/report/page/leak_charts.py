@@ -1,0 +1,117 @@
+"""Charts of the attacks themselves: ROC curves, and accuracy against leakage."""
+
+import numpy as np
+
+from fedaudit.audit.results import ArmResult, Finding, Question, RocCurve
+from fedaudit.report.digest.leaks import attacks_of, read
+from fedaudit.report.digest.tradeoff import Panel, Point
+from fedaudit.report.figures import PERCENT
+from fedaudit.report.page.axes import linear_axis, log_axis, percent_text
+from fedaudit.report.page.chart import Chart
+from fedaudit.report.words import MAIN_METRIC, METRICS
+
+_CURVES_SHOWN = 6
+_CURVE_POINTS = 72
+_LOWEST_RATE = 1e-4
+
+
+def roc_chart(arm: ArmResult, question: Question) -> Chart | None:
+    """On logarithmic axes, since the harm is done at low false positive rates."""
+    drawn = [
+        (finding, finding.roc)
+        for finding in sorted(attacks_of(arm, question), key=_strength, reverse=True)
+        if finding.roc and 1 < len(finding.roc.fpr) == len(finding.roc.tpr)
+    ]
+    if not drawn:
+        return None
+    leaders = {id(next(f for f, _ in drawn if f.observer == one.observer)) for one, _ in drawn}
+    shown = sorted(drawn, key=lambda pair: id(pair[0]) not in leaders)[:_CURVES_SHOWN]
+    ends = [min(_resolution(*pair) for pair in shown), 1]
+    chart = Chart(
+        f"{question.capitalize()}: ROC curves",
+        log_axis("Wrongly named (false positive rate)", ends, percent_text),
+        log_axis("Identified (true positive rate)", ends, percent_text),
+        "The further above the diagonal, which is guessing, the larger the leak."
+        + (
+            f" The strongest {len(shown)} of {len(drawn)} attacks."
+            if len(shown) < len(drawn)
+            else ""
+        ),
+        height=330,
+    )
+    chart.rule("chance", (chart.x.low, chart.y.low), (1, 1))
+    has_targets = len({finding.target for finding, _ in drawn}) > 1
+    for series, (finding, roc) in enumerate(shown):
+        # A straight stretch of the curve bends on these axes, so it is sampled and not joined up.
+        rates = np.geomspace(_resolution(finding, roc), 1, _CURVE_POINTS)
+        found = np.interp(rates, roc.fpr, roc.tpr)
+        points = list(zip(rates.tolist(), found.tolist(), strict=True))
+        chart.line(series, points)
+        for point in points[2 + 4 * series : -8 : 4 * _CURVES_SHOWN]:
+            chart.marker(series, point)
+        target = f", target {finding.target}" * has_targets
+        chart.key(series, f"{finding.attack} ({finding.observer}{target})")
+    return chart
+
+
+def tradeoff_chart(panel: Panel, limit: float | None) -> Chart:
+    metric, points = METRICS[MAIN_METRIC[panel.question]], panel.points
+    chance = metric.chance or 0
+    accuracies = [bound for point in points for bound in _accuracy_bounds(point)]
+    leaks = [bound for point in points for bound in (point.leak.low, point.leak.high)]
+    chart = Chart(
+        panel.title,
+        linear_axis("Accuracy (higher is better)", accuracies, percent_text),
+        linear_axis(
+            f"Strongest attack, {metric.title}", [*leaks, chance, chance + 0.1, limit or chance]
+        ),
+    )
+    floor = panel.wrecked_below
+    is_shaded = floor is not None and any(point.accuracy < floor for point in points)
+    if floor is not None and is_shaded:
+        chart.box("wrecked", (chart.x.low, chart.y.low), (floor, chart.y.high))
+    for series, curve in enumerate(panel.curves):
+        is_line = panel.is_joined and len(curve.points) > 1
+        if is_line:
+            chart.line(series, [(point.accuracy, point.leak.value) for point in curve.points])
+        for point in curve.points:
+            _draw(chart, series, point)
+        chart.key(series, curve.name, has_line=is_line)
+    if is_shaded:
+        for height in (1, 0.8, 0.6, 0.4):
+            level = chart.y.low + height * (chart.y.high - chart.y.low)
+            if chart.note((chart.x.low, level), "model wrecked", "warning"):
+                break
+    chart.rule("chance", (chart.x.low, chance), (chart.x.high, chance), "guessing")
+    if limit is not None:
+        chart.rule("limit", (chart.x.low, limit), (chart.x.high, limit), "limit")
+    for point in points:
+        chart.note((point.accuracy, point.leak.value), point.tag)
+    return chart
+
+
+def _draw(chart: Chart, series: int, point: Point) -> None:
+    leak, (least, most) = point.leak, _accuracy_bounds(point)
+    chart.whisker(series, (point.accuracy, leak.low), (point.accuracy, leak.high))
+    chart.whisker(series, (least, leak.value), (most, leak.value))
+    tip = (
+        f"{point.standing.label}: accuracy {PERCENT.value(point.accuracy)}, "
+        f"{leak.finding.attack} {METRICS[leak.metric].style.whole(leak.estimate)}"
+    )
+    chart.marker(series, (point.accuracy, leak.value), tip, is_hollow=bool(point.standing.damage))
+
+
+def _accuracy_bounds(point: Point) -> tuple[float, float]:
+    low, high = point.standing.arm.accuracy.low, point.standing.arm.accuracy.high
+    return (point.accuracy, point.accuracy) if low is None or high is None else (low, high)
+
+
+def _strength(finding: Finding) -> float:
+    reading = read(finding, None, "auc")
+    return reading.value if reading else 0
+
+
+def _resolution(finding: Finding, roc: RocCurve) -> float:
+    """The lowest false positive rate that the sample can show."""
+    finest = min((rate for rate in roc.fpr if rate > 0), default=1)
+    return min(max(min(finest, 1 / (finding.non_members or 1)), _LOWEST_RATE), 0.1)
