@@ -1,5 +1,6 @@
 import os
 
+import pytest
 import torch
 from hypothesis import settings
 
@@ -15,3 +16,11 @@ torch.set_num_threads(1)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    """Tests share finished jobs with each other, and never with the user."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FEDAUDIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield

@@ -9,12 +9,15 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Self
+from typing import Any, ClassVar, Self, SupportsIndex, TypeVar
 
 from fedaudit.errors import InputError, suggest
+
+_ORIGIN = "__fedaudit_code__"
 
 
 def is_code_reference(text: str) -> bool:
@@ -79,6 +82,7 @@ class UserCode:
         folder = self._folder()
         module = ModuleType(self._module_name)
         module.__file__ = str(folder / self.path.name)
+        setattr(module, _ORIGIN, self)
         _forget_modules(self.sources, folder)
         sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
         sys.modules[module.__name__] = module
@@ -107,6 +111,61 @@ class UserCode:
             (copy / file).parent.mkdir(parents=True, exist_ok=True)
             (copy / file).write_bytes(source)
         return copy
+
+
+class Pluggable:
+    """A base of what a user may subclass in their own file, so that it can reach a worker."""
+
+    origin: ClassVar[UserCode | None] = None
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        if self.origin is None:
+            return super().__reduce_ex__(protocol)
+        return _blank_instance, (self.origin,), self.__getstate__()
+
+
+_Base = TypeVar("_Base", bound=Pluggable)
+
+
+def load_subclass(code: UserCode, *bases: type[_Base]) -> type[_Base]:
+    """The user's class, which has to extend one of the bases and have a `name`."""
+    found = code.load()
+    if not (isinstance(found, type) and issubclass(found, bases)):
+        names = " or ".join(f"fedaudit.{base.__name__}" for base in bases)
+        raise InputError.at(code.place, f"'{code.name}' is not a {names}", "Make it a subclass")
+    if missing := sorted(getattr(found, "__abstractmethods__", ())):
+        raise InputError.at(code.place, f"'{code.name}' lacks {', '.join(missing)}", "Define it")
+    name = getattr(found, "name", None)
+    if not isinstance(name, str) or not name.strip() or "/" in name:
+        cause = f"'{code.name}' has no name for the report"
+        raise InputError.at(code.place, cause, 'Give it one with no slash, as in name = "mine"')
+    return _with_origin(code)
+
+
+def _with_origin(code: UserCode) -> Any:
+    # A subclass, since the name may stand for one of the product's own classes.
+    found = code.load()
+    marked = type(found.__name__, (found,), {"__module__": found.__module__})
+    marked.origin = code  # type: ignore[attr-defined]
+    return marked
+
+
+def _blank_instance(code: UserCode) -> Any:
+    return object.__new__(_with_origin(code))
+
+
+@contextmanager
+def blaming_user_code() -> Iterator[None]:
+    """An exception that passed through a user's file is theirs to mend, and no bug of ours."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+            if isinstance(code := frame.f_globals.get(_ORIGIN), UserCode):
+                raise code.blame(error, f"running {code.name}") from None
+        raise
 
 
 _user_folders: set[Path] = set()

@@ -1,0 +1,1 @@
+"""Attacks, one a file. Each observes through a view, and later scores what it observed."""

@@ -32,3 +32,6 @@ class Policy(Settings):
         }
         limits = every[question].items()
         return {metric: limit for metric, limit in limits if limit is not None and limit < 1}
+
+    def judges(self, question: Question, observer: Observer) -> bool:
+        return observer in self.observers and bool(self.limits(question))

@@ -12,6 +12,7 @@ from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
 from fedaudit.federation.settings import FederationSettings
 from fedaudit.federation.simulator import Simulator
+from fedaudit.federation.topology import Topology
 from fedaudit.models.factory import ModelFactory
 from fedaudit.seeding import derive_seed
 
@@ -32,6 +33,10 @@ class Recipe:
         largest = None if groups is None else int(np.bincount(groups[self.dataset.train]).max())
         feature_type = self.dataset.features.dtype.name
         return Setup(self.federation, self.model, self.client_sizes, feature_type, largest)
+
+    @cached_property
+    def topology(self) -> Topology:
+        return Topology(self.federation.topology, len(self.client_sizes))
 
     def network(self, seed: int, device: str) -> Network:
         """The network whose initial weights start the federation with this seed."""

@@ -9,6 +9,7 @@ from fedaudit.federation.guarantee import Guarantee, Observer
 from fedaudit.stats.estimate import Estimate
 
 Question = Literal["membership", "participation", "unlearning"]
+QUESTIONS: tuple[Question, ...] = ("membership", "participation", "unlearning")
 Verdict = Literal["pass", "fail", "inconclusive"]
 
 
@@ -93,6 +94,8 @@ class ArmResult(Plain):
     cells: list[Cell] = Field(default_factory=list)
     accuracy: Estimate
     """On the test records, as served. Without a server, the mean of the clients' models."""
+    guessing_accuracy: float | None = None
+    """The share of the largest class among the test records."""
     guarantee: Guarantee | None = None
     other_guarantees: list[Guarantee] = Field(default_factory=list)
     """What holds besides, for another unit or relation."""
@@ -100,6 +103,8 @@ class ArmResult(Plain):
     """Why `guarantee` is null."""
     findings: list[Finding] = Field(default_factory=list)
     controls: list[Control] = Field(default_factory=list)
+    gaps: list[str] = Field(default_factory=list)
+    """What was asked for and could not be tested."""
     warnings: list[str] = Field(default_factory=list)
     """What belongs beside the verdict, such as a model that is no better than guessing."""
     exhibits: list[Exhibit] = Field(default_factory=list)

@@ -16,6 +16,7 @@ from fedaudit.federation.settings import FederationSettings
 from fedaudit.federation.training import LocalTraining
 from fedaudit.models.factory import ModelFactory
 from fedaudit.settings import Settings
+from fedaudit.usercode import Pluggable
 
 Query = Callable[[Array], Floats]
 """A served model: from features as stored, such as 8-bit images, to logits or log-probabilities."""
@@ -45,7 +46,7 @@ class Host:
     num_classes: int
 
 
-class Defense(Settings):
+class Defense(Pluggable, Settings):
     """The base of every defence. Its fields are its keys in the spec. Override what it needs."""
 
     name: ClassVar[str]
@@ -79,6 +80,11 @@ class Defense(Settings):
     def at_query(self, query: Query, host: Host) -> Query:
         """Stand between the outsider and the trained model."""
         return query
+
+    @property
+    def fingerprint(self) -> str:
+        code = self.origin.fingerprint if self.origin else type(self).__qualname__
+        return f"{code} {self.model_dump_json()}"
 
     @property
     def changes_training(self) -> bool:

@@ -1,5 +1,6 @@
 """Some records of a data set, read a batch at a time so that memory does not grow with it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -32,6 +33,17 @@ class Records:
             None if dataset.groups is None else dataset.groups[rows],
         )
 
+    @classmethod
+    def joined(cls, parts: Sequence["Records"]) -> Self:
+        """Records of one data set, one part after another."""
+        groups = [part.groups for part in parts if part.groups is not None]
+        return cls(
+            parts[0].source,
+            np.concatenate([part.rows for part in parts]),
+            np.concatenate([part.labels for part in parts]),
+            np.concatenate(groups) if groups else None,
+        )
+
     def __len__(self) -> int:
         return len(self.rows)
 
@@ -51,6 +63,11 @@ class Records:
 
     def chunks(self) -> list[slice]:
         return chunks(len(self), self.source.shape[1:])
+
+    def blocks(self) -> list[slice]:
+        """Larger slices, for reading features without a network: some 16 million values each."""
+        size = max(1, 2**24 // int(np.prod(self.source.shape[1:])))
+        return [slice(start, start + size) for start in range(0, len(self), size)]
 
 
 def chunks(count: int, record_shape: tuple[int, ...]) -> list[slice]:

@@ -38,6 +38,7 @@ class Simulator:
         self.models = network.initial.expand(len(self.topology.circles), -1)
         """The current models, a row for each circle."""
         self._seed = seed
+        self._planned_sizes = setup.client_sizes
         self._aggregators = [
             Aggregator(self.settings, _hooks(defenses, setup, derive_seed(seed, "circle", circle)))
             for circle in range(len(self.topology.circles))
@@ -75,7 +76,7 @@ class Simulator:
         finite = dict(zip(clients, finite_rows(sent), strict=True))
         senders = tuple(client for client in clients if finite[client])
         sent = _rows(sent, [row for row, client in enumerate(clients) if finite[client]])
-        counts = tuple(len(self.clients[client]) for client in senders)
+        counts = tuple(map(self._count, senders))
         after, notes = [], {}
         for start, circle, aggregator in zip(
             self.models, map(set, self.topology.circles), self._aggregators, strict=True
@@ -104,6 +105,10 @@ class Simulator:
             left_out=tuple(client for client in clients if not finite[client]),
             notes=notes,
         )
+
+    def _count(self, client: int) -> int:
+        hidden = self.training.hides_count
+        return self._planned_sizes[client] if hidden else len(self.clients[client])
 
 
 def _hooks(defenses: Sequence[Defense], setup: Setup, seed: int) -> list[AggregationHook]:

@@ -43,6 +43,8 @@ class LocalTraining:
     precision: Literal["float32", "bfloat16"] = "float32"
     procedure: "Callable[[Network, LocalTraining, ClientTask], Tensor] | None" = None
     """Replaces the ordinary loop, as DP-SGD does. It returns the client's new weights."""
+    hides_count: bool = False
+    """Whether a client reports its planned size, as its true one would give a record away."""
 
     @classmethod
     def of(cls, settings: FederationSettings) -> Self:

@@ -1,0 +1,3 @@
+from fedaudit.cli.app import main
+
+main()

@@ -1,0 +1,23 @@
+"""Slip a slightly changed copy past a hash gate, and attack the answer as if there were none."""
+
+from fedaudit.arrays import Floats, Ints
+from fedaudit.attacks.membership.attack import Evidence
+from fedaudit.attacks.membership.hash_copies import Copies, GateAttack
+from fedaudit.attacks.membership.lira import likelihood_ratio
+from fedaudit.attacks.membership.probabilities import log_odds
+from fedaudit.federation.defense import Query
+
+
+class HashEvasion(GateAttack):
+    """Our reading of the strongest ordinary attack: LiRA, or the loss where no reference is."""
+
+    name = "hash-evasion"
+
+    def ask(self, query: Query, copies: Copies, labels: Ints) -> Floats:
+        return log_odds(query(copies.outside), labels)
+
+    def score(self, evidence: Evidence) -> Floats:
+        odds = evidence.targets["signal"]
+        if not len(evidence.coins):
+            return odds
+        return likelihood_ratio(odds, evidence.references["signal"], evidence.coins)

@@ -1,0 +1,115 @@
+"""Attacks on a record's log odds over the whole training, calibrated on the references."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+
+import numpy as np
+from torch import Tensor
+
+from fedaudit.arrays import Bools, Floats
+from fedaudit.attacks.membership.attack import Evidence, RoundAttack, Signals
+from fedaudit.attacks.membership.lira import likelihood_ratio, side_means
+from fedaudit.attacks.membership.probabilities import log_odds
+from fedaudit.attacks.membership.views import RoundView, Situation
+from fedaudit.federation.guarantee import Observer
+
+_RIDGE = 1e-3
+
+
+class _OverRounds(RoundAttack):
+    """The references show how to weigh the periods, and the weighted sum is judged as by LiRA."""
+
+    min_references = 1
+
+    @abstractmethod
+    def models(self, view: RoundView) -> Mapping[str, Tensor]: ...
+
+    def observe(self, view: RoundView) -> Signals:
+        return {
+            f"{name} {view.seen.period}": log_odds(view.logits(model), view.candidates.labels)
+            for name, model in self.models(view).items()
+        }
+
+    def score(self, evidence: Evidence) -> Floats:
+        names = sorted(evidence.targets)
+        targets = np.stack([evidence.targets[name] for name in names], axis=-1)
+        references = np.stack([evidence.references[name] for name in names], axis=-1)
+        unseen = np.isnan(targets).all(axis=-1)
+        usual = _usual(references)
+        targets, references = (np.where(np.isnan(x), usual, x) for x in (targets, references))
+        weights = _discriminant(references, evidence.coins)
+        scores = likelihood_ratio(targets @ weights, references @ weights, evidence.coins)
+        return np.where(unseen, np.nan, scores)
+
+
+class Trajectory(_OverRounds):
+    """The global models; without a server, those of the neighbour nearest to the holder."""
+
+    name = "trajectory"
+
+    def models(self, view: RoundView) -> Mapping[str, Tensor]:
+        seen = view.seen
+        if seen.topology.has_server:
+            return {"global": seen.after}
+        if view.holder in seen.sent:
+            return {"holder": seen.sent[view.holder]}
+        neighbours = [client for client in seen.sent if client != seen.node]
+        if not neighbours:
+            return {}
+        nearest = min(neighbours, key=lambda client: seen.topology.distance(client, view.holder))
+        return {"neighbour": seen.sent[nearest]}
+
+
+class PeerTrajectory(_OverRounds):
+    """The global models less the observer's own part. Of two clients, that leaves the other's."""
+
+    name = "peer-trajectory"
+
+    def observer_in(self, situation: Situation) -> Observer | None:
+        return self.observer if situation.has_server else None
+
+    def models(self, view: RoundView) -> Mapping[str, Tensor]:
+        seen = view.seen
+        return {"peers": seen.after if seen.node is None else seen.mean_without(seen.node)}
+
+
+class LocalTrajectory(_OverRounds):
+    """The holder's own models, beside the global ones."""
+
+    name = "local-trajectory"
+    observer = "server"
+    needs_holders_model = True
+
+    def models(self, view: RoundView) -> Mapping[str, Tensor]:
+        seen = view.seen
+        if view.holder not in seen.sent:
+            return {}
+        return {"holder": seen.sent[view.holder], "global": seen.after}
+
+
+def _usual(references: Floats) -> Floats:
+    """What stands in for a period in which the holder was not heard: the nearest known mean."""
+    known = ~np.isnan(references)
+    values = np.where(known, references, 0.0)
+    usual = np.zeros(references.shape[1:])
+    for axes in ((0, 1), (0, 2), (0,)):
+        counts = known.sum(axis=axes, keepdims=True)[0]
+        means = values.sum(axis=axes, keepdims=True)[0] / np.maximum(counts, 1)
+        usual = np.where(counts > 0, means, usual)
+    return usual
+
+
+def _discriminant(references: Floats, coins: Bools) -> Floats:
+    """Fisher's direction, in which being trained on moves a record most against its noise."""
+    gaps, residuals = [], []
+    for signal in np.moveaxis(references, -1, 0):
+        inside, outside = side_means(signal, coins)
+        gaps.append((inside - outside).mean())
+        # One reference says nothing of a record's own noise, and the records' spread stands in.
+        centre = signal.mean(axis=0) if len(signal) > 1 else signal.mean()
+        residuals.append((signal - centre - gaps[-1] * (coins - 0.5)).ravel())
+    covariance = np.atleast_2d(np.cov(residuals, bias=True))
+    ridge = _RIDGE * np.trace(covariance) / len(gaps) + np.finfo(np.float32).tiny
+    weights = np.linalg.solve(covariance + ridge * np.eye(len(gaps)), gaps)
+    size = np.abs(weights).sum()
+    return np.asarray(weights / size if size else np.ones(len(gaps)), dtype=np.float64)

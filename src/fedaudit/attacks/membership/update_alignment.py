@@ -1,0 +1,49 @@
+"""Whether a client's update descends a record's gradient more than others' do (after FedMIA)."""
+
+import numpy as np
+from torch import Tensor
+
+from fedaudit.arrays import Floats
+from fedaudit.attacks.membership.attack import Evidence, RoundAttack, Signals
+from fedaudit.attacks.membership.probabilities import log_probabilities, of_class
+from fedaudit.attacks.membership.views import RoundView, Situation
+from fedaudit.federation.guarantee import Observer
+
+_RELATIVE_STEP = 3e-4
+"""Small enough for the network to be linear over it, and large enough for float32."""
+
+
+class UpdateAlignment(RoundAttack):
+    """g · (x − holder's model), less the others' mean of that, is g · (their mean − holder's)."""
+
+    name = "update-alignment"
+    observer = "server"
+    needs_holders_model = True
+
+    def observer_in(self, situation: Situation) -> Observer | None:
+        return "server" if situation.has_server else "participant"
+
+    def observe(self, view: RoundView) -> Signals:
+        seen = view.seen
+        if view.holder not in seen.sent:
+            return {}
+        direction = seen.mean_without(view.holder) - seen.sent[view.holder]
+        direction[seen.parameters :] = 0
+        return {"alignment": _loss_slope(view, direction)}
+
+    def score(self, evidence: Evidence) -> Floats:
+        return evidence.targets["alignment"]
+
+
+def _loss_slope(view: RoundView, direction: Tensor) -> Floats:
+    """Each candidate's gradient times the direction, from two forward passes through any module."""
+    start, length = view.seen.before, float(direction.norm())
+    if not length:
+        return np.zeros(len(view.candidates))
+    step = _RELATIVE_STEP * max(float(start[: view.seen.parameters].norm()), 1.0) / length
+    ahead, behind = view.logits(start + step * direction), view.logits(start - step * direction)
+    rates = (ahead - behind) / (2 * step)
+    # Measured from the true class's rate, so that a probability near 1 cancels nothing.
+    rates -= of_class(rates, view.candidates.labels)[:, None]
+    slopes: Floats = (np.exp(log_probabilities((ahead + behind) / 2)) * rates).sum(axis=1)
+    return slopes

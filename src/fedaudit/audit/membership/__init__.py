@@ -1,0 +1,1 @@
+"""The membership game: toss coins, train, attack, and compare the guesses with the coins."""

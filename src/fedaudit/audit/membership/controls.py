@@ -1,0 +1,128 @@
+"""Tests of the game itself: it must find nothing in a decoy, and must find planted records."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fedaudit.arrays import Array
+from fedaudit.attacks.membership.registry import ATTACKS
+from fedaudit.audit.job import Job, Outputs
+from fedaudit.audit.membership.federations import Federations
+from fedaudit.audit.membership.findings import Scored, Truth
+from fedaudit.audit.membership.lineup import Lineup
+from fedaudit.audit.membership.vantages import Watch
+from fedaudit.audit.recipe import Recipe
+from fedaudit.audit.results import Control
+from fedaudit.data.dataset import Dataset
+from fedaudit.federation.settings import FederationSettings, TopologyName
+from fedaudit.models.factory import ModelFactory
+from fedaudit.models.settings import ModelSettings, Normalization
+from fedaudit.seeding import derive_seed, stream
+from fedaudit.stats.estimate import Estimate, corrected
+
+_FALSE_ALARM = 0.01
+"""How often the negative control of a sound audit fails by chance."""
+_PLANTED = 240
+_CLIENTS = 4
+
+
+def negative_control(scored: Sequence[tuple[Watch, Mapping[str, Array]]], truth: Truth) -> Control:
+    """The decoy, which is each attack's last row, judged against the coins of the first target."""
+    truth = replace(truth, coins=truth.coins[:1], judged=truth.judged[:1])
+    confidence = corrected(1 - _FALSE_ALARM, len(scored))
+    alarms, tried = [], 0
+    for watch, results in scored:
+        decoy = Scored.of(watch, results, truth, slice(-1, None))
+        ranking = truth.ranking(decoy.scores, decoy.covered & ~np.isnan(decoy.scores[0]))
+        if ranking is None:
+            continue
+        tried += 1
+        auc = ranking.auc(confidence)
+        if auc.low is not None and auc.high is not None and not auc.low <= 0.5 <= auc.high:
+            alarms.append(f"{watch.attack.name} (AUC {auc.value:.2f})")
+    if alarms:
+        detail = f"{', '.join(alarms)} found the members in a federation trained on other coins."
+    elif tried:
+        detail = (
+            f"None of {tried} attacks found the members in a federation trained on other coins."
+        )
+    else:
+        detail = "No attack finished on the federation that was trained on other coins."
+    held = bool(tried) and not alarms
+    return Control(question="membership", kind="negative", held=held, detail=detail)
+
+
+class PositiveControl:
+    """A small undefended network that memorises some of the user's records under random labels.
+
+    It is not the user's model, since one that cannot memorise is no fault of the audit.
+    """
+
+    def __init__(self, dataset: Dataset, topology: TopologyName, seed: int) -> None:
+        rng = stream(seed, "positive control")
+        rows = rng.permutation(dataset.train)[:_PLANTED]
+        order = np.arange(len(rows))
+        labels = rng.integers(dataset.num_classes, size=len(rows))
+        lineup = Lineup(rows, labels, order % _CLIENTS, order, (rows[:0],) * _CLIENTS)
+        training = FederationSettings(
+            clients=_CLIENTS, topology=topology, rounds=8, local_epochs=8, learning_rate=0.003
+        )
+        sizes = tuple(np.bincount(lineup.holders, minlength=_CLIENTS).tolist())
+        recipe = Recipe(dataset, _memorising_model(dataset, lineup), training, sizes)
+        self._federations = Federations(
+            recipe,
+            lineup,
+            derive_seed(seed, "positive control"),
+            reference_count=2,
+            attacks=ATTACKS,
+        )
+        self._jobs = [(w, self._federations.score_job(w)) for w in self._federations.watches]
+
+    def jobs(self) -> list[Job]:
+        return [job for _, job in self._jobs]
+
+    def judge(self, outputs: Outputs) -> Control:
+        lineup, coins = self._federations.lineup, self._federations.coins
+        names = [""] * _CLIENTS
+        truth = Truth(
+            coins,
+            np.ones_like(coins),
+            lineup.labels,
+            lineup.holders,
+            lineup.units,
+            False,
+            names,
+            (),
+        )
+        confidence = corrected(0.95, len(self._jobs))
+        best: dict[str, Estimate] = {}
+        for watch, job in self._jobs:
+            scored = Scored.of(watch, outputs[job], truth, slice(1))
+            finished = scored.is_finished(truth)
+            ranking = truth.ranking(scored.scores, scored.covered) if finished else None
+            auc = ranking.auc(confidence) if ranking else Estimate(0.5, 0.0, 1.0)
+            best[watch.observer] = max(auc, best.get(watch.observer, auc), key=lambda e: e.low or 0)
+        missed = [observer for observer, auc in best.items() if (auc.low or 0) <= 0.5]
+        figures = ", ".join(f"{observer} {auc.value:.2f}" for observer, auc in best.items())
+        outcome = f"The {' and the '.join(missed)} missed" if missed else "Every observer found"
+        detail = (
+            f"{outcome} the members among {len(lineup)} records with random labels, planted in a "
+            f"small undefended federation (best AUC: {figures})."
+        )
+        return Control(question="membership", kind="positive", held=not missed, detail=detail)
+
+
+def _memorising_model(dataset: Dataset, lineup: Lineup) -> ModelFactory:
+    inputs = dataset.inputs(lineup.rows)
+    axes = (0, *range(2, inputs.ndim))
+    spread = inputs.std(axis=axes, dtype=np.float64)
+    scale = Normalization(
+        mean=inputs.mean(axis=axes, dtype=np.float64).tolist(),
+        std=np.where(spread > 0, spread, 1.0).tolist(),
+    )
+    # Few features need more width to tell records apart, and many cannot afford it.
+    hidden = [128, 128] if inputs[0].size < 256 else [32]
+    settings = ModelSettings(hidden=hidden, normalize=scale)
+    return ModelFactory.create(settings, Path(), dataset.input_shape, dataset.num_classes)

@@ -1,0 +1,112 @@
+"""Everything that can be known before training: the arms, their games, and every fault."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from fedaudit.audit.arm import Arm
+from fedaudit.audit.game import Game
+from fedaudit.audit.guarantees import guarantee_caveats
+from fedaudit.audit.job import Job
+from fedaudit.audit.loading import SpecSource, load_spec, sound_part
+from fedaudit.audit.materials import Materials
+from fedaudit.audit.questions import GAMES, TUNINGS, Tuning, asked, deciding, policy_faults
+from fedaudit.audit.spec import Spec
+from fedaudit.audit.sweep import ArmSpec, arm_specs
+from fedaudit.audit.utility import UtilityGame
+from fedaudit.errors import Fault, InputError, collect_into, raise_faults
+from fedaudit.usercode import blaming_user_code
+
+
+@dataclass(frozen=True)
+class ArmPlan:
+    arm: Arm
+    utility: UtilityGame
+    games: Sequence[Game]
+    """The utility game first."""
+    tunings: Sequence[Tuning]
+    decides: bool
+
+    @classmethod
+    def of(cls, arm: Arm, decides: bool) -> Self:
+        faults: list[Fault] = []
+        games: list[Game] = []
+        tunings: list[Tuning | None] = []
+        for make_games in GAMES:
+            with collect_into(faults):
+                games += make_games(arm)
+        for make_tuning in TUNINGS:
+            with collect_into(faults):
+                tunings.append(make_tuning(arm))
+        raise_faults(faults)
+        utility = UtilityGame(arm)
+        return cls(arm, utility, [utility, *games], list(filter(None, tunings)), decides)
+
+    def jobs(self) -> list[Job]:
+        return [job for game in self.games for job in game.jobs()]
+
+    def warnings(self) -> list[str]:
+        arm, policy = self.arm, self.arm.spec.policy
+        warnings = [
+            *(caveat for defense in arm.defenses for caveat in defense.caveats(arm.recipe.setup)),
+            *guarantee_caveats(arm),
+            *(warning for game in self.games for warning in game.warnings()),
+        ]
+        if policy:
+            cells = asked(arm.spec)
+            judged = {question for question, observer in cells if policy.judges(question, observer)}
+            warnings += [
+                f"The policy does not judge {question}, so the verdict says nothing of it."
+                for question, _ in cells
+                if question not in judged
+            ]
+        return list(dict.fromkeys(warnings))
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: Spec
+    arms: Sequence[ArmPlan]
+
+    def jobs(self) -> list[Job]:
+        """All the work, with each defence as it stands before any tuning."""
+        tuning = [job for arm in self.arms for tuning in arm.tunings for job in tuning.jobs()]
+        return [*tuning, *(job for arm in self.arms for job in arm.jobs())]
+
+    def warnings(self) -> list[str]:
+        """Those about the data, which concern every arm."""
+        return list(dict.fromkeys(w for plan in self.arms for w in plan.arm.dataset.warnings))
+
+
+def make_plan(source: Spec | SpecSource, store: Path) -> Plan:
+    """Read the data, into the folder `store`, and the model. Raises one error with all faults."""
+    materials = Materials(store)
+    try:
+        spec = source if isinstance(source, Spec) else load_spec(source)
+    except InputError as error:
+        faults = list(error.faults)
+        if not isinstance(source, Spec) and (part := sound_part(source)):
+            with collect_into(faults):
+                materials.model(part)
+        raise InputError(*dict.fromkeys(faults)) from None
+    specs = arm_specs(spec)
+    faults = list(policy_faults(spec, specs))
+    decides = deciding(spec.policy, specs) if spec.policy else [False] * len(specs)
+    plans = []
+    for arm_spec, is_deciding in zip(specs, decides, strict=True):
+        with collect_into(faults), blaming_user_code():
+            plans.append(ArmPlan.of(_arm(arm_spec, materials), is_deciding))
+    raise_faults(faults)
+    return Plan(spec, plans)
+
+
+def _arm(arm_spec: ArmSpec, materials: Materials) -> Arm:
+    spec, stack = arm_spec.spec, arm_spec.stack
+    arm = Arm(stack.name, stack.place, arm_spec.swept, spec, arm_spec.defenses, *materials.of(spec))
+    raise_faults(
+        replace(fault, place=".".join(filter(None, (place, fault.place))))
+        for place, defense in zip(stack.places, arm.defenses, strict=True)
+        for fault in defense.faults(arm.recipe.setup)
+    )
+    return arm

@@ -1,0 +1,116 @@
+"""From a spec to its arms: every combination of the swept values, for every defence."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from fedaudit.audit.spec import Spec
+from fedaudit.audit.stacks import Stack, is_defense_key
+from fedaudit.documents import tables_of, validated
+from fedaudit.errors import Fault, InputError, collect_into, raise_faults, suggest
+from fedaudit.federation.defense import Defense
+
+MAX_ARMS = 1000
+_SWEEPABLE = {"seed", "repeats"} | {
+    f"{name}.{key}"
+    for name, table in tables_of(Spec).items()
+    for key in table.model_fields
+    if name != "policy"
+}
+
+
+@dataclass(frozen=True)
+class ArmSpec:
+    stack: Stack
+    swept: Mapping[str, Any]
+    """The swept keys that concern this arm."""
+    spec: Spec
+    defenses: tuple[Defense, ...]
+
+
+def arm_specs(spec: Spec) -> list[ArmSpec]:
+    """At each point of the sweep, the undefended arm and then the defences."""
+    stacks = read_stacks(spec)
+    _check_sweep(spec, stacks)
+    written = spec.model_dump(exclude_unset=True)
+    faults: list[Fault] = []
+    arms = []
+    for point in _combinations(spec.sweep, [key for key in spec.sweep if not is_defense_key(key)]):
+        swept_spec = spec
+        with collect_into(faults):
+            swept_spec = validated(Spec, with_values(written, point)).relative_to(spec.base)
+        for stack in stacks:
+            for own in _combinations(spec.sweep, list(filter(stack.takes, spec.sweep))):
+                with collect_into(faults):
+                    arms.append(ArmSpec(stack, point | own, swept_spec, stack.build(own)))
+    raise_faults(faults)
+    return arms
+
+
+def read_stacks(spec: Spec) -> list[Stack]:
+    faults: list[Fault] = []
+    stacks = [Stack()]
+    for index, table in enumerate(spec.defenses):
+        with collect_into(faults):
+            stacks.append(Stack.read(table, spec.base, f"defenses[{index}]"))
+    if faults and not any(map(is_defense_key, spec.sweep)):
+        for stack in stacks:
+            with collect_into(faults):
+                stack.build({})
+    raise_faults(faults)
+    return stacks
+
+
+def with_values(document: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of a spec's tables, with those of the dotted keys set that a sweep can set."""
+    document = deepcopy(dict(document))
+    for dotted in filter(_SWEEPABLE.__contains__, values):
+        name, _, key = dotted.rpartition(".")
+        if name and document.get(name) is None:
+            document[name] = {}
+        if isinstance(table := document[name] if name else document, dict):
+            table[key] = values[dotted]
+    if "federation.counts" in values and isinstance(document["federation"], dict):
+        document["federation"].pop("clients", None)  # The counts decide it anew.
+    return document
+
+
+def _combinations(sweep: Mapping[str, Sequence[Any]], keys: list[str]) -> Iterator[dict[str, Any]]:
+    for values in product(*(sweep[key] for key in keys)):
+        yield dict(zip(keys, values, strict=True))
+
+
+def _check_sweep(spec: Spec, stacks: Sequence[Stack]) -> None:
+    known = _SWEEPABLE.union(*(stack.sweepable() for stack in stacks))
+    faults = [
+        Fault(f'sweep."{key}"', "it is no key that this spec can sweep", _remedy(key, known))
+        for key in spec.sweep
+        if key not in known
+    ]
+    arms = sum(
+        math.prod(
+            len(values)
+            for key, values in spec.sweep.items()
+            if not is_defense_key(key) or stack.takes(key)
+        )
+        for stack in stacks
+    )
+    if arms > MAX_ARMS:
+        cause = f"it makes {arms:,} arms, and the limit is {MAX_ARMS:,}"
+        raise InputError(*faults, Fault("sweep", cause, "Sweep fewer values, or split the spec"))
+    faults += [
+        Fault(f'sweep."{key}"', "it lists a value twice", "Give each value once")
+        for key, values in spec.sweep.items()
+        if any(value in values[:place] for place, value in enumerate(values[:MAX_ARMS]))
+    ]
+    raise_faults(faults)
+
+
+def _remedy(key: str, known: set[str]) -> str:
+    full = [name for name in known if name.endswith(f".{key}")]
+    remedy = suggest(min(full, key=len) if full else key, known)
+    is_long = len(remedy) > 200
+    return 'Name a table and its key, as in "federation.rounds"' if is_long else remedy

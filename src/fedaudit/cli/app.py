@@ -1,0 +1,131 @@
+"""The commands, their arguments, and what becomes of an error."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedaudit.cli.output import Status, console, say
+from fedaudit.errors import InputError
+from fedaudit.version import __version__
+
+app = typer.Typer(
+    help="Find out what a federation leaks, to whom, and what a defence would cost.",
+    epilog="Exit status: 0 done, and any policy passed; 1 a bug; 2 bad input; 3 policy failed; "
+    "4 inconclusive.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="The audit's TOML file.")]
+Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write the report to.")]
+Workers = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="Processes to use. By default, what cores and memory allow."),
+]
+Device = Annotated[str, typer.Option(metavar="D", help="cpu, cuda, or GPUs as in cuda:0,cuda:1.")]
+Column = Annotated[
+    str | None, typer.Option(metavar="COLUMN", help='In place of a guess; "" for none.')
+]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"fedaudit {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version)
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def demo(out: Out = Path("fedaudit-demo"), workers: Workers = None) -> None:
+    """Run a whole audit on bundled data."""
+    from fedaudit.cli.run import run_demo
+
+    run_demo(out, workers)
+
+
+@app.command()
+def init(
+    data: Annotated[Path, typer.Argument(help="A table, manifest, folder, ZIP or NPZ.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="SPEC", help="The file to write: audit.toml.")
+    ] = None,
+    label: Column = None,
+    group: Column = None,
+    site: Column = None,
+) -> None:
+    """Look at the data and write a spec that runs."""
+    from fedaudit.cli.init import write_starter_spec
+
+    write_starter_spec(data, out, console(), {"label": label, "group": group, "site": site})
+
+
+@app.command()
+def check(spec: SpecFile, workers: Workers = None, device: Device = "cpu") -> None:
+    """List a spec's faults, or else its plan and time."""
+    from fedaudit.cli.check import check_spec
+
+    check_spec(spec, workers, device)
+
+
+@app.command()
+def run(
+    spec: SpecFile,
+    out: Out,
+    workers: Workers = None,
+    device: Device = "cpu",
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="A running Ray cluster to use.")
+    ] = None,
+) -> None:
+    """Audit a simulated federation and write a report."""
+    from fedaudit.cli.run import run_audit
+
+    raise typer.Exit(run_audit(spec, out, workers, device, ray))
+
+
+@app.command()
+def scores(
+    file: Annotated[Path, typer.Argument(help="Columns score, member and, if any, group.")],
+    json: Annotated[bool, typer.Option("--json", help="Print one metrics object.")] = False,
+) -> None:
+    """Give figures for membership scores from anywhere."""
+    from fedaudit.cli.scores import show_scores
+
+    show_scores(file, json)
+
+
+@app.command()
+def cache(clear: Annotated[bool, typer.Option("--clear", help="Delete it.")] = False) -> None:
+    """Show or delete what is kept between runs."""
+    from fedaudit.cli.cache import show_cache
+
+    show_cache(clear, console())
+
+
+def main(arguments: list[str] | None = None) -> None:
+    from fedaudit.audit.running.failure import RunError
+
+    for stream in (sys.stdout, sys.stderr):
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors="replace")  # A terminal that lacks ε must not end the run.
+    try:
+        app(arguments, prog_name="fedaudit")
+    except InputError as error:
+        for fault in error.faults:
+            say(console(stderr=True), f"error: {fault}")
+        sys.exit(Status.BAD_INPUT)
+    except RunError as error:
+        say(console(stderr=True), f"error: {error}")
+        sys.exit(Status.BUG)

@@ -1,0 +1,77 @@
+"""`fedaudit check`: every fault at once, or else what the audit will do and how long it takes."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from fedaudit.audit.arm import Arm
+from fedaudit.audit.guarantees import arm_guarantees
+from fedaudit.audit.plan import Plan, make_plan
+from fedaudit.audit.running.cache import Cache
+from fedaudit.audit.running.estimate import estimate
+from fedaudit.cli.output import console, say
+from fedaudit.cli.progress import duration
+from fedaudit.data.naming import plural
+from fedaudit.federation.guarantee import NoGuarantee
+
+
+def check_spec(spec: Path, workers: int | None, device: str) -> None:
+    cache, out = Cache(), console()
+    plan = make_plan(spec, cache.data_folder)
+    forecast = estimate(plan.jobs(), cache, workers, device)
+    sections = {
+        "Data and federation": (line for arm in plan.arms for line in _setting(arm.arm)),
+        "Games": (line for arm in plan.arms for game in arm.games for line in game.outlook()),
+        "Arms and their guarantees": _arms(plan),
+        "Warnings": [*plan.warnings(), *_arm_warnings(plan), *forecast.warnings],
+    }
+    for title, lines in sections.items():
+        if distinct := list(dict.fromkeys(lines)):
+            say(out, title, "bold")
+            for line in distinct:
+                say(out, f"  {line}")
+    cached = f", of which {forecast.cached:,} are in the cache" if forecast.cached else ""
+    say(out, f"{spec} has no fault. It makes {plural(forecast.jobs, 'job')}{cached}.", "bold")
+    say(
+        out,
+        f"Estimated time: {duration(forecast.seconds)} on {plural(forecast.workers, 'worker')}, "
+        f"with about {decimal(forecast.bytes_per_worker)} of memory each.",
+    )
+
+
+def _setting(arm: Arm) -> Iterable[str]:
+    dataset, federation, sizes = arm.dataset, arm.spec.federation, arm.recipe.client_sizes
+    groups = "" if dataset.groups is None else f" in {plural(dataset.groups.max() + 1, 'group')}"
+    held = f"{min(sizes):,}" if min(sizes) == max(sizes) else f"{min(sizes):,} to {max(sizes):,}"
+    return (
+        f"{len(dataset.train):,} training and {len(dataset.test):,} test records{groups}, of shape "
+        f"{' × '.join(map(str, dataset.input_shape))}, in {plural(dataset.num_classes, 'class')}.",
+        f"{plural(len(sizes), 'client')} of {held} records train {arm.spec.model.name} for "
+        f"{plural(federation.rounds, 'round')}, on the topology '{federation.topology}'.",
+    )
+
+
+def _title(arm: Arm) -> str:
+    swept = ", ".join(f"{key} = {value}" for key, value in arm.swept.items())
+    return f"{arm.name} ({swept})" if swept else arm.name
+
+
+def _arms(plan: Plan) -> Iterator[str]:
+    for arm in (arm_plan.arm for arm_plan in plan.arms):
+        claimed = arm_guarantees(arm)
+        if isinstance(claimed, NoGuarantee):
+            yield f"{_title(arm)}: no guarantee. {claimed.reason}"
+        else:
+            yield from (f"{_title(arm)}: {guarantee}" for guarantee in claimed)
+
+
+def _arm_warnings(plan: Plan) -> Iterator[str]:
+    """Each warning once, under the names of its arms unless it concerns all."""
+    arms_of: dict[str, list[str]] = {}
+    for arm_plan in plan.arms:
+        for warning in arm_plan.warnings():
+            arms_of.setdefault(warning, []).append(arm_plan.arm.name)
+    for warning, names in arms_of.items():
+        is_general = len(names) == len(plan.arms)
+        yield warning if is_general else f"{', '.join(dict.fromkeys(names))}: {warning}"

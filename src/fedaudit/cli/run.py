@@ -1,0 +1,37 @@
+"""`fedaudit run` and `fedaudit demo`."""
+
+from pathlib import Path
+
+from fedaudit.api import run
+from fedaudit.cli.output import Status, console, say, status_of
+from fedaudit.cli.progress import terminal_progress
+from fedaudit.files import replacing
+from fedaudit.report.terminal import print_summary
+
+DEMO_SPEC = Path(__file__).with_name("demo.toml")
+
+
+def run_audit(
+    spec: Path, out: Path, workers: int | None, device: str = "cpu", ray: str | None = None
+) -> Status:
+    errors = console(stderr=True)
+    try:
+        with terminal_progress(errors) as progress:
+            report = run(spec, out, workers=workers, device=device, ray=ray, progress=progress)
+    except KeyboardInterrupt:
+        say(errors, "Interrupted. Finished jobs are kept: run the same command to go on.")
+        return Status.INTERRUPTED
+    results = console()
+    print_summary(report, results)
+    say(results, f"\nThe report is {out / 'report.html'}".strip())
+    return status_of(report.verdict)
+
+
+def run_demo(out: Path, workers: int | None) -> None:
+    """It is meant to find a leak, so its verdict is not its exit status."""
+    if run_audit(DEMO_SPEC, out, workers) == Status.INTERRUPTED:
+        raise SystemExit(Status.INTERRUPTED)
+    if not (copy := out / "demo.toml").exists():
+        with replacing(copy) as file:
+            file.write(DEMO_SPEC.read_bytes())
+    say(console(), f"The spec is {copy}. For your own data, start with: fedaudit init DATA")
