@@ -1,22 +1,31 @@
 """What is proven of a whole arm. An ε survives only steps that are accounted or read no data."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fedaudit.audit.arm import Arm
+from fedaudit.defenses.dp.accounted import AccountedDefense
 from fedaudit.federation.defense import Defense, Setup
 from fedaudit.federation.guarantee import Guarantee, NoGuarantee
 from fedaudit.federation.training import LocalTraining
 
+_ONE_RETRAINING = "The ε covers training and one retraining. Each further request adds a run."
+
 
 def arm_guarantees(arm: Arm) -> Sequence[Guarantee] | NoGuarantee:
     """The guarantees of the arm, the main claim first, or why it has none."""
-    claims = stack_guarantees(arm.defenses, arm.recipe.setup)
-    if isinstance(claims, NoGuarantee) or arm.spec.unlearning is None:
-        return claims
-    return NoGuarantee(
-        "Unlearning reads the records again and releases a second model, which no accountant "
-        f"has counted; the training alone has {claims[0]}."
+    claims, unlearning = (
+        stack_guarantees(arm.defenses, arm.recipe.setup),
+        getattr(arm.spec, "unlearning", None),
     )
+    if isinstance(claims, NoGuarantee) or unlearning is None:
+        return claims
+    if unlearning.unaccounted:
+        return NoGuarantee(unlearning.unaccounted)
+    claims = stack_guarantees(arm.defenses, arm.recipe.setup, runs=2)
+    if isinstance(claims, NoGuarantee):
+        return claims
+    return [replace(claim, assumptions=(*claim.assumptions, _ONE_RETRAINING)) for claim in claims]
 
 
 def guarantee_caveats(arm: Arm) -> list[str]:
@@ -29,11 +38,11 @@ def guarantee_caveats(arm: Arm) -> list[str]:
 
 
 def stack_guarantees(
-    defenses: Sequence[Defense], setup: Setup
+    defenses: Sequence[Defense], setup: Setup, runs: int = 1
 ) -> Sequence[Guarantee] | NoGuarantee:
     if not defenses:
         return NoGuarantee("No defence is used.")
-    stated = [(defense, defense.guarantees(setup)) for defense in defenses]
+    stated = [(defense, _stated(defense, setup, runs)) for defense in defenses]
     holding: list[Guarantee] = []
     voided = []
     for defense, claims in stated:
@@ -55,6 +64,15 @@ def stack_guarantees(
 def accounts_at_server(defense: Defense) -> bool:
     """Whether its claims must hold whatever the clients send, as it has no say in training."""
     return _overrides(defense, "in_aggregation") and not _overrides(defense, "in_training")
+
+
+def _stated(defense: Defense, setup: Setup, runs: int) -> Sequence[Guarantee] | NoGuarantee:
+    claims = defense.guarantees(setup)
+    if runs == 1 or isinstance(claims, NoGuarantee):
+        return claims
+    if isinstance(defense, AccountedDefense):
+        return defense.over_runs(setup, runs)
+    return NoGuarantee(f"The ε of {defense.name} does not cover retraining on fewer records.")
 
 
 def _why_void(defense: Defense, stack: Sequence[Defense], setup: Setup) -> str | None:

@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from fedaudit.audit.arm import Arm
+from fedaudit.audit.epsilon.game import EpsilonGame
 from fedaudit.audit.game import Game, Judgement
 from fedaudit.audit.job import Job, Outputs
 from fedaudit.audit.membership.game import MembershipGame
+from fedaudit.audit.participation.game import ParticipationGame
 from fedaudit.audit.policy import Policy
 from fedaudit.audit.results import QUESTIONS, Question
 from fedaudit.audit.spec import Spec
@@ -26,6 +28,8 @@ class Tuning(Protocol):
 
 GAMES: tuple[Callable[[Arm], Sequence[Game]], ...] = (
     lambda arm: [MembershipGame(arm, arm.spec.membership)] if arm.spec.membership else [],
+    lambda arm: [ParticipationGame(arm)] if arm.spec.participation else [],
+    lambda arm: [EpsilonGame(arm)],
 )
 TUNINGS: tuple[Callable[[Arm], Tuning | None], ...] = ()
 

@@ -5,7 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr
 
+from fedaudit.audit.epsilon.settings import EpsilonAuditSettings
 from fedaudit.audit.membership.settings import MembershipSettings
+from fedaudit.audit.participation.settings import ParticipationSettings
 from fedaudit.audit.policy import Policy
 from fedaudit.data.settings import DataSettings
 from fedaudit.federation.settings import FederationSettings
@@ -28,6 +30,8 @@ class Spec(Settings):
     defenses: list[dict[str, Any]] = []
     """Each is an arm beside `none`: a `name`, its keys, a `label`, and `also` to stack more."""
     membership: MembershipSettings | None = None
+    participation: ParticipationSettings | None = None
+    epsilon_audit: EpsilonAuditSettings | None = None
     policy: Policy | None = None
     sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
     """Dotted keys and their values. Every combination is audited, for every defence."""

@@ -57,9 +57,9 @@ class CentralDP(AccountedDefense):
             faults.append(Fault("secret_sampling", cause, remedy))
         return faults + self._unreachable([self._releases(setup)])
 
-    def guarantees(self, setup: Setup) -> Sequence[Guarantee] | NoGuarantee:
+    def over_runs(self, setup: Setup, runs: int) -> Sequence[Guarantee] | NoGuarantee:
         releases = self._releases(setup)
-        return self.spent(self.noise(releases), releases.steps, releases.rate)
+        return self.spent(self.noise(releases), runs * releases.steps, releases.rate)
 
     def caveats(self, setup: Setup) -> Sequence[str]:
         return delta_caveats(self.delta, len(setup.client_sizes), "client")

@@ -39,7 +39,7 @@ class DPSGD(AccountedDefense):
 
         return model_faults(setup.model) + self._unreachable(set(_releases(setup)))
 
-    def guarantees(self, setup: Setup) -> Sequence[Guarantee] | NoGuarantee:
+    def over_runs(self, setup: Setup, runs: int) -> Sequence[Guarantee] | NoGuarantee:
         if setup.federation.class_weights == "balanced":
             return NoGuarantee(
                 "Balanced class weights are counted on the records, so one record changes the "
@@ -51,7 +51,7 @@ class DPSGD(AccountedDefense):
         def claim(unit: Unit, relation: Relation, together: int = 1) -> Guarantee:
             epsilon = max(
                 epsilon_of(
-                    replace(plan, replaced=relation == "replace", together=together),
+                    Releases(runs * plan.steps, plan.rate, relation == "replace", together),
                     self.noise(plan),
                     self.delta,
                 )
@@ -87,7 +87,7 @@ class DPSGD(AccountedDefense):
             )
             for size, releases in zip(setup.client_sizes, _releases(setup), strict=True)
         )
-        return replace(training, procedure=PrivateTraining(self.clip_norm, plans))
+        return replace(training, procedure=PrivateTraining(self.clip_norm, plans), hides_count=True)
 
 
 def _releases(setup: Setup) -> list[Releases]:

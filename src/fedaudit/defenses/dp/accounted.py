@@ -1,5 +1,6 @@
 """The settings of a defence whose noise is given, or is found from a target ε."""
 
+from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Self
 
@@ -7,8 +8,8 @@ from pydantic import Field, model_validator
 
 from fedaudit.defenses.dp.accounting import MOST_NOISE, Releases, noise_for
 from fedaudit.errors import Fault, InputError, collect_into
-from fedaudit.federation.defense import Defense
-from fedaudit.federation.guarantee import NoGuarantee
+from fedaudit.federation.defense import Defense, Setup
+from fedaudit.federation.guarantee import Guarantee, NoGuarantee
 from fedaudit.settings import Positive
 
 # The upper limits keep the product of the two far inside the range of a 32-bit float.
@@ -37,6 +38,13 @@ class AccountedDefense(Defense):
         if self.noise_multiplier is not None and self.epsilon is not None:
             raise ValueError("noise_multiplier and epsilon both set the noise. Keep one")
         return self
+
+    def guarantees(self, setup: Setup) -> Sequence[Guarantee] | NoGuarantee:
+        return self.over_runs(setup, 1)
+
+    @abstractmethod
+    def over_runs(self, setup: Setup, runs: int) -> Sequence[Guarantee] | NoGuarantee:
+        """What holds when the whole training is done so many times, with fresh noise."""
 
     def noise(self, releases: Releases) -> float:
         """The noise multiplier for these releases. Raises `InputError` if ε is out of reach."""

@@ -1,0 +1,1 @@
+"""Attacks that ask whether a client took part in a federation."""

@@ -1,0 +1,50 @@
+"""One score from several signals, fitted on few federations."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from fedaudit.arrays import Bools, Floats
+from fedaudit.stats.ranking import Ranking
+
+_LEAST_SPREAD = 1e-6
+
+
+@dataclass(frozen=True, eq=False)
+class Discriminant:
+    """Fisher's linear discriminant. With one signal, all that it learns is the direction.
+
+    A signal that is not finite, as after divergence, counts as an ordinary one.
+    """
+
+    centre: Floats
+    weights: Floats
+
+    @classmethod
+    def fit(cls, signals: Floats, truth: Bools) -> Self:
+        centre = np.ma.median(np.ma.masked_invalid(signals), axis=0).filled(0.0)
+        centred = _centred(signals, centre)
+        inside, outside = centred[truth].mean(axis=0), centred[~truth].mean(axis=0)
+        residuals = centred - np.where(truth[:, None], inside, outside)
+        spread = np.maximum(residuals.std(axis=0), _LEAST_SPREAD * centred.std(axis=0))
+        spread[spread == 0] = 1
+        samples, size = signals.shape
+        correlation = (residuals / spread).T @ (residuals / spread) / samples
+        # The fewer the federations for each signal, the less their correlations are believed.
+        doubt = size / (size + samples)
+        shrunk = (1 - doubt) * correlation + doubt * np.eye(size)
+        weights = np.linalg.solve(shrunk, (inside - outside) / spread) / spread
+        if not weights.any():
+            weights = 1 / spread
+        # An outlier can turn the means around, and cannot turn the ranks.
+        auc = Ranking(centred @ weights, truth).auc().value
+        return cls(centre, -weights if auc is not None and auc < 0.5 else weights)
+
+    def __call__(self, signals: Floats) -> Floats:
+        scores: Floats = (_centred(signals, self.centre) * self.weights).sum(axis=1)
+        return scores
+
+
+def _centred(signals: Floats, centre: Floats) -> Floats:
+    return np.where(np.isfinite(signals), signals - centre, 0.0)
