@@ -67,7 +67,10 @@ class NumberReader:
 
     def _plain(self, cells: Array) -> Floats | None:
         """The quick way, for a column as a program writes it."""
-        if (self._decimal or self._table_mark) == "." and (np.strings.find(cells, "_") < 0).all():
+        mark = self._decimal or self._table_mark
+        if mark == "," and not _holds(cells, "."):
+            cells, mark = np.strings.replace(cells, ",", "."), "."
+        if mark == "." and not _holds(cells, "_"):
             with suppress(ValueError), np.errstate(all="ignore"):
                 values: Floats = np.where(cells == "", "nan", cells).astype(np.float64)
                 return values
@@ -100,16 +103,17 @@ class NumberReader:
         """The mark that the whole table shows. With none shown, a point unless there is doubt."""
         cells = self._table.cells[:: max(1, len(self._table) // _EVIDENCE_ROWS)].ravel()
         has_comma = np.strings.find(cells, ",") >= 0
-        if (
-            not self._table.has_semicolons
-            and not (np.strings.find(self._table.cells, ",") >= 0).any()
-        ):
+        if not self._table.has_semicolons and not _holds(self._table.cells, ","):
             return "."
         marked = cells[has_comma | (np.strings.find(cells, ".") >= 0)]
         shown = _marks_shown(map(readings, set(marked.tolist())))
         if shown or self._table.has_semicolons:
             return _only(shown)
         return None if any(map(readings, set(cells[has_comma].tolist()))) else "."
+
+
+def _holds(cells: Array, character: str) -> bool:
+    return bool((np.strings.find(cells, character) >= 0).any())
 
 
 def _marks_shown(found: Iterable[dict[str, float]]) -> set[str]:
