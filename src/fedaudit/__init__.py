@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from fedaudit.attacks.membership.attack import Evidence, QueryAttack, RoundAttack
     from fedaudit.attacks.unlearning.standalone import ulia
     from fedaudit.audit.loading import load_spec
+    from fedaudit.defenses.augmixcloak.cloak import Cloak
     from fedaudit.errors import InputError
     from fedaudit.federation.aggregation import AggregationHook
     from fedaudit.federation.defense import Defense
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AggregationHook",
+    "Cloak",
     "Defense",
     "Evidence",
     "InputError",
@@ -34,6 +36,7 @@ __all__ = [
 # Loaded on first use, so that `fedaudit --help` does not wait for PyTorch.
 _MODULES = {
     "AggregationHook": "federation.aggregation",
+    "Cloak": "defenses.augmixcloak.cloak",
     "Defense": "federation.defense",
     "Evidence": "attacks.membership.attack",
     "InputError": "errors",

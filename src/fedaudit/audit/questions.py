@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from fedaudit.audit.arm import Arm
+from fedaudit.audit.cloak.game import cloak_games
+from fedaudit.audit.cloak.tuning import tuner_of
 from fedaudit.audit.epsilon.game import EpsilonGame
 from fedaudit.audit.game import Game, Judgement
 from fedaudit.audit.job import Job, Outputs
@@ -13,6 +15,7 @@ from fedaudit.audit.policy import Policy
 from fedaudit.audit.results import QUESTIONS, Question
 from fedaudit.audit.spec import Spec
 from fedaudit.audit.sweep import ArmSpec
+from fedaudit.audit.unlearning.game import UnlearningGame
 from fedaudit.errors import Fault, suggest
 from fedaudit.federation.guarantee import OBSERVERS, Observer
 
@@ -29,9 +32,11 @@ class Tuning(Protocol):
 GAMES: tuple[Callable[[Arm], Sequence[Game]], ...] = (
     lambda arm: [MembershipGame(arm, arm.spec.membership)] if arm.spec.membership else [],
     lambda arm: [ParticipationGame(arm)] if arm.spec.participation else [],
+    lambda arm: [UnlearningGame(arm, arm.spec.unlearning)] if arm.spec.unlearning else [],
     lambda arm: [EpsilonGame(arm)],
+    cloak_games,
 )
-TUNINGS: tuple[Callable[[Arm], Tuning | None], ...] = ()
+TUNINGS: tuple[Callable[[Arm], Tuning | None], ...] = (tuner_of,)
 
 _OBSERVERS_OF: Mapping[Question, tuple[Observer, ...]] = {
     "membership": OBSERVERS,

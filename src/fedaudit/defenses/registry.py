@@ -2,16 +2,22 @@
 
 from collections.abc import Mapping
 
+from fedaudit.defenses.augmixcloak.defense import AugMixCloak
 from fedaudit.defenses.central_dp import CentralDP
+from fedaudit.defenses.confidence_clipping import ConfidenceClipping
 from fedaudit.defenses.dp_sgd import DPSGD
 from fedaudit.defenses.global_dp import GlobalDP
+from fedaudit.defenses.l2 import L2
 from fedaudit.defenses.metric_privacy import MetricPrivacy
 from fedaudit.federation.defense import Defense
 
 _ALL: tuple[type[Defense], ...] = (
+    AugMixCloak,
     CentralDP,
+    ConfidenceClipping,
     DPSGD,
     GlobalDP,
+    L2,
     MetricPrivacy,
 )
 DEFENSES: Mapping[str, type[Defense]] = {defense.name: defense for defense in _ALL}

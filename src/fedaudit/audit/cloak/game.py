@@ -1,0 +1,120 @@
+"""Whom an arm's gate fires on, what that costs them, and how far its tuning flattered it."""
+
+import base64
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedaudit.audit.arm import Arm
+from fedaudit.audit.cloak.jobs import KINDS, GateJob, PictureJob, cloak_in
+from fedaudit.audit.cloak.trials import Trials
+from fedaudit.audit.cloak.tuning import ALPHAS, MEAN_COUNTS
+from fedaudit.audit.game import Game, Judgement
+from fedaudit.audit.job import Job, Outputs
+from fedaudit.audit.membership.game import federations_of
+from fedaudit.defenses.augmixcloak.defense import AugMixCloak
+from fedaudit.defenses.augmixcloak.inputs import require_pixels
+from fedaudit.errors import InputError
+from fedaudit.exhibits import Picture, Table
+from fedaudit.stats.estimate import Estimate
+from fedaudit.stats.rates import proportion
+
+Row = list[str | int | float | Estimate | None]
+
+
+def cloak_games(arm: Arm) -> list[Game]:
+    cloak = cloak_in(arm.defenses)
+    return [CloakGame(arm, cloak)] if cloak else []
+
+
+class CloakGame:
+    def __init__(self, arm: Arm, cloak: AugMixCloak) -> None:
+        _require_pixels(arm)
+        self._arm, self._cloak = arm, cloak
+        targets = federations_of(arm).targets
+        self._gates = [GateJob(target, cloak, arm.query_defenses) for target in targets]
+        self._pictures = [PictureJob(targets[0], cloak)] if cloak.picture else []
+        sides = (True, False) if cloak.tune else ()
+        self._trials = [Trials(arm, [cloak], calibrating=side) for side in sides]
+
+    def jobs(self) -> Sequence[Job]:
+        return [*self._gates, *self._pictures, *(job for t in self._trials for job in t.jobs())]
+
+    def outlook(self) -> Sequence[str]:
+        if not self._cloak.tune:
+            return ()
+        settings = len(ALPHAS) * len(MEAN_COUNTS)
+        return (f"The tuner first tries {settings} settings of the cloak on calibration records.",)
+
+    def warnings(self) -> Sequence[str]:
+        if not self._pictures:
+            return ()
+        return ("The report shows some test images, as picture = true asks. Share it as data.",)
+
+    def judge(self, outputs: Outputs) -> Judgement:
+        judgement = Judgement(exhibits=[self._gate_table(outputs)])
+        if self._trials:
+            judgement.exhibits.append(self._tuning_table(outputs))
+        judgement.exhibits += [
+            Picture(
+                id="cloak-picture",
+                title="Images before and after the cloak",
+                caption="Test images, changed as they would be if the gate fired on them.",
+                png_base64=base64.b64encode(outputs[job]["png"].tobytes()).decode(),
+            )
+            for job in self._pictures
+        ]
+        return judgement
+
+    def _gate_table(self, outputs: Outputs) -> Table:
+        asked = {
+            name: np.concatenate([outputs[job][name] for job in self._gates])
+            for name in ("kind", "rows", "fired", "right", "bare")
+        }
+        rows: list[Row] = []
+        for kind in np.unique(asked["kind"]):
+            chosen = asked["kind"] == kind
+            units = self._arm.dataset.units[asked["rows"][chosen]]
+            shares = [proportion(asked[name][chosen], units) for name in ("fired", "right", "bare")]
+            rows.append([KINDS[kind], *shares])
+        caption = "A gate that treats members and non-members differently can tell them apart."
+        if not self._arm.spec.federation.has_server:
+            caption += " The first two rows ask the client that would hold the record."
+        return Table(
+            id="cloak-gate",
+            title="How often the gate fires, and the accuracy behind it",
+            caption=caption,
+            columns=["Records", "Gate fires", "Accuracy as served", "Accuracy of the bare model"],
+            rows=rows,
+        )
+
+    def _tuning_table(self, outputs: Outputs) -> Table:
+        aim = self._cloak.aim
+        sides = [trials.outcomes(outputs)[0] for trials in self._trials]
+        metric = "F1 of the unaware" if aim == "f1" else "AUC of"
+        rows: list[Row] = [
+            [f"{metric} {attack}", *(side.figures[attack] for side in sides)]
+            for attack in sides[0].figures
+        ]
+        rows.append(["Distance from chance, the aim", *(side.distance(aim) for side in sides)])
+        rows.append(["Test accuracy lost", *(side.accuracy_loss for side in sides)])
+        return Table(
+            id="cloak-tuning",
+            title="The tuned settings, where they were chosen and elsewhere",
+            caption="The tuner saw half of the records, in a federation with coins of its own. The "
+            "other half is judged in the target federations. Only the second column is a fair "
+            "estimate.",
+            columns=["Figure", "Calibration records", "Other records"],
+            rows=rows,
+        )
+
+
+def _require_pixels(arm: Arm) -> None:
+    try:
+        require_pixels(arm.dataset.features)
+    except InputError as error:
+        raise InputError.at(
+            arm.place,
+            f"augmixcloak hashes pictures, and {error.faults[0].cause}",
+            "Store whole-number pixels or fractions from 0 to 1, and scale with model.normalize",
+        ) from None
