@@ -1,4 +1,4 @@
-"""The likelihood ratio attack (Carlini et al. 2022)."""
+"""The likelihood ratio attack (Carlini et al. 2022), with its estimates pooled across records."""
 
 import numpy as np
 
@@ -8,6 +8,8 @@ from fedaudit.attacks.membership.probabilities import log_odds
 
 _POOLED_WEIGHT = 16
 """The pooled variance counts as this many references of a record's own."""
+_RECORDS_A_TERM = 20
+_MOST_TERMS = 4
 _LEAST_VARIANCE = 1e-12
 
 
@@ -26,19 +28,23 @@ class Lira(QueryAttack):
 def likelihood_ratio(targets: Floats, references: Floats, coins: Bools) -> Floats:
     """The log ratio of two Gaussians, fitted to each record's signal when it is in and when out.
 
-    Rows are federations and columns are records.
+    Rows are federations and columns are records. With few references, noise often gives the gap
+    between a record's two means the wrong sign, and the attack then guesses backwards. So each
+    gap is drawn towards that of similar records, as far as noise explains the difference.
     """
-    means = side_means(references, coins)
-    fallback = _variance_without_repeats(references, coins)
-    likelihoods = []
-    for side, mean in zip((coins, ~coins), means, strict=True):
-        squares = np.where(side, (references - mean) ** 2, 0.0).sum(axis=0)
-        freedom = np.maximum(side.sum(axis=0) - 1, 0)
-        pooled = squares.sum() / freedom.sum() if freedom.any() else fallback
-        variance = (squares + _POOLED_WEIGHT * pooled) / (freedom + _POOLED_WEIGHT)
-        variance = np.maximum(variance, _LEAST_VARIANCE)
-        likelihoods.append(-((targets - mean) ** 2 / variance + np.log(variance)) / 2)
-    ratio: Floats = likelihoods[0] - likelihoods[1]
+    if not np.isfinite(references).all():
+        return np.full(targets.shape, np.nan)
+    inside, outside = side_means(references, coins)
+    ins, outs = coins.sum(axis=0), (~coins).sum(axis=0)
+    variances = _variances(references, coins, inside, outside)
+    noise = variances[0] / np.maximum(ins, 1) + variances[1] / np.maximum(outs, 1)
+    gap = _shrunk(inside - outside, inside + outside, np.where(ins * outs > 0, noise, np.inf))
+    lower = references.mean(axis=0) - gap * ins / len(coins)
+    surprises = [
+        (targets - mean) ** 2 / variance + np.log(variance)
+        for mean, variance in zip((lower + gap, lower), variances, strict=True)
+    ]
+    ratio: Floats = (surprises[1] - surprises[0]) / 2
     return ratio
 
 
@@ -51,10 +57,29 @@ def side_means(references: Floats, coins: Bools) -> tuple[Floats, Floats]:
     return np.where(ins, inside, outside + gap), np.where(outs, outside, inside - gap)
 
 
-def _variance_without_repeats(references: Floats, coins: Bools) -> float:
-    """For one reference a side: the gaps between the sides hold the noise of both."""
-    paired = coins.any(axis=0) & ~coins.all(axis=0)
-    if paired.sum() < 2:
-        return float(references.var())
-    inside, outside = side_means(references[:, paired], coins[:, paired])
-    return float((inside - outside).var() / 2)
+def _variances(references: Floats, coins: Bools, inside: Floats, outside: Floats) -> Floats:
+    """A row for each side: the side's pooled variance, times a scale for each record."""
+    sides = np.array([coins, ~coins])
+    squares = (sides * (references - np.where(coins, inside, outside)) ** 2).sum(axis=1)
+    freedom = np.maximum(sides.sum(axis=1) - 1, 0)
+    if not freedom.any(axis=1).all():
+        # With one reference a side, the gaps hold the noise of both.
+        variance = (inside - outside).var() / 2 if len(coins) > 1 else references.var()
+        return np.full(squares.shape, max(variance, _LEAST_VARIANCE))
+    pooled = np.maximum(squares.sum(axis=1) / freedom.sum(axis=1), _LEAST_VARIANCE)[:, None]
+    scale = ((squares / pooled).sum(axis=0) + _POOLED_WEIGHT) / (freedom.sum(0) + _POOLED_WEIGHT)
+    variances: Floats = pooled * scale
+    return variances
+
+
+def _shrunk(gaps: Floats, levels: Floats, noise: Floats) -> Floats:
+    """Empirical Bayes, around a smooth curve in the level's rank: hard records gain the most."""
+    measured = np.isfinite(noise)
+    if not measured.any():
+        return gaps
+    ranks = np.searchsorted(np.sort(levels), levels) / len(levels)
+    terms = np.vander(ranks, min(1 + measured.sum() // _RECORDS_A_TERM, _MOST_TERMS))
+    usual = terms @ np.linalg.lstsq(terms[measured], gaps[measured])[0]
+    spread = max(float(((gaps - usual) ** 2 - noise)[measured].mean()), 0.0)
+    shrunk: Floats = usual + (gaps - usual) * spread / (spread + noise)
+    return shrunk
