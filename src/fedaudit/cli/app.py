@@ -107,6 +107,26 @@ def scores(
 
 
 @app.command()
+def compare(
+    old: Annotated[Path, typer.Argument(help="The earlier report.json, or its folder.")],
+    new: Annotated[Path, typer.Argument(help="The later one.")],
+    markdown: Annotated[bool, typer.Option("--markdown", help="For a pull request.")] = False,
+) -> None:
+    """Exit with 3 if leakage has grown beyond what the intervals explain."""
+    from fedaudit.cli.compare import compare_reports
+
+    raise typer.Exit(compare_reports(old, new, markdown))
+
+
+@app.command()
+def schema(name: Annotated[str, typer.Argument(metavar="spec|report")]) -> None:
+    """Print the JSON Schema of a spec or of report.json."""
+    from fedaudit.cli.schema import schema_text
+
+    print(schema_text(name), end="")
+
+
+@app.command()
 def cache(clear: Annotated[bool, typer.Option("--clear", help="Delete it.")] = False) -> None:
     """Show or delete what is kept between runs."""
     from fedaudit.cli.cache import show_cache

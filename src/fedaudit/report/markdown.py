@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from fedaudit.audit.results import AuditResult
+from fedaudit.report.comparison import Comparison
 from fedaudit.report.digest.arm_tables import arms_table
 from fedaudit.report.digest.grid import Entry, Grid
 from fedaudit.report.digest.overview import PASS_MEANS, Statement, first_few, overview_of
@@ -33,6 +34,16 @@ def summary_markdown(result: AuditResult) -> str:
         cautions = first_few(overview.cautions, _LINES_SHOWN, _ELSEWHERE)
         blocks += ["### Read with care", bullets(cautions)]
     blocks += [grid_markdown(arms_table(result, standings)), PASS_MEANS if result.policy else ""]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def comparison_markdown(comparison: Comparison) -> str:
+    blocks = [
+        "## fedaudit compare",
+        f"**{comparison.headline}**",
+        bullets(comparison.lines),
+        *map(grid_markdown, comparison.grids()),
+    ]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 

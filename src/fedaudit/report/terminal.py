@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fedaudit.audit.results import AuditResult, Verdict
+from fedaudit.report.comparison import Comparison
 from fedaudit.report.digest.arm_tables import arms_table
 from fedaudit.report.digest.grid import Entry, Grid
 from fedaudit.report.digest.leaks import Level
@@ -30,7 +31,7 @@ def print_summary(report: AuditResult, console: Console) -> None:
     """The verdict comes last, where the eye rests when the command ends."""
     standings = standings_of(report)
     overview = overview_of(report, standings)
-    screen = Screen(console)
+    screen = _Screen(console)
     screen.grid(arms_table(report, standings))
     if overview.topics:
         screen.line(f"{overview.subject}.", before=True)
@@ -49,7 +50,18 @@ def print_summary(report: AuditResult, console: Console) -> None:
     screen.line(f"{overview.scope} {PASS_MEANS}" if overview.verdict == "pass" else overview.scope)
 
 
-class Screen:
+def print_comparison(comparison: Comparison, console: Console) -> None:
+    screen = _Screen(console)
+    for grid in reversed(comparison.grids()):
+        screen.line(grid.title, "bold")
+        screen.grid(grid)
+        console.print()
+    verdict: Verdict = "inconclusive" if comparison.is_inconclusive else "pass"
+    screen.line(comparison.headline, _COLOURS["fail" if comparison.grown else verdict])
+    screen.items(map(screen.text, comparison.lines))
+
+
+class _Screen:
     """Prints any text as it is, in whatever encoding the console has."""
 
     def __init__(self, console: Console) -> None:
@@ -94,7 +106,7 @@ class Screen:
         return Text("\n").join(self.text(text, style) for text, style in parts if text)
 
 
-def _statement(screen: Screen, statement: Statement) -> Text:
+def _statement(screen: _Screen, statement: Statement) -> Text:
     leak = statement.leak
     notes = ", ".join(filter(None, (leak.verdict, statement.where)))
     style = "bold red" if leak.level is Level.FOUND else "bold"

@@ -1,0 +1,1 @@
+"""The three papers, re-examined: their specs, and the tables that their pages show."""

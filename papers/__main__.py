@@ -1,0 +1,90 @@
+"""`python -m papers run` audits the small specs, and `tables` puts their figures in the docs."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedaudit.cli.output import Status, console, say
+from fedaudit.errors import Fault, InputError, collect_into, raise_faults, suggest
+from fedaudit.report.report import Report
+from papers.markdown import table_ids, with_tables
+
+HERE = Path(__file__).parent
+REPORTS = HERE / "reports"
+PAGES = HERE.parent / "docs" / "papers"
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+Names = Annotated[list[str] | None, typer.Argument(help="By default, all.")]
+
+
+@app.command()
+def run(names: Names = None, workers: int | None = None, device: str = "cpu") -> None:
+    """Audit the small specs of each PAPER, or single ones named as PAPER/SPEC."""
+    from fedaudit.cli.run import run_audit
+
+    faults: list[Fault] = []
+    for name, spec in _chosen(names).items():
+        say(console(stderr=True), f"== {name}")
+        with collect_into(faults):
+            if run_audit(spec, REPORTS / name, workers, device) == Status.INTERRUPTED:
+                raise typer.Exit(Status.INTERRUPTED)
+    raise_faults(faults)
+
+
+@app.command()
+def tables(names: Names = None) -> None:
+    """Write the tables of each PAPER, from its reports, into its page."""
+    faults: list[Fault] = []
+    for paper in dict.fromkeys(name.partition("/")[0] for name in _chosen(names)):
+        with collect_into(faults):
+            _write_tables(paper)
+    raise_faults(faults)
+
+
+def _chosen(names: Sequence[str] | None) -> dict[str, Path]:
+    specs = {f"{path.parts[-3]}/{path.stem}": path for path in sorted(HERE.glob("*/small/*.toml"))}
+    known = {*specs, *(name.partition("/")[0] for name in specs)}
+    raise_faults(
+        Fault(name, "there is no such paper or spec", suggest(name, known))
+        for name in names or ()
+        if name not in known
+    )
+    return {
+        name: path
+        for name, path in specs.items()
+        if not names or name in names or name.partition("/")[0] in names
+    }
+
+
+def _write_tables(paper: str) -> None:
+    folders = sorted(path.parent for path in (REPORTS / paper).glob("*/report.json"))
+    reports = {folder.name: Report.read(folder) for folder in folders}
+    try:
+        made = import_module(f"papers.{paper}.tables").tables(reports)
+    except KeyError as error:
+        if (name := f"{paper}/{error.args[0]}") not in _chosen([paper]):
+            raise
+        raise InputError.at(
+            name, "it has no report", f"Run: python -m papers run {paper}"
+        ) from None
+    page = PAGES / f"{paper.replace('_', '-')}.md"
+    text = page.read_text(encoding="utf-8")
+    raise_faults(
+        Fault(str(page), f"the table '{name}' is only in the page or only in tables.py", "Add it")
+        for name in sorted(made.keys() ^ set(table_ids(text)))
+    )
+    page.write_text(with_tables(text, made), encoding="utf-8")
+    say(console(), f"Wrote {len(made)} tables into {page}")
+
+
+if __name__ == "__main__":
+    try:
+        app(prog_name="python -m papers")
+    except InputError as error:
+        for fault in error.faults:
+            say(console(stderr=True), f"error: {fault}")
+        sys.exit(Status.BAD_INPUT)

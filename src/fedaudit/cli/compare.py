@@ -1,0 +1,28 @@
+"""`fedaudit compare`: has leakage grown since an earlier report?"""
+
+from pathlib import Path
+
+from fedaudit.audit.results import AuditResult
+from fedaudit.cli.output import Status, console
+from fedaudit.errors import Fault, collect_into, raise_faults
+from fedaudit.report.comparison import compare
+from fedaudit.report.markdown import comparison_markdown
+from fedaudit.report.reading import read_result
+from fedaudit.report.terminal import print_comparison
+
+
+def compare_reports(old: Path, new: Path, as_markdown: bool) -> Status:
+    faults: list[Fault] = []
+    reports = []
+    for path in (old, new):
+        with collect_into(faults):
+            reports.append(read_result(AuditResult, path))
+    raise_faults(faults)
+    comparison = compare(*reports)
+    if as_markdown:
+        print(comparison_markdown(comparison), end="")
+    else:
+        print_comparison(comparison, console())
+    if comparison.grown:
+        return Status.FAILED
+    return Status.INCONCLUSIVE if comparison.is_inconclusive else Status.DONE

@@ -1,0 +1,203 @@
+"""Whether leakage has grown from one report to another, beyond what the intervals explain."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fedaudit.audit.results import ArmResult, AuditResult, Question
+from fedaudit.data.naming import listing, plural
+from fedaudit.federation.guarantee import OBSERVERS, Observer
+from fedaudit.report.digest.grid import Entry, Grid, figure_entry
+from fedaudit.report.digest.leaks import Reading, Scope, read, scopes
+from fedaudit.report.digest.overview import first_few
+from fedaudit.report.digest.standing import arm_label, context_of
+from fedaudit.report.figures import setting
+from fedaudit.report.words import MAIN_METRIC, METRICS
+
+_ROWS_SHOWN = 20
+_SCOPES: dict[Scope, str] = {
+    "all": "",
+    "groups": "whole groups",
+    "client": "worst site",
+    "class": "worst class",
+}
+
+
+class _Key(NamedTuple):
+    question: Question
+    observer: Observer
+    attack: str
+    target: str | None
+    scope: Scope
+    metric: str
+
+
+@dataclass(frozen=True)
+class Change:
+    arm: str
+    scope: Scope
+    old: Reading
+    new: Reading
+
+    @property
+    def gap(self) -> float:
+        """How far apart the two intervals lie."""
+        return max(self.new.low - self.old.high, self.old.low - self.new.high)
+
+
+@dataclass
+class Comparison:
+    compared: int = 0
+    grown: list[Change] = field(default_factory=list)
+    fallen: list[Change] = field(default_factory=list)
+    lost: list[str] = field(default_factory=list)
+    """What the old report measured and the new one does not, so that growth could hide there."""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def is_inconclusive(self) -> bool:
+        return not self.grown and (bool(self.lost) or not self.compared)
+
+    @property
+    def headline(self) -> str:
+        figures = plural(self.compared, "figure")
+        if self.grown:
+            return f"Leakage has grown, in {len(self.grown):,} of {figures}."
+        if not self.compared:
+            return "Inconclusive: the reports have no figure of leakage in common."
+        if self.lost:
+            return "Inconclusive: the new report lacks figures that the old one has."
+        return f"No growth beyond what the intervals explain, in {figures}."
+
+    @property
+    def lines(self) -> list[str]:
+        return first_few([*self.lost, *self.notes], _ROWS_SHOWN, "of the same kinds")
+
+    def grids(self) -> list[Grid]:
+        both = {"Grown": self.grown, "Fallen": self.fallen}
+        return [_grid(title, changes) for title, changes in both.items() if changes]
+
+
+def compare(old: AuditResult, new: AuditResult) -> Comparison:
+    """A figure has grown if its new 95% interval lies wholly above its old one."""
+    comparison = Comparison()
+    pairs = list(_pairs(old.arms, new.arms))
+    for before, after in pairs:
+        label = " to ".join(dict.fromkeys((arm_label(old, before), arm_label(new, after))))
+        _compare_arms(comparison, label, before, after)
+        comparison.notes += _arm_notes(label, before, after)
+    paired = {id(arm) for pair in pairs for arm in pair}
+    for name, result in (("old", old), ("new", new)):
+        alone = [arm for arm in result.arms if id(arm) not in paired]
+        if labels := [arm_label(result, arm) for arm in alone]:
+            is_missed = result is old and any(arm.decides for arm in alone)
+            lines = comparison.lost if is_missed else comparison.notes
+            lines.append(f"Only in the {name} report, and so not compared: {listing(labels, 5)}.")
+    if old.verdict != new.verdict:
+        comparison.notes.insert(
+            0, f"The verdict was {old.verdict or 'none'}, and is {new.verdict or 'none'}."
+        )
+    if old.provenance.data_fingerprint != new.provenance.data_fingerprint:
+        comparison.notes.append("The two audits ran on different data.")
+    return comparison
+
+
+def _pairs(
+    old: Sequence[ArmResult], new: Sequence[ArmResult]
+) -> Iterator[tuple[ArmResult, ArmResult]]:
+    """Arms of one name; and the judged arms, since a change of defence changes what is deployed."""
+    earlier = _by_identity(old)
+    for identity, arm in _by_identity(new).items():
+        if identity in earlier:
+            yield earlier[identity], arm
+        if arm.decides and not (identity in earlier and earlier[identity].decides):
+            judged = (one for one in old if one.decides and context_of(one) == context_of(arm))
+            if forerunner := next(judged, None):
+                yield forerunner, arm
+
+
+def _by_identity(arms: Sequence[ArmResult]) -> dict[tuple[str, int], ArmResult]:
+    """Namesakes are told apart by their order."""
+    seen: Counter[str] = Counter()
+    found = {}
+    for arm in arms:
+        name = setting([arm.defense, sorted(arm.settings.items())])
+        seen[name] += 1
+        found[name, seen[name]] = arm
+    return found
+
+
+def _compare_arms(comparison: Comparison, label: str, old: ArmResult, new: ArmResult) -> None:
+    before, after = _figures(old), _figures(new)
+    for key, now in after.items():
+        if not (earlier := before.get(key) or _within_reach(before, key)):
+            continue
+        comparison.compared += 1
+        ceiling, floor = max(earlier, key=lambda one: one.high), max(now, key=lambda one: one.low)
+        if floor.low > max(ceiling.high, floor.chance):
+            comparison.grown.append(Change(label, key.scope, ceiling, floor))
+        elif key in before and key.scope == "all" and floor.high < ceiling.low:
+            comparison.fallen.append(Change(label, key.scope, ceiling, floor))
+    # Another defence brings other attacks, so there it is whole questions that count as lost.
+    is_same, asked = old.defense == new.defense, {key.question for key in after}
+    gone = dict.fromkeys(
+        f"{key.attack} ({key.question}, {key.observer})"
+        for key in before
+        if key.scope == "all"
+        and key.metric in (MAIN_METRIC[key.question], "tpr_at_1pct_fpr")
+        and (key not in after if is_same else key.question not in asked)
+    )
+    if gone:
+        comparison.lost.append(f"For {label}, no longer measured: {listing(list(gone), 5)}.")
+
+
+def _figures(arm: ArmResult) -> dict[_Key, list[Reading]]:
+    """All sites share a key, and all classes: among many, one would stray by chance."""
+    figures: dict[_Key, list[Reading]] = {}
+    metrics = [name for name, metric in METRICS.items() if metric.chance is not None]
+    for finding in arm.findings:
+        about = (finding.question, finding.observer, finding.attack, finding.target)
+        for scope, part in () if finding.is_baseline else scopes(finding):
+            for reading in filter(None, (read(finding, part, metric) for metric in metrics)):
+                figures.setdefault(_Key(*about, scope, reading.metric), []).append(reading)
+    return figures
+
+
+def _within_reach(figures: dict[_Key, list[Reading]], new: _Key) -> list[Reading]:
+    """What a new attack is held against: all that its observer could do before."""
+    return [
+        reading
+        for key, readings in figures.items()
+        if (key.question, key.scope, key.metric) == (new.question, new.scope, new.metric)
+        and OBSERVERS.index(key.observer) <= OBSERVERS.index(new.observer)
+        for reading in readings
+    ]
+
+
+def _arm_notes(label: str, old: ArmResult, new: ArmResult) -> Iterator[str]:
+    if old.guarantee and str(old.guarantee) != str(new.guarantee):
+        yield f"For {label}, the guarantee was {old.guarantee}, and is {new.guarantee or 'gone'}."
+    before, after = old.accuracy, new.accuracy
+    if before.low is not None and after.high is not None and after.high < before.low:
+        yield f"For {label}, accuracy fell from {before.value or 0:.1%} to {after.value or 0:.1%}."
+    if added := {one.question for one in new.findings} - {one.question for one in old.findings}:
+        yield f"For {label}, newly asked and so not compared: {listing(sorted(added))}."
+
+
+def _grid(title: str, changes: Sequence[Change]) -> Grid:
+    shown = sorted(changes, key=lambda change: -change.gap)[:_ROWS_SHOWN]
+    caption = f"The largest {len(shown)} of {len(changes):,}." if len(shown) < len(changes) else ""
+    return Grid(title, ["Arm", "Attack", "Figure", "Old", "New"], list(map(_row, shown)), caption)
+
+
+def _row(change: Change) -> list[Entry]:
+    old, new, metric = change.old.finding, change.new.finding, METRICS[change.new.metric]
+    target = "" if new.target is None else f", target {new.target}"
+    return [
+        Entry(change.arm),
+        Entry(new.attack, note=f"{new.question}, {new.observer}{target}"),
+        Entry(metric.title, note=_SCOPES[change.scope]),
+        figure_entry(change.old.estimate, metric.style, old.attack * (old.attack != new.attack)),
+        figure_entry(change.new.estimate, metric.style),
+    ]
