@@ -13,6 +13,7 @@ from fedaudit.data.settings import DataSettings
 from fedaudit.federation.settings import FederationSettings
 from fedaudit.models.settings import ModelSettings
 from fedaudit.settings import Settings
+from fedaudit.unlearning.settings import UnlearningSettings
 
 
 class Spec(Settings):
@@ -31,6 +32,7 @@ class Spec(Settings):
     """Each is an arm beside `none`: a `name`, its keys, a `label`, and `also` to stack more."""
     membership: MembershipSettings | None = None
     participation: ParticipationSettings | None = None
+    unlearning: UnlearningSettings | None = None
     epsilon_audit: EpsilonAuditSettings | None = None
     policy: Policy | None = None
     sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}

@@ -12,12 +12,12 @@ from fedaudit.federation.round import Round
 from fedaudit.unlearning.requests import Request
 from fedaudit.unlearning.settings import MethodSettings
 from fedaudit.unlearning.stored_updates import array_norms
-from fedaudit.unlearning.trained import Models, Trained, Unlearned
+from fedaudit.unlearning.trained import Run, Trained, Unlearned
 
 
 def federaser(trained: Trained, request: Request, settings: MethodSettings, seed: int) -> Unlearned:
     rounds = replay(trained, request, seed)
-    return Unlearned(Models.after(rounds, trained.watched), trained.models.sent)
+    return Unlearned(trained.run, Run.of(rounds, trained.watched))
 
 
 def replay(trained: Trained, request: Request, seed: int) -> Iterator[Round]:

@@ -10,7 +10,7 @@ from fedaudit.seeding import derive_seed
 from fedaudit.unlearning.preconditioned import train_preconditioned
 from fedaudit.unlearning.requests import Request
 from fedaudit.unlearning.settings import MethodSettings
-from fedaudit.unlearning.trained import Models, Trained, Unlearned
+from fedaudit.unlearning.trained import Run, Trained, Unlearned
 
 
 def rapid_retrain(
@@ -22,7 +22,7 @@ def rapid_retrain(
     )
     # Under DP-SGD only noised gradients may be read, and with their squares the step is Adam's.
     rounds = simulator if simulator.training.procedure else _preconditioned(simulator, seed)
-    return Unlearned(Models.after(rounds, trained.watched), trained.models.sent)
+    return Unlearned(trained.run, Run.of(rounds, trained.watched))
 
 
 def _preconditioned(simulator: Simulator, seed: int) -> Iterator[Round]:

@@ -2,9 +2,9 @@
 
 from fedaudit.unlearning.requests import Request
 from fedaudit.unlearning.settings import MethodSettings
-from fedaudit.unlearning.trained import Models, Trained, Unlearned
+from fedaudit.unlearning.trained import Run, Trained, Unlearned
 
 
 def retrain(trained: Trained, request: Request, settings: MethodSettings, seed: int) -> Unlearned:
     rounds = trained.simulator(request.remaining(trained.clients), seed)
-    return Unlearned(Models.after(rounds, trained.watched), trained.models.sent)
+    return Unlearned(trained.run, Run.of(rounds, trained.watched))

@@ -1,6 +1,6 @@
 """The `[unlearning]` table."""
 
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -52,16 +52,13 @@ class MethodSettings(Settings):
         return reason and f"Unlearning by {self.method} cannot be accounted: {reason}."
 
 
-Part = TypeVar("Part", RequestSettings, MethodSettings)
-
-
 class UnlearningSettings(MethodSettings, RequestSettings):
     """Does honouring a deletion request give away what it was about?"""
 
     trials: Count = 50
     """The requests that are judged."""
-    trials_per_federation: Count = 5
-    """How many requests share a trained federation. Each starts from the same trained model."""
+    trials_per_federation: Count | None = None
+    """The requests that share a trained federation: up to 5, as far as ten federations remain."""
     calibration_trials: Annotated[int, Field(ge=40)] = 40
     """The requests that the attacker simulates on other records."""
     threshold: float | Literal["calibrated"] = 0.9
@@ -69,6 +66,6 @@ class UnlearningSettings(MethodSettings, RequestSettings):
     tolerance: Share = 0.1
     """By how much accuracy may differ from that of `retrain` before unlearning counts as failed."""
 
-    def part(self, kind: type[Part]) -> Part:
-        """Only these keys, so that a change to the others repeats no training."""
-        return kind(**self.model_dump(include=set(kind.model_fields)))
+    def method_settings(self) -> MethodSettings:
+        """Only the method's keys, so that a change to the others repeats no training."""
+        return MethodSettings(**self.model_dump(include=set(MethodSettings.model_fields)))

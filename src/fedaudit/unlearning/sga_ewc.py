@@ -15,7 +15,7 @@ from fedaudit.seeding import derive_seed, stream
 from fedaudit.unlearning.fisher import fisher_of
 from fedaudit.unlearning.requests import Request, joined
 from fedaudit.unlearning.settings import MethodSettings
-from fedaudit.unlearning.trained import Models, Trained, Unlearned
+from fedaudit.unlearning.trained import Models, Run, Trained, Unlearned
 
 FISHER_RECORDS = 1000
 """The Fisher is estimated from at most this many of the remaining records."""
@@ -24,7 +24,7 @@ FISHER_RECORDS = 1000
 def sga_ewc(trained: Trained, request: Request, settings: MethodSettings, seed: int) -> Unlearned:
     network, remaining = trained.network, request.remaining(trained.clients)
     federation = trained.simulator(trained.clients, seed)
-    starts = [trained.models.shared[circle] for circle in federation.topology.model_of]
+    starts = [trained.run.last.shared[circle] for circle in federation.topology.model_of]
     training = LocalTraining(
         settings.epochs,
         federation.training.batch_size,
@@ -43,10 +43,12 @@ def sga_ewc(trained: Trained, request: Request, settings: MethodSettings, seed: 
         task = ClientTask(client, starts[client], forgotten, derive_seed(seed, "ascent", client))
         ascended[client] = ascend(network, training, task, stiffness)
 
-    before = {client: starts[client] for client in trained.watched}
+    unchanged = dict(enumerate(starts))
+    start = Models(trained.run.last.shared, unchanged)
+    before = Run(start, start, trained.run.finite)
     if settings.merge == "replace":
-        return Unlearned(_replace(trained, ascended or dict(enumerate(starts)), seed), before)
-    return Unlearned(_average(trained, dict(enumerate(starts)) | ascended, seed), before)
+        return Unlearned(before, _replace(trained, ascended or unchanged, seed))
+    return Unlearned(before, _average(trained, unchanged | ascended, seed))
 
 
 def ascend(
@@ -87,21 +89,21 @@ def _ascend_privately(
     return weights
 
 
-def _average(trained: Trained, sent: Mapping[int, Tensor], seed: int) -> Models:
+def _average(trained: Trained, sent: Mapping[int, Tensor], seed: int) -> Run:
     """One round in which the others send back what they received."""
     merger = _merger(trained, list(sent), trained.setup.federation.topology, seed)
-    merger.models = trained.models.shared
+    merger.models = trained.run.last.shared
     merged = merger.aggregate(1, list(sent), torch.stack(list(sent.values())))
-    return Models.after([merged], trained.watched)
+    return Run.of([merged], trained.watched)
 
 
-def _replace(trained: Trained, sent: Mapping[int, Tensor], seed: int) -> Models:
+def _replace(trained: Trained, sent: Mapping[int, Tensor], seed: int) -> Run:
     """One round among those who forget, whose result everybody takes."""
     merger = _merger(trained, list(sent), "server", seed)
-    merger.models = trained.models.shared.mean(dim=0, keepdim=True)
+    merger.models = trained.run.last.shared.mean(dim=0, keepdim=True)
     merged = merger.aggregate(1, range(len(sent)), torch.stack(list(sent.values())))
-    models = Models.after([merged], ())
-    return replace(models, shared=models.shared.expand_as(trained.models.shared), sent=sent)
+    models = Models(merged.after.expand_as(trained.run.last.shared), sent)
+    return Run(models, models, Run.of([merged], ()).finite)
 
 
 def _merger(trained: Trained, clients: list[int], topology: str, seed: int) -> Simulator:

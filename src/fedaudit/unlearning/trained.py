@@ -16,24 +16,38 @@ from fedaudit.unlearning.stored_updates import StoredUpdates
 
 @dataclass(frozen=True, eq=False)
 class Models:
-    """Where a run ended."""
+    """The models at one moment."""
 
     shared: Tensor
     """A row for each circle: with a server, the one global model."""
     sent: Mapping[int, Tensor]
-    """The last model of each watched client that sent one."""
+    """What the watched clients sent, if they sent anything."""
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """What is kept of a run of one or more rounds."""
+
+    first: Models
+    """The first round's result, and the first model that each client sent."""
+    last: Models
     finite: bool
     """Whether no model on the way held a NaN or an infinity."""
 
     @classmethod
-    def after(cls, rounds: Iterable[Round], watched: Collection[int]) -> Self:
-        sent, finite = {}, True
-        for last in rounds:
-            finite &= not last.left_out
+    def of(cls, rounds: Iterable[Round], watched: Collection[int]) -> Self:
+        first: dict[int, Tensor] = {}
+        last, finite = {}, True
+        for each in rounds:
+            if each.number == 1:
+                opening = each.after
+            finite &= not each.left_out
             for client in watched:
-                if (model := last.sent_by(client)) is not None:
-                    sent[client] = model.clone()
-        return cls(last.after, sent, finite and bool(last.after.isfinite().all()))
+                if (model := each.sent_by(client)) is not None:
+                    last[client] = model.clone()
+                    first.setdefault(client, last[client])
+        finite &= bool(each.after.isfinite().all())
+        return cls(Models(opening, first), Models(each.after, last), finite)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +58,7 @@ class Trained:
     setup: Setup
     defenses: Sequence[Defense]
     clients: Sequence[Records]
-    models: Models
+    run: Run
     stored: StoredUpdates
     """Filled only for `federaser`."""
     watched: Collection[int]
@@ -57,6 +71,6 @@ class Trained:
 
 @dataclass(frozen=True, eq=False)
 class Unlearned:
-    models: Models
-    sent_before: Mapping[int, Tensor]
-    """What to compare each watched client's new model with."""
+    before: Run
+    """What the new run is to be compared with."""
+    after: Run

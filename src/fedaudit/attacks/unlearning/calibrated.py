@@ -1,0 +1,77 @@
+"""`calibrated`: one logistic regression, shared by all labels, fitted on simulated requests.
+
+ULIA keeps only the size of a change. Its sign says more: a label that loses records loses bias,
+and its loss rises. How much each sign counts depends on the method, so that is learnt.
+"""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from scipy.special import log_softmax
+from torch import Tensor
+
+from fedaudit.arrays import Bools, Floats
+from fedaudit.attacks.unlearning.regression import fit_scorer
+from fedaudit.attacks.unlearning.ulia import label_scores, z_scores
+from fedaudit.attacks.unlearning.view import Change, ParticipantView, ServerView
+
+_LEAST_ODDS = 1e-3
+
+
+class Meter:
+    """Measures changes for each label, and passes the probe through each model only once."""
+
+    def __init__(self, view: ParticipantView) -> None:
+        self._view = view
+        self._losses: dict[int, Floats] = {}
+
+    def __call__(self, change: Change) -> Floats:
+        """A row for each label: the change in bias, in its row's mean and size, and in loss."""
+        output, delta = self._view.output, change.delta
+        rows = output.rows(delta).double()
+        signed = (output.biases(delta).numpy(force=True), rows.mean(dim=1).numpy(force=True))
+        loss = self._loss(change.after) - self._loss(change.before)
+        return np.column_stack([*signed, label_scores(rows), loss])
+
+    def _loss(self, weights: Tensor) -> Floats:
+        if weights.data_ptr() not in self._losses:
+            probe = self._view.probe
+            logs = log_softmax(self._view.network.logits(weights, probe), axis=1)
+            own, classes = logs[np.arange(len(probe)), probe.labels], logs.shape[1]
+            counts = np.bincount(probe.labels, minlength=classes).clip(min=1)
+            self._losses[weights.data_ptr()] = -np.bincount(probe.labels, own, classes) / counts
+        return self._losses[weights.data_ptr()]
+
+
+def participant_signals(view: ParticipantView) -> Floats:
+    """A row for each label, from the global models alone."""
+    return np.hstack(list(map(Meter(view), (view.shared, view.first_shared))))
+
+
+def server_signals(view: ServerView) -> Floats:
+    return np.hstack(list(map(Meter(view), _server_changes(view))))
+
+
+def _server_changes(view: ServerView) -> Iterator[Change]:
+    # Both runs start from one model, so their first rounds differ by little but the request.
+    for shared, local in ((view.shared, view.local), (view.first_shared, view.first_local)):
+        yield from (shared, local)
+        # What sets the requester apart from the others cancels a change of optimiser.
+        yield from (Change(shared.before, local.before), Change(shared.after, local.after))
+
+
+def fit(signals: Floats, truth: Bools, odds: Floats) -> Callable[[Floats], Floats]:
+    """From simulated requests' signals, a function from any requests' signals to log-odds.
+
+    Signals are (requests, labels, columns). `odds` is what `prior` knows of each label.
+    """
+    usual = np.median(signals, axis=0)
+    prior = np.log(odds + _LEAST_ODDS)[:, None]
+
+    def features(values: Floats) -> Floats:
+        known = np.broadcast_to(prior, (len(values), *prior.shape))
+        columns = np.concatenate([z_scores(values, 1), z_scores(values - usual, 1), known], axis=2)
+        return columns.reshape(-1, columns.shape[2])
+
+    score = fit_scorer(features(signals), truth.ravel())
+    return lambda values: score(features(values)).reshape(values.shape[:2])

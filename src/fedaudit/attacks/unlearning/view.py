@@ -1,0 +1,76 @@
+"""What an observer of an unlearning step holds: models before and after, and records of its own."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from fedaudit.errors import InputError
+from fedaudit.federation.layout import Slot
+from fedaudit.federation.network import Network
+from fedaudit.federation.records import Records
+from fedaudit.models.output_layer import find_output_layer
+
+
+@dataclass(frozen=True)
+class OutputLayer:
+    """Where the layer with a row for each label lies in a model's vector."""
+
+    weight: Slot
+    bias: Slot | None
+
+    @classmethod
+    def of(cls, network: Network, example: Records) -> Self:
+        inputs, _ = example.tensors(slice(2), network.device)
+        name = find_output_layer(network.load(network.initial), inputs)
+        slots = network.layout.by_name
+        weight, bias = (slots.get(f"{name}.{part}".lstrip(".")) for part in ("weight", "bias"))
+        if weight is None:
+            raise InputError.at(
+                "model",
+                f"the output layer '{name}' has no trained matrix of its own to read labels from",
+                "Do not freeze, tie or reparametrise its weights",
+            )
+        return cls(weight, bias)
+
+    def rows(self, weights: Tensor) -> Tensor:
+        return weights[self.weight.span].view(self.weight.shape)
+
+    def biases(self, weights: Tensor) -> Tensor:
+        if self.bias is None:
+            return torch.zeros_like(self.rows(weights)[:, 0])
+        return weights[self.bias.span]
+
+
+@dataclass(frozen=True, eq=False)
+class Change:
+    before: Tensor
+    after: Tensor
+
+    @property
+    def delta(self) -> Tensor:
+        return self.after - self.before
+
+
+@dataclass(frozen=True, eq=False)
+class ParticipantView:
+    network: Network
+    output: OutputLayer
+    probe: Records
+    """The attacker's own records, which the federation never trained on."""
+    shared: Change
+    """The global model before and after."""
+    first_shared: Change
+    """The same after the first round of each run, where unlearning trains again."""
+
+
+@dataclass(frozen=True, eq=False)
+class ServerView(ParticipantView):
+    local: Change
+    """The requester's model. It stands still if the requester sent no new one."""
+    first_local: Change
+    weight: float
+    """The requester's share in aggregation."""
+    rate: float
+    """ULIA's η, from the earlier rounds."""
