@@ -26,7 +26,7 @@ def conduct(plan: Plan, runner: Runner, device: str = "cpu") -> AuditResult:
     with blaming_user_code():
         judged = [_judged(arm, earlier, outputs, siblings) for arm, earlier in tuned]
     # A refuted guarantee fails the audit, whichever arm the policy is about.
-    deciding = [result for result, is_refuted in judged if result.decides or is_refuted]
+    deciding = [result for result in judged if result.decides or result.refutations]
     verdict = worst(result.verdict for result in deciding)
     policy = plan.spec.policy
     return AuditResult(
@@ -35,7 +35,7 @@ def conduct(plan: Plan, runner: Runner, device: str = "cpu") -> AuditResult:
         policy=policy.model_dump(mode="json") if policy else None,
         group_name=plan.spec.data.group,
         warnings=plan.warnings(),
-        arms=[result for result, _ in judged],
+        arms=judged,
         provenance=Provenance(
             spec=plan.spec.model_dump(mode="json", exclude_none=True),
             versions=versions(),
@@ -64,9 +64,7 @@ def _tuned(arms: Sequence[ArmPlan], runner: Runner) -> list[tuple[ArmPlan, Judge
     return tuned
 
 
-def _judged(
-    plan: ArmPlan, earlier: Judgement, outputs: Outputs, siblings: int
-) -> tuple[ArmResult, bool]:
+def _judged(plan: ArmPlan, earlier: Judgement, outputs: Outputs, siblings: int) -> ArmResult:
     arm, judgement = plan.arm, Judgement()
     for game in plan.games:
         judgement.extend(game.judge(outputs))
@@ -76,7 +74,7 @@ def _judged(
     decision = decide(judgement, arm.spec.policy, asked(arm.spec), siblings if plan.decides else 1)
     claimed = arm_guarantees(arm)
     guarantees = [] if isinstance(claimed, NoGuarantee) else list(claimed)
-    result = ArmResult(
+    return ArmResult(
         defense=arm.name,
         settings=dict(arm.swept),
         defense_settings=[{"name": d.name, **d.model_dump(mode="json")} for d in arm.defenses],
@@ -88,6 +86,7 @@ def _judged(
         guessing_accuracy=plan.utility.guessing_accuracy,
         guarantee=next(iter(guarantees), None),
         other_guarantees=guarantees[1:],
+        refutations=judgement.refutations,
         no_guarantee=claimed.reason if isinstance(claimed, NoGuarantee) else None,
         findings=judgement.findings,
         controls=judgement.controls,
@@ -95,7 +94,6 @@ def _judged(
         warnings=list(dict.fromkeys([*judgement.warnings, *plan.warnings()])),
         exhibits=judgement.exhibits,
     )
-    return result, bool(judgement.refutations)
 
 
 def _is_asked(question: str, plan: ArmPlan) -> bool:
@@ -107,4 +105,4 @@ def _reasons(result: ArmResult, deciding: Sequence[ArmResult]) -> list[str]:
     if len(deciding) == 1 and result.decides:
         return result.reasons
     name = ", ".join([result.defense, *(f"{k} = {v}" for k, v in result.settings.items())])
-    return [f"[{name}] {reason}" for reason in result.reasons]
+    return [f"For {name}: {reason}" for reason in result.reasons]

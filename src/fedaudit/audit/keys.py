@@ -25,10 +25,12 @@ def content_key(value: object) -> str:
 @cache
 def code_digest() -> str:
     """The version alone would leave stale results to whoever edits or pulls the source."""
-    digest = hashlib.sha256(f"{__version__} {torch.__version__} {np.__version__}".encode())
-    for path in sorted(_PACKAGE.rglob("*.py")):
+    # Without the build's tag and the line ends, so that a laptop agrees with its cluster.
+    versions = (__version__, torch.__version__.partition("+")[0], np.__version__)
+    digest = hashlib.sha256(" ".join(versions).encode())
+    for path in sorted(_PACKAGE.rglob("*.py"), key=lambda path: path.parts):
         if path.relative_to(_PACKAGE).parts[0] not in _PRESENTATION:
-            digest.update(path.read_bytes())
+            digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
     return digest.hexdigest()
 
 

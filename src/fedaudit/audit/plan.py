@@ -53,6 +53,11 @@ class ArmPlan:
             *guarantee_caveats(arm),
             *(warning for game in self.games for warning in game.warnings()),
         ]
+        if names := " and ".join(defense.name for defense in arm.query_defenses):
+            warnings.append(
+                f"Only outsiders meet {names}. Participants and any server hold the weights, and "
+                "so bypass a defence at query time."
+            )
         if policy:
             cells = asked(arm.spec)
             judged = {question for question, observer in cells if policy.judges(question, observer)}

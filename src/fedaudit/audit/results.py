@@ -99,6 +99,8 @@ class ArmResult(Plain):
     guarantee: Guarantee | None = None
     other_guarantees: list[Guarantee] = Field(default_factory=list)
     """What holds besides, for another unit or relation."""
+    refutations: list[str] = Field(default_factory=list)
+    """Guarantees that an attack disproved."""
     no_guarantee: str | None = None
     """Why `guarantee` is null."""
     findings: list[Finding] = Field(default_factory=list)

@@ -35,6 +35,8 @@ class OutsiderView:
     situation: Situation
     rng: np.random.Generator
     """The attacker's own. It draws the same numbers against every federation."""
+    suspects: Records
+    """All the candidates, also those that this model is not judged on."""
 
     @cached_property
     def answers(self) -> Floats:

@@ -32,8 +32,8 @@ def ask(
                 continue
             if vantage not in views:
                 own = candidates.take(vantage.positions(holders))
-                rng = np.random.default_rng(0)
-                views[vantage] = OutsiderView(served(vantage.node), own, population, situation, rng)
+                query, rng = served(vantage.node), np.random.default_rng(0)
+                views[vantage] = OutsiderView(query, own, population, situation, rng, candidates)
             view = views[vantage]
             # An attack's draws must not depend on which attacks ran before it.
             view.rng.bit_generator.state = stream(0, start).bit_generator.state

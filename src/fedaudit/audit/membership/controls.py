@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedaudit.arrays import Array
+from fedaudit.arrays import Array, Ints
 from fedaudit.attacks.membership.registry import ATTACKS
 from fedaudit.audit.job import Job, Outputs
 from fedaudit.audit.membership.federations import Federations
@@ -70,7 +70,7 @@ class PositiveControl:
             clients=_CLIENTS, topology=topology, rounds=8, local_epochs=8, learning_rate=0.003
         )
         sizes = tuple(np.bincount(lineup.holders, minlength=_CLIENTS).tolist())
-        recipe = Recipe(dataset, _memorising_model(dataset, lineup), training, sizes)
+        recipe = Recipe(dataset, memorising_model(dataset, rows), training, sizes)
         self._federations = Federations(
             recipe,
             lineup,
@@ -114,8 +114,9 @@ class PositiveControl:
         return Control(question="membership", kind="positive", held=not missed, detail=detail)
 
 
-def _memorising_model(dataset: Dataset, lineup: Lineup) -> ModelFactory:
-    inputs = dataset.inputs(lineup.rows)
+def memorising_model(dataset: Dataset, rows: Ints) -> ModelFactory:
+    """A small network that can learn any labels for these records."""
+    inputs = dataset.inputs(rows)
     axes = (0, *range(2, inputs.ndim))
     spread = inputs.std(axis=axes, dtype=np.float64)
     scale = Normalization(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -35,7 +36,7 @@ def federations_of(arm: Arm) -> Federations:
     plain = Federations(arm.recipe, lineup, spec.seed, spec.repeats, 0, (), arm.query_defenses)
     if settings is None:
         return plain
-    attacks = tuple(a for a in _attacks(arm, settings) if a.name not in settings.skip)
+    attacks = tuple(a for a in attacks_of(settings, spec.base) if a.name not in settings.skip)
     _require_candidates(arm, settings, lineup)
     return replace(
         plain, reference_count=settings.reference_models, attacks=attacks, has_decoy=True
@@ -124,7 +125,7 @@ class MembershipGame:
         ]
 
     def _skipped(self) -> Iterator[Judgement]:
-        wanted = replace(self._federations, attacks=_attacks(self._arm, self._settings))
+        wanted = replace(self._federations, attacks=attacks_of(self._settings, self._arm.spec.base))
         for watch in wanted.watches:
             attack = watch.attack
             if attack.name in self._settings.skip:
@@ -134,12 +135,13 @@ class MembershipGame:
                 yield skipped(attack.name, watch.observer, reason)
 
 
-def _attacks(arm: Arm, settings: MembershipSettings) -> tuple[MembershipAttack, ...]:
+def attacks_of(settings: MembershipSettings, base: Path) -> tuple[MembershipAttack, ...]:
+    """The built-in attacks and the user's own, skipped ones included."""
     faults: list[Fault] = []
     attacks = {attack.name: attack for attack in ATTACKS}
     for index, reference in enumerate(settings.extra_attacks):
         with collect_into(faults):
-            attack = _own_attack(reference, arm, f"membership.extra_attacks[{index}]")
+            attack = _own_attack(reference, base, f"membership.extra_attacks[{index}]")
             if attacks.setdefault(attack.name, attack) is not attack or attack.name == "answers":
                 cause = f"the name '{attack.name}' is taken"
                 raise InputError.at(f"membership.extra_attacks[{index}]", cause, "Choose another")
@@ -152,11 +154,11 @@ def _attacks(arm: Arm, settings: MembershipSettings) -> tuple[MembershipAttack, 
     return tuple(attacks.values())
 
 
-def _own_attack(reference: str, arm: Arm, place: str) -> MembershipAttack:
+def _own_attack(reference: str, base: Path, place: str) -> MembershipAttack:
     if not is_code_reference(reference):
         raise InputError.at(place, f"'{reference}' names no Python file", "Write file.py:name")
     bases: tuple[type[MembershipAttack], ...] = (QueryAttack, RoundAttack)
-    attack = load_subclass(UserCode.read(reference, arm.spec.base, place), *bases)()
+    attack = load_subclass(UserCode.read(reference, base, place), *bases)()
     allowed = ("outsider",) if isinstance(attack, QueryAttack) else ("participant", "server")
     if attack.observer not in allowed:
         cause = f"the observer of '{attack.name}' is '{attack.observer}'"
