@@ -1,28 +1,29 @@
-import io
+import json
+import re
 import tomllib
 from pathlib import Path
 
 import numpy as np
 import pytest
-from rich.console import Console
 
-from fedaudit.cli.init import write_starter_spec
-from fedaudit.errors import InputError
-from tests.data.samples import ROLES, as_csv, as_image, as_npz, as_zip, noise, pet_files, write
+from tests.data.samples import ROLES, as_csv, as_image, as_npz, as_zip, noise, write
+from tests.support import command, plan
 
 ROWS = np.arange(120)
 
 
 @pytest.fixture
-def init(tmp_path, monkeypatch):
+def init(tmp_path, monkeypatch, capsys):
     """Saves the files, runs `init`, and gives the spec's tables and what was printed."""
     monkeypatch.chdir(tmp_path)
 
-    def init(source, files, out=None, **columns):
+    def init(source, files, *options):
         write(tmp_path, files)
-        printed = io.StringIO()
-        write_starter_spec(Path(source), out, Console(file=printed), columns)
-        return tomllib.loads((out or Path("audit.toml")).read_text("utf-8")), printed.getvalue()
+        status, printed, errors = command(capsys, "init", source, *options)
+        assert (status, errors) == (0, "")
+        (spec,) = tmp_path.rglob("*.toml")
+        assert plan(spec).jobs()
+        return tomllib.loads(spec.read_text("utf-8")), printed
 
     return init
 
@@ -84,7 +85,7 @@ def test_columns_that_would_spoil_the_audit_are_ignored(init):
 
 
 def test_the_user_can_overrule_a_guess(init):
-    spec, printed = init("t.csv", {"t.csv": visits(died=ROWS % 2)}, label="died", site="")
+    spec, printed = init("t.csv", {"t.csv": visits(died=ROWS % 2)}, "--label", "died", "--site", "")
     assert (spec["data"]["label"], spec["data"]["group"]) == ("died", "patient")
     assert "site" not in spec["data"]
     assert "Guessed label" not in printed
@@ -111,17 +112,41 @@ def test_a_large_archive_of_rows_is_sampled_and_standardised(init):
 
 
 def test_the_source_is_relative_to_the_spec(init):
-    spec, _ = init('my "pets"', pet_files('my "pets"/'), Path("specs/first.toml"))
+    files = {f'my "pets"/{row % 2}/{row}.png': as_image(noise(4, 4)) for row in range(20)}
+    spec, _ = init('my "pets"', files, "--out", "specs/first.toml")
     assert spec["data"]["source"] == '../my "pets"'
 
 
-def test_it_never_overwrites(init):
-    with pytest.raises(InputError, match="never overwrites"):
-        init("t.csv", {"t.csv": visits(), "audit.toml": "mine"})
-    assert Path("audit.toml").read_text() == "mine"
+def test_the_spec_runs_to_a_report_on_the_real_sites(init, capsys):
+    init("t.csv", {"t.csv": visits()})
+    spec = Path("audit.toml")
+    spec.write_text(spec.read_text().replace("reference_models = 16", "reference_models = 2"))
+    status, _, _ = command(capsys, "run", spec, "--out", "report", "--workers", 1)
+    assert status == 4
+    findings = json.loads(Path("report/report.json").read_text("utf-8"))["arms"][0]["findings"]
+    assert {client["name"] for client in findings[0]["clients"]} == {"North", "South", "[bold]West"}
+    assert {(f["unit"], f["groups"]["name"]) for f in findings} == {("group", "whole groups")}
 
 
-def test_bad_data_leaves_no_spec(tmp_path, init):
-    with pytest.raises(InputError, match="row 2, column 'diagnosis': the label is missing"):
-        init("t.csv", {"t.csv": visits().replace("ill", "", 1)})
-    assert [path.name for path in tmp_path.iterdir()] == ["t.csv"]
+def test_the_commented_defence_works_once_uncommented(init):
+    init("t.csv", {"t.csv": visits()})
+    spec = Path("audit.toml")
+    spec.write_text(re.sub(r"(?m)^# (\[\[|name|clip|noise)", r"\1", spec.read_text()))
+    assert len(plan(spec).arms) == 2
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"t.csv": visits(), "audit.toml": "mine"}, "never overwrites"),
+        ({"t.csv": visits().replace("ill", "", 1)}, "row 2, column 'diagnosis': the label is"),
+        ({"t.csv": table(a=ROWS, b=ROWS)}, "--label"),
+    ],
+    ids=["the spec exists", "a bad row", "no label"],
+)
+def test_a_refusal_changes_no_file(tmp_path, capsys, files, message):
+    write(tmp_path, files)
+    status, *said = command(capsys, "init", tmp_path / "t.csv", "--out", tmp_path / "audit.toml")
+    assert status == 2
+    assert message in "".join(said)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == files

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rich.console import Console
 
+from fedaudit.cli.output import say
 from fedaudit.cli.starter_spec import starter_data, starter_spec
 from fedaudit.data.load import load_dataset
 from fedaudit.data.naming import listing, plural
@@ -64,8 +65,7 @@ def write_starter_spec(
 
 def _say(console: Console, lines: Iterable[str]) -> None:
     for line in lines:
-        printable = "".join(letter if letter.isprintable() else "?" for letter in line)
-        console.print(printable, markup=False, emoji=False, highlight=False, soft_wrap=True)
+        say(console, line)
 
 
 def _source(data: Path, base: Path) -> str:

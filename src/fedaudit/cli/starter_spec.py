@@ -13,7 +13,6 @@ from fedaudit.data.survey import Survey
 _IMAGE_SIZE = 32
 _LEAST_CNN_SIDE = 16
 _MOST_CLIENTS = 4
-_ROUNDS = 10
 _MOST_LOCAL_EPOCHS = 5
 _COMMENT_COLUMN = 30
 
@@ -22,12 +21,19 @@ _COMMENT_COLUMN = 30
 class _Plan:
     model: dict[str, object]
     reference_models: int
+    rounds: int
+    """Few for a CNN, since the attacks run every record through several models in each."""
     passes: int
     """Records times epochs that one federation may cost."""
 
 
-_CNN = _Plan({"name": "cnn", "channels": [16, 32], "hidden": [64]}, 8, 60_000)
-_MLP = _Plan({"name": "mlp", "hidden": [64]}, 16, 120_000)
+_CNN = _Plan(
+    {"name": "cnn", "channels": [16, 32], "hidden": [64]},
+    reference_models=8,
+    rounds=5,
+    passes=50_000,
+)
+_MLP = _Plan({"name": "mlp", "hidden": [64]}, reference_models=16, rounds=10, passes=120_000)
 _MOST_RECORDS = 8000
 
 _MEANINGS = {
@@ -115,12 +121,12 @@ def _federation_table(dataset: Dataset, plan: _Plan) -> list[str]:
             _line("partition", "iid", 'or "dirichlet", "table", or "site" with data.site'),
         ]
     # A coin leaves out half of the training records.
-    affordable = plan.passes / (_ROUNDS * len(dataset.train) / 2)
+    affordable = plan.passes / (plan.rounds * len(dataset.train) / 2)
     return [
         "[federation]",
         *sharing,
         _line("aggregator", "fedavg"),
-        _line("rounds", _ROUNDS),
+        _line("rounds", plan.rounds),
         _line("local_epochs", min(max(round(affordable), 1), _MOST_LOCAL_EPOCHS), "more leak more"),
         _line("batch_size", 32),
         _line("optimizer", "adam"),
