@@ -40,17 +40,12 @@ class Change:
     old: Reading
     new: Reading
 
-    @property
-    def gap(self) -> float:
-        """How far apart the two intervals lie."""
-        return max(self.new.low - self.old.high, self.old.low - self.new.high)
-
 
 @dataclass
 class Comparison:
     compared: int = 0
     grown: list[Change] = field(default_factory=list)
-    fallen: list[Change] = field(default_factory=list)
+    fallen: int = 0
     lost: list[str] = field(default_factory=list)
     """What the old report measured and the new one does not, so that growth could hide there."""
     notes: list[str] = field(default_factory=list)
@@ -72,11 +67,14 @@ class Comparison:
 
     @property
     def lines(self) -> list[str]:
-        return first_few([*self.lost, *self.notes], _ROWS_SHOWN, "of the same kinds")
+        fallen = [f"Leakage has fallen in {plural(self.fallen, 'figure')}."] * bool(self.fallen)
+        return first_few([*self.lost, *fallen, *self.notes], _ROWS_SHOWN, "of the same kinds")
 
-    def grids(self) -> list[Grid]:
-        both = {"Grown": self.grown, "Fallen": self.fallen}
-        return [_grid(title, changes) for title, changes in both.items() if changes]
+    @property
+    def grid(self) -> Grid:
+        shown = sorted(self.grown, key=lambda one: one.old.high - one.new.low)[:_ROWS_SHOWN]
+        title = "What has grown" + (" most" if len(shown) < len(self.grown) else "")
+        return Grid(title, ["Arm", "Attack", "Figure", "Old", "New"], list(map(_row, shown)))
 
 
 def compare(old: AuditResult, new: AuditResult) -> Comparison:
@@ -84,7 +82,7 @@ def compare(old: AuditResult, new: AuditResult) -> Comparison:
     comparison = Comparison()
     pairs = list(_pairs(old.arms, new.arms))
     for before, after in pairs:
-        label = " to ".join(dict.fromkeys((arm_label(old, before), arm_label(new, after))))
+        label = " in place of ".join(dict.fromkeys((arm_label(new, after), arm_label(old, before))))
         _compare_arms(comparison, label, before, after)
         comparison.notes += _arm_notes(label, before, after)
     paired = {id(arm) for pair in pairs for arm in pair}
@@ -138,7 +136,7 @@ def _compare_arms(comparison: Comparison, label: str, old: ArmResult, new: ArmRe
         if floor.low > max(ceiling.high, floor.chance):
             comparison.grown.append(Change(label, key.scope, ceiling, floor))
         elif key in before and key.scope == "all" and floor.high < ceiling.low:
-            comparison.fallen.append(Change(label, key.scope, ceiling, floor))
+            comparison.fallen += 1
     # Another defence brings other attacks, so there it is whole questions that count as lost.
     is_same, asked = old.defense == new.defense, {key.question for key in after}
     gone = dict.fromkeys(
@@ -185,19 +183,13 @@ def _arm_notes(label: str, old: ArmResult, new: ArmResult) -> Iterator[str]:
         yield f"For {label}, newly asked and so not compared: {listing(sorted(added))}."
 
 
-def _grid(title: str, changes: Sequence[Change]) -> Grid:
-    shown = sorted(changes, key=lambda change: -change.gap)[:_ROWS_SHOWN]
-    caption = f"The largest {len(shown)} of {len(changes):,}." if len(shown) < len(changes) else ""
-    return Grid(title, ["Arm", "Attack", "Figure", "Old", "New"], list(map(_row, shown)), caption)
-
-
 def _row(change: Change) -> list[Entry]:
     old, new, metric = change.old.finding, change.new.finding, METRICS[change.new.metric]
-    target = "" if new.target is None else f", target {new.target}"
+    about = [new.attack, new.question, new.observer, new.target]
     return [
         Entry(change.arm),
-        Entry(new.attack, note=f"{new.question}, {new.observer}{target}"),
-        Entry(metric.title, note=_SCOPES[change.scope]),
+        Entry(", ".join(filter(None, about))),
+        Entry(", ".join(filter(None, (metric.title, _SCOPES[change.scope])))),
         figure_entry(change.old.estimate, metric.style, old.attack * (old.attack != new.attack)),
         figure_entry(change.new.estimate, metric.style),
     ]

@@ -47,6 +47,7 @@ class Style:
 
 DECIMAL = Style()
 PERCENT = Style(1, 100, "%")
+POINTS = Style(1, 100)
 OF_100 = Style(0, 100)
 
 

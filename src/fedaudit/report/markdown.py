@@ -22,7 +22,7 @@ def summary_markdown(result: AuditResult) -> str:
     blocks = [
         f"## fedaudit: {overview.title.lower()}",
         f"**{overview.headline}** {markdown_text(overview.scope)}".rstrip(),
-        bullets(first_few(overview.reasons, _LINES_SHOWN, _ELSEWHERE)),
+        bullets([*overview.alarms, *first_few(overview.reasons, _LINES_SHOWN, _ELSEWHERE)]),
     ]
     if overview.topics:
         blocks += ["### What leaks, and to whom", markdown_text(f"{overview.subject}.")]
@@ -42,7 +42,7 @@ def comparison_markdown(comparison: Comparison) -> str:
         "## fedaudit compare",
         f"**{comparison.headline}**",
         bullets(comparison.lines),
-        *map(grid_markdown, comparison.grids()),
+        grid_markdown(comparison.grid) if comparison.grown else "",
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
@@ -70,10 +70,7 @@ def grid_markdown(grid: Grid) -> str:
 
 
 def _statement(statement: Statement) -> str:
-    leak = statement.leak
-    notes = ", ".join(filter(None, (leak.verdict, statement.where)))
-    text = " ".join([f"({notes})"] * bool(notes) + statement.sentences)
-    return f"- **{statement.who}: {leak.level.words.lower()}.** {markdown_text(text)}"
+    return f"- **{statement.heading}** {markdown_text(statement.text)}"
 
 
 def _cell(entry: Entry) -> str:

@@ -1,19 +1,23 @@
 """A summary for the terminal. Everything goes out as `Text`, which Rich does not read as markup."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from fedaudit.audit.results import AuditResult, Verdict
 from fedaudit.report.comparison import Comparison
-from fedaudit.report.digest.arm_tables import arms_table
+from fedaudit.report.digest.arm_tables import arms_table, questions_asked
+from fedaudit.report.digest.attack_tables import attacks_by_arm
 from fedaudit.report.digest.grid import Entry, Grid
 from fedaudit.report.digest.leaks import Level
 from fedaudit.report.digest.overview import PASS_MEANS, Statement, first_few, overview_of
-from fedaudit.report.digest.standing import standings_of
+from fedaudit.report.digest.standing import Standing, defense_label, standings_of
+from fedaudit.report.figures import MISSING, setting
 from fedaudit.report.text import printable
 
 _COLOURS: dict[Verdict | None, str] = {
@@ -24,6 +28,8 @@ _COLOURS: dict[Verdict | None, str] = {
 }
 _ELSEWHERE = "in report.html"
 _LINES_SHOWN = 4
+_ARMS_SIDE_BY_SIDE = 4
+_LONGEST_WORD = 20
 _SPELLED_OUT = str.maketrans({"ε": "epsilon", "δ": "delta", "σ": "sigma", "−": "-", "–": "-"})
 
 
@@ -32,7 +38,7 @@ def print_summary(report: AuditResult, console: Console) -> None:
     standings = standings_of(report)
     overview = overview_of(report, standings)
     screen = _Screen(console)
-    screen.grid(arms_table(report, standings))
+    _print_figures(screen, report, standings)
     if overview.topics:
         screen.line(f"{overview.subject}.", before=True)
     for topic in overview.topics:
@@ -46,15 +52,15 @@ def print_summary(report: AuditResult, console: Console) -> None:
         screen.items(map(screen.text, first_few(overview.cautions, _LINES_SHOWN, _ELSEWHERE)))
     verdict = f"Verdict: {overview.verdict.upper()}" if overview.verdict else "No verdict"
     screen.line(f"{verdict}. {overview.headline}", _COLOURS[overview.verdict], before=True)
+    screen.items(screen.text(alarm, "bold") for alarm in overview.alarms)
     screen.items(map(screen.text, first_few(overview.reasons, _LINES_SHOWN, _ELSEWHERE)))
     screen.line(f"{overview.scope} {PASS_MEANS}" if overview.verdict == "pass" else overview.scope)
 
 
 def print_comparison(comparison: Comparison, console: Console) -> None:
     screen = _Screen(console)
-    for grid in reversed(comparison.grids()):
-        screen.line(grid.title, "bold")
-        screen.grid(grid)
+    if comparison.grown:
+        screen.grid(comparison.grid)
         console.print()
     verdict: Verdict = "inconclusive" if comparison.is_inconclusive else "pass"
     screen.line(comparison.headline, _COLOURS["fail" if comparison.grown else verdict])
@@ -87,33 +93,66 @@ class _Screen:
                 self._console.print(Text("    " if position else "  - ") + line)
 
     def grid(self, grid: Grid) -> None:
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-        for column in grid.columns:
-            table.add_column(self.text(column), overflow="fold")
-        for row in grid.rows:
-            table.add_row(*map(self._cell, row))
-        self._console.print(table)
-        self.line(grid.caption, "dim")
+        """Without the small print, and without the intervals too if the console is narrow."""
+        table = self._table(grid, has_intervals=True)
+        roomy = self._console.options.update_width(10 * self._console.width)
+        is_cramped = self._console.measure(table, options=roomy).minimum > self._console.width
+        self._console.print(self._table(grid, has_intervals=False) if is_cramped else table)
+        self.line("The intervals are in report.html." if is_cramped else "", "dim")
 
-    def _cell(self, entry: Entry) -> Text:
+    def _table(self, grid: Grid, *, has_intervals: bool) -> Table:
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+        rows = [[self._cell(entry, has_intervals) for entry in row] for row in grid.rows]
+        for index, column in enumerate(grid.columns):
+            words = (word for row in rows for word in row[index].plain.split())
+            longest = min(max(map(cell_len, words), default=1), _LONGEST_WORD)
+            table.add_column(self.text(column), overflow="fold", min_width=longest)
+        for row in rows:
+            table.add_row(*row)
+        return table
+
+    def _cell(self, entry: Entry, has_interval: bool) -> Text:
         parts = [
             (entry.verdict or "", _COLOURS[entry.verdict]),
             (entry.text, ""),
-            (entry.interval.replace(" to ", "..") if entry.interval else "", "dim"),
+            (
+                f"({entry.interval.replace(' to ', '..')})" * bool(entry.interval and has_interval),
+                "dim",
+            ),
             (entry.alarm, "bold red"),
-            (entry.note, "dim"),
         ]
-        return Text("\n").join(self.text(text, style) for text, style in parts if text)
+        return Text(" ").join(self.text(text, style) for text, style in parts if text)
 
 
 def _statement(screen: _Screen, statement: Statement) -> Text:
-    leak = statement.leak
-    notes = ", ".join(filter(None, (leak.verdict, statement.where)))
-    style = "bold red" if leak.level is Level.FOUND else "bold"
-    return Text().join(
-        [
-            screen.text(f"{statement.who}: {leak.level.words.lower()}", style),
-            screen.text(f" ({notes}). " if notes else ". "),
-            screen.text(" ".join(statement.sentences)),
-        ]
-    )
+    style = "bold red" if statement.leak.level is Level.FOUND else "bold"
+    return screen.text(statement.heading, style) + screen.text(f" {statement.text}")
+
+
+def _print_figures(screen: _Screen, report: AuditResult, standings: Sequence[Standing]) -> None:
+    if len(standings) <= _ARMS_SIDE_BY_SIDE:
+        for question in questions_asked(standings):
+            screen.grid(attacks_by_arm(standings, question))
+            screen.line("", before=True)
+    screen.grid(_narrowed(arms_table(report, standings), report))
+    claims = [
+        f"{one.label}: {'refuted: ' * bool(one.arm.refutations)}{held.caveat or f'{held}.'}"
+        for one in standings
+        if (held := one.arm.guarantee)
+    ]
+    if claims:
+        screen.line("Guarantees", "bold", before=True)
+        screen.items(map(screen.text, first_few(claims, 2, _ELSEWHERE)))
+
+
+def _narrowed(arms: Grid, report: AuditResult) -> Grid:
+    """With the swept keys named once, and without the last column, of guarantees."""
+    swept = dict.fromkeys(key for arm in report.arms for key in arm.settings)
+    rows = [list(row[:-1]) for row in arms.rows]
+    if report.source == "recording" or not swept:
+        return replace(arms, columns=arms.columns[:-1], rows=rows)
+    for row, arm in zip(rows, report.arms, strict=True):
+        values = ", ".join(setting(arm.settings.get(key, MISSING)) for key in swept)
+        row[0] = Entry(f"{defense_label(arm)} ({values})" if arm.settings else defense_label(arm))
+    heading = f"{arms.columns[0]} ({', '.join(key.rpartition('.')[2] for key in swept)})"
+    return replace(arms, columns=[heading, *arms.columns[1:-1]], rows=rows)

@@ -1,5 +1,6 @@
 """The plain words for a report's ids."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -21,6 +22,7 @@ METRICS = {
     "tpr_at_1pct_fpr": Metric("TPR at 1% FPR", PERCENT, 0.01),
     "tpr_at_0.1pct_fpr": Metric("TPR at 0.1% FPR", PERCENT, 0.001),
     "f1": Metric("F1"),
+    "f1_unaware": Metric("F1, unaware of the defence"),
     "asr": Metric("ASR"),
     "asr_unknown_count": Metric("ASR, count unknown"),
     "asr_over_prior": Metric("ASR over prior", chance=0.0),
@@ -45,6 +47,11 @@ OBSERVER_VIEWS: dict[Observer, str] = {
 }
 
 SEVERITY: dict[Verdict | None, int] = {None: 0, "pass": 1, "inconclusive": 2, "fail": 3}
+AGAINST_POLICY: dict[Verdict, str] = {
+    "pass": "within the policy",
+    "fail": "beyond the policy",
+    "inconclusive": "policy undecided",
+}
 VERDICT_SIGNS: dict[Verdict, str] = {"pass": "✓", "fail": "✕", "inconclusive": "?"}
 
 
@@ -55,10 +62,23 @@ def metric(name: str) -> Metric:
 
 def asking(question: Question, group_name: str | None) -> str:
     return {
-        "membership": f"Was this {group_name or 'record'} trained on?",
+        "membership": f"Was this {group_noun(group_name) if group_name else 'record'} trained on?",
         "participation": "Did this site take part?",
         "unlearning": "What was asked to be forgotten?",
     }[question]
+
+
+def group_noun(group_name: str | None) -> str:
+    """From the name of a column: `PatientID` and `patient_no` both count patients."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|_", " ", group_name or "").lower()
+    noun = re.sub(r"(^|[ -]+)(id|no|nr|number|key|code)$", "", spaced.strip())
+    return noun if len(noun) > 3 else "group"
+
+
+def many(noun: str) -> str:
+    if noun.endswith("s"):
+        return f"{noun}es" if noun.endswith("ss") else noun
+    return re.sub(r"([^aeiou])y$", r"\1ie", noun) + "s"
 
 
 def joined(items: Iterable[str], last: str = "and") -> str:

@@ -1,14 +1,14 @@
 """Which of the defences tried meets the policy at the least cost in accuracy."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from fedaudit.audit.results import AuditResult
-from fedaudit.data.naming import listing
+from fedaudit.report.digest.leaks import Level
 from fedaudit.report.digest.standing import UNDEFENDED, Standing, context_of
-from fedaudit.report.figures import PERCENT, Style
+from fedaudit.report.figures import PERCENT
+from fedaudit.report.words import OBSERVER_NAMES, joined
 
-POINTS = Style(1, 100)
-_NAMED = 3
+_NAMED = 2
 
 
 def advice(result: AuditResult, standings: Sequence[Standing]) -> list[str]:
@@ -48,28 +48,30 @@ def cheapest(standings: Sequence[Standing]) -> Standing | None:
 
 
 def _recommend(best: Standing, standings: Sequence[Standing]) -> list[str]:
-    accuracy = PERCENT.value(best.arm.accuracy.value)
+    accuracy = PERCENT.whole(best.arm.accuracy)
     if best.arm.defense == UNDEFENDED:
-        lines = [f"The policy is met with {best.label}, at {accuracy} accuracy."]
+        lines = [f"The policy is met with {best.label}.", f"Its accuracy is {accuracy}."]
     else:
-        lines = [f"Of the defences tried, {best.label} meets the policy at the least cost."]
-        lines.append(_cost(best))
+        before = best.undefended and PERCENT.whole(best.undefended.arm.accuracy)
+        lines = [
+            f"Of the defences tried, {best.label} meets the policy at the least cost in accuracy.",
+            f"It scores {accuracy}, against {before} with no defence."
+            if before
+            else f"It scores {accuracy}.",
+        ]
+    lines[-1] = " ".join([lines[-1], *_reservations(best)])
     if misses := _misses(best, standings):
-        lines.append(f"That depends on the setting: it does not pass as {_names(misses)}.")
+        lines.append(f"That depends on the setting. It does not pass as {_names(misses)}.")
     return lines
 
 
-def _cost(best: Standing) -> str:
-    accuracy = best.arm.accuracy
-    if best.undefended is None or best.cost is None:
-        return f"Its accuracy is {PERCENT.whole(accuracy)}."
-    before = best.undefended.accuracy
-    both = f"Accuracy is {PERCENT.value(accuracy.value)}, against {PERCENT.value(before.value)}"
-    if best.cost <= 0:
-        return f"{both} with no defence."
-    is_within = (accuracy.high or 0) >= (before.low or 0)
-    doubt = ", which is within the margin of error" if is_within else ""
-    return f"{both} with no defence: {POINTS.value(best.cost)} points less{doubt}."
+def _reservations(best: Standing) -> Iterator[str]:
+    held = best.arm.guarantee
+    if held is None or held.caveat:
+        yield f"It carries no formal guarantee{' of any strength' if held else ''}."
+    unjudged = (leak for leak in best.leaks if leak.verdict is None and leak.level is Level.FOUND)
+    if names := joined(dict.fromkeys(OBSERVER_NAMES[leak.observer] for leak in unjudged)):
+        yield f"It still leaks to {names}, in ways that the policy does not judge."
 
 
 def _misses(one: Standing, standings: Sequence[Standing]) -> list[Standing]:
@@ -92,7 +94,7 @@ def _undecided(defended: Sequence[Standing], best: Standing | None) -> list[str]
         and not one.damage
         and (best is None or (one.cost or 0) < (best.cost or 0))
     ]
-    lead = "Cheaper, but inconclusive" if best else "Inconclusive, so it may yet"
+    lead = "Cheaper, but inconclusive" if best else "Inconclusive, and so not ruled out"
     return [f"{lead}: {_names(open_yet)}."] if open_yet else []
 
 
@@ -104,7 +106,7 @@ def _wrecks(defended: Sequence[Standing]) -> list[str]:
 
 
 def wreck_sentence(one: Standing) -> str:
-    before = PERCENT.value(one.undefended.accuracy.value if one.undefended else None)
+    before = PERCENT.value(one.undefended.arm.accuracy.value if one.undefended else None)
     guessing = one.arm.guessing_accuracy
     beside = "" if guessing is None else f", where guessing scores {PERCENT.value(guessing)}"
     return (
@@ -114,4 +116,6 @@ def wreck_sentence(one: Standing) -> str:
 
 
 def _names(standings: Sequence[Standing]) -> str:
-    return listing([one.label for one in standings], _NAMED)
+    named = standings if len(standings) <= _NAMED else standings[: _NAMED - 1]
+    rest = len(standings) - len(named)
+    return joined([*(one.label for one in named), *[f"{rest} more"] * bool(rest)])

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from fedaudit.audit.results import QUESTIONS, AuditResult, Question
 from fedaudit.federation.guarantee import OBSERVERS, Observer
-from fedaudit.report.digest.advice import POINTS, cheapest
+from fedaudit.report.digest.advice import cheapest
 from fedaudit.report.digest.grid import Entry, Grid, figure_entry
 from fedaudit.report.digest.guarantees import guarantee_entry
-from fedaudit.report.digest.leaks import Reading, Scope, attacks_of, readings, strongest
+from fedaudit.report.digest.leaks import Reading, Scope, attacks_of, readings, strongest, surest
 from fedaudit.report.digest.standing import Standing, worst_leak
-from fedaudit.report.figures import MISSING, PERCENT
-from fedaudit.report.words import MAIN_METRIC, METRICS, asking
+from fedaudit.report.figures import MISSING, PERCENT, POINTS
+from fedaudit.report.words import MAIN_METRIC, METRICS, asking, group_noun, many
 
 
 def arm_noun(result: AuditResult) -> str:
@@ -85,9 +85,11 @@ def observer_grid(result: AuditResult, standings: Sequence[Standing]) -> Grid:
 def worst_parts(result: AuditResult, standings: Sequence[Standing]) -> Grid | None:
     """For membership, the site and the class that are worst off in each arm."""
     wanted: dict[Scope, str] = {"all": "All records", "client": "Worst site"}
-    wanted |= {"class": "Worst class", "groups": f"Whole {result.group_name or 'group'}s"}
+    wanted |= {"class": "Worst class", "groups": f"Whole {many(group_noun(result.group_name))}"}
     worst = {
-        (one, scope): strongest(readings(attacks_of(one.arm, "membership"), "auc", scope))
+        (one, scope): (surest if scope in ("client", "class") else strongest)(
+            readings(attacks_of(one.arm, "membership"), "auc", scope)
+        )
         for one in standings
         for scope in wanted
     }
@@ -140,7 +142,7 @@ def _cell(
     target = leak.main.finding.target
     entry = reading_entry(
         leak.main,
-        f"by {result.group_name or 'group'}" if leak.main.part else "",
+        f"by {group_noun(result.group_name)}" if leak.main.part else "",
         "" if target is None else f"target {target}",
         where,
     )

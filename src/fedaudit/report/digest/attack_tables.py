@@ -7,7 +7,7 @@ from fedaudit.data.naming import plural
 from fedaudit.federation.guarantee import OBSERVERS
 from fedaudit.report.digest.arm_tables import arm_entry, arm_noun
 from fedaudit.report.digest.grid import Entry, Grid, figure_entry
-from fedaudit.report.digest.leaks import Scope, attacks_of, readings, strongest
+from fedaudit.report.digest.leaks import RATE, Scope, attacks_of, readings, surest
 from fedaudit.report.digest.sentences import unit_noun
 from fedaudit.report.digest.standing import (
     UNDEFENDED,
@@ -17,7 +17,7 @@ from fedaudit.report.digest.standing import (
     swept_or_set,
 )
 from fedaudit.report.figures import MISSING, number, setting
-from fedaudit.report.words import capitalised, metric, sentence
+from fedaudit.report.words import capitalised, group_noun, many, metric, sentence
 
 _PARTS_SHOWN = 10
 _METHOD, _LEVEL = "unlearning.method", "unlearning.level"
@@ -32,7 +32,7 @@ def attacks_table(result: AuditResult, arm: ArmResult, question: Question) -> Gr
         target = [Entry(finding.target or MISSING)] * has_targets
         rows.append([_attack(finding), *target, Entry(finding.observer), *_figures(finding, names)])
         if finding.groups:
-            whole = Entry(finding.attack, note=f"by {result.group_name or 'group'}")
+            whole = Entry(finding.attack, note=f"by {group_noun(result.group_name)}")
             rows.append([whole, *target, Entry(finding.observer), *_figures(finding.groups, names)])
     samples = dict.fromkeys(_sample(finding, result.group_name) for finding in findings)
     covers = dict.fromkeys(finding.covers for finding in findings if finding.covers)
@@ -44,9 +44,41 @@ def attacks_table(result: AuditResult, arm: ArmResult, question: Question) -> Gr
     return Grid(f"{question.capitalize()} attacks", columns, rows, " ".join(caption).strip())
 
 
+def attacks_by_arm(standings: Sequence[Standing], question: Question) -> Grid:
+    """A few arms side by side, in one figure each; or one arm, with its rate as well."""
+    names = ["asr" if question == "unlearning" else "auc"]
+    names += [RATE] * (len(standings) == 1 and question == "membership")
+    found = [
+        {
+            (finding.attack, finding.observer, finding.target): finding
+            for finding in one.arm.findings
+            if finding.question == question and (finding.skipped or names[0] in finding.metrics)
+        }
+        for one in standings
+    ]
+    keys = list(dict.fromkeys(key for findings in found for key in findings))
+    has_targets = len({target for _, _, target in keys}) > 1
+    rows = [
+        [
+            Entry(f"{attack}, {target}" if has_targets else attack),
+            Entry(observer),
+            *(
+                _figure(each.get((attack, observer, target)), name)
+                for each in found
+                for name in names
+            ),
+        ]
+        for attack, observer, target in keys
+    ]
+    if len(standings) == 1:
+        return Grid("", [question.capitalize(), "Observer", *map(_title, names)], rows)
+    heading = f"{question.capitalize()} {_title(names[0])}"
+    return Grid("", [heading, "Observer", *(one.label for one in standings)], rows)
+
+
 def parts_table(arm: ArmResult, scope: Scope) -> Grid | None:
     """Each site or each class, under the membership attack that exposes one of them most."""
-    worst = strongest(readings(attacks_of(arm, "membership"), "auc", scope))
+    worst = surest(readings(attacks_of(arm, "membership"), "auc", scope))
     if worst is None:
         return None
     parts = worst.finding.clients if scope == "client" else worst.finding.classes
@@ -78,7 +110,7 @@ def unlearning_table(result: AuditResult, standings: Sequence[Standing]) -> Grid
     ]
     has_defences = any(one.arm.defense != UNDEFENDED for one in found)
     rows = [
-        [*_request(result, one, has_defences), *(_success(findings.get(key)) for key in keys)]
+        [*_request(result, one, has_defences), *(_figure(findings.get(key), "asr") for key in keys)]
         for one, findings in found.items()
     ]
     return Grid(
@@ -114,10 +146,10 @@ def _request(result: AuditResult, one: Standing, has_defences: bool) -> list[Ent
     return [Entry(setting(method), note=note, arm=one.number), Entry(setting(level))]
 
 
-def _success(finding: Finding | None) -> Entry:
+def _figure(finding: Finding | None, name: str) -> Entry:
     if finding is not None and finding.skipped:
-        return Entry(note="skipped", is_figure=True)
-    return figure_entry(finding.metrics.get("asr") if finding else None, metric("asr").style)
+        return Entry(alarm="skipped")
+    return figure_entry(finding.metrics.get(name) if finding else None, metric(name).style)
 
 
 def _attack(finding: Finding) -> Entry:
@@ -159,5 +191,5 @@ def _sides(counted: Finding | Part) -> str:
 def _sample(finding: Finding, group_name: str | None) -> str:
     noun = unit_noun(finding, group_name)
     if sides := _sides(finding):
-        return f"{noun}s, {sides}"
+        return f"{many(noun)}, {sides}"
     return "" if finding.members is None else plural(finding.members, noun)

@@ -7,7 +7,7 @@ from fedaudit.audit.results import ArmResult
 from fedaudit.federation.guarantee import MEANINGLESS_EPSILON, OBSERVERS, Guarantee, rounded_up
 from fedaudit.report.digest.grid import Entry
 from fedaudit.report.digest.standing import Standing
-from fedaudit.report.words import joined, sentence
+from fedaudit.report.words import capitalised, joined, sentence
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class Promise:
     """What is proved of one or more arms."""
 
     standings: list[Standing]
+    refutations: tuple[str, ...]
     statements: tuple[str, ...]
     assumptions: tuple[str, ...]
 
@@ -25,12 +26,13 @@ def guarantee_entry(arm: ArmResult) -> Entry:
         return Entry("none")
     note = f"δ = {held.delta:g}, for a {held.unit}, against {joined(held.observers)}"
     alarm = "means nothing" if held.epsilon >= MEANINGLESS_EPSILON else ""
+    alarm = "refuted" if arm.refutations else alarm
     return Entry(f"ε = {rounded_up(held.epsilon)}", note=note, alarm=alarm)
 
 
 def promises(standings: Sequence[Standing]) -> list[Promise]:
     """Arms of which the same is proved share an entry."""
-    sharing: dict[tuple[tuple[str, ...], tuple[str, ...]], list[Standing]] = {}
+    sharing: dict[tuple[tuple[str, ...], ...], list[Standing]] = {}
     for one in standings:
         held = [one.arm.guarantee] if one.arm.guarantee else []
         statements = [_describe(guarantee) for guarantee in held] or [_why_none(one.arm)]
@@ -42,7 +44,8 @@ def promises(standings: Sequence[Standing]) -> list[Promise]:
             for guarantee in (*held, *one.arm.other_guarantees)
             for assumption in guarantee.assumptions
         )
-        sharing.setdefault((tuple(statements), tuple(assumptions)), []).append(one)
+        said = (tuple(one.arm.refutations), tuple(statements), tuple(assumptions))
+        sharing.setdefault(said, []).append(one)
     return [Promise(arms, *said) for said, arms in sharing.items()]
 
 
@@ -53,4 +56,4 @@ def _describe(held: Guarantee) -> str:
 
 
 def _why_none(arm: ArmResult) -> str:
-    return sentence(f"No guarantee: {arm.no_guarantee}" if arm.no_guarantee else "No guarantee")
+    return sentence(f"None. {capitalised(arm.no_guarantee)}") if arm.no_guarantee else "None."

@@ -1,10 +1,12 @@
 """The strongest that each observer achieved, and whether chance could explain it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from statistics import NormalDist
 from typing import Literal
+
+from pydantic import JsonValue
 
 from fedaudit.audit.results import QUESTIONS, ArmResult, Finding, Part, Question, Verdict
 from fedaudit.federation.guarantee import OBSERVERS, Observer
@@ -12,6 +14,7 @@ from fedaudit.report.words import MAIN_METRIC, METRICS
 from fedaudit.stats.estimate import Estimate, corrected
 
 Scope = Literal["all", "groups", "client", "class"]
+Limits = Mapping[str, JsonValue] | None
 RATE = "tpr_at_1pct_fpr"
 # An interval that reaches this far past guessing does not rule out a leak that matters.
 _TELLING_MARGIN = {"auc": 0.1, "asr_over_prior": 0.2}
@@ -78,8 +81,15 @@ class Leak:
     """By the question's main metric, for records or for whole groups."""
     rate: Reading | None
     """The members found at a false positive rate of 1%."""
+    lead: Reading | None
+    """Whichever of those two tells the reader more."""
     client: Reading | None
-    """At the client that is worst off, if chance does not explain it."""
+    """At the client that is worst off, if it tells what the figures for everyone do not."""
+
+
+def limit_of(policy: Limits, metric: str) -> float | None:
+    limit = (policy or {}).get(f"max_{metric}")
+    return limit if isinstance(limit, int | float) and limit < 1 else None
 
 
 def scopes(finding: Finding) -> Iterator[tuple[Scope, Part | None]]:
@@ -109,11 +119,13 @@ def readings(findings: Iterable[Finding], metric: str, *wanted: Scope) -> list[R
     ]
 
 
-def strongest(among: Sequence[Reading]) -> Reading | None:
-    """The highest figure, but first one that chance does not explain."""
-    return max(
-        among, key=lambda one: (one.beats_chance(len(among)), one.value, one.low), default=None
-    )
+def strongest(among: Iterable[Reading]) -> Reading | None:
+    return max(among, key=lambda one: (one.value, one.low), default=None)
+
+
+def surest(among: Iterable[Reading]) -> Reading | None:
+    """For sites and classes, among which the smallest would be the strongest by chance."""
+    return max(among, key=lambda one: (one.low, one.value), default=None)
 
 
 def attacks_of(arm: ArmResult, question: Question, observer: Observer = "server") -> list[Finding]:
@@ -125,7 +137,7 @@ def attacks_of(arm: ArmResult, question: Question, observer: Observer = "server"
     ]
 
 
-def leaks_of(arm: ArmResult) -> list[Leak]:
+def leaks_of(arm: ArmResult, policy: Limits) -> list[Leak]:
     verdicts: dict[tuple[Question, Observer], Verdict | None] = {
         (finding.question, finding.observer): None
         for finding in arm.findings
@@ -133,35 +145,45 @@ def leaks_of(arm: ArmResult) -> list[Leak]:
     }
     verdicts |= {(cell.question, cell.observer): cell.verdict for cell in arm.cells}
     return [
-        _leak(arm, question, observer, verdicts[question, observer])
+        _leak(arm, question, observer, verdicts[question, observer], policy)
         for question in QUESTIONS
         for observer in OBSERVERS
         if (question, observer) in verdicts
     ]
 
 
-def _leak(arm: ArmResult, question: Question, observer: Observer, verdict: Verdict | None) -> Leak:
+def _leak(
+    arm: ArmResult, question: Question, observer: Observer, verdict: Verdict | None, policy: Limits
+) -> Leak:
     findings = attacks_of(arm, question, observer)
     mains = readings(findings, MAIN_METRIC[question], "all", "groups")
     rates = readings(findings, RATE, "all", "groups") if question == "membership" else []
     clients = readings(findings, MAIN_METRIC[question], "client")
-    main, rate, client = strongest(mains), strongest(rates), strongest(clients)
-    if client and not client.beats_chance(len(clients)):
+    main, rate, client = strongest(mains), strongest(rates), surest(clients)
+    if main is None:
+        return Leak(question, observer, verdict, Level.NOT_TESTED, None, None, None, None)
+
+    def is_over(reading: Reading) -> bool:
+        return verdict is not None and reading.low > (limit_of(policy, reading.metric) or 1)
+
+    is_evident = any(one.beats_chance(len(mains) + len(rates)) for one in (*mains, *rates))
+    if client and not (
+        client.beats_chance(len(clients))
+        and (not is_evident or client.low > main.value or is_over(client) > is_over(main))
+    ):
         client = None
-    overall = mains + rates
-    if client or any(one.beats_chance(len(overall)) for one in overall):
+    if is_evident or client:
         level = Level.FOUND
-    elif main is None:
-        level = Level.NOT_TESTED
     elif verdict == "fail" or any(one.beats_chance() for one in (main, rate) if one):
         level = Level.POSSIBLE
     elif main.high > main.chance + _TELLING_MARGIN[main.metric] or _lacks_rate(question, rate):
         level = Level.UNCLEAR
-    elif _is_partial(findings, observer):
-        level = Level.PARTLY_TESTED
     else:
-        level = Level.NOT_FOUND
-    return Leak(question, observer, verdict, level, main, rate, client)
+        level = Level.PARTLY_TESTED if _is_partial(findings, observer) else Level.NOT_FOUND
+    # The rate is the plainer figure, but to lead with it must not hide what the AUC shows.
+    both = [rate, main] if rate else [main]
+    lead = max(both, key=lambda one: (is_over(one), one.beats_chance(len(mains))))
+    return Leak(question, observer, verdict, level, main, rate, lead, client)
 
 
 def _lacks_rate(question: Question, rate: Reading | None) -> bool:

@@ -1,28 +1,19 @@
 """The first screen: the verdict, what leaks to whom, and which defence to choose."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-
-from pydantic import JsonValue
 
 from fedaudit.audit.results import QUESTIONS, AuditResult, Question, Verdict
 from fedaudit.data.naming import plural
 from fedaudit.federation.guarantee import OBSERVERS, Observer
 from fedaudit.report.digest.advice import advice, wreck_sentence
-from fedaudit.report.digest.leaks import Leak, Level, leaks_of, read
-from fedaudit.report.digest.sentences import leak_sentences, quoted
-from fedaudit.report.digest.standing import (
-    Standing,
-    defense_label,
-    find_leak,
-    in_focus,
-    said_of,
-    worst_leak,
-)
-from fedaudit.report.figures import OF_100, number
+from fedaudit.report.digest.leaks import RATE, Leak, Level, limit_of, read
+from fedaudit.report.digest.sentences import leak_sentences
+from fedaudit.report.digest.standing import Standing, defense_label, in_focus, said_of, worst_leak
+from fedaudit.report.figures import number
 from fedaudit.report.words import (
-    METRICS,
+    AGAINST_POLICY,
     OBSERVER_NAMES,
     SEVERITY,
     asking,
@@ -64,6 +55,15 @@ class Statement:
     def who(self) -> str:
         return capitalised(joined(OBSERVER_NAMES[observer] for observer in self.observers))
 
+    @property
+    def heading(self) -> str:
+        verdict = f", {AGAINST_POLICY[self.leak.verdict]}" if self.leak.verdict else ""
+        return f"{self.who}: {self.leak.level.words.lower()}{verdict}."
+
+    @property
+    def text(self) -> str:
+        return " ".join([f"Worst for {self.where}."] * bool(self.where) + self.sentences)
+
 
 @dataclass(frozen=True)
 class Topic:
@@ -76,6 +76,8 @@ class Topic:
 class Overview:
     verdict: Verdict | None
     headline: str
+    alarms: list[str]
+    """What undermines the verdict: a wrecked model, or a control that did not hold."""
     scope: str
     """What was judged, and against which limits."""
     reasons: list[str]
@@ -97,23 +99,19 @@ def overview_of(result: AuditResult, standings: Sequence[Standing]) -> Overview:
         for question in QUESTIONS
         if (statements := _statements(result, focus, question))
     ]
-    recommended = advice(result, standings)
-    cautions = dict.fromkeys(map(sentence, _cautions(result, focus)))
+    alarms = _alarms(focus)
+    cautions = [*result.warnings, *said_of(focus, lambda one: one.arm.warnings)]
     return Overview(
         result.verdict,
         _headline(result, focus, topics),
+        alarms,
         _scope(result, focus),
         [sentence(reason) for reason in result.reasons],
         _subject(result, focus),
         topics,
-        [line for line in recommended if line not in cautions],
-        list(cautions),
+        [line for line in advice(result, standings) if line not in alarms],
+        list(dict.fromkeys(map(sentence, cautions))),
     )
-
-
-def limit_of(policy: Mapping[str, JsonValue] | None, metric: str) -> float | None:
-    limit = (policy or {}).get(f"max_{metric}")
-    return limit if isinstance(limit, int | float) and limit < 1 else None
 
 
 def first_few(lines: Sequence[str], shown: int, rest: str) -> list[str]:
@@ -126,7 +124,9 @@ def first_few(lines: Sequence[str], shown: int, rest: str) -> list[str]:
 def _headline(result: AuditResult, focus: Sequence[Standing], topics: Sequence[Topic]) -> str:
     levels = {statement.leak.level for topic in topics for statement in topic.statements}
     if result.verdict == "fail":
-        return "It leaks more than the policy allows." if result.policy else "A claim is refuted."
+        if any(leak.verdict == "fail" for one in focus for leak in one.leaks):
+            return "It leaks more than the policy allows."
+        return "The audit refutes what a defence claims."
     if result.verdict == "inconclusive":
         return "This audit cannot tell whether the policy is met."
     if result.verdict == "pass":
@@ -148,22 +148,18 @@ def _scope(result: AuditResult, focus: Sequence[Standing]) -> str:
     if result.policy is None:
         return "No policy was set, so nothing was judged against a limit."
     questions = {leak.question for one in focus for leak in one.leaks}
-    applies = {
-        "auc": bool(questions - {"unlearning"}),
-        "tpr_at_1pct_fpr": "membership" in questions,
-        "asr_over_prior": "unlearning" in questions,
-    }
-    limits = [
-        f"{METRICS[metric].title} up to "
-        + (f"{number(100 * limit)}%" if metric.startswith("tpr") else number(limit))
-        for metric, is_used in applies.items()
-        if is_used and (limit := limit_of(result.policy, metric)) is not None
-    ]
+    auc, rate, lead = (limit_of(result.policy, name) for name in ("auc", RATE, "asr_over_prior"))
+    deeds = []
+    if rate is not None and "membership" in questions:
+        deeds.append(f"identify {number(100 * rate)} members in 100")
+    if auc is not None and questions - {"unlearning"}:
+        deeds.append(f"pick right {number(100 * auc)} times in 100 (AUC {number(auc)})")
+    if lead is not None and "unlearning" in questions:
+        deeds.append(f"beat guessing at forgotten labels by {number(100 * lead)} points")
     judged = {leak.observer for one in focus for leak in one.leaks if leak.verdict}
-    against = joined(OBSERVER_NAMES[observer] for observer in OBSERVERS if observer in judged)
-    if not limits or not judged:
-        return ""
-    return f"The policy allows {joined(limits)}, for {against}."
+    names = [OBSERVER_NAMES[observer] for observer in OBSERVERS if observer in judged]
+    who = "any observer" if len(names) == len(OBSERVERS) else joined(names, "or")
+    return f"At most, the policy lets {who} {joined(deeds)}." if deeds and judged else ""
 
 
 def _subject(result: AuditResult, focus: Sequence[Standing]) -> str:
@@ -190,15 +186,14 @@ def _statements(
         if last and last.standing is one and replace(last.leak, observer=observer) == leak:
             statements[-1] = replace(last, observers=(*last.observers, observer))
             continue
-        lines = leak_sentences(leak, one.arm, result.group_name)
-        lines[1:1] = _without_defence(leak, one)
+        lines = leak_sentences(leak, one, result.group_name)
         where = one.label if len(focus) > 1 else ""
         statements.append(Statement((observer,), leak, one, lines, where, _meter(result, leak)))
     return statements
 
 
 def _meter(result: AuditResult, leak: Leak) -> Meter | None:
-    if (shown := quoted(leak)) is None:
+    if (shown := leak.lead) is None:
         return None
     limit = limit_of(result.policy, shown.metric) if leak.verdict else None
     if (success := read(shown.finding, None, "asr")) is None:
@@ -208,27 +203,14 @@ def _meter(result: AuditResult, leak: Leak) -> Meter | None:
     return Meter(success.value, success.low, success.high, prior, limit)
 
 
-def _without_defence(leak: Leak, one: Standing) -> list[str]:
-    shown = quoted(leak)
-    if one.undefended is None or shown is None:
-        return []
-    before = find_leak(leaks_of(one.undefended), leak.question, leak.observer)
-    reading = before and (before.rate if shown is leak.rate else before.main)
-    if reading is None or (reading.part is None) != (shown.part is None):
-        return []
-    success = reading.finding.metrics.get("asr")
-    return [f"With no defence it is {OF_100.value(success.value if success else reading.value)}."]
-
-
-def _cautions(result: AuditResult, focus: Sequence[Standing]) -> list[str]:
+def _alarms(focus: Sequence[Standing]) -> list[str]:
     wrecks = [wreck_sentence(one) for one in focus if one.is_wrecked]
-    return [*wrecks[:1], *said_of(focus, _warnings), *result.warnings]
+    return [*wrecks[:1], *first_few(said_of(focus, _broken_controls), 1, "under Controls")]
 
 
-def _warnings(one: Standing) -> list[str]:
-    broken = [
-        f"The {control.kind} control on {control.question} did not hold: {control.detail}"
+def _broken_controls(one: Standing) -> list[str]:
+    return [
+        f"The {control.kind} control for {control.question} did not hold."
         for control in one.arm.controls
         if not control.held
     ]
-    return [*broken, *one.arm.warnings]

@@ -1,67 +1,64 @@
 """A leak in plain words, for a reader who has never met an AUC."""
 
 from fedaudit.audit.results import ArmResult, Finding
-from fedaudit.data.naming import plural
-from fedaudit.report.digest.leaks import RATE, Leak, Level, Reading, attacks_of
+from fedaudit.report.digest.leaks import RATE, Leak, Level, Reading, attacks_of, read
+from fedaudit.report.digest.standing import Standing
 from fedaudit.report.figures import OF_100
-from fedaudit.report.words import OBSERVER_NAMES, capitalised, sentence
+from fedaudit.report.words import OBSERVER_NAMES, capitalised, group_noun, many, sentence
 
+_PEOPLE = ("patient", "person", "people", "subject", "customer", "user", "participant")
 _FEW_UNITS = {"record": 100, "group": 100, "trial": 30}
 
 
-def leak_sentences(leak: Leak, arm: ArmResult, group_name: str | None) -> list[str]:
+def leak_sentences(leak: Leak, standing: Standing, group_name: str | None) -> list[str]:
     """The weightiest statement first."""
     who = OBSERVER_NAMES[leak.observer]
-    if leak.main is None:
-        return [_why_untested(leak, arm)]
-    if leak.question == "participation":
-        lines = [_participation(leak.main, who)]
-    elif leak.question == "unlearning":
-        lines = [_unlearning(leak.main, who)]
-    else:
-        lines = _membership(leak.main, leak.rate, who, group_name)
-    if leak.client and leak.client.part and _stands_out(leak.client, leak.main):
+    if leak.main is None or leak.lead is None:
+        return [_why_untested(leak, standing.arm)]
+    lines = [_stated(leak.lead, who, group_name), *_without_defence(leak, leak.lead, standing)]
+    others = (one for one in (leak.main, leak.rate) if one and one is not leak.lead)
+    lines += [_stated(one, "it", group_name) for one in others]
+    if leak.client and leak.client.part:
         figure = OF_100.whole(leak.client.estimate)
-        lines.append(f"At the worst site, {leak.client.part.name}, it is right {figure} times.")
+        lines.append(f"At the worst site, {leak.client.part.name}, it picks right {figure} times.")
     return lines + _doubts(leak, leak.main, group_name)
 
 
-def quoted(leak: Leak) -> Reading | None:
-    """The figure in the first sentence."""
-    if leak.main is None or leak.rate is None:
-        return leak.main
-    # Where the AUC shows a leak and the rate does not, to lead with the rate would hide it.
-    return leak.main if leak.main.beats_chance() and not leak.rate.beats_chance() else leak.rate
-
-
-def _membership(main: Reading, rate: Reading | None, who: str, group_name: str | None) -> list[str]:
-    def pairs(subject: str) -> str:
+def _stated(reading: Reading, who: str, group_name: str | None) -> str:
+    if reading.finding.question == "participation":
+        return _participation(reading, who)
+    if reading.finding.question == "unlearning":
+        return _unlearning(reading, who)
+    noun, figure = _noun(reading, group_name), OF_100.whole(reading.estimate)
+    if reading.metric == RATE:
+        which = "who" if noun.startswith(_PEOPLE) else "that"
         return (
-            f"Shown two {_noun(main, group_name)}s, of which one was trained on, {subject} picks "
-            f"the right one {OF_100.whole(main.estimate)} times in 100; guessing gives 50."
+            f"Of 100 {noun} {which} were trained on, {who} identifies {figure}, "
+            f"while wrongly naming 1 of 100 {which} were not."
         )
+    return (
+        f"Asked which of two {noun} was trained on, {who} picks right {figure} times in 100; "
+        "guessing gives 50."
+    )
 
-    def singles(subject: str) -> str:
-        noun = _noun(rate or main, group_name)
-        which = "that" if noun in ("record", "group") else "who"
-        return (
-            f"Of 100 {noun}s {which} were trained on, {subject} identifies "
-            f"{OF_100.whole(rate.estimate) if rate else ''}, while wrongly naming 1 of 100 "
-            f"{which} were not."
-        )
 
-    if rate is None:
-        return [pairs(who)]
-    if main.beats_chance() and not rate.beats_chance():
-        return [pairs(who), singles("it")]
-    return [singles(who), pairs("it")]
+def _without_defence(leak: Leak, lead: Reading, standing: Standing) -> list[str]:
+    before = standing.undefended and standing.undefended.leak(leak.question, leak.observer)
+    reading = before and (before.rate if lead.metric == RATE else before.main)
+    if reading is None or (reading.part is None) != (lead.part is None):
+        return []
+    if success := read(reading.finding, None, "asr"):
+        return [f"With no defence it scores {OF_100.value(success.value)}."]
+    figure = OF_100.value(reading.value)
+    deed = f"identifies {figure}" if lead.metric == RATE else f"picks right {figure} times"
+    return [f"With no defence it {deed}."]
 
 
 def _participation(main: Reading, who: str) -> str:
     site = main.finding.target or "the site"
     site = f"site {site}" if site.isdigit() else site
     return (
-        f"Shown two trainings, one with {site} and one without, {who} picks the right one "
+        f"Asked which of two trainings {site} took part in, {who} picks right "
         f"{OF_100.whole(main.estimate)} times in 100; guessing gives 50."
     )
 
@@ -97,31 +94,27 @@ def _small_sample(main: Reading, group_name: str | None) -> str:
     counted = main.part or main.finding
     if counted.members is None:
         return "The sample is small."
-    noun = unit_noun(main.finding, group_name) if main.part is None else group_name or "group"
+    noun = unit_noun(main.finding, group_name) if main.part is None else group_noun(group_name)
     if counted.non_members is None:
-        return f"The sample is small: {plural(counted.members, noun)}."
+        return f"The sample is small: {counted.members:,} {many(noun)}."
     return (
-        f"The sample is small: {plural(counted.members, noun)} in and {counted.non_members:,} out."
+        f"The sample is small: {counted.members:,} {many(noun)} in and {counted.non_members:,} out."
     )
 
 
 def unit_noun(finding: Finding, group_name: str | None) -> str:
     """What a finding counts as one sample."""
-    return (group_name or "group") if finding.unit == "group" else finding.unit
+    return group_noun(group_name) if finding.unit == "group" else finding.unit
 
 
 def _noun(reading: Reading, group_name: str | None) -> str:
-    return (group_name or "group") if reading.part else "record"
+    return many(group_noun(group_name) if reading.part else "record")
 
 
 def _is_small(reading: Reading) -> bool:
     counted = reading.part or reading.finding
     sides = [side for side in (counted.members, counted.non_members) if side is not None]
     return bool(sides) and min(sides) < _FEW_UNITS[reading.finding.unit]
-
-
-def _stands_out(client: Reading, main: Reading) -> bool:
-    return client.low > main.value or not main.beats_chance()
 
 
 def _why_untested(leak: Leak, arm: ArmResult) -> str:

@@ -1,7 +1,7 @@
 """Each arm with its name, its leaks, and what it costs beside the undefended arm."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pydantic import JsonValue
 
@@ -21,25 +21,26 @@ class Standing:
     label: str
     arm: ArmResult
     leaks: list[Leak]
-    undefended: ArmResult | None
+    undefended: "Standing | None" = None
     """The arm that differs from this one only in having no defence."""
 
     def leak(self, question: Question, observer: Observer) -> Leak | None:
-        return find_leak(self.leaks, question, observer)
+        found = (one for one in self.leaks if (one.question, one.observer) == (question, observer))
+        return next(found, None)
 
     @property
     def cost(self) -> float | None:
         """The accuracy lost to the defence."""
-        before = self.undefended.accuracy.value if self.undefended else None
+        before = self.undefended.arm.accuracy.value if self.undefended else None
         after = self.arm.accuracy.value
         return None if before is None or after is None else before - after
 
     @property
     def wrecked_below(self) -> float | None:
         """Under this accuracy, over half of what the undefended model gains on guessing is lost."""
-        if self.undefended is None or _only_guesses(self.undefended):
+        if self.undefended is None or self.undefended.damage:
             return None
-        before = self.undefended.accuracy.value
+        before = self.undefended.arm.accuracy.value
         return None if before is None else (before + (self.arm.guessing_accuracy or 0)) / 2
 
     @property
@@ -55,15 +56,17 @@ class Standing:
         return "no better than guessing" if _only_guesses(self.arm) else ""
 
 
-def find_leak(leaks: Sequence[Leak], question: Question, observer: Observer) -> Leak | None:
-    found = (one for one in leaks if (one.question, one.observer) == (question, observer))
-    return next(found, None)
-
-
 def standings_of(result: AuditResult) -> list[Standing]:
-    return [
-        Standing(number, arm_label(result, arm), arm, leaks_of(arm), _undefended(result, arm))
+    alone = [
+        Standing(number, arm_label(result, arm), arm, leaks_of(arm, result.policy))
         for number, arm in enumerate(result.arms, 1)
+    ]
+    plain = {setting(context_of(one.arm)): one for one in alone if one.arm.defense == UNDEFENDED}
+    return [
+        one
+        if one.arm.defense == UNDEFENDED
+        else replace(one, undefended=plain.get(setting(context_of(one.arm))))
+        for one in alone
     ]
 
 
@@ -87,14 +90,14 @@ def worst_leak(
 
 
 def said_of(standings: Sequence[Standing], lines: Callable[[Standing], list[str]]) -> list[str]:
-    """Each distinct line once, and with an arm's name unless it is true of them all."""
+    """Each distinct line once, the commonest first, and with a name unless it is true of all."""
     sources: dict[str, list[str]] = {}
     for one in standings:
         for line in dict.fromkeys(lines(one)):
             sources.setdefault(line, []).append(one.label)
     return [
         line if len(labels) == len(standings) else f"For {listing(labels, 1)}: {line}"
-        for line, labels in sources.items()
+        for line, labels in sorted(sources.items(), key=lambda source: -len(source[1]))
     ]
 
 
@@ -128,13 +131,6 @@ def swept_or_set(result: AuditResult, arm: ArmResult, key: str) -> JsonValue:
     table, _, name = key.partition(".")
     written = result.provenance.spec.get(table)
     return arm.settings.get(key, written.get(name) if isinstance(written, dict) else None)
-
-
-def _undefended(result: AuditResult, arm: ArmResult) -> ArmResult | None:
-    if arm.defense == UNDEFENDED:
-        return None
-    plain = (other for other in result.arms if other.defense == UNDEFENDED)
-    return next((other for other in plain if context_of(other) == context_of(arm)), None)
 
 
 def _only_guesses(arm: ArmResult) -> bool:

@@ -86,7 +86,7 @@ def at_equal_accuracy(panel: Panel) -> Grid | None:
     spans = [[point.accuracy for point in curve.points] for curve in curves]
     low = max(sorted(map(min, spans))[1], panel.wrecked_below or 0)
     high = sorted(map(max, spans))[-2]
-    levels = dict.fromkeys(round(low + share * (high - low), 3) for share in (0.95, 0.6, 0.25))
+    levels = dict.fromkeys(round(low + share * (high - low), 3) for share in (0.97, 0.85, 0.6))
     usable = [
         level
         for level in levels

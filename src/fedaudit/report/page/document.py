@@ -24,7 +24,8 @@ from fedaudit.report.digest.attack_tables import (
 )
 from fedaudit.report.digest.grid import Grid, exhibit_grid
 from fedaudit.report.digest.guarantees import promises
-from fedaudit.report.digest.overview import PASS_MEANS, limit_of, overview_of
+from fedaudit.report.digest.leaks import limit_of
+from fedaudit.report.digest.overview import PASS_MEANS, overview_of
 from fedaudit.report.digest.standing import Standing, in_focus, standings_of
 from fedaudit.report.digest.tradeoff import Panel, at_equal_accuracy, tradeoffs, varied_keys
 from fedaudit.report.digest.untested import NEVER_TESTED, untested
