@@ -83,11 +83,9 @@ def train_one(network: Network, training: LocalTraining, task: ClientTask) -> Te
 
 
 def _can_stack(network: Network, training: LocalTraining) -> bool:
-    factory = network.factory
-    extras = factory.settings.dropout, factory.normalization
-    penalties = training.weight_decay, training.proximal_mu
-    plain_mlp = factory.settings.kind == "mlp" and not any((*extras, *penalties))
-    return plain_mlp and can_stack(network, training)
+    settings = network.factory.settings
+    extras = settings.dropout, training.weight_decay, training.proximal_mu
+    return settings.kind == "mlp" and not any(extras) and can_stack(network, training)
 
 
 def _train_stack(network: Network, training: LocalTraining, tasks: Sequence[ClientTask]) -> Tensor:
@@ -104,7 +102,7 @@ def _train_stack(network: Network, training: LocalTraining, tasks: Sequence[Clie
         if len(step.sizes) < len(layers[0][0].value):
             for array in arrays.values():
                 array.narrow(len(step.sizes))
-        _take_gradients(layers, step)
+        _take_gradients(layers, _normalised(network, step.inputs), step)
         for array in arrays.values():
             array.step(number, training.learning_rate)
     for name, view in views.items():
@@ -112,8 +110,15 @@ def _train_stack(network: Network, training: LocalTraining, tasks: Sequence[Clie
     return models
 
 
-def _take_gradients(layers: Sequence[tuple[_Array, _Array]], step: Step) -> None:
-    signals = [step.inputs.flatten(2).mT]
+def _normalised(network: Network, inputs: Tensor) -> Tensor:
+    if (by := network.factory.normalization) is None:
+        return inputs
+    mean, std = (inputs.new_tensor(values).view(-1, *[1] * (inputs.ndim - 3)) for _, values in by)
+    return (inputs - mean).div_(std)
+
+
+def _take_gradients(layers: Sequence[tuple[_Array, _Array]], inputs: Tensor, step: Step) -> None:
+    signals = [inputs.flatten(2).mT]
     for depth, (weight, bias) in enumerate(layers, 1):
         outputs = torch.bmm(weight.value, signals[-1]).add_(bias.value[:, :, None])
         signals.append(outputs.relu_() if depth < len(layers) else outputs)
