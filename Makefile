@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: install demo test test-integration lint bench
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fedaudit needs Python 3.11 or newer: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/fedaudit demo
+
+test: install
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+# Starts Ray, Flower and Chromium.
+test-integration: install
+	$(BIN)/pytest -q -m integration
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	@test -n "$(MNIST)" || { echo "Give the data: make bench MNIST=path/to/mnist.npz" >&2; exit 2; }
+	$(BIN)/python -m benchmarks.speed "$(MNIST)"
