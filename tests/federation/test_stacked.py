@@ -86,6 +86,8 @@ def test_every_way_of_training_matches(model, training):
         ({**CNN, "pool_last": False, "hidden": [8, 6], "dropout": 0.1}, (1, 10, 10)),
         ({**CNN, "hidden": []}, (1, 4, 4)),
         ({**CNN, "channels": [1, 16, 1]}, (1, 8, 8)),
+        ({**CNN, "channels": [17]}, (1, 6, 6)),
+        (CNN, (1, 9, 7)),
     ],
 )
 @pytest.mark.parametrize("sizes", [(17,), (9, 20, 5)])
@@ -101,6 +103,16 @@ def test_clients_may_start_from_models_of_their_own(model):
     starts = [task.start.clone() for task in tasks]
     assert_paths_agree(network, replace(SGD, proximal_mu=0.5), tasks)
     assert all(task.start.equal(start) for task, start in zip(tasks, starts, strict=True))
+
+
+@pytest.mark.parametrize("training", [SGD, ADAM, replace(SGD, precision="bfloat16")])
+def test_flat_patches_of_grey_images_tie_in_pooling_and_still_match(training):
+    network = network_of(CNN, (1, 10, 12))
+    tasks = tasks_of(network, (16, 9))
+    flat = tasks[0].records.source.copy()
+    flat[..., :6, :] = 200
+    tasks = [replace(task, records=replace(task.records, source=flat)) for task in tasks]
+    assert_paths_agree(network, training, tasks, 0.15 if training.precision == "bfloat16" else 2e-4)
 
 
 def test_several_stacks_and_blocks_of_records_match(monkeypatch):

@@ -25,8 +25,8 @@ class Layer(Protocol):
         """Hand the parameters their gradients, and return the inputs'. It may change `error`."""
 
 
-def _through_relu(error: Tensor, outputs: Tensor) -> Tensor:
-    masked: Tensor = aten.threshold_backward.grad_input(error, outputs, 0, grad_input=error)
+def through_relu(error: Tensor, outputs: Tensor, into: Tensor) -> Tensor:
+    masked: Tensor = aten.threshold_backward.grad_input(error, outputs, 0, grad_input=into)
     return masked
 
 
@@ -45,7 +45,7 @@ class Dense:
 
     def backward(self, error: Tensor) -> Tensor:
         if self._relu:
-            error = _through_relu(error, self._outputs)
+            error = through_relu(error, self._outputs, error)
         # First, as taking the gradient may move the weights.
         passed_on = error if self._first else self._pass_on(error)
         self._weight.take_product(error, self._inputs.mT)
@@ -96,7 +96,7 @@ class Convolution:
 
     def backward(self, error: Tensor) -> Tensor:
         clients = len(self._bias.value)
-        error = _through_relu(error, self._outputs)
+        error = through_relu(error, self._outputs, error)
         # Summed before unpooling, which would add three zeros for each term.
         self._bias.take(error.sum((0, 2, 3)).view_as(self._bias.value))
         if self._pool:

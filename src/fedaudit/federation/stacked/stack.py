@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fedaudit.federation.network import Network
-from fedaudit.federation.stacked import layers
+from fedaudit.federation.stacked import grey, layers
 from fedaudit.federation.stacked.optimizer import Optimizer, Parameter
 from fedaudit.federation.stacked.schedule import Step
 from fedaudit.federation.training import ClientTask, LocalTraining
@@ -83,7 +83,11 @@ class Stack:
             weight = self._parameter(f"{name}.weight", (channels, *kernel, inputs), inputs)
             bias = self._parameter(f"{name}.bias", (channels,))
             pool = name != names[-1] or self._network.factory.settings.pool_last is not False
-            self._layers.append(layers.Convolution(weight, bias, pool=pool, first=not self._layers))
+            first, on_cpu = not self._layers, self._network.device.type == "cpu"
+            if first and pool and on_cpu and inputs == 1 and channels <= grey.MOST_CHANNELS:
+                self._layers.append(grey.GreyConvolution(weight, bias))
+            else:
+                self._layers.append(layers.Convolution(weight, bias, pool=pool, first=first))
         if names:
             self._layers.append(layers.Flatten())
         return channels
