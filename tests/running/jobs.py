@@ -31,14 +31,14 @@ def build(shape, classes):
 """
 
 
-def recipe_in(folder: Path, model: str = "mlp", **federation) -> Recipe:
+def recipe_in(folder: Path, model: str = "mlp", records: int = 120, **federation) -> Recipe:
     """Two clients of 40 random images. The model `own` is a user's file."""
     folder.mkdir(exist_ok=True)
     rng = np.random.default_rng(0)
     np.savez(
         folder / "data.npz",
-        x=rng.integers(256, size=(120, 8, 8), dtype=np.uint8),
-        y=np.arange(120) % 3,
+        x=rng.integers(256, size=(records, 8, 8), dtype=np.uint8),
+        y=np.arange(records) % 3,
     )
     (folder / "model.py").write_text(OWN_MODEL)
     dataset = load_dataset(DataSettings(source="data.npz"), folder, 0, folder / "store")
@@ -150,3 +150,19 @@ def assert_same(output, expected):
     assert set(output) == set(expected)
     for name in expected:
         np.testing.assert_array_equal(output[name], expected[name], strict=True)
+
+
+class Tally:
+    """A `Progress` that remembers."""
+
+    def __init__(self):
+        self.begun, self.shares, self.ended = [], [], 0
+
+    def begin(self, jobs, cached):
+        self.begun.append((jobs, cached))
+
+    def advance(self, share):
+        self.shares.append(share)
+
+    def end(self):
+        self.ended += 1

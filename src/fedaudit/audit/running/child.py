@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from fedaudit.audit.running.failure import RunError
+from fedaudit.errors import InputError
 
 # Ctrl-C is the parent's to handle.
 _BOOT = f"""
@@ -148,13 +149,14 @@ class Parent:
 
 
 def portable(error: Exception) -> Exception:
-    """The error with its traceback as a note, as a type that another process can rebuild."""
+    """The error as a type that another process can rebuild, and a bug with its traceback."""
     trace = "".join(traceback.format_exception(error))
     try:
         copy: Exception = pickle.loads(pickle.dumps(error))
     except Exception:
         copy = RuntimeError(f"{type(error).__name__}: {error}")
-    copy.add_note(f"In a worker:\n{trace}")
+    if not isinstance(copy, InputError | RunError) and not hasattr(copy, "__notes__"):
+        copy.add_note(f"In a worker:\n{trace}")
     return copy
 
 

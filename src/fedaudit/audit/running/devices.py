@@ -6,8 +6,8 @@ import torch
 
 from fedaudit.errors import InputError
 
-_FORMS = "Use cpu, cuda for every GPU, or chosen GPUs as in cuda:0 or cuda:0,2"
-_DEVICE = re.compile(r"cpu|cuda(?::(\d+(?:,\d+)*))?", re.ASCII)
+_FORMS = "Use cpu, cuda for every GPU, or chosen GPUs as in cuda:0 or cuda:0,cuda:2"
+_DEVICE = re.compile(r"cpu|cuda(?::(\d+(?:,(?:cuda:)?\d+)*))?", re.ASCII)
 
 
 def check_workers(workers: int | None) -> None:
@@ -33,7 +33,7 @@ def local_devices(device: str) -> list[str]:
         why = "no GPU is visible" if torch.version.cuda else "this PyTorch is built without CUDA"
         remedy = "Use --device cpu, or install a CUDA build of PyTorch on a machine with a GPU"
         raise InputError.at("--device", f"'{device}' cannot be used: {why}", remedy)
-    indices = dict.fromkeys(map(int, match[1].split(",")) if match[1] else range(count))
+    indices = dict.fromkeys(map(int, re.findall(r"\d+", match[1])) if match[1] else range(count))
     if (last := max(indices)) >= count:
         remedy = f"Use cuda, or numbers from 0 to {count - 1}"
         raise InputError.at("--device", f"this machine has no GPU {last}", remedy)

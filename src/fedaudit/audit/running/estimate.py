@@ -10,7 +10,7 @@ from fedaudit.audit.recipe import Recipe
 from fedaudit.audit.running.backlog import Backlog, unfinished
 from fedaudit.audit.running.cache import Cache
 from fedaudit.audit.running.devices import check_workers, local_devices
-from fedaudit.audit.running.execute import on_device, one_thread
+from fedaudit.audit.running.execute import guarded, one_thread
 from fedaudit.audit.running.machine import usable_cores, usable_memory
 from fedaudit.audit.running.outputs import Shelf
 from fedaudit.audit.running.sizing import PROCESS_BYTES, bytes_for, default_workers
@@ -50,7 +50,7 @@ def estimate(
     recipes = dict.fromkeys(effort.recipe for effort in efforts.values())
     memory = max(map(bytes_for, recipes))
     warnings = _memory_warnings(memory, workers)
-    with one_thread(), on_device(devices[0]):
+    with one_thread(), guarded(devices[0]):
         rates = _rates(recipes, devices[0])
     costs = {job: _seconds(effort, rates[effort.recipe]) for job, effort in efforts.items()}
     at_once = min(workers, usable_cores() if device == "cpu" else len(devices))

@@ -10,6 +10,7 @@ from threadpoolctl import threadpool_limits
 from fedaudit.audit.job import Job, Output
 from fedaudit.audit.running.failure import LESS_MEMORY, RunError
 from fedaudit.audit.running.outputs import Shelf
+from fedaudit.usercode import blaming_user_code
 
 ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
@@ -17,7 +18,7 @@ ONE_THREAD = dict.fromkeys(
 
 
 def execute(job: Job, inputs: Sequence[Output], device: str) -> Output:
-    with reporting_memory(), on_device(device):
+    with guarded(device):
         return job.run(inputs, device)
 
 
@@ -27,7 +28,14 @@ def execute_on_shelf(job: Job, shelf: Shelf, device: str) -> None:
 
 
 @contextmanager
-def on_device(device: str) -> Iterator[None]:
+def guarded(device: str) -> Iterator[None]:
+    """Work on this device, with failures that are not bugs turned into messages."""
+    with blaming_user_code(), reporting_memory(), _on_device(device):
+        yield
+
+
+@contextmanager
+def _on_device(device: str) -> Iterator[None]:
     """Left alone, cuDNN may pick kernels that sum in any order, and rounds products to 10 bits."""
     if device == "cpu":
         yield

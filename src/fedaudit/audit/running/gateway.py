@@ -4,6 +4,8 @@ import logging
 import math
 import queue
 import time
+import warnings
+from contextlib import suppress
 from typing import Any
 
 import ray
@@ -21,6 +23,7 @@ _INSTALL = "Install the same fedaudit, PyTorch and NumPy on every node as on thi
 
 def serve(parent: Parent) -> None:
     connect: Connect = parent.receive()
+    warnings.simplefilter("ignore", FutureWarning)  # Ray's tips are for those who call it.
     try:
         ray.init(connect.address, logging_level=logging.ERROR)
     except Exception as error:
@@ -38,13 +41,12 @@ def serve(parent: Parent) -> None:
 
 def _relay(parent: Parent, tasks: "_Tasks", capacity: "_Capacity") -> None:
     while True:
-        try:
-            if (task := parent.receive(_POLL_SECONDS)) is None:
-                return
-            tasks.submit(task)
-        except queue.Empty:
-            for key in tasks.store_finished():
-                parent.send(Done(key, capacity.room()))
+        with suppress(queue.Empty):
+            while (task := parent.receive(_POLL_SECONDS)) is not None:
+                tasks.submit(task)
+            return
+        for key in tasks.store_finished():
+            parent.send(Done(key, capacity.room()))
 
 
 class _Capacity:

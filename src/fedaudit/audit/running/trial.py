@@ -3,14 +3,16 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 import torch
 
+from fedaudit.arrays import Array
 from fedaudit.audit.recipe import Recipe
-from fedaudit.federation.records import Records, chunks
+from fedaudit.federation.records import ALL, Positions, Records, chunks
 from fedaudit.federation.simulator import Simulator
 
 _MOST_CLIENTS = 32
@@ -28,6 +30,29 @@ def time_recipe(recipe: Recipe, device: str, budget: float) -> Rates:
     return Rates(trial.setting_up() + recipe.federation.rounds * trial.round(), trial.query())
 
 
+class _TimeIsUpError(Exception):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class _Stopwatch(Records):
+    """Records that note when they are read. The first batch, which warms up, does not count."""
+
+    budget: float = 0.0
+    reads: list[tuple[float, int]] = field(default_factory=list)
+
+    def features(self, positions: Positions = ALL) -> Array:
+        features = super().features(positions)
+        self.reads.append((time.perf_counter(), len(features)))
+        if len(self.reads) > 3 and self.reads[-1][0] - self.reads[1][0] > self.budget:
+            raise _TimeIsUpError
+        return features
+
+    def seconds_each(self) -> float:
+        records = sum(count for _, count in self.reads[1:-1])
+        return (self.reads[-1][0] - self.reads[1][0]) / max(records, 1)
+
+
 class _Trial:
     def __init__(self, recipe: Recipe, device: str, budget: float) -> None:
         self._recipe, self._device, self._budget = recipe, device, budget
@@ -42,6 +67,8 @@ class _Trial:
         """A line through two short rounds, for what each client costs and what each step does."""
         settings, everyone = self._recipe.federation, len(self._recipe.client_sizes)
         per_round = settings.clients_per_round(everyone) * len(self._sizes) / everyone
+        if self._simulator.training.procedure:
+            return per_round * settings.local_epochs * float(self._sizes.mean()) * self._visit()
         steps = settings.local_epochs * float(np.ceil(self._sizes / self._batch).mean())
         self._train(1, 1)  # The first step loads libraries and compiles kernels.
         affordable = self._budget / 4 / self._seconds(partial(self._train, 1, 1))
@@ -57,6 +84,17 @@ class _Trial:
         count = chunks(1, dataset.input_shape)[0].stop
         records = Records.of(dataset, np.resize(dataset.train, count))
         return self._seconds(partial(network.logits, network.initial, records)) / count
+
+    def _visit(self) -> float:
+        """A record's time in a defence's own loop, which cannot be shortened, only broken off."""
+        client = int(np.argmax(self._recipe.client_sizes))
+        whole = self._records(self._recipe.client_sizes[client])
+        records = _Stopwatch(whole.source, whole.rows, whole.labels, whole.groups, 2 * self._budget)
+        self._simulator.clients = [records] * len(self._simulator.clients)
+        with suppress(_TimeIsUpError):
+            while True:
+                self._simulator.train(1, [client])
+        return records.seconds_each()
 
     def _new_simulator(self) -> Simulator:
         clients = [self._records(1)] * len(self._recipe.client_sizes)
