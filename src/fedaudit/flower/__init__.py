@@ -7,7 +7,9 @@ from fedaudit.errors import missing_extra
 if find_spec("flwr") is None:
     raise ImportError(str(missing_extra(__name__, "it", "flower")))
 
+from fedaudit.flower.central_dp import CentralDP
+from fedaudit.flower.metric_privacy import MetricPrivacy
 from fedaudit.flower.recorder import Recorder
 from fedaudit.flower.sites import site_name_mod
 
-__all__ = ["Recorder", "site_name_mod"]
+__all__ = ["CentralDP", "MetricPrivacy", "Recorder", "site_name_mod"]

@@ -39,7 +39,7 @@ class SiteNames:
         # Known nodes first, so that a newcomer cannot displace one by claiming its name.
         for row in sorted(range(len(nodes)), key=lambda row: nodes[row] not in self._of_node):
             node = nodes[row]
-            claimed = self._of_node.get(node) or _claimed_name(replies[row])
+            claimed = self._of_node.get(node) or claimed_name(replies[row])
             numbered = (f"{claimed[: LONGEST_NAME - _ROOM_FOR_NUMBER]} ({n})" for n in count(2))
             name = next(name for name in chain([claimed], numbered) if name not in taken)
             taken[name] = row
@@ -47,7 +47,7 @@ class SiteNames:
         return sorted(taken, key=taken.__getitem__)
 
 
-def _claimed_name(reply: Message) -> str:
+def claimed_name(reply: Message) -> str:
     record = reply.content.config_records.get(_RECORD)
     name = record.get(_KEY) if record else None
     return tidy_name(name) if isinstance(name, str) else f"node {reply.metadata.src_node_id}"

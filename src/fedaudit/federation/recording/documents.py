@@ -38,7 +38,7 @@ def parse_versioned(
     return content
 
 
-def validated(model: type[Model], text: str | bytes, path: Path, remedy: str) -> Model:
+def parsed_as(model: type[Model], text: str | bytes, path: Path, remedy: str) -> Model:
     try:
         return model.model_validate_json(text)
     except ValidationError as error:

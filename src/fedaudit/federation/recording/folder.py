@@ -12,7 +12,7 @@ import safetensors.torch
 from torch import Tensor
 
 from fedaudit.errors import InputError
-from fedaudit.federation.recording.documents import parse_versioned, read_file, validated
+from fedaudit.federation.recording.documents import parse_versioned, parsed_as, read_file
 from fedaudit.federation.recording.format import (
     FORMAT,
     MANIFEST,
@@ -90,7 +90,7 @@ class Folder:
 
     def read_round(self, file: File) -> RoundEntry:
         content = self.read("rounds", file)
-        return validated(RoundEntry, content, self.path("rounds", file), COPY_AGAIN)
+        return parsed_as(RoundEntry, content, self.path("rounds", file), COPY_AGAIN)
 
     def read_manifest(self) -> Manifest:
         path = self.root / MANIFEST
@@ -98,7 +98,7 @@ class Folder:
         content = parse_versioned(text, path, FORMAT, VERSION, COPY_AGAIN)
         if content.pop("sha256", None) != _seal(content):
             raise _altered(path)
-        return validated(Manifest, json.dumps(content), path, COPY_AGAIN)
+        return parsed_as(Manifest, json.dumps(content), path, COPY_AGAIN)
 
 
 def _seal(content: Mapping[str, Any]) -> str:

@@ -5,7 +5,7 @@ from typing import Annotated, Final, Literal, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from fedaudit.federation.guarantee import Guarantee
-from fedaudit.settings import Count, NonNegative, Positive, Share
+from fedaudit.settings import Count, NonNegative, Positive
 
 FORMAT: Final = "fedaudit-recording"
 VERSION: Final = 1
@@ -46,7 +46,7 @@ class Claim(Document):
     """Null where it changes from round to round. Each round's notes then hold it."""
     sigma: NonNegative | None = None
     """The noise on each coordinate of the aggregate. Null likewise."""
-    largest_weight: Share | None = None
+    largest_weight: Positive | None = None
     """The most that one update counts in the aggregate. Null means its share of the records."""
     releases_mean: bool = True
     """Whether the noised mean is the next model, with no median and no server optimiser."""

@@ -21,6 +21,9 @@ from fedaudit.federation.topology import Topology
 Pack = Callable[[Mapping[str, Tensor]], Tensor]
 """From a model's recorded arrays to its flat vector, as `Layout.pack`."""
 
+_TOLERANCE = 0.01
+_ROUNDING = 1e-6
+
 
 @dataclass(frozen=True, eq=False)
 class Recording:
@@ -65,16 +68,19 @@ class Recording:
             raise InputError.at(place, f"the recording has no site '{name}'", remedy)
         return sites.index(name)
 
-    def rounds(self, pack: Pack) -> Iterator[Round]:
-        """The rounds that were kept, one in memory at a time."""
+    def rounds(self, pack: Pack, only: int | None = None) -> Iterator[Round]:
+        """The rounds that were kept, one in memory at a time. `only` reads one site's updates."""
         after, held = torch.empty(0), None
         for entry in self.entries:
             before = after if entry.before == held else pack(self.folder.read_model(entry.before))
             after, held = pack(self.folder.read_model(entry.after)), entry.after
-            yield self._round(entry, before, after, pack)
+            yield self._round(entry, before, after, pack, only)
 
-    def _round(self, entry: RoundEntry, before: Tensor, after: Tensor, pack: Pack) -> Round:
-        updates = () if self.manifest.global_only else entry.updates
+    def _round(
+        self, entry: RoundEntry, before: Tensor, after: Tensor, pack: Pack, only: int | None
+    ) -> Round:
+        kept = () if self.manifest.global_only else entry.updates
+        updates = [update for update in kept if only in (None, update.site)]
         sent = before.new_empty((len(updates), len(before)))
         senders, counts, left_out, total = [], [], [], entry.total_count
         for update in updates:
@@ -86,7 +92,7 @@ class Recording:
                     counts.append(update.count)
                     continue
             left_out.append(update.site)
-        if updates and self.manifest.share_of is None:
+        if updates and only is None and self.manifest.share_of is None:
             total = sum(counts)
         return Round(
             number=entry.number,
@@ -116,3 +122,12 @@ class Recording:
             models |= {entry.before, entry.after, *(u.model for u in entry.updates if u.model)}
         for model in sorted(models, key=lambda file: file.sha256):
             self.folder.require_whole("models", model)
+
+
+def is_mean(played: Round, parameters: int) -> bool:
+    """Whether the released parameters are the mean by counts of all the models in the round."""
+    before, after = played.before[0, :parameters], played.after[0, :parameters]
+    shares = before.new_tensor(played.counts) / max(played.total_count, 1)
+    mean = shares @ played.sent[:, :parameters] + (1 - shares.sum()) * before
+    allowed = _TOLERANCE * torch.dist(mean, before) + _ROUNDING * before.norm()
+    return not played.left_out and bool(torch.dist(after, mean) <= allowed)

@@ -4,16 +4,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from fedaudit.errors import InputError
 from fedaudit.federation.recording.writer import RecordingWriter, Update
 from fedaudit.federation.simulator import Simulator
 
 
 def record_simulation(simulator: Simulator, writer: RecordingWriter, names: Sequence[str]) -> None:
-    """Train the federation and write its rounds. `names` are its clients', in order."""
-    if not simulator.topology.has_server:
-        cause = f"a recording is a server's, and '{simulator.topology.name}' has none"
-        raise InputError.at("federation.topology", cause, 'Use "server"')
+    """Train a federation with a server and write its rounds. `names` are its clients', in order."""
     network, layout = simulator.network, simulator.network.layout
     state = network.load(network.initial).state_dict()
     travels = {state[name].data_ptr() for name in layout.by_name}
