@@ -1,4 +1,4 @@
-"""Numbers as a report prints them. An interval is rounded outwards, so that it never shrinks."""
+"""Numbers as a report prints them."""
 
 import json
 import math
@@ -19,7 +19,7 @@ class Style:
     suffix: str = ""
 
     def value(self, value: float | None) -> str:
-        return MISSING if value is None else self._digits(value, round) + self.suffix
+        return MISSING if value is None else self._digits(value) + self.suffix
 
     def point(self, estimate: Estimate) -> str:
         """The value, or for a one-sided estimate its bound."""
@@ -30,15 +30,14 @@ class Style:
     def interval(self, estimate: Estimate) -> str:
         if estimate.low is None or estimate.high is None:
             return "" if estimate.needs is None else f"needs {estimate.needs:,}"
-        low, high = self._digits(estimate.low, math.floor), self._digits(estimate.high, math.ceil)
-        return f"{low} to {high}"
+        return f"{self._digits(estimate.low)} to {self._digits(estimate.high)}"
 
     def whole(self, estimate: Estimate) -> str:
         """As in `0.65 (0.62 to 0.68)`."""
         value, interval = self.point(estimate), self.interval(estimate)
         return f"{value} ({interval})" if interval else value
 
-    def _digits(self, value: float, rounding: Callable[[float], int]) -> str:
+    def _digits(self, value: float, rounding: Callable[[float], int] = round) -> str:
         if abs(value) >= 1e6:
             return number(value * self.scale)
         steps = rounding(round(value * self.scale * 10**self.decimals, 6))
@@ -48,7 +47,12 @@ class Style:
 DECIMAL = Style()
 PERCENT = Style(1, 100, "%")
 POINTS = Style(1, 100)
-OF_100 = Style(0, 100)
+
+
+def of_100(estimate: Estimate) -> str:
+    """In whole numbers, unless rounding would turn few into none, or nearly all into all."""
+    value = estimate.value or 0
+    return (POINTS if 0 < value < 0.005 or 0.995 <= value < 1 else Style(0, 100)).whole(estimate)
 
 
 def number(value: float) -> str:

@@ -3,6 +3,7 @@
 import csv
 import io
 from collections.abc import Iterator
+from functools import cache
 
 from fedaudit.audit.results import ArmResult, AuditResult, Finding
 from fedaudit.report.digest.leaks import scopes
@@ -35,10 +36,11 @@ def findings_csv(result: AuditResult) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     columns = columns_of(result)
-    writer.writerow(map(spreadsheet_text, columns))
+    guarded = cache(spreadsheet_text)  # The same few names fill most cells.
+    writer.writerow(map(guarded, columns))
     for row in rows_of(result):
         cells = map(row.get, columns)
-        writer.writerow(spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in cells)
+        writer.writerow([guarded(cell) if isinstance(cell, str) else cell for cell in cells])
     return text.getvalue()
 
 

@@ -16,7 +16,7 @@ from fedaudit.report.digest.attack_tables import attacks_by_arm
 from fedaudit.report.digest.grid import Entry, Grid
 from fedaudit.report.digest.leaks import Level
 from fedaudit.report.digest.overview import PASS_MEANS, Statement, first_few, overview_of
-from fedaudit.report.digest.standing import Standing, defense_label, standings_of
+from fedaudit.report.digest.standing import Standing, defense_label, has_defences, standings_of
 from fedaudit.report.figures import MISSING, setting
 from fedaudit.report.text import printable
 
@@ -30,6 +30,7 @@ _ELSEWHERE = "in report.html"
 _LINES_SHOWN = 4
 _ARMS_SIDE_BY_SIDE = 4
 _LONGEST_WORD = 20
+_GUTTER = 2
 _SPELLED_OUT = str.maketrans({"ε": "epsilon", "δ": "delta", "σ": "sigma", "−": "-", "–": "-"})
 
 
@@ -94,22 +95,20 @@ class _Screen:
 
     def grid(self, grid: Grid) -> None:
         """Without the small print, and without the intervals too if the console is narrow."""
-        table = self._table(grid, has_intervals=True)
-        roomy = self._console.options.update_width(10 * self._console.width)
-        is_cramped = self._console.measure(table, options=roomy).minimum > self._console.width
-        self._console.print(self._table(grid, has_intervals=False) if is_cramped else table)
-        self.line("The intervals are in report.html." if is_cramped else "", "dim")
-
-    def _table(self, grid: Grid, *, has_intervals: bool) -> Table:
+        room = self._console.width - _GUTTER * len(grid.columns)
+        for has_intervals in (True, False):
+            cells = [[self._cell(entry, has_intervals) for entry in row] for row in grid.rows]
+            headings = list(map(self.text, grid.columns))
+            widths = _widths(headings, cells, room)
+            if sum(widths) <= room:
+                break
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-        rows = [[self._cell(entry, has_intervals) for entry in row] for row in grid.rows]
-        for index, column in enumerate(grid.columns):
-            words = (word for row in rows for word in row[index].plain.split())
-            longest = min(max(map(cell_len, words), default=1), _LONGEST_WORD)
-            table.add_column(self.text(column), overflow="fold", min_width=longest)
-        for row in rows:
+        for heading, width in zip(headings, widths, strict=True):
+            table.add_column(heading, overflow="fold", max_width=width)
+        for row in cells:
             table.add_row(*row)
-        return table
+        self._console.print(table)
+        self.line("" if has_intervals else "The intervals are in report.html.", "dim")
 
     def _cell(self, entry: Entry, has_interval: bool) -> Text:
         parts = [
@@ -122,6 +121,19 @@ class _Screen:
             (entry.alarm, "bold red"),
         ]
         return Text(" ").join(self.text(text, style) for text, style in parts if text)
+
+
+def _widths(headings: Sequence[Text], rows: Sequence[Sequence[Text]], room: int) -> list[int]:
+    """Enough to split no word; then, as far as there is room, to keep cells on one line."""
+    columns = [[cell.plain for cell in column] for column in zip(headings, *rows, strict=True)]
+    longest = (max(map(cell_len, " ".join(column).split()), default=1) for column in columns)
+    widths = [min(length, _LONGEST_WORD) for length in longest]
+    for first_row in (1, 0):
+        # The first column comes first, since it names the row; then whichever lacks least.
+        wanted = [max(map(cell_len, column[first_row:]), default=0) for column in columns]
+        for index in sorted(range(len(columns)), key=lambda at: at and wanted[at] - widths[at]):
+            widths[index] += max(min(wanted[index] - widths[index], room - sum(widths)), 0)
+    return widths
 
 
 def _statement(screen: _Screen, statement: Statement) -> Text:
@@ -149,7 +161,7 @@ def _narrowed(arms: Grid, report: AuditResult) -> Grid:
     """With the swept keys named once, and without the last column, of guarantees."""
     swept = dict.fromkeys(key for arm in report.arms for key in arm.settings)
     rows = [list(row[:-1]) for row in arms.rows]
-    if report.source == "recording" or not swept:
+    if report.source == "recording" or not swept or not has_defences(report):
         return replace(arms, columns=arms.columns[:-1], rows=rows)
     for row, arm in zip(rows, report.arms, strict=True):
         values = ", ".join(setting(arm.settings.get(key, MISSING)) for key in swept)

@@ -16,6 +16,8 @@ _FORMULA = re.compile(r"""(^|;)(?=[\s"]*[-=+@＝＋－＠])""")
 
 def printable(text: str) -> str:
     """One line, with each control character spelled out, as in `\\x1b`."""
+    if text.isprintable():
+        return text
     line = _LINE_BREAK.sub(" ", text)
     return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), line)
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from fedaudit.audit.results import AuditResult
-from fedaudit.report.digest.leaks import Level
+from fedaudit.report.digest.leaks import Leak, Level
 from fedaudit.report.digest.standing import UNDEFENDED, Standing, context_of
-from fedaudit.report.figures import PERCENT
+from fedaudit.report.figures import PERCENT, POINTS
 from fedaudit.report.words import OBSERVER_NAMES, joined
 
 _NAMED = 2
@@ -30,7 +30,7 @@ def advice(result: AuditResult, standings: Sequence[Standing]) -> list[str]:
         lines = ["None of the defences tried is shown to meet the policy."]
     else:
         lines = ["None of the defences tried meets the policy."]
-    return lines + _undecided(defended, best) + _wrecks(defended)
+    return lines + _undecided(defended, best) + _backfires(defended) + _wrecks(defended)
 
 
 def cheapest(standings: Sequence[Standing]) -> Standing | None:
@@ -98,11 +98,21 @@ def _undecided(defended: Sequence[Standing], best: Standing | None) -> list[str]
     return [f"{lead}: {_names(open_yet)}."] if open_yet else []
 
 
+def _backfires(defended: Sequence[Standing]) -> list[str]:
+    def backfires(one: Standing, leak: Leak) -> bool:
+        before = one.undefended and one.undefended.leak(leak.question, leak.observer)
+        return bool(leak.main and before and before.main and leak.main.low > before.main.high)
+
+    worse = [one for one in defended if any(backfires(one, leak) for leak in one.leaks)]
+    return [f"More leaks with {_names(worse)} than with no defence."] if worse else []
+
+
 def _wrecks(defended: Sequence[Standing]) -> list[str]:
     wrecked = [one for one in defended if one.is_wrecked]
-    if len(wrecked) == 1:
-        return [wreck_sentence(wrecked[0])]
-    return [f"These wreck the model, whatever they hide: {_names(wrecked)}."] if wrecked else []
+    if len(wrecked) < 2:
+        return list(map(wreck_sentence, wrecked))
+    least = POINTS.value(min(one.cost or 0 for one in wrecked))
+    return [f"The model is wrecked by {_names(wrecked)}: accuracy falls by {least} points or more."]
 
 
 def wreck_sentence(one: Standing) -> str:

@@ -9,13 +9,15 @@ from fedaudit.report.digest.advice import cheapest
 from fedaudit.report.digest.grid import Entry, Grid, figure_entry
 from fedaudit.report.digest.guarantees import guarantee_entry
 from fedaudit.report.digest.leaks import Reading, Scope, attacks_of, readings, strongest, surest
-from fedaudit.report.digest.standing import Standing, worst_leak
+from fedaudit.report.digest.standing import Standing, has_defences, worst_leak
 from fedaudit.report.figures import MISSING, PERCENT, POINTS
 from fedaudit.report.words import MAIN_METRIC, METRICS, asking, group_noun, many
 
 
 def arm_noun(result: AuditResult) -> str:
-    return "Site" if result.source == "recording" else "Defence"
+    if result.source == "recording":
+        return "Site"
+    return "Defence" if has_defences(result) or len(result.arms) == 1 else "Setting"
 
 
 def arm_entry(one: Standing) -> Entry:
@@ -24,7 +26,7 @@ def arm_entry(one: Standing) -> Entry:
 
 def reading_entry(reading: Reading | None, *notes: str) -> Entry:
     if reading is None:
-        return Entry(MISSING, is_figure=True)
+        return Entry(MISSING)
     is_turned = reading.is_reversed and reading.beats_chance()
     attack = reading.finding.attack + (", reversed" if is_turned else "")
     note = ", ".join(filter(None, (attack, *notes)))
@@ -45,9 +47,10 @@ def arms_table(result: AuditResult, standings: Sequence[Standing]) -> Grid:
     questions = questions_asked(standings)
     has_verdict = any(one.arm.verdict for one in standings)
     best = cheapest(standings) if result.source == "simulation" and len(standings) > 1 else None
+    all_decide = all(one.arm.decides for one in standings)
     rows = []
     for one in standings:
-        roles = ["judged"] * (one.arm.decides and result.source == "simulation")
+        roles = ["decides"] * (one.arm.decides and not all_decide)
         roles += ["least cost"] * (one is best)
         verdict = Entry("" if one.arm.verdict else MISSING, "", ", ".join(roles), one.arm.verdict)
         rows.append(
@@ -61,7 +64,7 @@ def arms_table(result: AuditResult, standings: Sequence[Standing]) -> Grid:
         )
     columns = [f"{name.capitalize()} {METRICS[MAIN_METRIC[name]].title}" for name in questions]
     return Grid(
-        "Each site" if result.source == "recording" else "Each defence",
+        f"Each {arm_noun(result).lower()}",
         [arm_noun(result), *["Verdict"] * has_verdict, "Accuracy", *columns, "Guarantee"],
         rows,
         "The strongest attack by any observer whom the policy judges, with its 95% interval."
@@ -147,4 +150,4 @@ def _cell(
         where,
     )
     text = f"{METRICS[leak.main.metric].title} {entry.text}"
-    return replace(entry, text=text, verdict=leak.verdict, is_figure=False)
+    return replace(entry, text=text, verdict=leak.verdict)

@@ -10,9 +10,9 @@ from fedaudit.report.digest.grid import Entry, Grid, figure_entry
 from fedaudit.report.digest.leaks import RATE, Scope, attacks_of, readings, surest
 from fedaudit.report.digest.sentences import unit_noun
 from fedaudit.report.digest.standing import (
-    UNDEFENDED,
     Standing,
     defense_label,
+    has_defences,
     settings_label,
     swept_or_set,
 )
@@ -20,6 +20,7 @@ from fedaudit.report.figures import MISSING, number, setting
 from fedaudit.report.words import capitalised, group_noun, many, metric, sentence
 
 _PARTS_SHOWN = 10
+_CEILING = "epsilon_ceiling"
 _METHOD, _LEVEL = "unlearning.method", "unlearning.level"
 
 
@@ -56,7 +57,8 @@ def attacks_by_arm(standings: Sequence[Standing], question: Question) -> Grid:
         }
         for one in standings
     ]
-    keys = list(dict.fromkeys(key for findings in found for key in findings))
+    every = dict.fromkeys(key for findings in found for key in findings)
+    keys = sorted(every, key=lambda key: OBSERVERS.index(key[1]))
     has_targets = len({target for _, _, target in keys}) > 1
     rows = [
         [
@@ -108,9 +110,8 @@ def unlearning_table(result: AuditResult, standings: Sequence[Standing]) -> Grid
     columns = [
         f"{name} ({'chance' if every[name, who].is_baseline else who})" for name, who in keys
     ]
-    has_defences = any(one.arm.defense != UNDEFENDED for one in found)
     rows = [
-        [*_request(result, one, has_defences), *(_figure(findings.get(key), "asr") for key in keys)]
+        [*_request(result, one), *(_figure(findings.get(key), "asr") for key in keys)]
         for one, findings in found.items()
     ]
     return Grid(
@@ -138,10 +139,10 @@ def controls_table(result: AuditResult, standings: Sequence[Standing]) -> Grid:
     return Grid("Controls", [*[arm_noun(result)] * is_mixed, "Control", "Result", "Detail"], rows)
 
 
-def _request(result: AuditResult, one: Standing, has_defences: bool) -> list[Entry]:
+def _request(result: AuditResult, one: Standing) -> list[Entry]:
     method, level = (swept_or_set(result, one.arm, key) or MISSING for key in (_METHOD, _LEVEL))
     rest = {key: value for key, value in one.arm.settings.items() if key not in (_METHOD, _LEVEL)}
-    notes = [defense_label(one.arm) if has_defences else "", settings_label(rest)]
+    notes = [defense_label(one.arm) if has_defences(result) else "", settings_label(rest)]
     note = ", ".join(filter(None, notes))
     return [Entry(setting(method), note=note, arm=one.number), Entry(setting(level))]
 
@@ -153,21 +154,36 @@ def _figure(finding: Finding | None, name: str) -> Entry:
 
 
 def _attack(finding: Finding) -> Entry:
-    notes = ["the chance level"] * finding.is_baseline
-    notes += [f"{key.replace('_', ' ')} {number(value)}" for key, value in finding.details.items()]
     if finding.skipped:
         return Entry(finding.attack, alarm="skipped", note=finding.skipped)
-    return Entry(finding.attack, note=", ".join(notes))
+    details = (
+        f"{key.replace('_', ' ')} {number(value)}"
+        for key, value in finding.details.items()
+        if key != _CEILING
+    )
+    return Entry(
+        finding.attack, note=", ".join([*["the chance level"] * finding.is_baseline, *details])
+    )
 
 
 def _figures(counted: Finding | Part, names: Sequence[str]) -> list[Entry]:
-    entries = []
-    for name in names:
-        estimate = counted.metrics.get(name)
-        is_turned = name == "auc" and estimate and (estimate.high or 1) < 0.5
-        note = "a leak, reversed" if is_turned else ""
-        entries.append(figure_entry(estimate, metric(name).style, note))
-    return entries
+    return [
+        figure_entry(counted.metrics.get(name), metric(name).style, _note(counted, name))
+        for name in names
+    ]
+
+
+def _note(counted: Finding | Part, name: str) -> str:
+    estimate = counted.metrics.get(name)
+    if name == "auc" and estimate and estimate.high is not None and estimate.high < 0.5:
+        return "under 0.5: a leak, reversed"
+    if (
+        name == "epsilon_lower_bound"
+        and isinstance(counted, Finding)
+        and _CEILING in counted.details
+    ):
+        return f"a perfect attack would show {number(counted.details[_CEILING])}"
+    return ""
 
 
 def _metric_names(counted: Iterable[Finding | Part]) -> list[str]:

@@ -20,7 +20,6 @@ class Entry:
     """What the reader must not miss."""
     arm: int | None = None
     """The number of the arm to link to."""
-    is_figure: bool = False
 
 
 @dataclass(frozen=True)
@@ -33,8 +32,8 @@ class Grid:
 
 def figure_entry(estimate: Estimate | None, style: Style, note: str = "") -> Entry:
     if estimate is None:
-        return Entry(MISSING, note=note, is_figure=True)
-    return Entry(style.point(estimate), style.interval(estimate), note, is_figure=True)
+        return Entry(MISSING, note=note)
+    return Entry(style.point(estimate), style.interval(estimate), note)
 
 
 def exhibit_grid(table: Table) -> Grid:
@@ -47,4 +46,4 @@ def _entry(value: str | float | Estimate | None) -> Entry:
         return Entry(value)
     if isinstance(value, Estimate):
         return figure_entry(value, fitting_style(value))
-    return Entry(MISSING if value is None else number(value), is_figure=True)
+    return Entry(MISSING if value is None else number(value))

@@ -36,9 +36,7 @@ def promises(standings: Sequence[Standing]) -> list[Promise]:
     for one in standings:
         held = [one.arm.guarantee] if one.arm.guarantee else []
         statements = [_describe(guarantee) for guarantee in held] or [_why_none(one.arm)]
-        statements += [
-            f"Also {other.caveat or sentence(str(other))}" for other in one.arm.other_guarantees
-        ]
+        statements += [f"Also {other}." for other in one.arm.other_guarantees]
         assumptions = dict.fromkeys(
             sentence(assumption)
             for guarantee in (*held, *one.arm.other_guarantees)

@@ -47,9 +47,9 @@ class Statement:
     leak: Leak
     standing: Standing
     sentences: list[str]
-    where: str
-    """Which arm it is about, where the verdict rests on several."""
     meter: Meter | None
+    where: str = ""
+    """Which arm it is about, where the statements are about several."""
 
     @property
     def who(self) -> str:
@@ -99,6 +99,14 @@ def overview_of(result: AuditResult, standings: Sequence[Standing]) -> Overview:
         for question in QUESTIONS
         if (statements := _statements(result, focus, question))
     ]
+    worst = {statement.standing for topic in topics for statement in topic.statements}
+    subject = _subject(result, focus)
+    if len(worst) > 1:
+        topics = [
+            replace(topic, statements=list(map(_placed, topic.statements))) for topic in topics
+        ]
+    elif worst and len(focus) > 1:
+        subject += f". The worst is {worst.pop().label}"
     alarms = _alarms(focus)
     cautions = [*result.warnings, *said_of(focus, lambda one: one.arm.warnings)]
     return Overview(
@@ -107,7 +115,7 @@ def overview_of(result: AuditResult, standings: Sequence[Standing]) -> Overview:
         alarms,
         _scope(result, focus),
         [sentence(reason) for reason in result.reasons],
-        _subject(result, focus),
+        subject,
         topics,
         [line for line in advice(result, standings) if line not in alarms],
         list(dict.fromkeys(map(sentence, cautions))),
@@ -171,7 +179,7 @@ def _subject(result: AuditResult, focus: Sequence[Standing]) -> str:
     if len(focus) == 1:
         return f"The federation with {focus[0].label}"
     names = joined(dict.fromkeys(defense_label(one.arm) for one in focus))
-    return f"The federation with {names}, at the worst of {len(focus)} settings"
+    return f"The federation with {names}, in {len(focus)} settings"
 
 
 def _statements(
@@ -187,9 +195,12 @@ def _statements(
             statements[-1] = replace(last, observers=(*last.observers, observer))
             continue
         lines = leak_sentences(leak, one, result.group_name)
-        where = one.label if len(focus) > 1 else ""
-        statements.append(Statement((observer,), leak, one, lines, where, _meter(result, leak)))
+        statements.append(Statement((observer,), leak, one, lines, _meter(result, leak)))
     return statements
+
+
+def _placed(statement: Statement) -> Statement:
+    return replace(statement, where=statement.standing.label)
 
 
 def _meter(result: AuditResult, leak: Leak) -> Meter | None:
@@ -205,7 +216,10 @@ def _meter(result: AuditResult, leak: Leak) -> Meter | None:
 
 def _alarms(focus: Sequence[Standing]) -> list[str]:
     wrecks = [wreck_sentence(one) for one in focus if one.is_wrecked]
-    return [*wrecks[:1], *first_few(said_of(focus, _broken_controls), 1, "under Controls")]
+    # One wreck among the settings of a sweep is part of the trade-off, and the advice names it.
+    is_general = len(wrecks) == len(focus) or all(one.arm.verdict == "pass" for one in focus)
+    broken = first_few(said_of(focus, _broken_controls), 1, "under Controls")
+    return [*wrecks[:1], *broken] if is_general else broken
 
 
 def _broken_controls(one: Standing) -> list[str]:

@@ -3,8 +3,9 @@
 from fedaudit.audit.results import ArmResult, Finding
 from fedaudit.report.digest.leaks import RATE, Leak, Level, Reading, attacks_of, read
 from fedaudit.report.digest.standing import Standing
-from fedaudit.report.figures import OF_100
+from fedaudit.report.figures import of_100
 from fedaudit.report.words import OBSERVER_NAMES, capitalised, group_noun, many, sentence
+from fedaudit.stats.estimate import Estimate
 
 _PEOPLE = ("patient", "person", "people", "subject", "customer", "user", "participant")
 _FEW_UNITS = {"record": 100, "group": 100, "trial": 30}
@@ -19,7 +20,7 @@ def leak_sentences(leak: Leak, standing: Standing, group_name: str | None) -> li
     others = (one for one in (leak.main, leak.rate) if one and one is not leak.lead)
     lines += [_stated(one, "it", group_name) for one in others]
     if leak.client and leak.client.part:
-        figure = OF_100.whole(leak.client.estimate)
+        figure = of_100(leak.client.estimate)
         lines.append(f"At the worst site, {leak.client.part.name}, it picks right {figure} times.")
     return lines + _doubts(leak, leak.main, group_name)
 
@@ -29,7 +30,7 @@ def _stated(reading: Reading, who: str, group_name: str | None) -> str:
         return _participation(reading, who)
     if reading.finding.question == "unlearning":
         return _unlearning(reading, who)
-    noun, figure = _noun(reading, group_name), OF_100.whole(reading.estimate)
+    noun, figure = _noun(reading, group_name), of_100(reading.estimate)
     if reading.metric == RATE:
         which = "who" if noun.startswith(_PEOPLE) else "that"
         return (
@@ -48,8 +49,8 @@ def _without_defence(leak: Leak, lead: Reading, standing: Standing) -> list[str]
     if reading is None or (reading.part is None) != (lead.part is None):
         return []
     if success := read(reading.finding, None, "asr"):
-        return [f"With no defence it scores {OF_100.value(success.value)}."]
-    figure = OF_100.value(reading.value)
+        return [f"With no defence it scores {_count(success.value)}."]
+    figure = _count(reading.value)
     deed = f"identifies {figure}" if lead.metric == RATE else f"picks right {figure} times"
     return [f"With no defence it {deed}."]
 
@@ -59,24 +60,26 @@ def _participation(main: Reading, who: str) -> str:
     site = f"site {site}" if site.isdigit() else site
     return (
         f"Asked which of two trainings {site} took part in, {who} picks right "
-        f"{OF_100.whole(main.estimate)} times in 100; guessing gives 50."
+        f"{of_100(main.estimate)} times in 100; guessing gives 50."
     )
 
 
 def _unlearning(main: Reading, who: str) -> str:
-    lead = OF_100.whole(main.estimate)
+    lead = of_100(main.estimate)
     success = main.finding.metrics.get("asr")
     if success is None or success.value is None:
         return f"{capitalised(who)} beats blind guessing at the forgotten labels by {lead} points."
     return (
         f"At naming the labels that were to be forgotten, {who} scores "
-        f"{OF_100.whole(success)} out of 100; guessing without the model scores "
-        f"{OF_100.value(success.value - main.value)}."
+        f"{of_100(success)} out of 100; guessing without the model scores "
+        f"{_count(success.value - main.value)}."
     )
 
 
 def _doubts(leak: Leak, main: Reading, group_name: str | None) -> list[str]:
     lines = []
+    if leak.question == "participation" and main.finding.covers:
+        lines.append(sentence(f"This covers {main.finding.covers}"))
     if leak.level is Level.POSSIBLE:
         lines.append("With so many attacks tried, chance could explain that.")
     if leak.level is Level.PARTLY_TESTED:
@@ -105,6 +108,10 @@ def _small_sample(main: Reading, group_name: str | None) -> str:
 def unit_noun(finding: Finding, group_name: str | None) -> str:
     """What a finding counts as one sample."""
     return group_noun(group_name) if finding.unit == "group" else finding.unit
+
+
+def _count(share: float) -> str:
+    return of_100(Estimate(share, None, None))
 
 
 def _noun(reading: Reading, group_name: str | None) -> str:

@@ -104,8 +104,14 @@ def said_of(standings: Sequence[Standing], lines: Callable[[Standing], list[str]
 def arm_label(result: AuditResult, arm: ArmResult) -> str:
     if result.source == "recording" and "site" in arm.settings:
         return setting(arm.settings["site"])
+    if arm.settings and not has_defences(result):
+        return settings_label(arm.settings)
     name = defense_label(arm)
     return f"{name} ({settings_label(arm.settings)})" if arm.settings else name
+
+
+def has_defences(result: AuditResult) -> bool:
+    return any(arm.defense != UNDEFENDED for arm in result.arms)
 
 
 def defense_label(arm: ArmResult) -> str:

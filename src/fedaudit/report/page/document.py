@@ -57,6 +57,7 @@ def report_html(result: AuditResult) -> str:
     panels = tradeoffs(result, standings)
     with_broken = [one for one in standings if not all(each.held for each in one.arm.controls)]
     unfolded = focus if len(focus) <= _ARMS_UNFOLDED else focus[:1]
+    is_brief = len(standings) <= _ARMS_UNFOLDED
     return (
         _environment()
         .get_template("report.html.jinja")
@@ -77,7 +78,9 @@ def report_html(result: AuditResult) -> str:
             controls=[control for one in standings for control in one.arm.controls],
             controls_table=controls_table(result, list(dict.fromkeys([*unfolded, *with_broken]))),
             untested=untested(result, standings),
-            details=[_detail(result, one, is_open=one in unfolded) for one in standings],
+            details=[
+                _detail(result, one, is_open=is_brief or one in unfolded) for one in standings
+            ],
             spec_lines=spec_lines(result.provenance.spec),
         )
     )

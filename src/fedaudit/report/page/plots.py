@@ -94,7 +94,7 @@ def _bars(plot: Plot, data: Sequence[Sequence[_Datum]]) -> Chart:
     marked = {one.x for one in ranked if one.is_marked}
     places = [place for place in reversed(every) if place in kept]
     names = [f"{_STAR} " * (place in marked) + shortened(_name(place), 20) for place in places]
-    caption = [plot.caption, f"{_STAR} shows what is marked." * bool(marked)]
+    caption = [plot.caption, f"The mark is {_STAR}." * bool(marked)]
     caption += [f"The highest {len(kept)} of {len(every):,} are shown."] * (len(kept) < len(every))
     chart = Chart(
         plot.title,
