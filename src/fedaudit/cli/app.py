@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from fedaudit.cli import merge, record, share, site
 from fedaudit.cli.output import Status, console, say
 from fedaudit.errors import InputError
 from fedaudit.version import __version__
@@ -124,6 +125,10 @@ def schema(name: Annotated[str, typer.Argument(metavar="spec|report")]) -> None:
     from fedaudit.cli.schema import schema_text
 
     print(schema_text(name), end="")
+
+
+for _command in (site.site, merge.merge, share.share, record.record):
+    app.command()(_command)
 
 
 @app.command()

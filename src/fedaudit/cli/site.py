@@ -1,0 +1,74 @@
+"""`fedaudit site`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedaudit.cli.output import console, say, status_of
+from fedaudit.errors import InputError
+
+if TYPE_CHECKING:
+    from fedaudit.audit.site.audit import SiteAudit
+
+
+def site(
+    recording: Annotated[Path, typer.Argument(help="The run's recording, or this site's share.")],
+    spec: Annotated[Path, typer.Argument(help="The site's TOML file: its records and its model.")],
+    out: Annotated[
+        Path, typer.Option(metavar="FILE", help="The result to write, for `fedaudit merge`.")
+    ] = Path("site-result.json"),
+    name: Annotated[
+        str | None, typer.Option(metavar="SITE", help="The site. A share knows it already.")
+    ] = None,
+    workers: Annotated[int | None, typer.Option(metavar="N", help="Processes to use.")] = None,
+    device: Annotated[str, typer.Option(metavar="D", help="cpu, cuda, or as in cuda:0.")] = "cpu",
+) -> None:
+    """Audit a recorded run at one site."""
+    from fedaudit.audit.running.cache import Cache
+    from fedaudit.audit.running.devices import local_devices
+    from fedaudit.audit.running.runner import Runner
+    from fedaudit.audit.site.audit import audit_site
+    from fedaudit.audit.site.site import Site
+    from fedaudit.audit.site.spec import load_site_spec
+    from fedaudit.cli.progress import terminal_progress
+    from fedaudit.federation.recording.reader import Recording
+    from fedaudit.report.report import check_writable
+
+    if out.is_dir() or out.suffix != ".json" or out.resolve().is_relative_to(recording.resolve()):
+        cause = "the result is one JSON file, outside the recording"
+        raise InputError.at(out, cause, "Give a name such as north.json")
+    check_writable(out.parent)
+    cache = Cache()
+    with (
+        terminal_progress(console(stderr=True)) as progress,
+        Runner(cache, workers, device, progress=progress) as runner,
+    ):
+        here = Site.open(Recording.open(recording), load_site_spec(spec), cache.data_folder, name)
+        audit = audit_site(here, runner, local_devices(device)[0])
+    audit.result.write(out)
+    _show(audit, out)
+    raise typer.Exit(status_of(audit.result.audit.verdict))
+
+
+def _show(audit: "SiteAudit", out: Path) -> None:
+    from fedaudit.audit.site.merge import alone
+    from fedaudit.report.terminal import print_summary
+
+    screen = console()
+    for note in audit.notes:
+        say(screen, f"Note: {note}")
+    for table in audit.tables:
+        say(screen, table.title, "bold")
+        lines = [
+            [f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row]
+            for row in table.rows
+        ]
+        widths = [max(map(len, column)) for column in zip(table.columns, *lines, strict=True)]
+        for line in (table.columns, *lines):
+            say(screen, "  " + "  ".join(map(str.ljust, line, widths)).rstrip())
+        say(screen, table.caption)
+        say(screen)
+    print_summary(alone(audit.result), screen)
+    say(screen)
+    say(screen, f"The result is {out}. Read it before you send it: it is all that leaves the site.")
