@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 
 import numpy as np
 
@@ -129,17 +130,17 @@ class Requests:
 
     def _nobody_can_ask(
         self,
-        asking: Sequence[int],
+        asking: list[int],
         allowed: Bools,
         class_names: Sequence[str],
         client_names: Sequence[str],
     ) -> InputError:
         settings = self._settings
         who = "no client has" if len(asking) > 1 else f"{client_names[asking[0]]} does not have"
-        names = listing([f"'{class_names[label]}'" for label in np.flatnonzero(allowed)])
+        names = listing([f"'{name}'" for name in compress(class_names, allowed)])
         among = f" among {names}" if settings.classes else ""
-        quota = min(map(self._quota, asking))
-        if quota == 1:
+        held = (self._counts[asking] > 0) & allowed
+        if held.sum(axis=1).max() < settings.labels:
             return InputError.at(
                 "unlearning.classes" if settings.classes else "unlearning.labels",
                 f"{who} records of {plural(settings.labels, 'label')}{among}",
@@ -148,8 +149,8 @@ class Requests:
         return InputError.at(
             "unlearning.fraction",
             f"a request for {settings.fraction * 100:g}% of a client's records needs "
-            f"{plural(settings.labels, 'label')}{among} with {quota:,} or more records each, "
-            f"and {who} that",
+            f"{plural(settings.labels, 'label')}{among} with "
+            f"{min(map(self._quota, asking)):,} or more records each, and {who} that",
             "Lower the fraction, or change unlearning.labels, classes or client",
         )
 

@@ -41,7 +41,8 @@ def z_scores(values: Floats, axis: int = -1) -> Floats:
     centred = values - values.mean(axis, keepdims=True)
     spread = centred.std(axis, keepdims=True)
     differ = spread > 1e-9 * np.abs(values).max(axis, keepdims=True)
-    return np.divide(centred, spread, out=np.zeros_like(centred), where=differ)
+    scores: Floats = np.divide(centred, spread, out=np.zeros_like(centred), where=differ)
+    return scores
 
 
 def standing_out(scores: Floats, threshold: float) -> Bools:

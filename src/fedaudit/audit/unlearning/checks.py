@@ -29,7 +29,7 @@ def gradient_table(trials: Outcomes, control: Outcomes) -> Table:
         "ASR without the earlier rounds": trials.mean(trials.known_count("ulia-without-history")),
         "ASR if G were the true gradient": trials.mean(trials.known_count("true-gradient")),
         "Share of trials with G = 0, and so no guess": trials.mean(
-            1.0 - trials["ulia"].any(axis=1)
+            np.where(trials["ulia"].any(axis=1), 0.0, 1.0)
         ),
         "η from the earlier rounds (median)": _median(trials["rate"]),
         "Size of G over the true gradient's (median)": _median(scale),
