@@ -13,7 +13,8 @@ from torch import nn
 class Awkward(nn.Module):
     def __init__(self, classes):
         super().__init__()
-        self.twice, self.unused, self.last = nn.Linear(16, 16), nn.Linear(2, 2), nn.Linear(16, classes)
+        self.twice, self.unused = nn.Linear(16, 16), nn.Linear(2, 2)
+        self.last = nn.Linear(16, classes)
 
     def forward(self, inputs):
         hidden = self.twice(self.twice(inputs.flatten(1)).tanh())

@@ -131,8 +131,8 @@ def test_ascent_that_diverges_is_failed_unlearning_and_not_privacy(rate, finishe
 
 
 def test_noise_at_the_server_stops_the_participant_alone():
-    noisy = spec(SGD, trials=30, trials_per_federation=30, limit=0.4) | {
-        "defenses": [{"name": "central-dp", "clip_norm": 1.0, "noise_multiplier": 0.1}]
+    noisy = spec(SGD, trials=30, trials_per_federation=30, learning_rate=1e-4, limit=0.4) | {
+        "defenses": [{"name": "central-dp", "clip_norm": 1.0, "noise_multiplier": 0.02}]
     }
     arm = audit(noisy).arms[1]
     assert {cell.observer: cell.verdict for cell in arm.cells} == {
