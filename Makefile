@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-integration lint bench
+.PHONY: install demo test test-integration lint schemas bench
 
 install: $(INSTALLED)
 
@@ -27,6 +27,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+schemas: install
+	for name in spec report; do $(BIN)/fedaudit schema $$name > schemas/$$name.schema.json; done
 
 bench: install
 	@test -n "$(MNIST)" || { echo "Give the data: make bench MNIST=path/to/mnist.npz" >&2; exit 2; }

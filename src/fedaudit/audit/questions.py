@@ -84,8 +84,7 @@ def policy_faults(spec: Spec, arms: Sequence[ArmSpec]) -> Iterator[Fault]:
             f"Add a [{limited[0]}] table, or remove it",
         )
         for key, limited in _LIMITED_BY.items()
-        if key in policy.model_fields_set
-        and getattr(policy, key) not in (None, 1)
+        if getattr(policy, key) not in (Policy.model_fields[key].default, 1)
         and questions.isdisjoint(limited)
     ]
     yield from idle

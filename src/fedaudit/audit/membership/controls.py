@@ -1,6 +1,6 @@
 """Tests of the game itself: it must find nothing in a decoy, and must find planted records."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -60,7 +60,9 @@ class PositiveControl:
     It is not the user's model, since one that cannot memorise is no fault of the audit.
     """
 
-    def __init__(self, dataset: Dataset, topology: TopologyName, seed: int) -> None:
+    def __init__(
+        self, dataset: Dataset, topology: TopologyName, seed: int, skip: Collection[str] = ()
+    ) -> None:
         rng = stream(seed, "positive control")
         rows = rng.permutation(dataset.train)[:_PLANTED]
         order = np.arange(len(rows))
@@ -76,7 +78,7 @@ class PositiveControl:
             lineup,
             derive_seed(seed, "positive control"),
             reference_count=2,
-            attacks=ATTACKS,
+            attacks=tuple(attack for attack in ATTACKS if attack.name not in skip),
         )
         self._jobs = [(w, self._federations.score_job(w)) for w in self._federations.watches]
 
@@ -111,7 +113,9 @@ class PositiveControl:
             f"{outcome} the members among {len(lineup)} records with random labels, planted in a "
             f"small undefended federation (best AUC: {figures})."
         )
-        return Control(question="membership", kind="positive", held=not missed, detail=detail)
+        return Control(
+            question="membership", kind="positive", held=bool(best) and not missed, detail=detail
+        )
 
 
 def memorising_model(dataset: Dataset, rows: Ints) -> ModelFactory:

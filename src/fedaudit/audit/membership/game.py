@@ -55,7 +55,9 @@ class MembershipGame:
             for watch in self._runnable(own)
             if arm.defenses and watch.attack.name in PAPER_ATTACKS
         }
-        self._positive = PositiveControl(arm.dataset, arm.spec.federation.topology, arm.spec.seed)
+        self._positive = PositiveControl(
+            arm.dataset, arm.spec.federation.topology, arm.spec.seed, settings.skip
+        )
 
     def jobs(self) -> Sequence[Job]:
         return [*(job for _, job in self._scores), *self._unaware.values(), *self._positive.jobs()]

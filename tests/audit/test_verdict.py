@@ -1,0 +1,127 @@
+from functools import partial
+
+import numpy as np
+import pytest
+from scipy.stats import norm
+
+from fedaudit.attacks.membership.simple import Loss
+from fedaudit.audit.game import Gap, Gauge, Judgement
+from fedaudit.audit.membership.findings import Truth, judge_attack
+from fedaudit.audit.membership.vantages import Vantage, Watch
+from fedaudit.audit.policy import Policy
+from fedaudit.audit.results import Control
+from fedaudit.audit.verdict import decide
+from fedaudit.federation.guarantee import OBSERVERS
+from fedaudit.stats.estimate import Estimate
+
+CELLS = [("membership", observer) for observer in OBSERVERS]
+POLICY = Policy(max_auc=0.6)
+RECORDS = 20_000
+RNG = np.random.default_rng(0)
+COINS, HOLDERS = RNG.random(RECORDS) < 0.5, np.arange(RECORDS) % 10
+CHANCE = RNG.normal(size=RECORDS)
+
+
+def judged(scores):
+    names = [f"site {index}" for index in range(10)]
+    units, labels = np.arange(RECORDS), np.zeros(RECORDS, int)
+    truth = Truth(
+        COINS[None], np.ones((1, RECORDS), bool), labels, HOLDERS, units, False, names, "a"
+    )
+    watch = Watch(Loss(), "outsider", (Vantage(None, tuple(range(10))),))
+    return judge_attack(watch, {"0/scores": scores[None]}, truth)
+
+
+def normal_interval(value, error, confidence):
+    margin = error * norm.ppf((1 + confidence) / 2)
+    return Estimate(value, value - margin, value + margin)
+
+
+def gauge(value, error=0.01, observer="outsider"):
+    interval = partial(normal_interval, value, error)
+    return Gauge("membership", observer, "x", "auc", interval, 1000, "records")
+
+
+def test_scores_at_chance_pass():
+    assert decide(judged(CHANCE), POLICY, CELLS).verdict == "pass"
+
+
+def test_a_tenth_of_the_members_exposed_fails_although_the_auc_is_within_its_limit():
+    judgement = judged(CHANCE + 100 * (COINS & (np.arange(RECORDS) < RECORDS / 10)))
+    assert judgement.findings[0].metrics["auc"].value == pytest.approx(0.55, abs=0.01)
+    decision = decide(judgement, POLICY, CELLS)
+    assert decision.verdict == "fail"
+    assert "TPR at 1% FPR" in decision.reasons[0]
+
+
+def test_one_leaking_client_in_ten_fails_and_is_named():
+    judgement = judged(np.where(HOLDERS == 7, COINS - 0.5, CHANCE))
+    assert judgement.findings[0].metrics["auc"].high < 0.56
+    assert judgement.findings[0].clients[0].name == "site 7"
+    decision = decide(judgement, POLICY, CELLS)
+    assert decision.verdict == "fail"
+    assert "(site 7)" in decision.reasons[0]
+
+
+def test_members_who_score_lower_are_a_leak():
+    decision = decide(judged(CHANCE - COINS), POLICY, CELLS)
+    assert decision.verdict == "fail"
+    assert "sign turned" in decision.reasons[0]
+
+
+def test_a_score_that_is_no_number_skips_the_attack_and_cannot_pass():
+    judgement = judged(np.where(np.arange(RECORDS) == 5, np.nan, CHANCE))
+    assert judgement.findings[0].skipped
+    assert decide(judgement, POLICY, CELLS).verdict == "inconclusive"
+
+
+def test_a_failure_is_corrected_for_the_comparisons():
+    near = gauge(0.625)
+    assert decide(Judgement(gauges=[near]), POLICY, CELLS).verdict == "fail"
+    assert (
+        decide(Judgement(gauges=[near, *[gauge(0.5)] * 20]), POLICY, CELLS).verdict
+        == "inconclusive"
+    )
+    assert decide(Judgement(gauges=[near]), POLICY, CELLS, siblings=20).verdict == "inconclusive"
+
+
+def test_an_open_interval_says_how_many_more_records_would_settle_it():
+    decision = decide(Judgement(gauges=[gauge(0.58, 0.04 / 1.96)]), POLICY, CELLS)
+    assert decision.verdict == "inconclusive"
+    assert decision.reasons[0].endswith("About 3,000 more records would settle it.")
+
+
+def test_an_attack_counts_for_its_observer_and_the_stronger_ones():
+    judgement = Judgement(gauges=[gauge(0.5), gauge(0.9, observer="participant")])
+    assert [cell.verdict for cell in decide(judgement, POLICY, CELLS).cells] == [
+        "pass",
+        "fail",
+        "fail",
+    ]
+    outsider = decide(judgement, Policy(max_auc=0.6, observers=["outsider"]), CELLS)
+    assert (outsider.verdict, [c.verdict for c in outsider.cells]) == ("pass", ["pass", None, None])
+    assert decide(judgement, Policy(max_auc=0.6, observers=["server"]), CELLS).verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    "obstacle",
+    [
+        {"gaps": [Gap("membership", "server", "It was skipped.")]},
+        {"controls": [Control(question="membership", kind="positive", held=False, detail="No.")]},
+    ],
+)
+def test_a_gap_or_a_failed_control_stops_a_pass_and_excuses_no_leak(obstacle):
+    assert (
+        decide(Judgement(gauges=[gauge(0.5)], **obstacle), POLICY, CELLS).verdict == "inconclusive"
+    )
+    assert decide(Judgement(gauges=[gauge(0.9)], **obstacle), POLICY, CELLS).verdict == "fail"
+
+
+def test_an_observer_with_no_finished_attack_cannot_pass():
+    decision = decide(Judgement(gauges=[gauge(0.5, observer="server")]), POLICY, CELLS)
+    assert decision.verdict == "inconclusive"
+
+
+def test_without_a_policy_only_a_refuted_guarantee_gives_a_verdict():
+    assert decide(Judgement(gauges=[gauge(0.9)]), None, CELLS).verdict is None
+    assert decide(Judgement(refutations=["ε is wrong."]), None, CELLS).verdict == "fail"
