@@ -99,8 +99,8 @@ def test_cached_jobs_are_counted_and_cost_nothing(recipe, cache):
     with Runner(cache, workers=1) as runner:
         runner.run([Train(recipe, 0)])
     forecast = estimate([audit_of(recipe)], cache, workers=1)
-    assert (forecast.jobs, forecast.cached, forecast.warnings) == (4, 1, ())
-    assert estimate([Train(recipe, 0)], cache).jobs == 0
+    assert (forecast.jobs, forecast.cached, forecast.warnings) == (5, 1, ())
+    assert estimate([Train(recipe, 0)], cache).seconds < forecast.seconds
 
 
 def test_a_plan_too_large_for_the_memory_is_warned_of(recipe, cache, clock, monkeypatch):

@@ -20,6 +20,7 @@ from typing import IO, Any
 
 from fedaudit.audit.running.failure import RunError
 from fedaudit.errors import InputError
+from fedaudit.startup import quick_imports
 
 # Ctrl-C is the parent's to handle.
 _BOOT = f"""
@@ -122,7 +123,9 @@ class Parent:
 
     def serve_with(self, module: str) -> None:
         try:
-            importlib.import_module(module).serve(self)
+            with quick_imports():
+                serve = importlib.import_module(module).serve
+            serve(self)
         except Exception as error:
             self.send(portable(error))
         except SystemExit:

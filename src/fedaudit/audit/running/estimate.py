@@ -27,9 +27,8 @@ _JOB_SECONDS = 0.01
 @dataclass(frozen=True)
 class Forecast:
     jobs: int
-    """Those that will run."""
     cached: int
-    """Those whose outputs will come from the cache."""
+    """Those of the jobs whose outputs will come from the cache."""
     workers: int
     seconds: float
     """The whole command, by the clock."""
@@ -46,7 +45,7 @@ def estimate(
     efforts = {job: job.effort() for job in pending}
     workers = min(workers or default_workers(efforts.values(), devices), max(1, len(pending)))
     if not pending:
-        return Forecast(0, cached, workers, _MAIN_SECONDS, PROCESS_BYTES)
+        return Forecast(cached, cached, workers, _MAIN_SECONDS, PROCESS_BYTES)
     recipes = dict.fromkeys(effort.recipe for effort in efforts.values())
     memory = max(map(bytes_for, recipes))
     warnings = _memory_warnings(memory, workers)
@@ -55,7 +54,7 @@ def estimate(
     costs = {job: _seconds(effort, rates[effort.recipe]) for job, effort in efforts.items()}
     at_once = min(workers, usable_cores() if device == "cpu" else len(devices))
     seconds = _MAIN_SECONDS + _WORKER_START_SECONDS * (workers > 1) + _makespan(costs, at_once)
-    return Forecast(len(pending), cached, workers, seconds, memory, warnings)
+    return Forecast(len(pending) + cached, cached, workers, seconds, memory, warnings)
 
 
 def _rates(recipes: Iterable[Recipe], device: str) -> dict[Recipe, Rates]:
