@@ -11,9 +11,10 @@ if TYPE_CHECKING:
     from fedaudit.attacks.unlearning.standalone import ulia
     from fedaudit.audit.loading import load_spec
     from fedaudit.defenses.augmixcloak.cloak import Cloak
-    from fedaudit.errors import InputError
+    from fedaudit.errors import Fault, InputError
     from fedaudit.federation.aggregation import AggregationHook
     from fedaudit.federation.defense import Defense
+    from fedaudit.federation.guarantee import Guarantee
     from fedaudit.report.report import Report
     from fedaudit.stats.metrics import evaluate_scores
 
@@ -22,6 +23,8 @@ __all__ = [
     "Cloak",
     "Defense",
     "Evidence",
+    "Fault",
+    "Guarantee",
     "InputError",
     "QueryAttack",
     "Report",
@@ -39,6 +42,8 @@ _MODULES = {
     "Cloak": "defenses.augmixcloak.cloak",
     "Defense": "federation.defense",
     "Evidence": "attacks.membership.attack",
+    "Fault": "errors",
+    "Guarantee": "federation.guarantee",
     "InputError": "errors",
     "QueryAttack": "attacks.membership.attack",
     "Report": "report.report",
