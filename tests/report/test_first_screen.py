@@ -1,0 +1,244 @@
+"""What the first screen says: neither more nor less than the figures bear out."""
+
+import re
+
+import numpy as np
+import pytest
+
+from fedaudit.audit.results import Cell, Control, Finding, Part
+from fedaudit.federation.guarantee import Guarantee
+from fedaudit.report.digest.leaks import Level, leaks_of
+from fedaudit.report.digest.overview import overview_of
+from fedaudit.report.digest.standing import standings_of
+from fedaudit.stats.estimate import Estimate
+from fedaudit.stats.metrics import evaluate_scores
+from tests.report.results import (
+    Page,
+    about,
+    arm,
+    fifty_arms,
+    membership,
+    part,
+    participation,
+    report,
+    unlearning,
+)
+
+
+def overview(*arms, **more):
+    result = report(*arms, **more)
+    return overview_of(result, standings_of(result))
+
+
+def statements(*findings, **more):
+    topics = overview(arm(findings=findings), **more).topics
+    return [statement for topic in topics for statement in topic.statements]
+
+
+def test_a_leak_is_told_in_patients():
+    whole = part("whole groups", 0.8, rate=0.23)
+    finding = membership("update-alignment", "server", 0.7, 0.1, groups=whole, unit="group")
+    (said,) = statements(finding, group_name="PatientID")
+    assert said.sentences[0] == (
+        "Of 100 patients who were trained on, the server identifies 23 (21 to 25), "
+        "while wrongly naming 1 of 100 who were not."
+    )
+
+
+def test_an_attack_counts_for_every_stronger_observer():
+    weak = [membership("trajectory", "participant", 0.55), membership("x", "server", 0.52)]
+    (said,) = statements(membership(auc=0.8, rate=0.2), *weak)
+    assert said.observers == ("outsider", "participant", "server")
+    assert said.leak.main.value == 0.8
+
+
+def test_an_attack_does_not_count_for_a_weaker_observer():
+    outsider, server = statements(membership(), membership("x", "server", 0.9, 0.4))
+    assert (outsider.leak.level, server.leak.level) == (Level.NOT_FOUND, Level.FOUND)
+
+
+def test_an_auc_far_under_a_half_is_a_leak_and_is_not_hidden_by_its_rate():
+    (said,) = statements(membership(auc=0.2, rate=0.0), membership("loss", auc=0.6, rate=0.0))
+    assert said.leak.level is Level.FOUND
+    assert "picks right 80 (78 to 82) times" in said.sentences[0]
+
+
+def test_a_few_exposed_members_are_a_leak_whatever_the_auc():
+    (said,) = statements(membership(auc=0.51, rate=0.08))
+    assert said.leak.level is Level.FOUND
+    assert "identifies 8 (6 to 10)" in said.sentences[0]
+
+
+def test_one_leaking_site_is_named_although_the_average_shows_nothing():
+    sites = [part("tiny", 0.9, margin=0.45), part("north", 0.8), part("south", 0.5)]
+    (said,) = statements(membership(auc=0.51, clients=sites))
+    assert said.leak.level is Level.FOUND
+    assert "At the worst site, north, it picks right 80" in said.text
+
+
+def test_a_baseline_is_no_attack():
+    lucky = unlearning("random-direction", 0.9, "participant", is_baseline=True)
+    (said,) = statements(unlearning("ulia", 0.12), lucky)
+    assert (said.observers, said.leak.level) == (("server",), Level.NOT_FOUND)
+    assert "scores 12 (7 to 17) out of 100; guessing without the model scores 10" in said.text
+
+
+def test_a_small_sample_is_said_to_be_small_and_clears_nothing():
+    few = membership(auc=0.52, rate=None, margin=0.18, members=20, non_members=20)
+    shown = overview(arm(findings=[few]))
+    (said,) = shown.topics[0].statements
+    assert said.leak.level is Level.UNCLEAR
+    assert "The sample is small: 20 records in and 20 out." in said.text
+    assert "that takes 100 not trained on" in said.text
+    assert shown.headline == "No leak was shown, and none was ruled out."
+
+
+def test_an_observer_whose_attack_did_not_run_is_not_cleared():
+    skipped = Finding(question="membership", observer="server", attack="x", skipped="no updates")
+    assert [one.leak.level for one in statements(membership(), skipped)] == [
+        Level.NOT_FOUND,
+        Level.PARTLY_TESTED,
+    ]
+    (alone,) = statements(skipped)
+    assert (alone.leak.level, alone.text) == (Level.NOT_TESTED, "No attack finished: no updates.")
+
+
+def test_the_best_of_many_blind_attacks_is_seldom_called_a_leak():
+    rng, members = np.random.default_rng(0), np.arange(400) % 2
+
+    def blind(name):
+        return membership(name, metrics=evaluate_scores(rng.random(400), members).by_id())
+
+    pool = [blind(str(number)) for number in range(400)]
+    audits = (arm(findings=pool[start : start + 10]) for start in range(0, 400, 10))
+    levels = [leaks_of(audit, None)[0].level for audit in audits]
+    assert levels.count(Level.FOUND) <= 4  # Uncorrected, 4 audits in 10 would raise an alarm.
+    assert Level.POSSIBLE in levels
+
+
+def test_rounding_turns_neither_few_into_none_nor_most_into_all():
+    (few,) = statements(membership(rate=0.004, margin=0.003))
+    (most,) = statements(membership(auc=0.99, rate=0.998, margin=0.001))
+    assert "identifies 0.4 " in few.text
+    assert "identifies 99.8 " in most.text
+
+
+def test_a_pass_does_not_hide_a_leak_to_an_observer_outside_the_policy():
+    cells = [
+        Cell(question="membership", observer="outsider", verdict="pass"),
+        Cell(question="membership", observer="server", verdict=None),
+    ]
+    findings = [membership(), membership("x", "server", 0.9, 0.4)]
+    shown = overview(arm("cloak", findings, verdict="pass", decides=True, cells=cells))
+    assert shown.headline == "The policy is met, although a leak was found."
+    assert "It still leaks to the server" in " ".join(shown.advice)
+
+
+def defended(name, accuracy, verdict, auc=0.5, **more):
+    return arm(name, [membership(auc=auc)], accuracy, verdict, **more)
+
+
+PLAIN = defended("none", 0.9, "fail", auc=0.7)
+
+
+@pytest.mark.parametrize(
+    ("arms", "expected"),
+    [
+        (
+            [("a", 0.7, "pass"), ("b", 0.8, "pass"), ("c", 0.89, "fail")],
+            "Of the defences tried, b meets the policy at the least cost in accuracy.",
+        ),
+        ([("a", 0.8, "fail")], "None of the defences tried meets the policy."),
+        ([("a", 0.8, "inconclusive")], "None of the defences tried is shown to meet the policy."),
+        (
+            [("a", 0.3, "pass")],
+            "None of the defences tried meets the policy and keeps a usable model.",
+        ),
+        ([], "No defence was tried."),
+    ],
+)
+def test_the_advice(arms, expected):
+    assert overview(PLAIN, *(defended(*each) for each in arms)).advice[0].startswith(expected)
+
+
+def test_no_defence_is_recommended_where_none_is_needed():
+    shown = overview(defended("none", 0.9, "pass"), defended("a", 0.91, "pass"))
+    assert shown.advice[0] == "The policy is met with no defence."
+
+
+def test_a_defence_that_passes_throughout_a_sweep_beats_one_that_passes_once():
+    arms = [
+        defended(name, accuracy, verdict, settings={"seed": seed})
+        for seed, luck in enumerate(("pass", "fail"))
+        for name, accuracy, verdict in (("none", 0.9, "fail"), ("a", 0.9, luck), ("b", 0.8, "pass"))
+    ]
+    assert "b (seed 0) meets the policy" in overview(*arms).advice[0]
+    only_a = overview(*(one for one in arms if one.defense != "b"))
+    assert "It does not pass as a (seed 1)." in " ".join(only_a.advice)
+
+
+def test_a_pass_by_a_wrecked_model_is_called_that():
+    shown = overview(PLAIN, defended("noise", 0.15, "pass", decides=True))
+    assert shown.headline == "The policy is met, but by a model that is of little use."
+    assert shown.alarms == [
+        "The model is wrecked by noise: accuracy falls from 90.0% to 15.0%, "
+        "where guessing scores 10.0%."
+    ]
+
+
+def test_a_model_is_wrecked_against_guessing_and_not_against_zero():
+    arms = [
+        defended(name, accuracy, "pass", guessing_accuracy=0.8)
+        for name, accuracy in (("none", 0.95), ("mild", 0.9), ("harsh", 0.84))
+    ]
+    assert [one.damage for one in standings_of(report(*arms))] == ["", "", "wrecks the model"]
+
+
+def test_a_defence_that_backfires_is_named():
+    shown = overview(PLAIN, defended("cloak", 0.9, "fail", auc=0.99))
+    assert "More leaks with cloak than with no defence." in shown.advice
+
+
+def test_a_refuted_guarantee_is_never_shown_as_holding():
+    claim = Guarantee(1.0, 1e-5, "client", "replace", ("outsider",))
+    broken = defended("dp", 0.8, "pass", guarantee=claim, refutations=["ε is at least 4."])
+    result = report(defended("a", 0.8, "pass", decides=True), broken, verdict="fail")
+    text = Page(result.to_html()).text
+    assert "Fail. The audit refutes what a defence claims." in text
+    assert "Refuted. ε is at least 4." in text
+    assert "ε = 1 **refuted**" in result.to_markdown()
+
+
+def test_a_control_that_did_not_hold_stands_beside_the_verdict():
+    control = Control(question="membership", kind="positive", held=False, detail="Nothing found.")
+    shown = overview(arm(findings=[membership()], controls=[control]))
+    assert shown.alarms == ["The positive control for membership did not hold."]
+
+
+def test_a_merged_recording_names_its_worst_site_and_recommends_nothing():
+    sites = [
+        defended("none", 0.9, verdict, auc, settings={"site": name}, decides=True)
+        for name, verdict, auc in (("west", "fail", 0.8), ("east", "pass", 0.5))
+    ]
+    hidden = Estimate(None, None, None)
+    suppressed = membership(classes=[Part(name="rare", metrics={"auc": hidden})])
+    sites.append(sites[1].model_copy(update={"accuracy": hidden, "findings": [suppressed]}))
+    result = report(*sites, source="recording")
+    shown = overview_of(result, standings_of(result))
+    assert shown.subject.endswith("at 3 sites (1 fail, 2 pass). The worst is west")
+    assert shown.advice == []
+    assert "Each site" in Page(result.to_html()).text
+
+
+def test_a_lower_bound_is_rounded_down_and_is_not_quoted_as_the_leak():
+    planted = membership("planted", metrics={"epsilon_lower_bound": Estimate(1.239, 1.239, None)})
+    result = report(arm(findings=[planted, participation(0.9), membership(auc=0.6)]))
+    assert "≥ 1.23" in Page(result.to_html()).text
+    assert standings_of(result)[0].leak("membership", "outsider").main.estimate == about(0.6)
+
+
+def test_no_format_calls_a_system_safe():
+    result = fifty_arms()
+    for text in (Page(result.to_html()).text, result.to_markdown()):
+        assert "It is no guarantee" in text or "Only an accounted ε" in text
+        assert not re.search(r"\b(safe|anonymous|compliant)\b", text, re.IGNORECASE)

@@ -1,0 +1,50 @@
+"""`python -m papers`, on a paper made for the purpose."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from fedaudit.errors import InputError
+from papers import __main__ as driver
+from papers.markdown import find_arm, table
+from tests.support import tiny_spec, write_spec
+
+PAGE = "Before.\n<!-- table accuracy -->\nstale\n<!-- /table -->\nAfter.\n"
+
+
+@pytest.fixture
+def page(tmp_path, monkeypatch):
+    def tables(reports):
+        return {"accuracy": table(["Accuracy"], [[find_arm(reports["tiny"]).accuracy]])}
+
+    (tmp_path / "my_paper" / "small").mkdir(parents=True)
+    write_spec(tmp_path / "my_paper" / "small" / "tiny.toml", tiny_spec())
+    (tmp_path / "my-paper.md").write_text(PAGE)
+    for name, folder in (("HERE", tmp_path), ("PAGES", tmp_path), ("REPORTS", tmp_path / "out")):
+        monkeypatch.setattr(driver, name, folder)
+    monkeypatch.setitem(sys.modules, "papers.my_paper.tables", SimpleNamespace(tables=tables))
+    return tmp_path / "my-paper.md"
+
+
+def test_a_pages_table_comes_from_its_report(page):
+    driver.run(["my_paper"], workers=1)
+    driver.tables()
+    once = page.read_text()
+    accuracy = driver.Report.read(driver.REPORTS / "my_paper" / "tiny").arms[0].accuracy
+    assert f"| {accuracy.value:.2f} ({accuracy.low:.2f} to {accuracy.high:.2f}) |" in once
+    assert (once[:7], once[-7:], "stale" in once) == ("Before.", "After.\n", False)
+    driver.tables()
+    assert page.read_text() == once
+
+
+def test_a_missing_report_leaves_the_page_and_says_what_to_run(page):
+    with pytest.raises(InputError, match="python -m papers run my_paper"):
+        driver.tables()
+    assert page.read_text() == PAGE
+
+
+@pytest.mark.usefixtures("page")
+def test_an_unknown_name_gets_the_nearest():
+    with pytest.raises(InputError, match="Use 'my_paper'"):
+        driver.run(["my-paper"])
