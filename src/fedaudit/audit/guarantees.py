@@ -14,10 +14,7 @@ _ONE_RETRAINING = "The ε covers training and one retraining. Each further reque
 
 def arm_guarantees(arm: Arm) -> Sequence[Guarantee] | NoGuarantee:
     """The guarantees of the arm, the main claim first, or why it has none."""
-    claims, unlearning = (
-        stack_guarantees(arm.defenses, arm.recipe.setup),
-        getattr(arm.spec, "unlearning", None),
-    )
+    claims, unlearning = stack_guarantees(arm.defenses, arm.recipe.setup), arm.spec.unlearning
     if isinstance(claims, NoGuarantee) or unlearning is None:
         return claims
     if unlearning.unaccounted:
@@ -80,6 +77,8 @@ def _why_void(defense: Defense, stack: Sequence[Defense], setup: Setup) -> str |
     for other in stack:
         if other.reads_records:
             return f"The defence {other.name} reads the training records outside any accounting"
+        if other.origin and other.changes_answers and not _declares(other, "reads_records"):
+            return f"The defence {other.name} gets the records and does not set reads_records"
     if _overrides(defense, "in_aggregation"):
         for other in others:
             if _overrides(other, "in_aggregation"):
@@ -92,6 +91,10 @@ def _why_void(defense: Defense, stack: Sequence[Defense], setup: Setup) -> str |
         if training.procedure != own:
             return "Another defence in the stack replaces the clients' training"
     return None
+
+
+def _declares(defense: Defense, attribute: str) -> bool:
+    return any(attribute in vars(kind) for kind in type(defense).mro() if kind is not Defense)
 
 
 def _overrides(defense: Defense, method: str) -> bool:

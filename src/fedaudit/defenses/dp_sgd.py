@@ -22,7 +22,8 @@ from fedaudit.federation.training import LocalTraining
 _ASSUMPTIONS = (
     "Each client keeps its noise and its choice of batches secret.",
     "A client's sampling rate, steps and weight come from its planned size, which is public.",
-    "A record is held by one client. Where clients differ in ε, this is the largest.",
+    "A record is held by one client, which holds others too: one with none sends nothing.",
+    "Where clients differ in ε, this is the largest.",
 )
 
 

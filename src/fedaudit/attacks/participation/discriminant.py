@@ -23,7 +23,8 @@ class Discriminant:
 
     @classmethod
     def fit(cls, signals: Floats, truth: Bools) -> Self:
-        centre = np.ma.median(np.ma.masked_invalid(signals), axis=0).filled(0.0)
+        finite = (column[np.isfinite(column)] for column in signals.T)
+        centre = np.array([np.median(values) if len(values) else 0.0 for values in finite])
         centred = _centred(signals, centre)
         inside, outside = centred[truth].mean(axis=0), centred[~truth].mean(axis=0)
         residuals = centred - np.where(truth[:, None], inside, outside)

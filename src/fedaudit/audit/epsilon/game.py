@@ -1,5 +1,6 @@
 """The planted attacks on an arm's claims. A bound above a claim fails the audit."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -16,6 +17,7 @@ from fedaudit.audit.results import Finding
 from fedaudit.federation.guarantee import Guarantee
 
 _ROUNDS_ON_A_SIDE = 10_000
+_MOST_PLANTED_VALUES = 2**26
 _DEFAULT_TRIALS = (100, 1000)
 
 Plant = PlantedClient | PlantedRecords
@@ -58,8 +60,9 @@ def _plants(arm: Arm) -> Iterator[Plant]:
         trials = int(np.clip(_ROUNDS_ON_A_SIDE // spec.federation.rounds, *_DEFAULT_TRIALS))
     if claim and trials and (spec.epsilon_audit or spec.participation) and _is_servers(claim, arm):
         yield PlantedClient(arm.recipe, claim, trials, spec.seed)
-    claim = matching(claims, "record", ("add-or-remove",), "participant")
-    count = min(settings.records, *arm.recipe.client_sizes)
+    claim = matching(claims, "record", ["add-or-remove"], "participant")
+    room = _MOST_PLANTED_VALUES // math.prod(arm.dataset.input_shape)
+    count = min(settings.records, room, *arm.recipe.client_sizes)
     if claim and count and (spec.epsilon_audit or spec.membership):
         yield PlantedRecords(arm.recipe, claim, count, spec.seed)
 

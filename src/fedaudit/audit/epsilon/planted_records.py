@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import log_softmax
 from torch import Tensor
 
-from fedaudit.arrays import Array, Floats
+from fedaudit.arrays import Floats
 from fedaudit.audit.job import Effort, Job, Output, Outputs
 from fedaudit.audit.recipe import Recipe
 from fedaudit.data.dataset import Dataset
@@ -21,13 +20,10 @@ from fedaudit.federation.records import Records
 from fedaudit.seeding import derive_seed, stream
 from fedaudit.stats.epsilon import EpsilonBound, epsilon_from_one_run
 
-_LIT_SHARE = 0.1
-"""Sparse images overlap little, so that their gradients hardly hide each other."""
-
 
 @dataclass(frozen=True, eq=False)
 class PlantedRecordsRun(Job):
-    """Gives each planted record's `coin`, and its `score`: how far the updates cut its loss."""
+    """Gives each planted record's `coin`, and its `score`: how far the updates favoured it."""
 
     recipe: Recipe
     count: int
@@ -92,17 +88,14 @@ class PlantedRecords:
 
 
 def _planted(dataset: Dataset, count: int, rng: np.random.Generator) -> Records:
-    shape, kind = (count, *dataset.input_shape), dataset.features.dtype
-    features: Array
-    if kind.kind == "u":
-        features = (rng.random(shape, np.float32) < _LIT_SHARE).astype(kind) * np.iinfo(kind).max
-    else:
-        features = rng.standard_normal(shape, np.float32)
+    """The claim is about any record. Gaussian ones have gradients that hardly hide each other."""
+    features = rng.standard_normal((count, *dataset.input_shape), np.float32)
     return Records(features, np.arange(count), rng.integers(dataset.num_classes, size=count))
 
 
 def _gain(network: Network, records: Records, before: Tensor, after: Tensor) -> Floats:
-    """How much more likely each record's label became."""
-    old, new = (log_softmax(network.logits(model, records), axis=1) for model in (before, after))
-    gain: Floats = (new - old)[np.arange(len(records)), records.labels]
+    """How far the logit of each record's label rose, beyond the drift of its class and its row."""
+    change = network.logits(after, records) - network.logits(before, records)
+    change -= change.mean(axis=0)
+    gain: Floats = change[np.arange(len(records)), records.labels] - change.mean(axis=1)
     return gain

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
 from fedaudit.arrays import Floats
 from fedaudit.attacks.participation.registry import ATTACKS
 from fedaudit.audit.job import Job, Outputs
+from fedaudit.audit.membership.controls import memorising_model
 from fedaudit.audit.participation.roster import Roster
 from fedaudit.audit.participation.sample import Played, Sample
 from fedaudit.audit.participation.seats import Seat
@@ -19,8 +19,6 @@ from fedaudit.data.dataset import Dataset
 from fedaudit.data.partition import partition
 from fedaudit.federation.guarantee import BEYOND_SERVER
 from fedaudit.federation.settings import FederationSettings
-from fedaudit.models.factory import ModelFactory
-from fedaudit.models.settings import ModelSettings
 from fedaudit.seeding import stream
 from fedaudit.stats.estimate import corrected
 
@@ -62,14 +60,7 @@ class PositiveControl:
         )
         shared = partition(dataset, federation, rng, pool)
         sizes = tuple(map(len, shared.records))
-        recipe = Recipe(
-            dataset,
-            ModelFactory.create(
-                ModelSettings(hidden=[32]), Path(), dataset.input_shape, dataset.num_classes
-            ),
-            federation,
-            sizes,
-        )
+        recipe = Recipe(dataset, memorising_model(dataset, pool), federation, sizes)
         seat = Seat(0, 1, Roster(dataset, federation, shared).has_stand_in(0))
         pattern = Trials(recipe, (), shared, (seat,), 1.0, seed, mislabels_target=True)
         self._sample = Sample(pattern, _TRIALS, _TRIALS)

@@ -53,7 +53,7 @@ class Roster:
         return np.split(self._records[np.argsort(holders, kind="stable")], ends)[1:]
 
     def _stand_in(self, owners: Ints, mixes: Sequence[Ints], rng: np.random.Generator) -> Ints:
-        mix = mixes[rng.integers(len(mixes))]
+        mix = mixes[int(rng.integers(len(mixes)))]
         spare = (np.flatnonzero((owners == _SPARE) & (self._kinds == k)) for k in range(len(mix)))
         return np.concatenate(
             [rng.permutation(units)[:due] for units, due in zip(spare, mix, strict=True)]

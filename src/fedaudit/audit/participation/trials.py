@@ -44,6 +44,7 @@ class Trials(Job):
     shadow_fraction: float
     seed: int
     mislabels_target: bool = False
+    """Whether the target puts all its records in the rarest class, as a control."""
     absent: bool = False
     """Whether the target, of the only seat, stays away. Otherwise everybody takes part."""
     numbers: tuple[int, ...] = ()
@@ -100,8 +101,10 @@ class Trials(Job):
 
     def _targets_records(self, rows: Ints) -> Records:
         dataset = self.recipe.dataset
-        labels = (dataset.labels[rows] + self.mislabels_target) % dataset.num_classes
-        return Records.of(dataset, rows, labels)
+        if not self.mislabels_target:
+            return Records.of(dataset, rows)
+        rarest = np.bincount(dataset.labels, minlength=dataset.num_classes).argmin()
+        return Records.of(dataset, rows, np.full(len(rows), rarest))
 
     def _probe(self, targets_rows: Ints, seed: int) -> Probe:
         dataset = self.recipe.dataset

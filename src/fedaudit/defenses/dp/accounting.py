@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from functools import lru_cache
 
+import numpy as np
+
 MOST_NOISE = 1000.0
 """A target ε that needs a larger noise multiplier counts as out of reach."""
 
@@ -47,7 +49,8 @@ def epsilon_of(releases: Releases, noise_multiplier: float, delta: float) -> flo
     if noise_multiplier < _LEAST_NOISE:
         return math.inf
     sigma = noise_multiplier / releases.sensitivity / math.sqrt(releases.steps)
-    unsampled = float(dp_accounting.get_epsilon_gaussian(sigma, delta))
+    with np.errstate(divide="ignore"):  # It takes the logarithm of a δ of 0 on its way.
+        unsampled = float(dp_accounting.get_epsilon_gaussian(sigma, delta))
     if not _sampling_counts(releases, noise_multiplier):
         return unsampled
     sampled = _sampled_epsilon(releases, noise_multiplier, delta)

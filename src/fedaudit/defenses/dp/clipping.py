@@ -25,7 +25,7 @@ def clipped(updates: Updates, clip_norm: float) -> tuple[Updates, Tensor]:
     for span in _whole_number_spans(updates.layout):
         deltas[:, span] = 0
     # In float64, where no square overflows, and in blocks, to keep that copy small.
-    blocks = deltas.split(max(1, _BLOCK_VALUES // updates.layout.size))
+    blocks = torch.split(deltas, max(1, _BLOCK_VALUES // updates.layout.size))
     norms = torch.cat([block.double().norm(dim=1) for block in blocks])
     broken = ~norms.isfinite()
     if broken.any():

@@ -1,0 +1,1 @@
+"""Metric privacy in federated learning (arXiv 2502.01352)."""

@@ -1,0 +1,170 @@
+"""What DP-SGD really does at a client, against what its accountant is told."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from fedaudit.defenses.dp import private_training
+from fedaudit.defenses.dp.accounting import Releases, epsilon_of
+from fedaudit.defenses.dp_sgd import DPSGD
+from fedaudit.federation.local import train_clients
+from fedaudit.federation.network import Network
+from fedaudit.federation.records import Records
+from fedaudit.federation.simulator import Simulator
+from fedaudit.federation.training import ClientTask, LocalTraining
+from fedaudit.models.factory import ModelFactory
+from fedaudit.models.settings import ModelSettings
+from tests.defenses.noise.support import setup_of
+
+SGD = {"optimizer": "sgd", "learning_rate": 1.0}
+
+
+def model_of(shape=(5,), base=Path(), **keys):
+    return ModelFactory.create(ModelSettings(**keys), base, shape, 3)
+
+
+def records(count, width=5, scale=1.0):
+    rng = np.random.default_rng(0)
+    features = scale * rng.standard_normal((count, width), np.float32)
+    return Records(features, np.arange(count), rng.integers(3, size=count))
+
+
+def update(defense, setup, held):
+    network, training = Network(setup.model, 0), LocalTraining.of(setup.federation)
+    if defense:
+        training = defense.in_training(training, setup)
+    task = ClientTask(0, network.initial, held, seed=0)
+    return train_clients(network, training, [task])[0] - network.initial
+
+
+@pytest.mark.parametrize("held", [64, 20, 0])
+def test_the_noise_follows_the_planned_size_whatever_the_client_holds(held):
+    setup = setup_of((64,), model_of((100,), hidden=[100]), batch_size=16, local_epochs=2, **SGD)
+    step = update(DPSGD(clip_norm=0.01, noise_multiplier=3.0), setup, records(held, 100))
+    assert step.std() == pytest.approx(8**0.5 * 3 * 0.01 / 16, rel=0.03)
+
+
+@pytest.mark.parametrize("scale", [1e3, 1e38])
+def test_one_record_moves_a_step_by_at_most_the_clip_norm(scale):
+    setup, defense = (
+        setup_of((10,), batch_size=10, **SGD),
+        DPSGD(clip_norm=0.5, noise_multiplier=1.0),
+    )
+    held = records(10)
+    held.source[9] *= scale
+    network = Network(setup.model, 0)
+    held.labels[9] = network.logits(network.initial, held)[9].argmin()
+    moved = (update(defense, setup, held) - update(defense, setup, held.take(slice(9)))).norm()
+    assert moved <= 1.0001 * 0.5 / 10
+    assert scale > 1e3 or moved > 0.999 * 0.5 / 10
+
+
+@pytest.mark.parametrize(
+    "keys", [SGD | {"aggregator": "fedprox", "weight_decay": 0.1, "momentum": 0.5}, {}]
+)
+def test_without_noise_or_clipping_a_full_batch_is_ordinary_training(keys):
+    setup = setup_of((12,), batch_size=12, local_epochs=3, **keys)
+    private = update(DPSGD(clip_norm=1e6, noise_multiplier=0.0), setup, records(12))
+    torch.testing.assert_close(private, update(None, setup, records(12)))
+
+
+def test_cutting_a_batch_into_parts_changes_nothing(monkeypatch):
+    setup, defense = setup_of((30,), batch_size=10, **SGD), DPSGD(noise_multiplier=1.0)
+    whole = update(defense, setup, records(30))
+    monkeypatch.setattr(private_training, "_MOST_GRADIENT_VALUES", 3 * len(whole))
+    torch.testing.assert_close(update(defense, setup, records(30)), whole)
+
+
+def test_batches_are_drawn_by_independent_coins():
+    plan = private_training.ClientPlan(steps=4000, rate=0.2, expected_batch=4, noise_multiplier=1)
+    batches = list(private_training.poisson_batches(20, plan, seed=0))
+    assert np.bincount(np.concatenate(batches)) / 4000 == pytest.approx(0.2, abs=0.025)
+    assert np.var(list(map(len, batches))) == pytest.approx(20 * 0.2 * 0.8, rel=0.1)
+
+
+def test_the_accountant_is_told_the_steps_that_are_taken_and_the_worst_client_counts():
+    setup = setup_of((40, 400), rounds=3, local_epochs=2, batch_size=16)
+    training = LocalTraining.of(setup.federation)
+    fixed = DPSGD(noise_multiplier=1.5)
+    small, large = fixed.in_training(training, setup).procedure.plans
+    assert (small.steps, small.rate, large.steps, large.rate) == (6, 1 / 3, 50, 1 / 25)
+    assert fixed.guarantees(setup)[0].epsilon == epsilon_of(Releases(18, 1 / 3), 1.5, 1e-5)
+    for plan in DPSGD(epsilon=2.0).in_training(training, setup).procedure.plans:
+        spent = epsilon_of(Releases(3 * plan.steps, plan.rate), plan.noise_multiplier, 1e-5)
+        assert 1.98 < spent <= 2
+
+
+@pytest.mark.parametrize("topology", ["server", "ring"])
+def test_a_client_reports_its_planned_size(topology):
+    setup = setup_of((8,) * 4, topology=topology)
+    clients = [records(count) for count in (8, 7, 3, 8)]
+    defenses = [DPSGD(noise_multiplier=1.0)]
+    (round_,) = Simulator(Network(setup.model, 0), setup, clients, 0, defenses)
+    assert round_.counts == (8, 8, 8, 8)
+
+
+def test_a_group_has_its_own_larger_epsilon():
+    setup, defense = setup_of(rounds=5, batch_size=10), DPSGD(noise_multiplier=2.0)
+    record, group, replaced = defense.guarantees(replace(setup, largest_group=4))
+    assert (record.unit, group.unit, replaced.relation) == ("record", "group", "replace")
+    assert group.epsilon > 4 * record.epsilon
+    assert "up to 4" in defense.caveats(replace(setup, largest_group=4))[0]
+
+
+def faults(model):
+    return " ".join(map(str, DPSGD(noise_multiplier=1.0).faults(setup_of(model=model))))
+
+
+def test_built_in_models_train_with_group_norm_and_not_with_batch_norm():
+    assert 'model.norm = "group"' in faults(model_of((1, 8, 8), name="cnn", norm="batch"))
+    assert not faults(model_of((1, 8, 8), name="cnn", norm="group", dropout=0.5))
+    assert not faults(model_of((1, 8, 8), name="cnn", norm="batch", freeze=["norm*"]))
+
+
+OWN = """
+import torch
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last, self.unused = nn.Linear(5, 4), nn.Linear(4, 3), nn.Linear(1, 1)
+        self.layer = {layer}
+        self.register_buffer("kept", torch.ones(4))
+
+    def forward(self, x):
+        x = self.first(x)
+        {line}
+        return self.last(x)
+
+def build(input_shape, num_classes):
+    return Net()
+"""
+
+
+@pytest.mark.parametrize(
+    ("layer", "line", "said"),
+    [
+        ("nn.ReLU(inplace=True)", "x = self.layer(x) * self.kept", ""),
+        ("nn.BatchNorm1d(4, affine=False)", "x = self.layer(x)", "GroupNorm"),
+        ("nn.LSTM(4, 4)", "x = self.layer(x)[0]", "opacus.layers.DPLSTM"),
+        ("None", "x = x - x.mean(0)", "depends on the others in its batch"),
+        ("None", "self.kept += x.detach().mean()", "writes to kept"),
+        ("None", "x = x @ self.first.weight[:, :4]", "outside its own layer"),
+        ("nn.Linear(2, 2)", "x = self.layer(x.reshape(-1, 2)).reshape(-1, 4)", "first axis"),
+        ("None", "x += 1", "x = x + y"),
+    ],
+)
+def test_a_model_of_ones_own_gets_the_reason_and_the_remedy(tmp_path, layer, line, said):
+    (tmp_path / "net.py").write_text(OWN.format(layer=layer, line=line))
+    model = model_of(base=tmp_path, name="net.py:build")
+    if said:
+        assert said in faults(model)
+    else:
+        assert not faults(model)
+        step = update(DPSGD(noise_multiplier=1.0), setup_of((8,), model), records(8))
+        assert step[:-4].all()
+        assert not step[-4:].any()
