@@ -9,15 +9,14 @@ from fedaudit.federation.defense import Query
 
 
 class HashEvasion(GateAttack):
-    """Our reading of the strongest ordinary attack: LiRA, or the loss where no reference is."""
+    """Our reading of the strongest ordinary attack is LiRA, with references asked the same way."""
 
     name = "hash-evasion"
+    min_references = 1
 
     def ask(self, query: Query, copies: Copies, labels: Ints) -> Floats:
         return log_odds(query(copies.outside), labels)
 
     def score(self, evidence: Evidence) -> Floats:
-        odds = evidence.targets["signal"]
-        if not len(evidence.coins):
-            return odds
-        return likelihood_ratio(odds, evidence.references["signal"], evidence.coins)
+        targets, references = evidence.targets["signal"], evidence.references["signal"]
+        return likelihood_ratio(targets, references, evidence.coins)
