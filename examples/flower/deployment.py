@@ -45,7 +45,9 @@ class Deployment:
             for (site, file), own_port in zip(self._records.items(), node_ports, strict=True):
                 config = _as_config({"site": site, "records": str(file.absolute())})
                 options = [f"--superlink={_HOST}:{port}", f"--port={own_port}"]
-                self._start(site, "flower-supernode", "--insecure", *options, "--node-config", config)
+                self._start(
+                    site, "flower-supernode", "--insecure", *options, "--node-config", config
+                )
             on_failure.pop_all()
         return self
 

@@ -70,7 +70,9 @@ def audit(out: Path, recording: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a new folder for all that is written")
-    parser.add_argument("--defense", choices=["none", "central-dp", "metric-privacy"], default="none")
+    parser.add_argument(
+        "--defense", choices=["none", "central-dp", "metric-privacy"], default="none"
+    )
     arguments = parser.parse_args()
     out = arguments.folder.absolute()
     if out.exists():

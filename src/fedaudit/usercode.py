@@ -139,7 +139,8 @@ def load_subclass(code: UserCode, *bases: type[_Base]) -> type[_Base]:
     if not isinstance(name, str) or not name.strip() or "/" in name:
         cause = f"'{code.name}' has no name for the report"
         raise InputError.at(code.place, cause, 'Give it one with no slash, as in name = "mine"')
-    return _with_origin(code)
+    subclass: type[_Base] = _with_origin(code)
+    return subclass
 
 
 def _with_origin(code: UserCode) -> Any:

@@ -34,10 +34,13 @@ onload = () => {
   const measures = [...document.querySelectorAll("iframe")].map(frame => {
     const view = frame.contentWindow, page = view.document, root = page.documentElement;
     const bottom = selector => page.querySelector(selector).getBoundingClientRect().bottom;
-    const folded = {advice: bottom(".advice p"), leak: bottom(".statement"), height: root.scrollHeight};
+    const folded = {
+      advice: bottom(".advice p"), leak: bottom(".statement"), height: root.scrollHeight,
+    };
     page.querySelectorAll("details").forEach(each => each.open = true);
     const strays = [...page.querySelectorAll(".chart text")].slice(0, 2000).filter(text => {
-      const own = text.getBoundingClientRect(), frame = text.ownerSVGElement.getBoundingClientRect();
+      const own = text.getBoundingClientRect();
+      const frame = text.ownerSVGElement.getBoundingClientRect();
       return own.left < frame.left - 2 || own.right > frame.right + 2 || own.top < frame.top - 2;
     });
     return [frame.name, {

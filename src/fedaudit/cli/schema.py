@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 from pydantic_core import core_schema
 
@@ -50,7 +51,7 @@ def _spec_schema() -> Schema:
     from fedaudit.audit.spec import Spec
     from fedaudit.defenses.registry import DEFENSES
 
-    models = [Spec, *DEFENSES.values()]
+    models: list[type[BaseModel]] = [Spec, *DEFENSES.values()]
     _, shared = models_json_schema(
         [(model, "validation") for model in models], schema_generator=_ForToml
     )

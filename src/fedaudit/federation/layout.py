@@ -51,7 +51,7 @@ class Layout:
 
     @property
     def size(self) -> int:
-        return self.slots[-1].span.stop
+        return int(self.slots[-1].span.stop)
 
     @cached_property
     def by_name(self) -> Mapping[str, Slot]:

@@ -56,7 +56,7 @@ class Simulator:
             drawn = np.flatnonzero(rng.random(size) < self.settings.client_fraction)
         else:
             drawn = np.sort(rng.permutation(size)[: int(self.settings.clients_per_round(size))])
-        return [int(client) for client in drawn if len(self.clients[client])]
+        return [client for client in drawn.tolist() if len(self.clients[client])]
 
     def train(self, number: int, clients: Sequence[int]) -> Tensor:
         starts = list(self.models)

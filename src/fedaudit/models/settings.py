@@ -28,12 +28,16 @@ def _listed(value: object) -> object:
     return [value] if isinstance(value, str | int | float) else value
 
 
+_NUMBERS = BeforeValidator(_listed, json_schema_input_type=float | list[float])
+_NAMES = BeforeValidator(_listed, json_schema_input_type=str | list[str])
+
+
 class Normalization(Settings):
     """Inputs become (x − mean) / std. Whole-number pixels have been scaled to [0, 1] before."""
 
-    mean: Annotated[list[float], BeforeValidator(_listed), Field(min_length=1)]
+    mean: Annotated[list[float], Field(min_length=1), _NUMBERS]
     """One number for all channels or columns, or one for each."""
-    std: Annotated[list[Positive], BeforeValidator(_listed), Field(min_length=1)]
+    std: Annotated[list[Positive], Field(min_length=1), _NUMBERS]
     """One number for all channels or columns, or one for each."""
 
 
@@ -58,7 +62,7 @@ class ModelSettings(Settings):
     """Start the output layer afresh, where `weights` were trained for other classes."""
     pretrained: bool | None = None
     """Download timm's weights. True if the name has a tag, as in timm:resnet18.a1_in1k."""
-    freeze: Annotated[list[str], BeforeValidator(_listed)] = Field(default=[])
+    freeze: Annotated[list[str], _NAMES] = Field(default=[])
     """Layers not to train: names, patterns with *, or "backbone" for all but the output layer."""
     normalize: Normalization | None = None
     """A mean and a std for the inputs. Pretrained timm weights bring their own."""

@@ -68,7 +68,7 @@ class QueryAttack(MembershipAttack):
 class RoundAttack(MembershipAttack):
     """An attack on the models that pass during training."""
 
-    observer = "participant"
+    observer: ClassVar[Observer] = "participant"
     needs_holders_model: ClassVar[bool] = False
     """Whether it judges only the candidates of clients whose own models its observer receives."""
 

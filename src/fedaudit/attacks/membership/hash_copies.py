@@ -90,7 +90,9 @@ def copies_of(view: OutsiderView) -> Iterable[Copies]:
     if (size := 2 * len(candidates) * candidates.source[0].nbytes) > _copies.most_bytes:
         return copies
     settings = gate.model_dump_json() if gate.reach is None else str(gate.reach)
-    inputs = chain([settings], _blocks(candidates), ["among"], _blocks(view.suspects))
+    inputs: Iterator[Array | str] = chain(
+        [settings], _blocks(candidates), ["among"], _blocks(view.suspects)
+    )
     return _copies.get(inputs, size, lambda: list(copies))
 
 

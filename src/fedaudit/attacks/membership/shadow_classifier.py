@@ -40,7 +40,7 @@ class ShadowClassifier(QueryAttack):
             random_state=0,
         ).fit(examples, truth)
         scores = [classifier.decision_function(_features(target, labels)) for target in answers]
-        return np.array(scores) + tie_break
+        return np.asarray(np.array(scores) + tie_break)
 
 
 def _features(answers: Floats, labels: Ints) -> Floats:

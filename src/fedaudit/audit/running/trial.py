@@ -83,7 +83,7 @@ class _Trial:
         dataset, network = self._recipe.dataset, self._simulator.network
         count = chunks(1, dataset.input_shape)[0].stop
         records = Records.of(dataset, np.resize(dataset.train, count))
-        return self._seconds(partial(network.logits, network.initial, records)) / count
+        return self._seconds(partial(network.logits, network.initial, records)) / len(records)
 
     def _visit(self) -> float:
         """A record's time in a defence's own loop, which cannot be shortened, only broken off."""

@@ -61,4 +61,5 @@ def _uniform(hashes: Hashes, count: int) -> Floats:
     streams = b"".join(
         hashlib.shake_128(value.to_bytes(8, "big")).digest(4 * count) for value in hashes.tolist()
     )
-    return np.frombuffer(streams, dtype=">u4").reshape(-1, count) / 2**32
+    numbers: Floats = np.frombuffer(streams, dtype=">u4").reshape(-1, count) / 2**32
+    return numbers

@@ -82,7 +82,8 @@ class Recording:
         kept = () if self.manifest.global_only else entry.updates
         updates = [update for update in kept if only in (None, update.site)]
         sent = before.new_empty((len(updates), len(before)))
-        senders, counts, left_out, total = [], [], [], entry.total_count
+        senders: list[int] = []
+        counts, left_out, total = [], [], entry.total_count
         for update in updates:
             row = sent[len(senders)]
             if update.model is not None:

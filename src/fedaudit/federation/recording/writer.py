@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from math import isfinite
-from numbers import Integral
 from pathlib import Path
 from types import TracebackType
 from typing import Literal, Self
@@ -75,18 +74,18 @@ class RecordingWriter:
         source: Literal["flower", "simulation", "other"] = "other",
         alarm: Callable[[str], None] = _LOG.error,
     ) -> None:
-        if not isinstance(every, Integral) or every < 1:
+        if not isinstance(every, int | np.integer) or every < 1:
             raise InputError.at("every", f"it is {every!r}", "Give a whole number from 1 up")
         self.claim = claim
         self.lost: list[int] = []
         """The rounds that could not be written."""
         self._folder = Folder(Path(directory).expanduser().absolute())
         self._alarm = alarm
-        self._sites = {name: index for index, name in enumerate(_distinct(sites))}
+        self._sites = {name: at for at, name in enumerate(_distinct(sites))}
         self._rounds_run = 0
         self._models: set[File] = set()
         self._manifest = Manifest(
-            run=secrets.token_hex(16), source=source, every=every, global_only=global_only
+            run=secrets.token_hex(16), source=source, every=int(every), global_only=global_only
         )
         try:
             self._folder.require_unused()

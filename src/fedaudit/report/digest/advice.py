@@ -34,12 +34,16 @@ def advice(result: AuditResult, standings: Sequence[Standing]) -> list[str]:
 
 
 def cheapest(standings: Sequence[Standing]) -> Standing | None:
-    """Among the usable arms that pass: first a defence that passes wherever the sweep goes."""
+    """Among the usable arms that pass: first one that passes wherever the sweep goes.
+
+    No defence comes before any defence, whose gain in accuracy is most likely chance.
+    """
     passed = [one for one in standings if one.arm.verdict == "pass" and not one.damage]
     return max(
         passed,
         key=lambda one: (
             not _misses(one, standings),
+            one.arm.defense == UNDEFENDED,
             -(one.cost or 0),
             one.arm.accuracy.value or 0,
         ),

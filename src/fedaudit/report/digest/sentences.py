@@ -44,8 +44,10 @@ def _stated(reading: Reading, who: str, group_name: str | None) -> str:
 
 
 def _without_defence(leak: Leak, lead: Reading, standing: Standing) -> list[str]:
-    before = standing.undefended and standing.undefended.leak(leak.question, leak.observer)
-    reading = before and (before.rate if lead.metric == RATE else before.main)
+    before = standing.undefended.leak(leak.question, leak.observer) if standing.undefended else None
+    if before is None:
+        return []
+    reading = before.rate if lead.metric == RATE else before.main
     if reading is None or (reading.part is None) != (lead.part is None):
         return []
     if success := read(reading.finding, None, "asr"):

@@ -34,9 +34,10 @@ def _data(series: Series) -> list[_Datum]:
     def at(values: Sequence[float | None] | None, position: int) -> float | None:
         return values[position] if values and position < len(values) else None
 
+    xs: Sequence[float | str] = series.x
     return [
         _Datum(x, at(series.y, i), at(series.low, i), at(series.high, i), i in series.marked)
-        for i, x in enumerate(series.x)
+        for i, x in enumerate(xs)
     ]
 
 
