@@ -51,6 +51,8 @@ class Finding(Plain):
     """For each holder, the worst first. Without a server, for each observer and holder."""
     classes: list[Part] = Field(default_factory=list)
     """For each class, the worst first."""
+    repeats: list[Part] = Field(default_factory=list)
+    """For each target federation, if there are several. Their spread is that of the training."""
     roc: RocCurve | None = None
     details: dict[str, float] = Field(default_factory=dict)
     """Figures of this attack alone, such as the size of the change that it needed."""

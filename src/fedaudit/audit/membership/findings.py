@@ -146,6 +146,7 @@ def judge_attack(
         groups=_part("whole groups", groups) if groups else None,
         clients=sorted(clients.values(), key=_leak, reverse=True),
         classes=sorted(classes, key=_leak, reverse=True),
+        repeats=_repeats(scored, truth),
         roc=RocCurve(fpr=fpr.tolist(), tpr=tpr.tolist()),
         details={
             key.removeprefix("details/"): float(results[key])
@@ -170,6 +171,14 @@ def _pairs(watch: Watch, scored: Scored, truth: Truth) -> Iterator[tuple[str, st
                 scope += f", asking {place}" if watch.observer == "outsider" else f", from {place}"
             is_finished = not np.isnan(scores[truth.judged & own]).any()
             yield name, scope, truth.ranking(scores, own) if is_finished else None
+
+
+def _repeats(scored: Scored, truth: Truth) -> list[Part]:
+    rows = np.arange(len(truth.coins))[:, None]
+    return [
+        _part(f"repeat {row + 1}", truth.ranking(scored.scores, scored.covered & (rows == row)))
+        for row in range(len(rows) if len(rows) > 1 else 0)
+    ]
 
 
 def _group_ranking(scored: Scored, truth: Truth) -> Ranking | None:
