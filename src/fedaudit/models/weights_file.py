@@ -39,7 +39,7 @@ def fit_weights(
 ) -> dict[str, Tensor]:
     """The saved tensors under the model's names and types, but for the `fresh` ones."""
     wanted = model.state_dict()
-    saved = _renamed(saved, wanted)
+    saved = renamed(saved, wanted)
     given = {name: saved[name] for name in wanted if name in saved and name not in fresh}
     # safetensors keeps one name of a tied tensor, and old files have no count of batches.
     covered = {wanted[name].data_ptr() for name in wanted if name in given or name in fresh}
@@ -96,7 +96,7 @@ def _load(path: Path) -> object:
         raise InputError.at(path, cause, HOW_TO_SAVE) from None
 
 
-def _renamed(saved: Mapping[str, Tensor], wanted: Iterable[str]) -> dict[str, Tensor]:
+def renamed(saved: Mapping[str, Tensor], wanted: Iterable[str]) -> dict[str, Tensor]:
     """Pair names that differ by a wrapper at any depth, or by Lightning's one outer name."""
     wanted = set(wanted)
     by_bare_name = {_bare(name): name for name in wanted}

@@ -37,7 +37,7 @@ class SiteMembership:
 
     def __init__(self, site: Site, device: str = "cpu") -> None:
         self._site, settings = site, site.spec.attacking
-        self._lineup = lineup = draw_lineup(site)
+        self.lineup = lineup = draw_lineup(site)
         self.truth = _truth(site, lineup)
         known = attacks_of(settings, site.spec.base)
         self._wanted = [attack for attack in known if attack.observer_in(Situation(True, ()))]
@@ -55,12 +55,16 @@ class SiteMembership:
         replays = self._replayed.jobs() if self._replayed else []
         return [*self._local.jobs(), *self._decoy.jobs(), *replays, *self._positive.jobs()]
 
+    def scores(self, outputs: Outputs) -> list[tuple[Watch, dict[str, Array]]]:
+        """Of each attack that runs, on local references: for the recording, and then any decoy."""
+        references, decoys = self._local.signals(outputs), self._decoy.signals(outputs)
+        return list(self._scored(self._attacks, self._local, references, decoys))
+
     def judge(self, outputs: Outputs) -> Judgement:
         site, truth = self._site, self.truth
-        references, decoys = self._local.signals(outputs), self._decoy.signals(outputs)
-        scored = list(self._scored(self._attacks, self._local, references, decoys))
+        references, scored = self._local.signals(outputs), self.scores(outputs)
         judgement = Judgement(controls=[self._positive.judge(outputs)])
-        if decoys and scored:
+        if self._decoy.trainings and scored:
             judgement.controls.append(negative_control(scored, truth))
         for watch, results in scored:
             judgement.extend(self._judged(watch, results, watch.observer))
@@ -75,7 +79,7 @@ class SiteMembership:
                 judgement.extend(skipped(attack.name, attack.observer, reason))
         judgement.gaps += gaps_of(site, self.seen, truth)
         split = split_control(
-            self._lineup.candidates(site.dataset),
+            self.lineup.candidates(site.dataset),
             truth.coins[0],
             truth.units,
             self._out_of_training(references),

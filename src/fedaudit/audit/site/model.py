@@ -13,7 +13,7 @@ from fedaudit.errors import Fault, InputError, raise_faults
 from fedaudit.federation.layout import Layout
 from fedaudit.federation.recording.reader import Recording
 from fedaudit.models.factory import ModelFactory
-from fedaudit.models.weights_file import _renamed as renamed
+from fedaudit.models.weights_file import renamed
 
 _SHOWN = 3
 _SAME_NETWORK = (

@@ -41,10 +41,16 @@ def split_control(
     chosen = np.concatenate([_first(side, rank) for side in (members, ~members)])
     sample, inside, folds = records.take(chosen), members[chosen], rank[chosen] % _FOLDS
     features = _features(sample, rng)
-    with_labels = np.column_stack([features, sample.labels[:, None] == np.unique(sample.labels)])
+    classes = (sample.labels[:, None] == np.unique(sample.labels)).astype(np.float32)
+    with_labels = np.column_stack([features, classes])
     classifiers = {
-        name: Ranking(_out_of_fold(kind, with_labels, inside, folds), inside, units[chosen])
-        for name, kind in (("a linear classifier", "linear"), ("boosted trees", "trees"))
+        name: Ranking(_out_of_fold(kind, columns, inside, folds), inside, units[chosen])
+        for name, kind, columns in (
+            ("a linear classifier", "linear", with_labels),
+            ("boosted trees", "trees", with_labels),
+            # Among many features, a small sample would not show another mix of classes.
+            ("the labels alone", "linear", classes),
+        )
     }
     fit = _out_of_fold("linear", features, sample.labels, folds, of_own_class=True)
     losses = {"the loss of a linear model": Ranking(fit, inside, units[chosen])}

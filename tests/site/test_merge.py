@@ -1,0 +1,94 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from fedaudit.audit.site.merge import merge
+from fedaudit.audit.site.result import SiteResult
+from fedaudit.errors import InputError
+from tests.site.sites import NAMES, audit_at, site_spec
+from tests.support import auc, command
+
+SAMPLE = Path(__file__).with_name("site-result-v1.json")
+
+
+def results(**verdicts):
+    sample = SiteResult.read(SAMPLE)
+    return {
+        Path(site): sample.model_copy(
+            update={"site": site, "audit": sample.audit.model_copy(update={"verdict": verdict})}
+        )
+        for site, verdict in verdicts.items()
+    }
+
+
+def test_the_stored_sample_of_version_1_reads():
+    result = SiteResult.read(SAMPLE)
+    assert (result.site, result.sites, result.audit.verdict) == ("north", list(NAMES), "fail")
+    assert auc(result.audit, "update-alignment").low > 0.6
+
+
+@pytest.mark.parametrize("west", ["pass", "inconclusive", "fail"])
+def test_the_worst_site_decides(west):
+    merged = merge(results(north="pass", south="pass", west=west))
+    assert (merged.verdict, [arm.verdict for arm in merged.arms]) == (west, ["pass", "pass", west])
+
+
+def test_a_missing_site_is_named_and_keeps_the_verdict_from_a_pass():
+    merged = merge(results(north="pass", south="pass"))
+    assert merged.verdict == "inconclusive"
+    assert "'west'" in merged.reasons[0]
+    assert merge(results(north="fail")).verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"run": "0" * 32}, "another run"),
+        ({"models": "0" * 64}, "other global models"),
+        ({"policy": None}, "another policy"),
+        ({"site": "north"}, "Give one a site"),
+    ],
+)
+def test_results_that_do_not_belong_together_are_refused(change, cause):
+    given = results(north="pass", south="pass")
+    given[Path("south")] = given[Path("south")].model_copy(update=change)
+    with pytest.raises(InputError, match=cause):
+        merge(given)
+
+
+@pytest.mark.parametrize(("min_cell", "shows_classes"), [(5, True), (40, False)])
+def test_a_result_holds_no_curve_and_no_small_cell(
+    tmp_path, records, overfitted, min_cell, shows_classes
+):
+    spec = site_spec(tmp_path, records["north"], site={"min_cell": min_cell})
+    findings = audit_at(overfitted, spec).result.audit.findings
+    assert not any(finding.roc for finding in findings)
+    classes = [part for finding in findings for part in finding.classes]
+    assert bool(classes) == shows_classes
+    assert not any(part.members for part in classes)
+
+
+def test_from_shares_to_the_merged_report(capsys, tmp_path, records, overfitted):
+    for site in NAMES:
+        share, spec = tmp_path / site / "share", site_spec(tmp_path / site, records[site])
+        assert command(capsys, "share", overfitted, "--site", site, "--out", share)[0] == 0
+        out = tmp_path / f"{site}.json"
+        assert command(capsys, "site", share, spec, "--out", out, "--workers", 1)[0] == 3
+        assert str(tmp_path) not in out.read_text()
+    sent = sorted(tmp_path.glob("*.json"))
+    options = ["--out", tmp_path / "report", "--recording", overfitted]
+    assert command(capsys, "merge", *sent, *options)[0] == 3
+    report = json.loads((tmp_path / "report" / "report.json").read_text())
+    assert [arm["settings"]["site"] for arm in report["arms"]] == list(NAMES)
+
+
+def test_a_truncated_recording_exits_with_2(capsys, tmp_path, records, overfitted):
+    copy = shutil.copytree(overfitted, tmp_path / "recording")
+    model = sorted((copy / "models").iterdir())[3]
+    model.write_bytes(model.read_bytes()[:100])
+    arguments = [copy, site_spec(tmp_path, records["north"]), "--out", tmp_path / "out.json"]
+    status, _, said = command(capsys, "site", *arguments, "--name", "north")
+    assert (status, (tmp_path / "out.json").exists()) == (2, False)
+    assert model.name[:8] in said.replace("\n", "")

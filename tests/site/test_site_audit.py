@@ -1,0 +1,133 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from fedaudit.audit.membership.game import federations_of
+from fedaudit.audit.running.cache import Cache
+from fedaudit.audit.running.runner import Runner
+from fedaudit.audit.site.membership import SiteMembership
+from fedaudit.errors import InputError
+from fedaudit.federation.recording.reader import Recording
+from fedaudit.federation.recording.share import export_share
+from tests.site.sites import LOOSE, audit_at, open_site, site_spec, train, verdicts
+from tests.support import auc, command, finding, plan, tiny_spec, write_spec
+
+CALIBRATED = {"membership": {"reference_models": 4}, "policy": LOOSE}
+
+
+def test_the_server_finds_an_overfitted_leak_with_no_reference(tmp_path, records, overfitted):
+    arm = audit_at(overfitted, site_spec(tmp_path, records["north"])).result.audit
+    assert auc(arm, "update-alignment").low > 0.6
+    assert (arm.verdict, verdicts(arm)["server"]) == ("fail", "fail")
+    assert "reference" in finding(arm, "lira").skipped
+
+
+def test_a_share_gives_the_servers_attack_the_same_figure(tmp_path, records, overfitted):
+    export_share(Recording.open(overfitted), "north", tmp_path / "share")
+    spec = site_spec(tmp_path, records["north"])
+    whole, share = (audit_at(each, spec).result.audit for each in (overfitted, tmp_path / "share"))
+    for attack in ("update-alignment", "loss"):
+        assert auc(share, attack).value == pytest.approx(auc(whole, attack).value, abs=0.002)
+
+
+def test_a_simulated_run_and_its_recording_give_the_same_scores(capsys, tmp_path):
+    tables = tiny_spec(membership={"reference_models": 0}, federation={"rounds": 3})
+    spec = write_spec(tmp_path / "spec.toml", tables)
+    assert command(capsys, "record", spec, "--out", tmp_path / "recording")[0] == 0
+    arm = plan(tables).arms[0].arm
+    federations = federations_of(arm)
+    jobs = {w.attack.name: federations.score_job(w) for w in federations.watches}
+    site = open_site(tmp_path / "recording", spec, arm.partition.names[1])
+    game = SiteMembership(site)
+    with Runner(Cache(), 1, "cpu") as runner:
+        outputs = runner.run([jobs["loss"], jobs["update-alignment"]])
+    replayed = {watch.attack.name: results for watch, results in game.scores(outputs)}
+    at = pd.Index(federations.lineup.rows).get_indexer(game.lineup.rows)
+    assert set(federations.lineup.holders[at]) == {1}
+    assert np.array_equal(game.truth.coins[0], federations.coins[0, at])
+    for attack in ("loss", "update-alignment"):
+        simulated = outputs[jobs[attack]]["0/scores"][0, at]
+        assert simulated.std() > 0
+        assert replayed[attack]["0/scores"][0] == pytest.approx(simulated, rel=1e-3, abs=1e-6)
+
+
+def test_a_whole_recording_can_pass_and_calls_its_references_an_approximation(
+    tmp_path, records, overfitted
+):
+    arm = audit_at(overfitted, site_spec(tmp_path, records["north"], **CALIBRATED)).result.audit
+    assert arm.verdict == "pass", arm.reasons
+    assert any("approximation" in warning for warning in arm.warnings)
+    assert auc(arm, "replayed-lira").low > 0.5
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"every": 2}, "holds 2 of 4 rounds"),
+        ({"global_only": True}, "holds no updates"),
+        ({"finish": False}, "had not finished"),
+    ],
+)
+def test_a_partial_recording_gives_the_server_no_pass(tmp_path, records, options, reason):
+    recording = train(tmp_path / "recording", records, **options)
+    arm = audit_at(recording, site_spec(tmp_path, records["north"], **CALIBRATED)).result.audit
+    assert verdicts(arm)["server"] == "inconclusive"
+    assert any(reason in gap for gap in arm.gaps)
+
+
+@pytest.mark.parametrize("policy", [{"max_auc": 0.55}, LOOSE])
+@pytest.mark.parametrize("difference", ["scanner", "classes"])
+def test_records_that_differ_anyway_show_neither_a_leak_nor_its_absence(
+    tmp_path, records, overfitted, difference, policy
+):
+    own = dict(records["north"])
+    if difference == "scanner":
+        own["x_test"] = 0.8 * own["x_test"] + 0.05
+    else:
+        kept = own["y_test"] < 5
+        own["x_test"], own["y_test"] = own["x_test"][kept], own["y_test"][kept]
+    arm = audit_at(overfitted, site_spec(tmp_path, own, policy=policy)).result.audit
+    assert arm.verdict == "inconclusive"
+    assert any("differ anyway" in reason for reason in arm.reasons)
+
+
+def test_the_records_of_another_site_do_not_pass_as_this_ones(tmp_path, records, overfitted):
+    own = {name: np.concatenate([records[s][name] for s in records]) for name in records["north"]}
+    arm = audit_at(overfitted, site_spec(tmp_path, own, policy=LOOSE)).result.audit
+    assert any("lists 450 training records and reported 150" in gap for gap in arm.gaps)
+
+
+def test_patients_are_the_unit_where_there_are_groups(tmp_path, records, overfitted):
+    own = records["north"]
+    table = pd.DataFrame(np.concatenate([own["x_train"], own["x_test"]])).add_prefix("pixel")
+    table["label"] = np.concatenate([own["y_train"], own["y_test"]])
+    table["part"], table["patient"] = np.repeat(["train", "test"], 150), np.arange(300) // 3
+    table.to_csv(tmp_path / "records.csv", index=False)
+    data = {"source": "records.csv", "label": "label", "split": "part", "group": "patient"}
+    data["standardize"] = False
+    result = audit_at(overfitted, site_spec(tmp_path, own, data=data)).result
+    found = finding(result.audit, "update-alignment")
+    assert (found.unit, found.members, result.group_name) == ("group", 50, "patient")
+    assert found.groups.metrics["auc"].value > found.metrics["auc"].value > 0.6
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_ulia_ranks_a_marked_round_and_the_ranking_leaves_only_on_request(
+    tmp_path, records, is_shared
+):
+    recording = train(tmp_path / "recording", records, steps=5, forget=7)
+    spec = site_spec(tmp_path, records["north"], site={"share_ranking": is_shared})
+    audit = audit_at(recording, spec)
+    (table,) = audit.tables
+    assert table.rows[0][1] == "7"
+    assert (table in audit.result.audit.exhibits) == is_shared
+
+
+def test_a_model_that_does_not_fit_is_refused(tmp_path, records, overfitted):
+    with pytest.raises(InputError, match=r"does not fit.*recorded as \(128,\).*has \(32,\)"):
+        open_site(overfitted, site_spec(tmp_path, records["north"], width=32))
+
+
+def test_an_unknown_site_is_refused_with_the_nearest_name(tmp_path, records, overfitted):
+    with pytest.raises(InputError, match="north"):
+        open_site(overfitted, site_spec(tmp_path, records["north"]), "nort")
