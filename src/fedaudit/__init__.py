@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fedaudit.federation.aggregation import AggregationHook
     from fedaudit.federation.defense import Defense
     from fedaudit.federation.guarantee import Guarantee
+    from fedaudit.federation.recording.writer import RecordingWriter, Update
     from fedaudit.report.report import Report
     from fedaudit.stats.metrics import evaluate_scores
 
@@ -27,8 +28,10 @@ __all__ = [
     "Guarantee",
     "InputError",
     "QueryAttack",
+    "RecordingWriter",
     "Report",
     "RoundAttack",
+    "Update",
     "__version__",
     "evaluate_scores",
     "load_spec",
@@ -46,8 +49,10 @@ _MODULES = {
     "Guarantee": "federation.guarantee",
     "InputError": "errors",
     "QueryAttack": "attacks.membership.attack",
+    "RecordingWriter": "federation.recording.writer",
     "Report": "report.report",
     "RoundAttack": "attacks.membership.attack",
+    "Update": "federation.recording.writer",
     "evaluate_scores": "stats.metrics",
     "load_spec": "audit.loading",
     "run": "api",

@@ -58,12 +58,18 @@ def _title(arm: Arm) -> str:
 
 
 def _arms(plan: Plan) -> Iterator[str]:
-    for arm in (arm_plan.arm for arm_plan in plan.arms):
-        claimed = arm_guarantees(arm)
-        if isinstance(claimed, NoGuarantee):
-            yield f"{_title(arm)}: no guarantee. {claimed.reason}"
-        else:
-            yield from (f"{_title(arm)}: {guarantee}" for guarantee in claimed)
+    """A defence's points of the sweep are named only where they differ in what holds."""
+    claims = [(arm_plan.arm, _claims(arm_plan.arm)) for arm_plan in plan.arms]
+    for arm, lines in claims:
+        varies = any(other.name == arm.name and theirs != lines for other, theirs in claims)
+        yield from (f"{_title(arm) if varies else arm.name}: {line}" for line in lines)
+
+
+def _claims(arm: Arm) -> list[str]:
+    claimed = arm_guarantees(arm)
+    if isinstance(claimed, NoGuarantee):
+        return [f"no guarantee. {claimed.reason}"]
+    return list(map(str, claimed))
 
 
 def _arm_warnings(plan: Plan) -> Iterator[str]:

@@ -152,9 +152,10 @@ class UnlearningGame:
     def _failures(self, diverged: Array, yardstick: Mapping[str, Array]) -> Iterator[str]:
         method = self._settings.method
         if diverged.any():
+            lower = "the learning rate" + " or the defence's noise" * bool(self._arm.recipe.defenses)
             yield (
                 f"Unlearning failed: {method} diverged in {int(diverged.sum()):,} of "
-                f"{plural(len(diverged), 'trial')}, which is not privacy. Lower the learning rate."
+                f"{plural(len(diverged), 'trial')}, which is not privacy. Lower {lower}."
             )
         elif shortfalls := list(forgetting.shortfalls(yardstick, self._settings)):
             yield f"Unlearning failed: {method} {' and '.join(shortfalls)}."
