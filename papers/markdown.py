@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from fedaudit.audit.results import ArmResult, AuditResult, Finding
+from fedaudit.exhibits import Exhibit
 from fedaudit.report import markdown
 from fedaudit.report.figures import MISSING, PERCENT, Style, number
 from fedaudit.stats.estimate import Estimate
@@ -47,6 +48,11 @@ def find_finding(arm: ArmResult, attack: str, observer: str | None = None) -> Fi
         if finding.attack == attack and observer in (None, finding.observer)
     )
     return finding
+
+
+def find_exhibit(arm: ArmResult, name: str) -> Exhibit:
+    (exhibit,) = (each for each in arm.exhibits if each.id == name)
+    return exhibit
 
 
 def table_ids(page: str) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from fedaudit.audit.results import ArmResult, AuditResult
 from fedaudit.exhibits import Plot, Table
 from fedaudit.stats.estimate import Estimate
-from papers.markdown import Cell, find_finding, interval, table
+from papers.markdown import Cell, find_exhibit, find_finding, interval, table
 
 Reports = Mapping[str, AuditResult]
 Columns = Mapping[str, Callable[[ArmResult], Cell]]
@@ -64,15 +64,9 @@ def _asr(arm: ArmResult, attack: str, observer: str | None = None, metric: str =
     return find_finding(arm, attack, observer).metrics[metric]
 
 
-def _exhibit(arm: ArmResult, name: str) -> Table | Plot:
-    (exhibit,) = (each for each in arm.exhibits if each.id == name)
-    assert isinstance(exhibit, Table | Plot)
-    return exhibit
-
-
 def _cell(arm: ArmResult, exhibit: str, row: str, column: int = 1) -> Cell:
     """From the first row whose name starts so."""
-    found = _exhibit(arm, exhibit)
+    found = find_exhibit(arm, exhibit)
     assert isinstance(found, Table)
     return next(cells[column] for cells in found.rows if str(cells[0]).startswith(row))
 
@@ -83,7 +77,7 @@ def _value(figure: Cell) -> str:
 
 
 def _at_fitted_threshold(arm: ArmResult) -> str:
-    plot = _exhibit(arm, "asr-by-threshold")
+    plot = find_exhibit(arm, "asr-by-threshold")
     assert isinstance(plot, Plot)
     curve = plot.series[0]
     (fitted,) = curve.marked
@@ -92,7 +86,7 @@ def _at_fitted_threshold(arm: ArmResult) -> str:
 
 def _accuracies(column: int) -> Callable[[ArmResult], str]:
     def read(arm: ArmResult) -> str:
-        found = _exhibit(arm, "forgetting")
+        found = find_exhibit(arm, "forgetting")
         assert isinstance(found, Table)
         before, after = found.rows[:2]
         return f"{_value(before[column])} → {_value(after[column])}"

@@ -1,0 +1,77 @@
+"""The tables of docs/papers/augmixcloak.md."""
+
+from collections.abc import Iterator, Mapping
+
+from fedaudit.audit.membership.game import PAPER_ATTACKS
+from fedaudit.audit.results import ArmResult, AuditResult, Finding
+from papers.markdown import Cell, find_exhibit, interval, percent, table
+
+DATA = {"cifar10": "CIFAR-10", "fashion-mnist": "Fashion-MNIST"}
+COLUMNS = [
+    *("Topology", "Defence", "Accuracy", "The paper's four F1"),
+    *("`hash-evasion`", "`two-query`", "Best outsider", "Over the seeds", "Best participant"),
+]
+
+
+def tables(reports: Mapping[str, AuditResult]) -> dict[str, str]:
+    gates = ["Data", "Gate", "Members", "Non-members", "Members of others", "Change needed"]
+    return {
+        **{name: table(COLUMNS, _rows(reports[name])) for name in DATA},
+        "gates": table(gates, _gates(reports)),
+        "tuner": table(
+            ["Aim", "α", "Mean k", "The aim: calibration", "Other records", "Best outsider"],
+            _tuned(reports["tuner"]),
+        ),
+    }
+
+
+def _findings(arm: ArmResult, observer: str) -> dict[str, Finding]:
+    return {f.attack: f for f in arm.findings if f.observer == observer and "auc" in f.metrics}
+
+
+def _best(arm: ArmResult, observer: str) -> Finding:
+    return max(_findings(arm, observer).values(), key=lambda f: f.metrics["auc"].value)
+
+
+def _named(finding: Finding) -> str:
+    return f"{interval(finding.metrics['auc'])} `{finding.attack}`"
+
+
+def _rows(report: AuditResult) -> Iterator[list[Cell]]:
+    for arm in report.arms:
+        outside, best = _findings(arm, "outsider"), _best(arm, "outsider")
+        f1 = "f1" if arm.defense == "none" else "f1_unaware"
+        by_seed = [part.metrics["auc"].value for part in best.repeats]
+        yield [
+            f"`{arm.settings['federation.topology']}`" * (arm.defense == "none"),
+            arm.defense,
+            f"{arm.accuracy.value:.1%}",
+            " ".join(f"{outside[attack].metrics[f1].value:.2f}" for attack in PAPER_ATTACKS),
+            *(
+                f"{outside[attack].metrics['auc'].value:.2f}" if attack in outside else ""
+                for attack in ("hash-evasion", "two-query")
+            ),
+            _named(best),
+            f"{min(by_seed):.2f}–{max(by_seed):.2f}",
+            f"{_best(arm, 'participant').metrics['auc'].value:.2f}",
+        ]
+
+
+def _gates(reports: Mapping[str, AuditResult]) -> Iterator[list[Cell]]:
+    for name, title in DATA.items():
+        for arm in reports[name].arms:
+            if arm.defense.endswith("gate") and arm.settings["federation.topology"] == "ring":
+                fires = (percent(row[1]) for row in find_exhibit(arm, "cloak-gate").rows)
+                effort = _findings(arm, "outsider")["hash-evasion"].details
+                yield [title, arm.defense, *fires, f"{effort['mean_rms_change_in_grey_levels']:.1f}"]
+
+
+def _tuned(report: AuditResult) -> Iterator[list[Cell]]:
+    yield ["No defence", "", "", "", "", _named(_best(report.arms[0], "outsider"))]
+    for arm in report.arms[1:]:
+        (chosen,) = arm.defense_settings
+        count = sum(k * weight for k, weight in zip(chosen["counts"], chosen["weights"], strict=True))
+        rows = find_exhibit(arm, "cloak-tuning").rows
+        _, *sides = next(row for row in rows if row[0].startswith("Distance"))
+        figures = (f"{chosen['alpha']:g}", f"{count:g}", *(f"{side:.2f}" for side in sides))
+        yield [arm.defense, *figures, _named(_best(arm, "outsider"))]
