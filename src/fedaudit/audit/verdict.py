@@ -133,7 +133,7 @@ class _Reading:
         scope = f" ({gauge.scope})" if gauge.scope else ""
         subject = (
             f"{gauge.question.capitalize()}: the {_METRIC_NAMES[gauge.metric]} of the "
-            f"{gauge.observer}'s {gauge.attack}{scope}"
+            f"{gauge.observer}'s {gauge.attack} attack{scope}"
         )
         if estimate.value is None or estimate.low is None or estimate.high is None:
             needs = f"at least {2 * estimate.needs:,}" if estimate.needs else "more"
