@@ -99,6 +99,22 @@ def test_a_manifest_in_a_zip(init):
     assert spec["model"]["name"] == "cnn"
 
 
+def test_a_manifest_that_leaves_out_the_extensions(init):
+    names = [f"ISIC_{row}" for row in range(24)]
+    files = {f"d/images/{name}.jpg": as_image(noise(4, 4), "JPEG") for name in names}
+    files["d/metadata.csv"] = table(photo=names, dx=ROWS[:24] // 12, PATID=ROWS[:24] % 18)
+    spec, printed = init("d", files)
+    assert (spec["data"]["label"], spec["data"]["group"]) == ("dx", "PATID")
+    assert "a manifest of image files, with 24 images" in printed
+
+
+def test_a_study_of_a_few_people_is_grouped_and_said_to_be_too_small(tmp_path, capsys):
+    write(tmp_path, {"t.csv": table(subject=ROWS // 15, dose=ROWS / 7, label=ROWS % 2)})
+    _, printed, _ = command(capsys, "init", tmp_path / "t.csv", "--out", tmp_path / "audit.toml")
+    assert "Guessed group: subject" in printed
+    assert "With 6 groups to train on" in printed
+
+
 def test_folders_of_people_inside_the_classes(init):
     files = {f"d/{row // 12}/p{row // 2}/{row}.png": as_image(noise(4, 4)) for row in range(24)}
     assert init("d", files)[0]["data"]["group"] == "folder"

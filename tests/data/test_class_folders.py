@@ -129,3 +129,14 @@ def test_a_link_back_up_the_folders_is_not_followed_for_ever(tmp_path, load):
 def test_a_source_of_no_known_layout_is_refused(tmp_path, refusal, files, source, message):
     write(tmp_path, files)
     assert message in refusal(source)
+
+
+def test_sites_above_the_classes_are_pointed_out(tmp_path, load):
+    write(tmp_path, pet_files("d/north/") | pet_files("d/south/"))
+    assert warned(load("d"), "the outer ones were taken as the classes")
+
+
+@pytest.mark.parametrize("table", ['file,patient\n0.png,"p', "age,patient\n0,p\n1,q\n2,r\n"])
+def test_a_table_that_lists_no_images_is_pointed_out(tmp_path, load, table):
+    write(tmp_path, pet_files("d/") | {"d/facts.csv": table})
+    assert warned(load("d"), "No table beside the images")

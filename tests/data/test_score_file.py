@@ -1,5 +1,7 @@
+import numpy as np
 import pytest
 
+from fedaudit.cli.scores import show_scores
 from fedaudit.data.score_file import read_scores
 from fedaudit.errors import InputError
 
@@ -51,3 +53,20 @@ def test_all_faults_come_at_once(read):
 def test_a_path_that_is_no_file_is_refused(tmp_path, name, message):
     with pytest.raises(InputError, match=message):
         read_scores(tmp_path / name)
+
+
+def test_a_column_of_people_under_another_name_is_pointed_out(read):
+    rows = "".join(f"{row},{row // 10},p{row // 2}\n" for row in range(20))
+    assert "rename it to 'group'" in read(f"score,member,patient\n{rows}").warnings[0]
+    assert not read(f"score,member,group\n{rows}").warnings
+
+
+@pytest.mark.parametrize(("sign", "end"), [(1, "top"), (-1, "bottom")])
+def test_members_that_stand_out_at_either_end_are_a_leak(tmp_path, capsys, sign, end):
+    scores = np.random.default_rng(0).normal(size=600).repeat(2)
+    scores[1::2] -= 0.1
+    scores[1:60:2] += 20
+    rows = "".join(f"{sign * score},{row % 2}\n" for row, score in enumerate(scores))
+    (tmp_path / "s.csv").write_text(f"score,member\n{rows}")
+    show_scores(tmp_path / "s.csv", as_json=False)
+    assert f"at the {end}: a leak" in " ".join(capsys.readouterr().out.split())

@@ -206,3 +206,21 @@ def test_a_workbooks_sheet_is_found_or_asked_for(tmp_path, load, refusal):
     assert warned(load("one.xlsx", **ROLES), "only 'visits' was read")
     assert "'old', 'new' all hold tables" in refusal("two.xlsx", **ROLES)
     assert len(load("two.xlsx", **ROLES, sheet="Old")) == 12
+
+
+def test_formulas_with_no_stored_result_are_pointed_out(tmp_path, load):
+    rows = [["a", "twice", "label"], *([n, f"=A{n + 2}*2", n % 2] for n in range(10))]
+    write(tmp_path, {"t.xlsx": as_excel(sheet=rows)})
+    assert warned(load("t.xlsx"), "tell the model nothing: twice")
+
+
+def test_a_record_is_not_taken_for_a_missing_header(save, load, refusal):
+    rows = [[n + 0.5, "xy"[n % 2]] for n in range(10)]
+    assert "row 1: it holds a record" in refusal(save(rows), label="outcome")
+    assert len(load(save([[400.5, "outcome"], *rows]), label="outcome")) == 10
+
+
+def test_the_index_that_pandas_saves_is_no_feature(tmp_path, load):
+    rows = [["a", "label", "__index_level_0__"], *([n % 3, n % 2, 7 * n] for n in range(10))]
+    write(tmp_path, {"t.parquet": as_parquet(rows)})
+    assert load("t.parquet").input_shape == (1,)

@@ -22,6 +22,7 @@ ENDING_WITH = """
         ("{'logits': z}", "returns a dict"),
         ("z[:, :2]", "returns shape (4, 2), not (4, 3)"),
         ("z.softmax(1)", "returns probabilities"),
+        ("z.sigmoid()", "ends in a sigmoid"),
         ("z / 0", "not finite"),
         ("z.detach()", "nothing would be learnt"),
         ("nn.functional.dropout(z)", "different ways"),

@@ -8,7 +8,9 @@ from typing import Any
 from fedaudit.data.text import read_text
 from fedaudit.errors import InputError
 
-_PATH_LINE = re.compile(r"^[ \t]*(?:source|weights|name|extra_attacks)[ \t]*=.*$", re.MULTILINE)
+_PATH_SETTING = re.compile(
+    r"""((?:^|[.{,])[ \t"']*(?:source|weights|name|extra_attacks)[ \t"']*=)(.*)$""", re.MULTILINE
+)
 _QUOTED = re.compile(r"""'[^'\n]*'|"[^"\n]*"|#.*""")
 _DELIBERATE_ESCAPE = re.compile(r'\\\\|\\"|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}')
 _FLAG = re.compile(
@@ -18,7 +20,7 @@ _FLAG = re.compile(
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    text = _PATH_LINE.sub(lambda line: _QUOTED.sub(_windows_path, line[0]), read_text(path))
+    text = _PATH_SETTING.sub(lambda m: m[1] + _QUOTED.sub(_windows_path, m[2]), read_text(path))
     text = _FLAG.sub(lambda m: m[1] + str(m[2].lower() in ("true", "yes")).lower(), text)
     try:
         return tomllib.loads(text)

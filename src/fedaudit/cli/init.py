@@ -6,10 +6,13 @@ import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+import numpy as np
 from rich.console import Console
 
+from fedaudit.audit.membership.settings import FEWEST_UNITS
 from fedaudit.cli.output import say
 from fedaudit.cli.starter_spec import starter_data, starter_spec
+from fedaudit.data.dataset import Dataset
 from fedaudit.data.load import load_dataset
 from fedaudit.data.naming import listing, plural
 from fedaudit.data.settings import DataSettings
@@ -55,7 +58,7 @@ def write_starter_spec(
         _create(out, starter_spec(settings, {guess.key for guess in guesses}, found, dataset))
     lines = [
         *_findings(found),
-        *(f"Warning: {warning}" for warning in dataset.warnings),
+        *(f"Warning: {warning}" for warning in (*dataset.warnings, *_too_few(dataset))),
         "",
         f"Wrote {out}. Read it, mend any wrong guess, and then:",
         f"  fedaudit run {shlex.quote(str(out))} --out report",
@@ -124,6 +127,15 @@ def _findings(found: Survey) -> list[str]:
     else:
         lines.append("No group column: each record is taken to come from a different person.")
     return lines
+
+
+def _too_few(dataset: Dataset) -> list[str]:
+    if (units := len(np.unique(dataset.units[dataset.train]))) >= FEWEST_UNITS:
+        return []
+    return [
+        f"With {plural(units, 'record' if dataset.groups is None else 'group')} to train on, the "
+        f"spec will not run: a membership audit takes at least {FEWEST_UNITS}. Add more people."
+    ]
 
 
 def _counted(counts: dict[str, int]) -> str:

@@ -27,7 +27,7 @@ def show_scores(file: Path, as_json: bool) -> None:
         f"AUC              {_figure(metrics.auc, unit)}",
         f"TPR at 1% FPR    {_figure(metrics.tpr_at_1pct_fpr, unit)}",
         f"TPR at 0.1% FPR  {_figure(metrics.tpr_at_0_1pct_fpr, unit)}",
-        _reading(metrics),
+        _reading(metrics, ScoreMetrics.of(Ranking(-table.scores, table.members, table.groups))),
     ]
     for line in lines:
         say(console(), line)
@@ -39,7 +39,7 @@ def _figure(estimate: Estimate, unit: str) -> str:
     return f"{estimate.value:.3f}  ({estimate.low:.3f} to {estimate.high:.3f})"
 
 
-def _reading(metrics: ScoreMetrics) -> str:
+def _reading(metrics: ScoreMetrics, negated: ScoreMetrics) -> str:
     if (metrics.auc.high or 0.0) < 0.5:
         return (
             "Members score lower than non-members: a leak, with the sign turned. "
@@ -47,8 +47,16 @@ def _reading(metrics: ScoreMetrics) -> str:
         )
     if (metrics.auc.low or 0.0) > 0.5:
         return "Members score higher than non-members: a leak."
-    if (metrics.tpr_at_1pct_fpr.low or 0.0) > 0.01 or (
-        metrics.tpr_at_0_1pct_fpr.low or 0.0
-    ) > 0.001:
+    if _stand_out(metrics):
         return "The AUC is near chance, but some members stand out at the top: a leak."
+    if _stand_out(negated):
+        return (
+            "The AUC is near chance, but some members stand out at the bottom: a leak. "
+            "Negate the scores to get its true positive rates."
+        )
     return "These scores show no leak that this sample can resolve. Other attacks may."
+
+
+def _stand_out(metrics: ScoreMetrics) -> bool:
+    rates = ((metrics.tpr_at_1pct_fpr, 0.01), (metrics.tpr_at_0_1pct_fpr, 0.001))
+    return any((rate.low or 0.0) > chance for rate, chance in rates)

@@ -50,7 +50,7 @@ def dataset_of(
     dataset = _assemble(catalogue, selection, features, store)
     warnings = [*catalogue.notes, *_unused_key_notes(catalogue, settings), *notes, *features.notes]
     warnings += [*_spelling_notes(dataset), *_class_notes(dataset), *_site_notes(dataset)]
-    if dataset.groups is None:
+    if dataset.groups is None or dataset.groups.max() + 1 == len(dataset):
         warnings += twin_warning(dataset, stream(seed, "data", "twins"))
     return replace(dataset, warnings=tuple(dict.fromkeys(warnings)))
 

@@ -15,6 +15,9 @@ _NO = ("0", "false", "no", "n", "f", "nein", "non", "falsch", "faux", "falso")
 TRUTH = dict.fromkeys(_YES, True) | dict.fromkeys(_NO, False)
 
 _NUMBER = re.compile(r"[+-]?[0-9]{1,15}(\.[0-9]+|,0{1,2})?")
+_WHOLE_AS_FLOAT = re.compile(r"^([0-9]+)[.,]0$")
+_ID_PADDING = re.compile(r"(?<![0-9])0+(?=[0-9])|(?<![0-9])[\W_]|[\W_](?![0-9])")
+_NO_ID = ("", "nan", "<na>", "none", "null", "unknown", "missing", "-", "--", ".")
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff\u00ad"))
 # East Asian keyboards type ASCII's characters in full width. NFKC would also turn 10² into 102.
 _HALF_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
@@ -102,17 +105,29 @@ def as_text(value: object) -> str:
 
 
 def number_ids(ids: Iterable[str], notes: list[str]) -> Ints:
-    """Indices by first appearance. Ids are text, so `007` is not `7`."""
+    """Indices by first appearance. Ids are text, so `007` is not `7`.
+
+    But `7.0` is, as that is how pandas writes the ids of a column that once had a gap.
+    """
     index: dict[str, int] = {}
     spellings = list(ids)
     distinct = dict.fromkeys(spellings)
-    numbers = {text: index.setdefault(fold(text), len(index)) for text in distinct}
-    if merged := len({tidy(text) for text in distinct}) - len(index):
+    folded = {text: fold(text) for text in distinct}
+    numbers = {
+        text: index.setdefault(_WHOLE_AS_FLOAT.sub(r"\1", word), len(index))
+        for text, word in folded.items()
+    }
+    if merged := len({tidy(text) for text in distinct}) - len(set(folded.values())):
         notes.append(f"Group ids that differ only in letter case were joined ({merged:,} of them).")
-    if alike := len(index) - len({word.lstrip("0") for word in index}):
+    if alike := len(index) - len({_ID_PADDING.sub("", word) for word in index}):
         notes.append(
-            f"Group ids that differ only in leading zeros were kept apart ({alike:,} of them). "
-            "If a spreadsheet dropped the zeros, restore them."
+            "Group ids that differ only in leading zeros, spaces or punctuation were kept apart "
+            f"({alike:,} of them). If they are one person's, spell them alike."
+        )
+    if unknown := sum(folded[text] in _NO_ID for text in spellings):
+        notes.append(
+            f"{plural(unknown, 'record')} with a group id such as 'unknown': taken for one "
+            "person's. Give them their own ids, or remove them."
         )
     return np.array([numbers[text] for text in spellings], dtype=np.int64)
 

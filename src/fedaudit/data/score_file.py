@@ -9,7 +9,7 @@ from fedaudit.arrays import Bools, Floats, Ints
 from fedaudit.data.naming import TRUTH, fold
 from fedaudit.data.tables.numbers import NumberReader, readings
 from fedaudit.data.tables.reading import read_table
-from fedaudit.data.tables.roles import read_groups
+from fedaudit.data.tables.roles import likely_group, read_groups
 from fedaudit.data.tables.table import Table
 from fedaudit.data.text import read_bytes
 from fedaudit.errors import InputError, collect_into, raise_faults
@@ -39,6 +39,11 @@ def read_scores(path: Path) -> ScoreFile:
         if header := table.find("group"):
             groups = read_groups(table, header, notes)
     raise_faults(faults)
+    if groups is None and (likely := likely_group(table, set())):
+        notes.append(
+            f"Rows share values in the column '{likely}'. If it names a person, rename it to "
+            "'group': otherwise the intervals are too narrow."
+        )
     return ScoreFile(scores, members, groups, tuple(notes))
 
 

@@ -55,7 +55,8 @@ def guess_keys(source: str, base: Path, named: Mapping[str, str]) -> list[Guess]
     settings = DataSettings.model_validate({"source": source, "label": named.get("label") or None})
     with open_contents(settings, base) as contents:
         if contents.table is not None:
-            return guess_columns(contents.table, file_header(contents.table, settings), named)
+            paths = file_header(contents.table, settings, contents.images)
+            return guess_columns(contents.table, paths, named)
         guesses = (
             _array_guesses(contents.npz) if contents.npz else _folder_guesses(contents, settings)
         )

@@ -59,5 +59,11 @@ def try_batch(model: nn.Module, inputs: Tensor, num_classes: int) -> None:
             "no trainable parameter affects the logits, so nothing would be learnt",
             "Freeze fewer layers, and do not detach the output",
         )
+    if logits.grad_fn is not None and logits.grad_fn.name().startswith("Sigmoid"):
+        raise InputError.at(
+            PLACE,
+            "the model ends in a sigmoid, which would train badly and hide leaks",
+            "Remove it, so that the model returns logits",
+        )
     labels = torch.arange(len(inputs)) % num_classes
     torch.autograd.backward(nn.functional.cross_entropy(logits, labels))

@@ -58,7 +58,8 @@ class ImageFiles:
     used_keys = PIXEL_KEYS | {"slices"}
 
     def key(self, records: Ints) -> str | None:
-        digest = hashlib.sha256(records.tobytes())
+        # The notes are stored with the pixels, and one of them is only for records with no group.
+        digest = hashlib.sha256(records.tobytes() + (b"grouped" if self.settings.group else b""))
         try:
             for file in np.unique(records // self.settings.slices).tolist():
                 digest.update(self.tree.digest(self.names[file]).encode())
@@ -110,18 +111,27 @@ class ImageFiles:
         files, positions = np.divmod(records, self.settings.slices)
         distinct, starts = np.unique(files, return_index=True)
         volumes = 0
+        patients: Counter[str] = Counter()
         for file, wanted in zip(distinct.tolist(), np.split(positions, starts[1:]), strict=False):
             with collect_into(faults):
-                depth, images = self._slices(self.names[file], wanted.tolist())
-                volumes += depth > self.settings.slices
+                stack, images = self._slices(self.names[file], wanted.tolist())
+                volumes += stack.depth > self.settings.slices
+                patients[stack.patient] += 1
                 yield from images
         if volumes:
             notes.append(
                 f"{plural(volumes, 'volume')}: {plural(self.settings.slices, 'slice')} taken from "
                 "each. Set data.slices to take more."
             )
+        shared = sum(count for patient, count in patients.items() if patient and count > 1)
+        if shared and not self.settings.group:
+            notes.append(
+                f"{shared:,} DICOM files share their PatientID with another. List the files and "
+                "their patients in a manifest, and set data.group: otherwise accuracy is "
+                "flattered and the risk understated."
+            )
 
-    def _slices(self, name: str, positions: Iterable[int]) -> tuple[int, list[Array]]:
+    def _slices(self, name: str, positions: Iterable[int]) -> tuple[Stack, list[Array]]:
         content, place, slices = self.tree.read(name), self.tree.place(name), self.settings.slices
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -130,7 +140,7 @@ class ImageFiles:
                     cause = f"it has {plural(stack.depth, 'slice')}, and data.slices is {slices}"
                     raise InputError.at(place, cause, "Lower data.slices")
                 indices = [(index + 1) * stack.depth // (slices + 1) for index in positions]
-                return stack.depth, [stack.slice_at(index) for index in indices]
+                return stack, [stack.slice_at(index) for index in indices]
         except InputError:
             raise
         except Exception as error:  # Decoders raise errors of many types on a damaged file.

@@ -50,7 +50,7 @@ def open_dicom(content: bytes, place: str, window: list[float] | None) -> Stack:
         pixels = windowed(apply_modality_lut(values, file)[None], window)
         return ~pixels if colours == "MONOCHROME1" else pixels
 
-    return Stack(int(file.get("NumberOfFrames") or 1), slice_at)
+    return Stack(int(file.get("NumberOfFrames") or 1), slice_at, str(file.get("PatientID") or ""))
 
 
 def open_nifti(content: bytes, place: str, window: list[float] | None) -> Stack:

@@ -11,3 +11,5 @@ class Stack:
     depth: int
     slice_at: Callable[[int], Array]
     """Decodes one slice, as uint8 or uint16 of shape (channels, height, width)."""
+    patient: str = ""
+    """Whose it is, if the file says."""

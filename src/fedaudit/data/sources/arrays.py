@@ -215,7 +215,10 @@ def class_labels(labels: Array, place: str, role: str = "label") -> Array:
         cause = f"its shape is {labels.shape}, and its rows are not one-hot"
         raise InputError.at(place, cause, "Give each record exactly one class")
     if labels.dtype.kind in "US":
-        is_valid = np.strings.str_len(np.strings.strip(labels)) > 0
+        # Missing values become these words when an array of objects is saved as text.
+        is_valid = ~np.isin(
+            np.strings.strip(labels), np.array(["", "nan", "<NA>"], labels.dtype.kind)
+        )
     else:
         is_valid = np.isfinite(labels) & (labels.dtype.kind != "f" or labels == np.rint(labels))
     if not is_valid.all():

@@ -40,6 +40,11 @@ def read_class_folders(
             "The class folders have folders inside them. If each is one person, set "
             f'data.group = "{GROUP_BY_FOLDER}".'
         )
+    if _holds_the_same_folders(list(paths.values())):
+        notes.append(
+            "Every class folder holds folders of the same names, and the outer ones were taken as "
+            "the classes. If they are sites or people, list the images in a manifest."
+        )
     roles = Roles(name_categories([path[0] for path in paths.values()]), groups, None, parts)
     layout = "class folders" if parts is None else "class folders under train and test folders"
     return image_catalogue(layout, ImageFiles(tree, list(paths), settings), roles, notes)
@@ -54,6 +59,14 @@ def _below_root(images: list[str]) -> dict[str, list[str]]:
         if len({path[0] for path in paths.values()}) != 1 or depths[True] <= depths[False]:
             return paths
         paths = {name: path[1:] for name, path in paths.items()}
+
+
+def _holds_the_same_folders(paths: list[list[str]]) -> bool:
+    inner: dict[str, set[str]] = {path[0]: set() for path in paths}
+    for path in paths:
+        inner[path[0]].update(map(fold, path[1:-1]))
+    first, *others = inner.values()
+    return len(first) > 1 and bool(others) and all(names == first for names in others)
 
 
 def _check_no_parts(tree: Tree, tops: set[str]) -> None:

@@ -2,7 +2,8 @@
 
 import posixpath
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -27,8 +28,11 @@ _SAMPLE_ROWS = 200
 _FILES_TRIED = 2000
 
 
-def file_header(table: Table, settings: DataSettings) -> str | None:
-    """The column that holds the paths of images, if the table is a manifest."""
+def file_header(table: Table, settings: DataSettings, images: Sequence[str]) -> str | None:
+    """The column that holds the paths of images, if the table is a manifest.
+
+    It may instead name the `images` that lie beside the table, without their extensions.
+    """
     if settings.file:
         return table.require(settings.file, "data.file")
     if settings.features:
@@ -38,14 +42,28 @@ def file_header(table: Table, settings: DataSettings) -> str | None:
     headers = []
     for header in table.headers:
         sample = table[header][:_SAMPLE_ROWS].tolist()
-        images = sum(text.lower().endswith(IMAGE_SUFFIXES) for text in sample)
-        if header not in ignored and images * 2 >= len(sample):
+        paths = sum(text.lower().endswith(IMAGE_SUFFIXES) for text in sample)
+        if header not in ignored and paths * 2 >= len(sample):
             headers.append(header)
+    headers = headers or [h for h in _naming_stems(table, images, likely) if h not in ignored]
     headers = [header for header in headers if header in likely] or headers
     if len(headers) > 1:
         cause = f"the columns {listing([repr(header) for header in headers])} all name images"
         raise InputError.at(table.place, cause, "Set data.file to the one that the model is given")
     return headers[0] if headers else None
+
+
+def _naming_stems(table: Table, images: Sequence[str], likely: list[str]) -> list[str]:
+    names = (fold(posixpath.basename(name)) for name in images)
+    stems = Counter(posixpath.splitext(name.removesuffix(".gz"))[0] for name in names)
+    headers = []
+    for header in table.headers if stems else ():
+        sample = table[header][:_SAMPLE_ROWS].tolist()
+        found = {text for text in sample if stems[fold(text)] == 1}
+        # Any column of small numbers matches files that are numbered.
+        if len(found) * 2 > len(sample) and (header in likely or not "".join(found).isdigit()):
+            headers.append(header)
+    return headers
 
 
 def read_manifest(

@@ -104,7 +104,7 @@ def _read(contents: Contents, settings: DataSettings) -> Catalogue:
     if table is None:
         return read_class_folders(tree, list(contents.images), settings, notes)
     notes += table.notes
-    if header := file_header(table, settings):
+    if header := file_header(table, settings, contents.images):
         folder = posixpath.dirname(contents.table_name)
         return read_manifest(tree, folder, table, header, settings, list(contents.images), notes)
     return read_feature_table(table, settings, notes)
@@ -140,7 +140,7 @@ def _search(tree: Tree, settings: DataSettings) -> Contents:
     others = [name for name in tree.names if not is_picture[name]]
     tables = [name for name in others if name.lower().endswith(TABLE_SUFFIXES)]
     if images:
-        name, table = _manifest(tree, tables, settings)
+        name, table = _manifest(tree, tables, images, settings)
     elif len(tables) == 1:
         name, table = tables[0], _table(tree, tables[0], settings)
     elif tables:
@@ -152,10 +152,17 @@ def _search(tree: Tree, settings: DataSettings) -> Contents:
         )
         raise InputError.at(tree.path, cause, _LAYOUTS)
     notes = unread_note([other for other in others if other != name], "other than images")
+    if tables and table is None:
+        notes.append(
+            "No table beside the images could be read as a list of them. If one says whose they "
+            "are, name it as data.source, with data.file and data.group."
+        )
     return Contents(tree, table=table, table_name=name, images=images, notes=tuple(notes))
 
 
-def _manifest(tree: Tree, tables: list[str], settings: DataSettings) -> tuple[str, Table | None]:
+def _manifest(
+    tree: Tree, tables: list[str], images: tuple[str, ...], settings: DataSettings
+) -> tuple[str, Table | None]:
     """The one table among the images that lists them, if any does."""
     named = [name for name in tables if posixpath.basename(name).lower().startswith("manifest.")]
     faults: list[Fault] = []
@@ -163,7 +170,7 @@ def _manifest(tree: Tree, tables: list[str], settings: DataSettings) -> tuple[st
     for name in sorted(named or tables, key=lambda name: name.count("/"))[:_MOST_TABLES_TRIED]:
         with collect_into(faults):
             table = _table(tree, name, settings)
-            if file_header(table, settings):
+            if file_header(table, settings, images):
                 found[name] = table
             elif named:
                 cause = "no column holds the paths of images"

@@ -14,13 +14,19 @@ from fedaudit.data.settings import COLUMN_KEYS, DataSettings
 from fedaudit.data.store import Store, check_decoded_size
 from fedaudit.data.tables.numbers import GAPS, NumberReader
 from fedaudit.data.tables.preparing import one_hot, standardized
-from fedaudit.data.tables.roles import GROUP_WORDS, header_words, named_like, role_headers
+from fedaudit.data.tables.roles import (
+    FEW_VALUES,
+    GROUP_WORDS,
+    ID_ENDINGS,
+    header_words,
+    named_like,
+    person_headers,
+    role_headers,
+)
 from fedaudit.data.tables.table import Table
 from fedaudit.errors import Fault, InputError, collect_into, raise_faults
 
-FEW_VALUES = 20
 _DATE = re.compile(r"\d{1,4}([./-])(\d{1,2}|[a-zA-Z]{3})\1\d{1,4}([ T].*)?")
-_ID_ENDINGS = ("id", "uid", "uuid", "mrn")
 _SECONDS_A_DAY = 86_400
 
 
@@ -111,21 +117,28 @@ def read_features(table: Table, settings: DataSettings, notes: list[str]) -> Tab
             Fault(table.place, "no column is left as a feature", "Add the model's inputs")
         )
     raise_faults(faults)
+    if empty := [header for header, values in columns.items() if np.isnan(values).all()]:
+        notes.append(
+            f"Columns with no value in any row tell the model nothing: {listing(empty)}. "
+            "If they hold formulas, open the workbook and save it, which stores their results."
+        )
     return TableFeatures(columns, sizes, settings.standardize is not False)
 
 
 def id_headers(table: Table) -> list[str]:
     """Columns that are named like an id, and have too many values to be a code."""
-    people = named_like(table, (*GROUP_WORDS, "record", "row", "sample"))
+    people = person_headers(table)
+    named = named_like(table, (*GROUP_WORDS, "record", "row", "sample"))
     found = []
     for header in table.headers:
         words = header_words(header) or ["id"]
         is_index = words[0] in ("index", "unnamed") and all(map(str.isdigit, words[1:2]))
-        if is_index or header in people or words[-1] in _ID_ENDINGS:
+        is_index |= header.startswith("__index_level_")  # As pandas saves its index in Parquet.
+        if is_index or header in named or words[-1] in ID_ENDINGS:
             cells = set(table[header].tolist())
             is_measure = any(re.fullmatch(r"-?\d+[.,]\d*[1-9]\d*", text) for text in cells)
             least = len(table) if is_index else min(FEW_VALUES + 1, len(table))
-            if len(cells) >= least and not is_measure:
+            if (len(cells) >= least or header in people) and not is_measure:
                 found.append(header)
     return found
 

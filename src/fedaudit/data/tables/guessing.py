@@ -5,9 +5,15 @@ from dataclasses import dataclass
 
 from fedaudit.data.naming import category_keys, name_categories
 from fedaudit.data.settings import DataSettings
-from fedaudit.data.tables.columns import FEW_VALUES, UnusableColumnError, id_headers, read_column
+from fedaudit.data.tables.columns import UnusableColumnError, id_headers, read_column
 from fedaudit.data.tables.numbers import NumberReader
-from fedaudit.data.tables.roles import header_words, likely_group, named_like, split_header
+from fedaudit.data.tables.roles import (
+    FEW_VALUES,
+    header_words,
+    likely_group,
+    named_like,
+    split_header,
+)
 from fedaudit.data.tables.table import Table
 from fedaudit.errors import InputError
 

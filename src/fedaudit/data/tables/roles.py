@@ -14,11 +14,20 @@ from fedaudit.data.tables.table import Table, header_key
 from fedaudit.errors import Fault, InputError, collect_into, raise_faults
 
 # The likeliest first.
-GROUP_WORDS = (
+_PERSON_WORDS = (
     *("patient", "subject", "person", "participant", "customer", "user", "mrn", "pid"),
-    *("individual", "case", "account", "scan", "study", "lesion", "group"),
+    *("patid", "patno", "ptid", "subj", "usubjid", "nhsno", "nhsnumber", "medicalrecord"),
 )
-_ID_WORDS = ("id", "uid", "uuid", "no", "nr", "number", "code", "key", "name")
+GROUP_WORDS = (*_PERSON_WORDS, "individual", "case", "account", "scan", "study", "lesion", "group")
+_ID_WORDS = (
+    *("id", "uid", "uuid", "no", "nr", "number", "code", "key", "name"),
+    *("nbr", "num", "#", "identifier", "ref", "pseudonym"),
+)
+_ID_PREFIX = re.compile("anon(ymous|ymi[sz]ed)?|pseudo(nymi[sz]ed)?|unique|hashed")
+ID_ENDINGS = ("id", "uid", "uuid", "mrn")
+FEW_VALUES = 20
+# With fewer values, a column such as `patient` tells patients from controls.
+_LEAST_PEOPLE = 4
 _SPLIT_WORDS = ("split", "set", "subset", "partition", "fold", "dataset")
 
 
@@ -64,12 +73,41 @@ def read_roles(
             table.require(settings.id, "data.id")
     raise_faults(faults)
     assert labels is not None
-    if not settings.group and (likely := likely_group(table, role_headers(table, settings))):
-        notes.append(
-            f"Records share values in the column '{likely}'. If it names a person, set "
-            f'data.group = "{likely}": otherwise accuracy is flattered and the risk understated.'
-        )
+    notes += _group_notes(table, settings, groups)
     return Roles(labels, groups, sites, parts)
+
+
+def _group_notes(table: Table, settings: DataSettings, groups: Ints | None) -> list[str]:
+    """Points out a person's records that are in no group, or in several."""
+    taken = role_headers(table, settings)
+    # Ids that recur are no ids of records, whatever the spec says.
+    taken.discard(table.find(settings.id or "") or "")
+    if groups is None:
+        sharing, likely = "Records", likely_group(table, taken) or _recurring_id(table, taken)
+    elif table.find(settings.group or "") in (people := person_headers(table)):
+        return []
+    else:
+        parted = (h for h in people if h not in taken and _spans(table[h].tolist(), groups))
+        sharing, likely = "Different groups", next(parted, None)
+    if not likely:
+        return []
+    return [
+        f"{sharing} share values in the column '{likely}'. If it names a person, set "
+        f'data.group = "{likely}": otherwise accuracy is flattered and the risk understated.'
+    ]
+
+
+def _spans(cells: list[str], groups: Ints) -> bool:
+    pairs = {pair for pair in zip(cells, groups.tolist(), strict=True) if pair[0]}
+    return len(pairs) > len({text for text, _ in pairs})
+
+
+def _recurring_id(table: Table, taken: set[str]) -> str | None:
+    for header in table.headers:
+        is_id = header not in taken and "".join(header_words(header)[-1:]) in ID_ENDINGS
+        if is_id and FEW_VALUES < len(set(table[header].tolist())) < len(table):
+            return header
+    return None
 
 
 def read_groups(table: Table, header: str, notes: list[str]) -> Ints:
@@ -99,15 +137,28 @@ def header_words(header: str) -> list[str]:
 def named_like(table: Table, words: tuple[str, ...]) -> list[str]:
     """The headers such as `patient` and `Patient ID`, in the order of the words."""
     keys = {header_key(header).replace(".", ""): header for header in table.headers}
-    names = (word + ending for word in words for ending in (*_ID_WORDS, "nbr", ""))
+    bare = {key[found.end() :]: keys[key] for key in keys if (found := _ID_PREFIX.match(key))}
+    keys = bare | keys
+    names = (word + ending for word in words for ending in (*_ID_WORDS, ""))
     return [keys[name] for name in names if name in keys]
+
+
+def person_headers(table: Table) -> list[str]:
+    """The columns that can hardly be anything but a person's id, even in a study of a few."""
+    return [
+        header
+        for header in named_like(table, _PERSON_WORDS)
+        if len(set(table[header].tolist())) >= _LEAST_PEOPLE
+    ]
 
 
 def likely_group(table: Table, taken: set[str]) -> str | None:
     """A column that is named like a person, and has many values of which some recur."""
+    people = person_headers(table)
     for header in named_like(table, GROUP_WORDS):
         distinct = len(set(table[header].tolist()))
-        if header not in taken and min(10, len(table) / 5) <= distinct < len(table):
+        is_many = header in people or distinct >= min(10, len(table) / 5)
+        if header not in taken and is_many and distinct < len(table):
             return header
     return None
 

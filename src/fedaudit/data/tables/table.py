@@ -96,6 +96,10 @@ def build_table(
     if repeats.any():
         notes.append(f"{plural(int(repeats.sum()), 'row')} repeating the header: not read.")
         numbers, cells = numbers[~repeats], cells[~repeats]
+    if not count_wanted(header, wanted) and _is_record(header, cells):
+        cause = "it holds a record, where the names of the columns should be"
+        remedy = "Add a header above it, with a name for every column"
+        raise InputError.at(rows_place(place, [head[start][0]]), cause, remedy)
     table = named_table(place, header, cells, numbers)
     return replace(table, has_semicolons=has_semicolons, notes=tuple(notes), faults=faults)
 
@@ -126,6 +130,13 @@ def _header_position(head: list[list[str]], wanted: Collection[str]) -> int:
     ]
     ranks = [(count_wanted(cells, wanted), wide) for cells, wide in zip(head, is_wide, strict=True)]
     return ranks.index(max(ranks))
+
+
+def _is_record(header: list[str], cells: Array) -> bool:
+    """Numbers may name columns, but not beside a word that recurs in its own column."""
+    words = [index for index, name in enumerate(header) if name and not _NUMBER.fullmatch(name)]
+    has_number = len(words) < sum(map(bool, header))
+    return has_number and any((cells[:, index] == header[index]).any() for index in words)
 
 
 def _extent(cells: list[str]) -> int:
