@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+from fedaudit.audit.cloak.game import LOOKUP
 from fedaudit.audit.membership.game import PAPER_ATTACKS
 from fedaudit.audit.results import ArmResult, AuditResult, Finding
 from papers.markdown import Cell, find_exhibit, interval, percent, table
@@ -9,7 +10,7 @@ from papers.markdown import Cell, find_exhibit, interval, percent, table
 DATA = {"cifar10": "CIFAR-10", "fashion-mnist": "Fashion-MNIST"}
 COLUMNS = [
     *("Topology", "Defence", "Accuracy", "The paper's four F1"),
-    *("`hash-evasion`", "`two-query`", "Best outsider", "Over the seeds", "Best participant"),
+    *("`hash-evasion`", "`two-query`", "Best outsider", "Over the seeds", "On the weights"),
 ]
 
 
@@ -26,7 +27,9 @@ def tables(reports: Mapping[str, AuditResult]) -> dict[str, str]:
 
 
 def _findings(arm: ArmResult, observer: str) -> dict[str, Finding]:
-    return {f.attack: f for f in arm.findings if f.observer == observer and "auc" in f.metrics}
+    """Those on the model, and so without the look-up in a hash list."""
+    judged = (f for f in arm.findings if "auc" in f.metrics and f.attack != LOOKUP)
+    return {f.attack: f for f in judged if f.observer == observer}
 
 
 def _best(arm: ArmResult, observer: str) -> Finding:
@@ -63,14 +66,21 @@ def _gates(reports: Mapping[str, AuditResult]) -> Iterator[list[Cell]]:
             if arm.defense.endswith("gate") and arm.settings["federation.topology"] == "ring":
                 fires = (percent(row[1]) for row in find_exhibit(arm, "cloak-gate").rows)
                 effort = _findings(arm, "outsider")["hash-evasion"].details
-                yield [title, arm.defense, *fires, f"{effort['mean_rms_change_in_grey_levels']:.1f}"]
+                yield [
+                    title,
+                    arm.defense,
+                    *fires,
+                    f"{effort['mean_rms_change_in_grey_levels']:.1f}",
+                ]
 
 
 def _tuned(report: AuditResult) -> Iterator[list[Cell]]:
     yield ["No defence", "", "", "", "", _named(_best(report.arms[0], "outsider"))]
     for arm in report.arms[1:]:
         (chosen,) = arm.defense_settings
-        count = sum(k * weight for k, weight in zip(chosen["counts"], chosen["weights"], strict=True))
+        count = sum(
+            k * weight for k, weight in zip(chosen["counts"], chosen["weights"], strict=True)
+        )
         rows = find_exhibit(arm, "cloak-tuning").rows
         _, *sides = next(row for row in rows if row[0].startswith("Distance"))
         figures = (f"{chosen['alpha']:g}", f"{count:g}", *(f"{side:.2f}" for side in sides))

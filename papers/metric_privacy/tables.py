@@ -50,7 +50,8 @@ def _arms(report: AuditResult, defense: str, aggregator: str | None = None) -> l
     return [
         arm
         for arm in report.arms
-        if arm.defense == defense and aggregator in (None, arm.settings.get("federation.aggregator"))
+        if arm.defense == defense
+        and aggregator in (None, arm.settings.get("federation.aggregator"))
     ]
 
 

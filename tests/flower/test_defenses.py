@@ -204,3 +204,13 @@ def test_a_rule_that_the_noise_does_not_cover_is_refused(tmp_path):
     for inner in (strategies.FedMedian(), strategies.Krum(), Recorder(fedavg(), tmp_path)):
         with pytest.raises(InputError, match=type(inner).__name__):
             CentralDP(inner, clients=3, noise_multiplier=1.0)
+
+
+def test_two_nodes_of_one_site_count_once():
+    def only_north(node, number, arrays):
+        return arrays if node == 1 else wander(0, number, arrays)
+
+    plan = {"weight_cap": 100, "planned_sizes": {"north": 100, "south": 100}}
+    strategy = CentralDP(fedavg(), clients=2, noise_multiplier=0, **plan)
+    step, metrics = step_of(strategy, LocalGrid(only_north, ("north", "south", "north")))
+    assert (np.linalg.norm(step), metrics["left-out"]) == pytest.approx((1 / 2, 1), rel=1e-5)

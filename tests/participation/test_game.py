@@ -70,8 +70,8 @@ def test_the_report_shows_the_gap_on_both_sides_the_rounds_and_the_claim(report)
     ((_, present, absent, difference),) = exhibit(none, "loss-gap").rows
     assert present.high < absent.low
     assert difference.value == pytest.approx(present.value - absent.value)
-    assert [s for _, d, s in exhibit(metric, "rounds").rows] == pytest.approx(
-        [0.3 / (3 * d) for _, d, s in exhibit(metric, "rounds").rows]
+    assert [s for _, _, d, s in exhibit(metric, "rounds").rows] == pytest.approx(
+        [0.3 / (3 * d) for _, _, d, s in exhibit(metric, "rounds").rows]
     )
     assert {row[1] for row in exhibit(central, "epsilon-participation").rows} == {
         str(central.guarantee)
@@ -169,3 +169,11 @@ def test_the_interval_holds_although_a_trials_two_sides_are_alike(shared):
         interval = Ranking(noise + 0.7416 * truth, truth).auc()
         held += interval.low <= 0.7 <= interval.high
     assert held >= 0.94 * 300
+
+
+def test_an_attacker_far_from_the_target_gives_no_pass():
+    ring = {"topology": "ring", "clients": 5, "records_per_client": 20, "rounds": 1}
+    spec = spec_of(ring, participation={"attacker": 0}, policy={"max_auc": 0.99})
+    (arm,) = audit(spec).arms
+    assert [cell.verdict for cell in arm.cells] == ["inconclusive"] * 2
+    assert "Remove participation.attacker" in arm.reasons[0]

@@ -9,7 +9,7 @@ from fedaudit.audit.site.membership import SiteMembership
 from fedaudit.errors import InputError
 from fedaudit.federation.recording.reader import Recording
 from fedaudit.federation.recording.share import export_share
-from tests.site.sites import LOOSE, audit_at, open_site, site_spec, train, verdicts
+from tests.site.sites import LOOSE, audit_at, mean, open_site, site_spec, train, verdicts
 from tests.support import auc, command, finding, plan, tiny_spec, write_spec
 
 CALIBRATED = {"membership": {"reference_models": 4}, "policy": LOOSE}
@@ -131,3 +131,24 @@ def test_a_model_that_does_not_fit_is_refused(tmp_path, records, overfitted):
 def test_an_unknown_site_is_refused_with_the_nearest_name(tmp_path, records, overfitted):
     with pytest.raises(InputError, match="north"):
         open_site(overfitted, site_spec(tmp_path, records["north"]), "nort")
+
+
+def test_an_undeclared_server_optimiser_gives_a_participant_no_pass(tmp_path, records):
+    def halfway(before, sent):
+        return {name: (before[name] + array) / 2 for name, array in mean(before, sent).items()}
+
+    recording = train(tmp_path / "recording", records, aggregate=halfway, steps=20)
+    gaps = {}
+    for aggregator in ("fedavg", "fedopt"):
+        federation = {"aggregator": aggregator, "server_learning_rate": 0.5}
+        spec = site_spec(tmp_path, records["north"], federation=federation)
+        gaps[aggregator] = " ".join(audit_at(recording, spec).result.audit.gaps)
+    assert "set federation.aggregator" in gaps["fedavg"]
+    assert "set federation.aggregator" not in gaps["fedopt"]
+
+
+def test_a_limit_on_unlearning_that_was_not_tested_is_named(tmp_path, records, overfitted):
+    policy = LOOSE | {"max_asr_over_prior": 0.1}
+    spec = site_spec(tmp_path, records["north"], policy=policy, site={})
+    warnings = audit_at(overfitted, spec).result.audit.warnings
+    assert any("that limit was not tested" in warning for warning in warnings)

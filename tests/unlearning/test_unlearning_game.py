@@ -1,7 +1,12 @@
 import numpy as np
 import pytest
 
+from fedaudit.audit.running.cache import Cache
+from fedaudit.audit.running.runner import Runner
+from fedaudit.audit.unlearning.federation import TrainedFederation
 from fedaudit.audit.unlearning.plan import Plan
+from fedaudit.audit.unlearning.positive_control import PositiveControl
+from fedaudit.unlearning.requests import Request
 from tests.support import audit, command, faults_of, finding, plan, tiny_spec, write_spec
 
 CONVOLUTIONAL_HEAD = """
@@ -66,7 +71,7 @@ def test_every_report_holds_the_checks(one_step):
     checks = rows(one_step, "ulia-gradient")
     assert checks["ASR with the earlier rounds"] == checks["ASR without the earlier rounds"]
     assert rows(one_step, "nothing-to-forget")["ulia"][1].value < 0.35
-    assert [control.held for control in one_step.controls] == [True]
+    assert [control.held for control in one_step.controls] == [True, True]
     sweep = exhibit(one_step, "asr-by-threshold").series[0]
     assert sweep.y[0] < 0.5 < sweep.y[sweep.marked[0]]
     for series in exhibit(one_step, "example-request").series:
@@ -192,3 +197,17 @@ def test_a_model_with_no_output_layer_and_an_impossible_request_exit_with_2(tmp_
 def test_a_frozen_output_layer_is_refused():
     (fault,) = faults_of(spec() | {"model": {"freeze": ["output"]}})
     assert "no trained matrix" in fault
+
+
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_the_positive_control_fails_when_the_attacks_are_blind(monkeypatch, tmp_path, is_broken):
+    control = PositiveControl(plan(spec()).arms[0].arm)
+    if is_broken:
+        answer = TrainedFederation.answer
+        monkeypatch.setattr(
+            TrainedFederation,
+            "answer",
+            lambda self, request, *rest: answer(self, Request(request.requester), *rest),
+        )
+    with Runner(Cache(tmp_path), 1) as runner:
+        assert control.judge(runner.run(control.jobs())).held != is_broken

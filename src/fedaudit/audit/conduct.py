@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from fedaudit.audit.game import Judgement
-from fedaudit.audit.guarantees import arm_guarantees
+from fedaudit.audit.guarantees import arm_guarantees, defense_exhibits
 from fedaudit.audit.job import Outputs
 from fedaudit.audit.plan import ArmPlan, Plan
 from fedaudit.audit.questions import asked
@@ -69,8 +69,7 @@ def _judged(plan: ArmPlan, earlier: Judgement, outputs: Outputs, siblings: int) 
     for game in plan.games:
         judgement.extend(game.judge(outputs))
     judgement.extend(earlier)
-    for defense in arm.defenses:
-        judgement.exhibits += defense.exhibits(arm.recipe.setup)
+    judgement.exhibits += defense_exhibits(arm)
     decision = decide(judgement, arm.spec.policy, asked(arm.spec), siblings if plan.decides else 1)
     claimed = arm_guarantees(arm)
     guarantees = [] if isinstance(claimed, NoGuarantee) else list(claimed)

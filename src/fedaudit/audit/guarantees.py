@@ -1,10 +1,11 @@
 """What is proven of a whole arm. An ε survives only steps that are accounted or read no data."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fedaudit.audit.arm import Arm
 from fedaudit.defenses.dp.accounted import AccountedDefense
+from fedaudit.exhibits import Exhibit
 from fedaudit.federation.defense import Defense, Setup
 from fedaudit.federation.guarantee import Guarantee, NoGuarantee
 from fedaudit.federation.training import LocalTraining
@@ -34,6 +35,17 @@ def guarantee_caveats(arm: Arm) -> list[str]:
     return [claim.caveat for claim in claims if claim.caveat and claim is first_of_unit[claim.unit]]
 
 
+def defense_exhibits(arm: Arm) -> Iterator[Exhibit]:
+    """Those of a defence with a guarantee illustrate it, so it has to hold as stated."""
+    setup, holding = arm.recipe.setup, arm_guarantees(arm)
+    for defense in arm.defenses:
+        own = defense.guarantees(setup)
+        if isinstance(own, NoGuarantee) or (
+            not isinstance(holding, NoGuarantee) and all(claim in holding for claim in own)
+        ):
+            yield from defense.exhibits(setup)
+
+
 def stack_guarantees(
     defenses: Sequence[Defense], setup: Setup, runs: int = 1
 ) -> Sequence[Guarantee] | NoGuarantee:
@@ -60,7 +72,7 @@ def stack_guarantees(
 
 def accounts_at_server(defense: Defense) -> bool:
     """Whether its claims must hold whatever the clients send, as it has no say in training."""
-    return _overrides(defense, "in_aggregation") and not _overrides(defense, "in_training")
+    return defense.changes_aggregation and not _overrides(defense, "in_training")
 
 
 def _stated(defense: Defense, setup: Setup, runs: int) -> Sequence[Guarantee] | NoGuarantee:
@@ -79,9 +91,9 @@ def _why_void(defense: Defense, stack: Sequence[Defense], setup: Setup) -> str |
             return f"The defence {other.name} reads the training records outside any accounting"
         if other.origin and other.changes_answers and not _declares(other, "reads_records"):
             return f"The defence {other.name} gets the records and does not set reads_records"
-    if _overrides(defense, "in_aggregation"):
+    if defense.changes_aggregation:
         for other in others:
-            if _overrides(other, "in_aggregation"):
+            if other.changes_aggregation:
                 return f"The defence {other.name} also reads the updates before the noise is added"
     if others and _overrides(defense, "in_training"):
         training = LocalTraining.of(setup.federation)

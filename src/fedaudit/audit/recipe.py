@@ -42,5 +42,8 @@ class Recipe:
         """The network whose initial weights start the federation with this seed."""
         return Network(self.model, derive_seed(seed, "initial model"), device)
 
-    def simulator(self, clients: Sequence[Records], seed: int, device: str) -> Simulator:
-        return Simulator(self.network(seed, device), self.setup, clients, seed, self.defenses)
+    def simulator(
+        self, clients: Sequence[Records], seed: int, device: str, sampling_seed: int | None = None
+    ) -> Simulator:
+        network = self.network(seed, device)
+        return Simulator(network, self.setup, clients, seed, self.defenses, sampling_seed)

@@ -48,7 +48,8 @@ class Finding(Plain):
     groups: Part | None = None
     """The risk for a whole group, such as a patient, from all its records together."""
     clients: list[Part] = Field(default_factory=list)
-    """For each holder, the worst first. Without a server, for each observer and holder."""
+    """For each holder, the worst first. Each is from the worst observer of that holder, and for
+    its whole groups if they leak more than its records, as its name then says."""
     classes: list[Part] = Field(default_factory=list)
     """For each class, the worst first."""
     repeats: list[Part] = Field(default_factory=list)

@@ -69,7 +69,8 @@ def _claims(arm: Arm) -> list[str]:
     claimed = arm_guarantees(arm)
     if isinstance(claimed, NoGuarantee):
         return [f"no guarantee. {claimed.reason}"]
-    return list(map(str, claimed))
+    assumptions = dict.fromkeys(each for claim in claimed for each in claim.assumptions)
+    return [*map(str, claimed), *(f"it assumes this. {each}" for each in assumptions)]
 
 
 def _arm_warnings(plan: Plan) -> Iterator[str]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedaudit.defenses.dp.accounted import NO_NOISE, AccountedDefense, delta_caveats
 from fedaudit.defenses.dp.accounting import Releases, epsilon_of
-from fedaudit.defenses.dp.adaptive import AdaptiveClipping
+from fedaudit.defenses.dp.adaptive import ZEROING_COST, AdaptiveClipping
 from fedaudit.defenses.dp.clipping import clipped, noised, server_faults
 from fedaudit.errors import Fault
 from fedaudit.exhibits import Exhibit, Plot, Series
@@ -122,7 +122,8 @@ class CentralDP(AccountedDefense):
 
         def claim(relation: Relation) -> Guarantee:
             releases = Releases(rounds, rate, replaced=relation == "replace")
-            epsilon = epsilon_of(releases, noise_multiplier, self.delta)
+            cost = ZEROING_COST if self.adaptive and relation == "zero-out" else 1
+            epsilon = epsilon_of(releases, noise_multiplier / cost, self.delta)
             return Guarantee(epsilon, self.delta, "client", relation, BEYOND_SERVER, assumptions)
 
         claims = [claim("replace"), claim("zero-out")]
@@ -176,10 +177,12 @@ class _Hook(AggregationHook):
         self._rng = rng
 
     def before(self, updates: Updates) -> Updates:
-        self._clip_norm = updates.notes["clip_norm"] = self._next_clip_norm
+        self._clip_norm = self._next_clip_norm
         cut, norms = clipped(updates, self._clip_norm)
         if self._adaptive:
             self._next_clip_norm = self._adaptive.next_norm(self._clip_norm, norms, self._rng)
+        if min(self._weights or [1]) == 1:
+            updates.notes["weight"] = 1 / self._denominator
         weights = [self._weights[client] if self._weights else 1 for client in updates.clients]
         return replace(cut, weights=updates.start.new_tensor(weights) / self._denominator)
 

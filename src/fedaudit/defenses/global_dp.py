@@ -51,6 +51,14 @@ class GlobalDP(Defense):
         claims = [claim("replace"), claim("zero-out")]
         return claims if math.isfinite(claims[0].epsilon) else NO_NOISE
 
+    def caveats(self, setup: Setup) -> Sequence[str]:
+        if isinstance(self.guarantees(setup), NoGuarantee):
+            return ()
+        return (
+            "The ε of global-dp holds only while all clients report equal numbers of records, "
+            "since Flower weighs them by what they report. central-dp needs no such promise.",
+        )
+
     def in_aggregation(self, setup: Setup, rng: np.random.Generator) -> AggregationHook:
         return _Hook(self, rng)
 

@@ -89,7 +89,11 @@ class Defense(Pluggable, Settings):
     @property
     def changes_training(self) -> bool:
         """If not, its arm shares the federations of the arm without it."""
-        return self._overrides("in_training") or self._overrides("in_aggregation")
+        return self._overrides("in_training") or self.changes_aggregation
+
+    @property
+    def changes_aggregation(self) -> bool:
+        return self._overrides("in_aggregation")
 
     @property
     def changes_answers(self) -> bool:

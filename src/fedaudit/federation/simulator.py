@@ -27,6 +27,7 @@ class Simulator:
         clients: Sequence[Records],
         seed: int,
         defenses: Sequence[Defense] = (),
+        sampling_seed: int | None = None,
     ) -> None:
         self.network = network
         self.settings = setup.federation
@@ -38,6 +39,7 @@ class Simulator:
         self.models = network.initial.expand(len(self.topology.circles), -1)
         """The current models, a row for each circle."""
         self._seed = seed
+        self._sampling_seed = seed if sampling_seed is None else sampling_seed
         self._planned_sizes = setup.client_sizes
         self._aggregators = [
             Aggregator(self.settings, _hooks(defenses, setup, derive_seed(seed, "circle", circle)))
@@ -51,7 +53,7 @@ class Simulator:
 
     def sampled(self, number: int) -> list[int]:
         """The clients that train in this round. One with no records has nothing to send."""
-        rng, size = stream(self._seed, "sampling", number), len(self.clients)
+        rng, size = stream(self._sampling_seed, "sampling", number), len(self.clients)
         if self.settings.client_sampling == "poisson":
             drawn = np.flatnonzero(rng.random(size) < self.settings.client_fraction)
         else:

@@ -59,6 +59,8 @@ class Defended(Wrapper):
             try:
                 models[len(accepted)] = _model(reply, layout)
                 client, count = self._sender(reply)
+                if client in clients:
+                    raise ValueError("its site has answered already")
             except (TypeError, ValueError, EOFError) as error:
                 _LOG.warning("Node %s is left out: %s", reply.metadata.src_node_id, error)
                 continue

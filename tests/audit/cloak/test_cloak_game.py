@@ -151,3 +151,19 @@ def test_confidence_clipping_keeps_the_class_and_hides_the_confidence():
 def test_weight_decay_lowers_the_leak(images):
     bare, decayed = audit(spec(images, [{"name": "l2", "weight_decay": 0.1}])).arms
     assert auc(decayed, "loss").value < auc(bare, "loss").value - 0.02
+
+
+@pytest.mark.parametrize(("topology", "reader"), [("server", "server"), ("ring", "participant")])
+def test_a_hash_list_fails_the_policy_even_if_the_answers_say_little(images, topology, reader):
+    stack = GATES[0] | {"also": [{"name": "confidence-clipping", "max_confidence": 0.15}]}
+    tables = {"federation": {"topology": topology, "local_epochs": 2}, "policy": {"max_auc": 0.8}}
+    arm = audit(spec(images, [stack], **tables)).arms[1]
+    assert auc(arm, "hash-list", reader).value > 0.99
+    assert {cell.observer: cell.verdict for cell in arm.cells}[reader] == "fail"
+
+
+def test_a_gate_with_a_list_keeps_participation_from_a_pass():
+    asked = {"target": 0, "trials": 2, "calibration_trials": 2}
+    _, exact, always = audit(tiny_spec(defenses=GATES[::2], participation=asked)).arms
+    assert ["two-query" in gap for gap in exact.gaps] == [True]
+    assert always.gaps == []

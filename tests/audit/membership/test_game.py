@@ -8,11 +8,14 @@ import pytest
 from fedaudit.attacks.membership.simple import Loss
 from fedaudit.audit.membership.controls import PositiveControl
 from fedaudit.audit.membership.federations import Federations
+from fedaudit.audit.membership.findings import Truth, judge_attack
 from fedaudit.audit.membership.game import federations_of
 from fedaudit.audit.membership.scoring import score
 from fedaudit.audit.membership.vantages import Vantage, Watch
+from fedaudit.audit.policy import Policy
 from fedaudit.audit.running.cache import Cache
 from fedaudit.audit.running.runner import Runner
+from fedaudit.audit.verdict import decide
 from tests.support import auc, audit, faults_of, finding, plan, tiny_spec
 
 SLOW = ["shadow-classifier"]
@@ -146,7 +149,51 @@ def test_clients_that_never_took_part_are_not_counted_as_members(noise):
     found = finding(arm, "update-alignment")
     assert found.members + found.non_members == 300
     assert len(found.clients) == 2
-    assert any("300 candidates" in warning for warning in arm.warnings)
+    assert any("No round sampled client" in gap for gap in arm.gaps)
+
+
+def test_a_client_without_a_candidate_keeps_the_verdict_from_a_pass():
+    counts = {"partition": "table", "counts": [[10] * 10, [10] * 10, [1] + [0] * 9]}
+    spec = tiny_spec(federation=counts, membership={"candidates": 20, "reference_models": 2})
+    (arm,) = audit(spec | {"policy": {"max_auc": 0.99, "max_tpr_at_1pct_fpr": 1}}).arms
+    assert arm.verdict == "inconclusive"
+    assert "No candidate belongs to client 2" in arm.reasons[0]
+
+
+def test_references_are_sampled_as_the_target_is():
+    federations = federations_of(
+        plan(tiny_spec(federation={"client_fraction": 0.4, "rounds": 9}, membership={})).arms[0].arm
+    )
+    schedules = {
+        tuple(tuple(job.simulator("cpu").sampled(number)) for number in range(1, 10))
+        for job in (*federations.targets, *federations.references)
+    }
+    assert len(schedules) == 1
+    assert len(set(*schedules)) > 1
+
+
+@pytest.mark.parametrize("aggregator", ["fedavgm", "fedyogi"])
+def test_a_server_optimiser_does_not_hide_one_of_two_clients_from_the_other(noise, aggregator):
+    federation = {"clients": 2, "aggregator": aggregator}
+    (arm,) = audit(memorising(noise, federation=federation, membership={"skip": SLOW})).arms
+    own_model = auc(arm, "local-trajectory", "participant")
+    assert own_model.low > 0.7
+    assert auc(arm, "peer-trajectory").value > own_model.value - 0.05
+
+
+def test_one_sites_exposed_patients_fail_the_policy_although_its_records_pass():
+    rng, units = np.random.default_rng(0), np.repeat(np.arange(4000), 30)
+    coins, holders = (rng.random(4000) < 0.5)[units], units % 10
+    scores = rng.normal(size=len(units)) + 0.22 * (coins & (holders == 7))
+    names = [f"site {number}" for number in range(10)]
+    truth = Truth(
+        coins[None], np.ones_like(coins)[None], 0 * units, holders, units, True, names, "a"
+    )
+    watch = Watch(Loss(), "outsider", (Vantage(None, tuple(range(10))),))
+    judgement = judge_attack(watch, {"0/scores": scores[None]}, truth)
+    assert judgement.findings[0].clients[0].name == "site 7, whole groups"
+    decision = decide(judgement, Policy(max_auc=0.6), [("membership", "outsider")])
+    assert (decision.verdict, len(decision.reasons)) == ("fail", 1)
 
 
 def test_records_that_are_no_candidates_are_always_trained_on():

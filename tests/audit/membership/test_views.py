@@ -14,6 +14,7 @@ from fedaudit.attacks.membership.views import Situation
 from fedaudit.audit.membership.game import federations_of
 from fedaudit.audit.membership.vantages import watches
 from fedaudit.audit.membership.watching import Watcher
+from fedaudit.defenses.central_dp import CentralDP
 from fedaudit.federation.records import Records
 from tests.federation.support import simulator
 from tests.support import plan, tiny_spec
@@ -42,7 +43,7 @@ def watch(federation, rounds, attacks):
     situation = Situation(federation.topology.has_server)
     chosen = watches(attacks, situation, federation.topology, HOLDERS)
     candidates = Records.joined(federation.clients)
-    watcher = Watcher(federation.network, candidates, HOLDERS, chosen, len(rounds))
+    watcher = Watcher(federation.network, candidates, HOLDERS, chosen, federation.settings)
     for round_ in rounds:
         watcher.observe(round_)
     return chosen, watcher.signals()
@@ -134,12 +135,32 @@ def test_update_alignment_is_the_inner_product_of_its_definition(model):
     np.testing.assert_allclose(found, expected, atol=0.02 * np.abs(expected).max())
 
 
-def test_of_two_clients_each_recovers_the_others_model_from_the_global_one():
-    federation, attack = simulator(SIZES[:2], rounds=1), spy(RoundAttack, "participant")
+@pytest.mark.parametrize("aggregator", ["fedavg", "fedavgm", "fedyogi"])
+def test_of_two_clients_each_recovers_the_others_model_from_the_global_one(aggregator):
+    federation = simulator(SIZES[:2], rounds=1, aggregator=aggregator)
+    attack = spy(RoundAttack, "participant")
     (round_,) = federation
     chosen = watches([attack], Situation(True), federation.topology, HOLDERS[:17])
     candidates = Records.joined(federation.clients)
-    Watcher(federation.network, candidates, HOLDERS[:17], chosen, 1).observe(round_)
+    Watcher(federation.network, candidates, HOLDERS[:17], chosen, federation.settings).observe(
+        round_
+    )
     assert len(attack.views) == 2
     for view in attack.views:
         torch.testing.assert_close(view.seen.mean_without(view.seen.node), round_.sent[view.holder])
+
+
+def test_a_participant_allows_for_the_servers_clipping_and_equal_weights():
+    clipping = CentralDP(clip_norm=0.01, noise_multiplier=0)
+    federation = simulator(SIZES[:2], rounds=1, defenses=[clipping])
+    (round_,), attack = federation, spy(RoundAttack, "participant")
+    chosen = watches([attack], Situation(True), federation.topology, HOLDERS[:17])
+    candidates = Records.joined(federation.clients)
+    Watcher(federation.network, candidates, HOLDERS[:17], chosen, federation.settings).observe(
+        round_
+    )
+    assert len(attack.views) == 2
+    for view in attack.views:
+        update = round_.sent[view.holder] - round_.before[0]
+        found = view.seen.mean_without(view.seen.node) - round_.before[0]
+        torch.testing.assert_close(found, 0.01 * update / update.norm(), atol=1e-6, rtol=0)

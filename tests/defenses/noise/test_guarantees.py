@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from fedaudit.audit.guarantees import arm_guarantees, stack_guarantees
+from fedaudit.audit.guarantees import arm_guarantees, defense_exhibits, stack_guarantees
 from fedaudit.defenses.central_dp import CentralDP
 from fedaudit.defenses.dp.accounting import Releases, epsilon_of
+from fedaudit.defenses.dp.adaptive import AdaptiveClipping
 from fedaudit.defenses.dp_sgd import DPSGD
 from fedaudit.defenses.global_dp import GlobalDP
 from fedaudit.defenses.metric_privacy import MetricPrivacy
@@ -181,3 +182,35 @@ def test_a_senseless_setting_exits_with_2_and_says_why(tmp_path, capsys, defense
     status, _, error = command(capsys, "check", spec)
     assert status == 2
     assert said in " ".join(error.split())
+
+
+@pytest.mark.parametrize(
+    ("also", "tables", "is_drawn"),
+    [
+        ([], {}, True),
+        ([{"name": "l2"}], {}, True),
+        ([{"name": "augmixcloak"}], {}, False),
+        ([], {"unlearning": {"method": "federaser"}}, False),
+        ([], {"unlearning": {"method": "retrain"}}, False),
+    ],
+)
+def test_the_metric_curve_is_drawn_only_where_its_epsilon_holds(also, tables, is_drawn):
+    arm = (
+        plan(tiny_spec(defenses=[{"name": "central-dp", **Z, "also": also}], **tables)).arms[1].arm
+    )
+    assert bool(list(defense_exhibits(arm))) == is_drawn
+
+
+def test_under_adaptive_clipping_an_update_of_zeros_turns_the_count_too():
+    defense = CentralDP(**Z, adaptive=True)
+    split = AdaptiveClipping(0.5, 0.2, 1.0, clients=10)
+    shift = math.hypot(1 / split.update_noise, 1 / split.count_noise)
+    _, zeroing = defense.spent(1.0, 20)
+    assert zeroing.epsilon == pytest.approx(epsilon_of(Releases(20), 1 / shift, 1e-5))
+
+
+def test_check_says_what_the_epsilon_of_global_dp_rests_on(tmp_path, capsys):
+    spec = write_spec(tmp_path / "spec.toml", tiny_spec(defenses=[{"name": "global-dp", **Z}]))
+    said = " ".join(command(capsys, "check", spec, "--workers", 1)[1].split())
+    assert "The server is trusted" in said
+    assert "only while all clients report equal numbers" in said

@@ -40,7 +40,7 @@ def test_the_papers_mechanisms_add_the_noise_of_their_formula(kind, distance, ag
 def test_central_dp_adds_the_same_noise_whoever_answers(answering):
     defense = CentralDP(clip_norm=2.0, noise_multiplier=0.6)
     noise, notes = measured_noise(defense, random_updates(answering, SIZE))
-    assert notes == {"clip_norm": 2, "sigma": pytest.approx(0.3)}
+    assert notes == {"clip_norm": 2, "weight": 0.25, "sigma": pytest.approx(0.3)}
     assert noise == pytest.approx(0.3, rel=0.02)
 
 

@@ -50,7 +50,8 @@ class Trajectory(_OverRounds):
     def models(self, view: RoundView) -> Mapping[str, Tensor]:
         seen = view.seen
         if seen.topology.has_server:
-            return {"global": seen.after}
+            undone = {} if seen.aggregate is None else {"aggregate": seen.aggregate}
+            return {"global": seen.after, **undone}
         if view.holder in seen.sent:
             return {"holder": seen.sent[view.holder]}
         neighbours = [client for client in seen.sent if client != seen.node]
@@ -70,7 +71,7 @@ class PeerTrajectory(_OverRounds):
 
     def models(self, view: RoundView) -> Mapping[str, Tensor]:
         seen = view.seen
-        return {"peers": seen.after if seen.node is None else seen.mean_without(seen.node)}
+        return {"peers": seen.mean if seen.node is None else seen.mean_without(seen.node)}
 
 
 class LocalTrajectory(_OverRounds):

@@ -66,6 +66,12 @@ class Seen:
     """The records behind `after`."""
     parameters: int
     """The length of a vector's trainable part."""
+    aggregate: Tensor | None = None
+    """What a server optimiser stepped towards, as far as the global models give it away."""
+    clip_norm: float | None = None
+    """To which the server cuts each update, which it publishes."""
+    weight: float | None = None
+    """Each model's share in the mean, where the server weighs all alike."""
 
     @property
     def period(self) -> int:
@@ -75,11 +81,21 @@ class Seen:
     def mean_without(self, client: int) -> Tensor:
         """The mean of the other clients' models. If none was seen, it comes from the step."""
         if client not in self.sent:
-            return self.after
+            return self.mean
         if len(self.sent) > 1:
             return (self._sum - self.sent[client]) / (len(self.sent) - 1)
-        share = self.counts[client] / self.total_count
-        return (self.after - share * self.sent[client]) / (1 - share) if share < 1 else self.before
+        share = self.weight or self.counts[client] / self.total_count
+        if share >= 1:
+            return self.before
+        own = self.sent[client]
+        if self.clip_norm and (length := float((own - self.before).norm())) > self.clip_norm:
+            own = self.before + (own - self.before) * (self.clip_norm / length)
+        return (self.mean - share * own) / (1 - share)
+
+    @property
+    def mean(self) -> Tensor:
+        """The clients' mean, with any noise."""
+        return self.after if self.aggregate is None else self.aggregate
 
     @cached_property
     def _sum(self) -> Tensor:

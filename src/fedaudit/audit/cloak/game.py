@@ -2,24 +2,35 @@
 
 import base64
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from fedaudit.audit.arm import Arm
-from fedaudit.audit.cloak.jobs import KINDS, GateJob, PictureJob, cloak_in
+from fedaudit.audit.cloak.jobs import FAR_MEMBERS, KINDS, MEMBERS, GateJob, PictureJob, cloak_in
 from fedaudit.audit.cloak.trials import Trials
 from fedaudit.audit.cloak.tuning import ALPHAS, MEAN_COUNTS
-from fedaudit.audit.game import Game, Judgement
-from fedaudit.audit.job import Job, Outputs
+from fedaudit.audit.game import Game, Gap, Gauge, Judgement
+from fedaudit.audit.job import Job, Output, Outputs
 from fedaudit.audit.membership.game import federations_of
+from fedaudit.audit.results import Finding
 from fedaudit.defenses.augmixcloak.defense import AugMixCloak
 from fedaudit.defenses.augmixcloak.inputs import require_pixels
 from fedaudit.errors import InputError
 from fedaudit.exhibits import Picture, Table
+from fedaudit.federation.guarantee import Observer
 from fedaudit.stats.estimate import Estimate
+from fedaudit.stats.metrics import ScoreMetrics
+from fedaudit.stats.ranking import Ranking
 from fedaudit.stats.rates import proportion
 
 Row = list[str | int | float | Estimate | None]
+
+LOOKUP = "hash-list"
+_GATE_NAMES_SITES = (
+    "The gate tells an outsider who holds one of a site's records whether the site took part, as "
+    "two-query shows for membership. The participation attacks do not try that."
+)
 
 
 def cloak_games(arm: Arm) -> list[Game]:
@@ -47,12 +58,25 @@ class CloakGame:
         return (f"The tuner first tries {settings} settings of the cloak on calibration records.",)
 
     def warnings(self) -> Sequence[str]:
-        if not self._pictures:
-            return ()
-        return ("The report shows some test images, as picture = true asks. Share it as data.",)
+        warnings = []
+        if self._cloak.reach is not None and self._arm.spec.participation:
+            warnings.append(_GATE_NAMES_SITES)
+        if self._pictures:
+            warnings.append(
+                "The report shows some test images, as picture = true asks. Share it as data."
+            )
+        return warnings
 
     def judge(self, outputs: Outputs) -> Judgement:
-        judgement = Judgement(exhibits=[self._gate_table(outputs)])
+        asked = {
+            name: np.concatenate([outputs[job][name] for job in self._gates])
+            for name in outputs[self._gates[0]]
+        }
+        judgement = Judgement(exhibits=[self._gate_table(asked)])
+        if self._cloak.reach is not None and self._arm.spec.membership:
+            judgement.extend(self._judge_lookup(asked))
+        if self._cloak.reach is not None and self._arm.spec.participation:
+            judgement.gaps.append(Gap("participation", "outsider", _GATE_NAMES_SITES))
         if self._trials:
             judgement.exhibits.append(self._tuning_table(outputs))
         judgement.exhibits += [
@@ -66,11 +90,35 @@ class CloakGame:
         ]
         return judgement
 
-    def _gate_table(self, outputs: Outputs) -> Table:
-        asked = {
-            name: np.concatenate([outputs[job][name] for job in self._gates])
-            for name in ("kind", "rows", "fired", "right", "bare")
-        }
+    def _judge_lookup(self, asked: Output) -> Judgement:
+        """Whoever is sent a hash list looks each candidate up in it."""
+        dataset, has_server = self._arm.dataset, self._arm.spec.federation.has_server
+        kept = asked["kind"] != KINDS.index(FAR_MEMBERS)
+        members = asked["kind"][kept] == KINDS.index(MEMBERS)
+        if members.all() or not members.any():
+            return Judgement()
+        units = dataset.units[asked["rows"][kept]]
+        ranking = Ranking(asked["listed"][kept].astype(np.float64), members, units)
+        observer: Observer = "server" if has_server else "participant"
+        finding = Finding(
+            question="membership",
+            observer=observer,
+            attack=LOOKUP,
+            metrics=ScoreMetrics.of(ranking).by_id(),
+            unit="record" if dataset.groups is None else "group",
+            covers="the draw of the candidates",
+            members=ranking.member_units,
+            non_members=ranking.non_member_units,
+        )
+        sample, unit = len(np.unique(units)), f"{finding.unit}s"
+        gauge = partial(Gauge, "membership", observer, LOOKUP, sample=sample, unit=unit)
+        gauges = [
+            gauge("auc", ranking.auc),
+            gauge("tpr_at_1pct_fpr", partial(ranking.tpr_at, 0.01)),
+        ]
+        return Judgement([finding], gauges)
+
+    def _gate_table(self, asked: Output) -> Table:
         rows: list[Row] = []
         for kind in np.unique(asked["kind"]):
             chosen = asked["kind"] == kind

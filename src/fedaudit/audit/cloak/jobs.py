@@ -8,7 +8,7 @@ import numpy as np
 from fedaudit.arrays import Bools
 from fedaudit.audit.job import Effort, Job, Output
 from fedaudit.audit.membership.training_job import Served, TrainingJob
-from fedaudit.data.phash import as_8bit
+from fedaudit.data.phash import as_8bit, phash
 from fedaudit.defenses.augmixcloak.defense import AugMixCloak
 from fedaudit.defenses.augmixcloak.picture import before_and_after
 from fedaudit.federation.defense import Defense, Query
@@ -31,8 +31,8 @@ def cloak_in(defenses: Sequence[Defense]) -> AugMixCloak | None:
 
 @dataclass(frozen=True, eq=False)
 class GateJob(Job):
-    """For some records (`rows`) of each `kind`: whether the gate `fired`, and whether the answer
-    was `right` as served and `bare`."""
+    """For some records (`rows`) of each `kind`: whether the gate `fired`, whether the hash is
+    `listed` by the node itself, and whether the answer was `right` as served and `bare`."""
 
     training: TrainingJob
     cloak: AugMixCloak
@@ -52,6 +52,7 @@ class GateJob(Job):
                     "kind": np.full(len(block), KINDS.index(kind)),
                     "rows": block.rows,
                     "fired": cloak.fires(block.features()),
+                    "listed": np.isin(phash(block.features()), cloak.hashes),
                     "right": _right(query, block),
                     "bare": _right(bare(node), block),
                 }

@@ -91,4 +91,6 @@ class Federations:
                 and (calibrates or watch.attack.min_references)
             ),
             keeps_log=role == "target",
+            # An observer may know who was sampled when, and would train its references alike.
+            sampling_seed=derive_seed(self.seed, "schedule"),
         )

@@ -116,13 +116,19 @@ def judge_attack(
     units = len(np.unique(truth.units[scored.covered]))
     gauge = partial(_gauges, watch, "groups" if truth.has_groups else "records", units)
     gauges = gauge(overall, "")
-    groups = _group_ranking(scored, truth) if truth.has_groups else None
+    groups = _group_ranking(scored.scores, scored.covered, truth) if truth.has_groups else None
     if groups:
         gauges += gauge(groups, "whole groups")
     clients: dict[str, Part] = {}
-    for holder, scope, ranking in _pairs(watch, scored, truth):
+    for holder, scope, scores, own in _pairs(watch, scored, truth):
+        is_finished = not np.isnan(scores[truth.judged & own]).any()
+        ranking = truth.ranking(scores, own) if is_finished else None
         gauges.append(gauge(ranking, scope)[0])
         part = _part(scope, ranking)
+        if ranking and groups and len(truth.client_names) > 1:
+            whole, scope = _group_ranking(scores, own, truth), f"{scope}, whole groups"
+            gauges.append(gauge(whole, scope)[0])
+            part = max(part, _part(scope, whole), key=_leak)
         clients[holder] = max(part, clients.get(holder, part), key=_leak)
     classes = [
         _part(truth.class_names[label], truth.ranking(scored.scores, scored.covered & chosen))
@@ -157,8 +163,8 @@ def judge_attack(
     return Judgement(findings=[finding], gauges=gauges)
 
 
-def _pairs(watch: Watch, scored: Scored, truth: Truth) -> Iterator[tuple[str, str, Ranking | None]]:
-    """Each holder, from each vantage on it."""
+def _pairs(watch: Watch, scored: Scored, truth: Truth) -> Iterator[tuple[str, str, Floats, Bools]]:
+    """Each holder, from each vantage on it: its name, the pair's, the scores and its candidates."""
     places = np.bincount([holder for vantage in watch.vantages for holder in vantage.holders])
     for vantage, scores in zip(watch.vantages, scored.by_vantage, strict=True):
         for holder in vantage.holders:
@@ -169,8 +175,7 @@ def _pairs(watch: Watch, scored: Scored, truth: Truth) -> Iterator[tuple[str, st
             if places[holder] > 1 and vantage.node is not None:
                 place = truth.client_names[vantage.node]
                 scope += f", asking {place}" if watch.observer == "outsider" else f", from {place}"
-            is_finished = not np.isnan(scores[truth.judged & own]).any()
-            yield name, scope, truth.ranking(scores, own) if is_finished else None
+            yield name, scope, scores, own
 
 
 def _repeats(scored: Scored, truth: Truth) -> list[Part]:
@@ -181,14 +186,14 @@ def _repeats(scored: Scored, truth: Truth) -> list[Part]:
     ]
 
 
-def _group_ranking(scored: Scored, truth: Truth) -> Ranking | None:
+def _group_ranking(scores: Floats, chosen: Bools, truth: Truth) -> Ranking | None:
     """A group's score is the mean of its records'."""
     count = int(truth.units.max()) + 1
-    kept = truth.judged & scored.covered
+    kept = truth.judged & chosen
     cells = (np.arange(len(kept))[:, None] * count + truth.units)[kept]
     present, first, of_record = np.unique(cells, return_index=True, return_inverse=True)
     limit = np.finfo(np.float32).max
-    totals = np.bincount(of_record, scored.scores[kept].clip(-limit, limit))
+    totals = np.bincount(of_record, scores[kept].clip(-limit, limit))
     members = truth.coins[kept][first]
     if not has_both_sides(members):
         return None

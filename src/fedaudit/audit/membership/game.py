@@ -19,7 +19,7 @@ from fedaudit.audit.membership.outlook import outlook, plan_warnings
 from fedaudit.audit.membership.scoring import ScoreJob
 from fedaudit.audit.membership.settings import FEWEST_UNITS, MembershipSettings
 from fedaudit.audit.membership.vantages import Watch
-from fedaudit.data.naming import plural
+from fedaudit.data.naming import listing, plural
 from fedaudit.errors import Fault, InputError, collect_into, raise_faults, suggest
 from fedaudit.seeding import stream
 from fedaudit.usercode import UserCode, is_code_reference, load_subclass
@@ -97,16 +97,23 @@ class MembershipGame:
             if job := self._unaware.get(watch):
                 rows = slice(len(truth.coins))
                 unaware["f1_unaware"] = Scored.of(watch, outputs[job], truth, rows).f1(truth)
+            if watch.observer == "server" and self._shows_single_models:
+                watch = replace(watch, observer="participant")
             judgement.extend(judge_attack(watch, results, truth, unaware))
-        if unheard := int(np.count_nonzero(~truth.judged.any(axis=0))):
-            judgement.warnings.append(
-                f"{plural(unheard, 'candidate')} belong to clients that never took part in a "
-                "round, and were not judged."
-            )
+        for reason in _unjudged(truth):
+            judgement.warnings.append(reason)
+            judgement.gaps.append(Gap("membership", "outsider", reason))
         if any(results["left_out"] for _, results in scored):
             reason = "Training diverged in a federation that the attacks rely on."
             judgement.gaps.append(Gap("membership", "outsider", reason))
         return judgement
+
+    @property
+    def _shows_single_models(self) -> bool:
+        """Whether a participant can work out another client's own model from the global ones."""
+        federation, clients = self._arm.spec.federation, len(self._arm.partition.names)
+        is_exposed = clients == 2 or (clients > 1 and federation.clients_per_round(clients) <= 1)
+        return is_exposed and not any(defense.changes_aggregation for defense in self._arm.defenses)
 
     def _emptied(self) -> list[list[bool]]:
         return [[not len(own) for own in job.clients] for job in self._federations.targets]
@@ -135,6 +142,21 @@ class MembershipGame:
             elif attack.min_references > wanted.reference_count:
                 reason = f"it needs {plural(attack.min_references, 'reference model')}"
                 yield skipped(attack.name, watch.observer, reason)
+
+
+def _unjudged(truth: Truth) -> Iterator[str]:
+    names = np.array(truth.client_names)
+    holding, judged = set(truth.holders), set(truth.holders[truth.judged.any(axis=0)])
+    if bare := sorted(set(range(len(names))) - holding):
+        yield (
+            f"No candidate belongs to {listing(names[bare].tolist())}, whose risk is thus unknown. "
+            "Raise membership.candidates."
+        )
+    if unheard := sorted(holding - judged):
+        yield (
+            f"No round sampled {listing(names[unheard].tolist())}, whose risk is thus unknown. "
+            "Raise federation.rounds or client_fraction, or try another seed."
+        )
 
 
 def attacks_of(settings: MembershipSettings, base: Path) -> tuple[MembershipAttack, ...]:
@@ -181,5 +203,5 @@ def _require_candidates(arm: Arm, settings: MembershipSettings, lineup: Lineup) 
         raise InputError.at(
             "membership.candidates",
             f"{plural(lineup.unit_count, unit)} are too few to toss coins for",
-            f"Use at least {FEWEST_UNITS}, by raising it or giving the clients more",
+            f"Use at least {FEWEST_UNITS}: raise it, give the clients more, or audit more data",
         )

@@ -16,6 +16,7 @@ from fedaudit.audit.membership.watching import Watcher
 from fedaudit.audit.recipe import Recipe
 from fedaudit.federation.defense import Defense, Host, Query
 from fedaudit.federation.records import Records
+from fedaudit.federation.simulator import Simulator
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,12 +30,14 @@ class TrainingJob(Job):
     watches: tuple[Watch, ...] = ()
     keeps_log: bool = False
     """Whether to record learning curves and the defences' notes too."""
+    sampling_seed: int | None = None
+    """Decides which clients train in which round, in place of `seed`."""
 
     def run(self, inputs: Sequence[Output], device: str) -> Output:
         dataset, lineup = self.recipe.dataset, self.lineup
-        simulator = self.recipe.simulator(self.clients, self.seed, device)
-        network, rounds = simulator.network, self.recipe.federation.rounds
-        watcher = Watcher(network, lineup.candidates(dataset), lineup.holders, self.watches, rounds)
+        simulator = self.simulator(device)
+        network, candidates = simulator.network, lineup.candidates(dataset)
+        watcher = Watcher(network, candidates, lineup.holders, self.watches, simulator.settings)
         log = LearningLog(network, dataset, self.clients) if self.keeps_log else None
         heard, left_out = np.zeros((2, len(self.clients)), dtype=np.int64)
         for round_ in simulator:
@@ -51,6 +54,9 @@ class TrainingJob(Job):
             **watcher.signals(),
             **(log.arrays() if log else {}),
         }
+
+    def simulator(self, device: str) -> Simulator:
+        return self.recipe.simulator(self.clients, self.seed, device, self.sampling_seed)
 
     def effort(self) -> Effort:
         planned, rounds = sum(self.recipe.client_sizes), self.recipe.federation.rounds

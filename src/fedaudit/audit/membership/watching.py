@@ -16,6 +16,8 @@ from fedaudit.federation.guarantee import Observer
 from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
 from fedaudit.federation.round import Round
+from fedaudit.federation.settings import FederationSettings
+from fedaudit.federation.unstepping import Unstepper
 
 
 class Watcher:
@@ -27,11 +29,12 @@ class Watcher:
         candidates: Records,
         holders: Ints,
         watches: Sequence[Watch],
-        rounds: int,
+        settings: FederationSettings,
     ) -> None:
         self._network = network
         self._watches = watches
-        self._rounds = rounds
+        self._rounds = settings.rounds
+        self._unstep = Unstepper(settings, network.layout.parameters)
         self._holders = holders
         self._positions = {int(h): np.flatnonzero(holders == h) for h in np.unique(holders)}
         self._candidates = {h: candidates.take(at) for h, at in self._positions.items()}
@@ -40,7 +43,10 @@ class Watcher:
         self._judged: dict[str, Ints] = {}
 
     def observe(self, round_: Round) -> None:
-        sight = _Sight(round_, self._rounds, self._network)
+        aggregate = None
+        if self._watches and self._unstep.is_needed and round_.topology.has_server:
+            aggregate = self._unstep(round_.number, round_.before[0], round_.after[0])
+        sight = _Sight(round_, self._rounds, self._network, aggregate)
         for watch in self._watches:
             assert isinstance(watch.attack, RoundAttack)
             for index, vantage in enumerate(watch.vantages):
@@ -77,7 +83,10 @@ class Watcher:
 class _Sight:
     """Who sees what of one round. A model that several attacks look at is run once."""
 
-    def __init__(self, round_: Round, rounds: int, network: Network) -> None:
+    def __init__(
+        self, round_: Round, rounds: int, network: Network, aggregate: Tensor | None
+    ) -> None:
+        self._aggregate = aggregate
         self._round, self._rounds, self._network = round_, rounds, network
         self._seen: dict[tuple[Observer, int | None], Seen] = {}
         self._models: dict[tuple[str, int], Tensor] = {}
@@ -120,6 +129,9 @@ class _Sight:
             counts=counts,
             total_count=round_.total_count if topology.has_server else sum(counts.values()),
             parameters=self._network.layout.parameters,
+            aggregate=self._aggregate,
+            clip_norm=round_.notes.get("clip_norm"),
+            weight=round_.notes.get("weight"),
         )
 
     def _model(self, kind: str, row: int) -> Tensor:

@@ -1,7 +1,7 @@
 """Did this client take part? The plan of the game, and the judgement of its trials."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -126,15 +126,23 @@ class ParticipationGame:
         )
         return judgement
 
-    def _gaps(self, seat: Seat) -> list[Gap]:
+    def _gaps(self, seat: Seat) -> Iterator[Gap]:
         topology = self._arm.recipe.topology
-        if topology.has_server or seat.stand_in:
-            return []
-        reason = (
-            f"Without a server, the neighbours of {self._names[seat.target]} see at once that it "
-            "was removed. Only a game against a stand-in can pass."
-        )
-        return [Gap("participation", "participant", reason)]
+        if topology.has_server:
+            return
+        target, attacker = self._names[seat.target], self._names[seat.attacker]
+        if not seat.stand_in:
+            reason = (
+                f"Without a server, the neighbours of {target} see at once that it was removed. "
+                "Only a game against a stand-in can pass."
+            )
+            yield Gap("participation", "participant", reason)
+        if seat.target not in topology.circle(seat.attacker):
+            reason = (
+                f"Only the models of {attacker} were attacked, and the neighbours of {target} get "
+                "more of it. Remove participation.attacker to try them."
+            )
+            yield Gap("participation", "outsider", reason)
 
     def _scope(self, seat: Seat) -> str:
         return f"{self._names[seat.target]} {seat.game}"

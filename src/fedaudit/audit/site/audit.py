@@ -112,6 +112,14 @@ def _warnings(site: Site, claimed: Guarantee | NoGuarantee) -> list[str]:
             "The site lists fewer training records than it reported in the run. The audit says "
             "nothing of the rest."
         )
+    is_marked = any(entry.unlearning == site.index for entry in site.recording.entries)
+    if site.spec.policy and is_marked != bool(site.spec.policy.limits("unlearning")):
+        warnings.append(
+            "The policy does not judge unlearning, which this site asked for."
+            if is_marked
+            else "The policy limits unlearning, and no round is marked as this site's request to "
+            "forget, so that limit was not tested."
+        )
     return warnings
 
 

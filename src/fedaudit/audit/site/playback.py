@@ -54,8 +54,9 @@ def play(site: Site, lineup: Lineup, attacks: Sequence[MembershipAttack], device
         for a in attacks
         if isinstance(a, RoundAttack)
     ]
-    watcher = Watcher(network, candidates, np.full(len(lineup), site.index), watches, site.rounds)
-    check = ClaimCheck(recording, layout.parameters, sees_all=site.sees_others)
+    settings = local_recipe(site, lineup).federation
+    watcher = Watcher(network, candidates, np.full(len(lineup), site.index), watches, settings)
+    check = ClaimCheck(recording, layout, sees_all=site.sees_others)
     seen = Playback(check, network.logits(network.initial, candidates))
     final, own = network.initial, None
     rounds = recording.rounds(lambda arrays: site.model.pack(arrays).to(device))
@@ -99,7 +100,10 @@ def _noted(seen: Playback, site: Site, network: Network, entry: RoundEntry, play
         played = replace(played, total_count=played.counts[0])
     if own is not None and not all(played.counts):
         played = replace(played, counts=(1,) * len(played.counts), total_count=len(played.counts))
-    return replace(played, number=played.number - site.recording.initial.round)
+    claim = site.recording.manifest.claim
+    notes = {"clip_norm": claim.clip_norm} if claim and claim.clip_norm else {}
+    number = played.number - site.recording.initial.round
+    return replace(played, number=number, notes={**notes, **played.notes})
 
 
 def _peer(site: Site, attack: MembershipAttack) -> int | None:

@@ -57,10 +57,9 @@ class ReplayJob(TrainingJob):
     model: FittedModel = field(kw_only=True)
 
     def run(self, inputs: Sequence[Output], device: str) -> Output:
-        simulator = self.recipe.simulator(self.clients, self.seed, device)
+        simulator = self.simulator(device)
         candidates, holders = self.lineup.candidates(self.recipe.dataset), self.lineup.holders
-        rounds = self.recipe.federation.rounds
-        watcher = Watcher(simulator.network, candidates, holders, self.watches, rounds)
+        watcher = Watcher(simulator.network, candidates, holders, self.watches, simulator.settings)
         for number, real in enumerate(self.recording.rounds(self.model.pack, self.site), 1):
             before, sent = simulator.models, real.sent.to(device)
             step = (real.after - real.before).to(device)

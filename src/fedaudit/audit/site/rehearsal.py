@@ -50,8 +50,7 @@ def record_spec(
         source="simulation",
         alarm=alarms.append,
     )
-    simulator = arm.recipe.simulator(target.clients, target.seed, "cpu")
-    record_simulation(simulator, writer, arm.partition.names)
+    record_simulation(target.simulator("cpu"), writer, arm.partition.names)
     if alarms:
         raise InputError.at(out, alarms[0].partition(". Training")[0], "Make room, and run again")
     return Recording.open(out)

@@ -81,6 +81,14 @@ def _of_rounds(site: Site, seen: Playback) -> Iterator[Gap]:
             "server", "The site seems to send differences, and the attacks need whole models."
         )
     manifest = site.recording.manifest
+    is_stepped = not manifest.claim.releases_mean if manifest.claim else not seen.all_means
+    is_declared = site.spec.federation.aggregator not in ("fedavg", "fedprox")
+    if site.sees_others and is_stepped and not is_declared:
+        yield _gap(
+            "participant",
+            "The global model is not the mean of the updates. A participant can undo the server's "
+            "step: set federation.aggregator and its keys as in the run.",
+        )
     if manifest.share_of is not None and not manifest.global_only and not seen.all_means:
         yield _gap(
             "server",

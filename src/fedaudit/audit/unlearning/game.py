@@ -15,6 +15,7 @@ from fedaudit.audit.results import Finding
 from fedaudit.audit.unlearning import checks, forgetting
 from fedaudit.audit.unlearning.outcomes import Attack, Outcomes, attacks
 from fedaudit.audit.unlearning.plan import Plan
+from fedaudit.audit.unlearning.positive_control import PositiveControl
 from fedaudit.audit.unlearning.trials import table
 from fedaudit.data.naming import plural
 from fedaudit.stats.estimate import Estimate, growth_to_settle
@@ -34,9 +35,10 @@ class UnlearningGame:
         limits = arm.spec.policy.limits("unlearning") if arm.spec.policy else {}
         self._limit = limits.get("asr_over_prior")
         self._chance = self._planned_prior()
+        self._control = PositiveControl(arm)
 
     def jobs(self) -> Sequence[Job]:
-        return [*self._plan.judged, self._plan.calibration]
+        return [*self._plan.judged, self._plan.calibration, *self._control.jobs()]
 
     def outlook(self) -> Sequence[str]:
         settings, simulated = self._settings, sum(len(j.requests) for j in self._plan.simulated)
@@ -65,6 +67,7 @@ class UnlearningGame:
                 Gap("unlearning", "participant", why) for why in (*self._untestable(), *failures)
             ],
             warnings=failures,
+            controls=[self._control.judge(outputs)],
             exhibits=[
                 forgetting.accuracy_table(yardstick, self._settings),
                 forgetting.time_table(yardstick, self._settings),
@@ -152,7 +155,9 @@ class UnlearningGame:
     def _failures(self, diverged: Array, yardstick: Mapping[str, Array]) -> Iterator[str]:
         method = self._settings.method
         if diverged.any():
-            lower = "the learning rate" + " or the defence's noise" * bool(self._arm.recipe.defenses)
+            lower = "the learning rate" + " or the defence's noise" * bool(
+                self._arm.recipe.defenses
+            )
             yield (
                 f"Unlearning failed: {method} diverged in {int(diverged.sum()):,} of "
                 f"{plural(len(diverged), 'trial')}, which is not privacy. Lower {lower}."

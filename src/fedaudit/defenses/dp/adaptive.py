@@ -6,6 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
+ZEROING_COST = math.sqrt(15 / 16 + 4 / 16)
+"""An update of zeros turns −1/2 into +1/2, which is twice what the count's 1/16 pays for."""
+
 _NORM_RANGE = (1e-12, 1e12)
 
 

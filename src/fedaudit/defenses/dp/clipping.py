@@ -21,7 +21,7 @@ _BLOCK_VALUES = 2**18
 
 def clipped(updates: Updates, clip_norm: float) -> tuple[Updates, Tensor]:
     """The updates cut to this L2 norm, and their norms before. One that is not finite becomes 0."""
-    deltas = updates.deltas
+    deltas, updates.notes["clip_norm"] = updates.deltas, clip_norm
     for span in _whole_number_spans(updates.layout):
         deltas[:, span] = 0
     # In float64, where no square overflows, and in blocks, to keep that copy small.

@@ -11,7 +11,7 @@ from fedaudit.federation.recording.folder import Folder
 from fedaudit.federation.recording.format import File, RoundEntry
 from fedaudit.federation.recording.reader import Recording, is_mean
 
-_ACCOUNTED_NOTES = ("sigma", "clip_norm")
+_ACCOUNTED_NOTES = ("sigma", "clip_norm", "weight")
 
 
 def export_share(recording: Recording, site: str, out: Path, *, hide_names: bool = False) -> None:

@@ -1,0 +1,49 @@
+"""Undoing the server's step, as anyone can who receives every global model and knows its rule."""
+
+import torch
+from torch import Tensor
+
+from fedaudit.federation.server_steps import SERVER_STEPS, State, adopt
+from fedaudit.federation.settings import FederationSettings
+
+_MOST_ITERATIONS = 16
+_NUDGE = 1e-8
+_ROUNDING = 2e-7
+"""Released models are 32-bit floats, so no solution fits more closely than this."""
+
+
+class Unstepper:
+    """Call it with each round in turn. Noise that is added after the step spoils its answers."""
+
+    def __init__(self, settings: FederationSettings, parameters: int) -> None:
+        self._settings, self._end = settings, parameters
+        self._rule = SERVER_STEPS[settings.aggregator]
+        self._state: State = {}
+
+    @property
+    def is_needed(self) -> bool:
+        return self._rule is not adopt
+
+    def __call__(self, number: int, before: Tensor, after: Tensor) -> Tensor:
+        """The aggregate that leads from `before` to `after`.
+
+        Every rule acts on each coordinate alone. Newton's method, started from no change, finds the
+        smaller solution where an adaptive rule has two.
+        """
+        start, goal = before[: self._end].double(), after[: self._end].double()
+
+        def step(aggregate: Tensor) -> tuple[Tensor, State]:
+            return self._rule(self._settings, self._state, number, start, aggregate)
+
+        best, guess = start, start
+        least = torch.full_like(start, torch.inf)
+        for _ in range(_MOST_ITERATIONS):
+            reached = step(guess)[0]
+            miss = (goal - reached).abs()
+            best, least = torch.where(miss < least, guess, best), torch.fmin(miss, least)
+            if (least <= _ROUNDING * goal.abs()).all():
+                break
+            slope = (step(guess + _NUDGE)[0] - reached) / _NUDGE
+            guess = torch.where(slope > _NUDGE, guess + (goal - reached) / slope, guess)
+        self._state = step(best)[1]
+        return torch.cat([best.to(after), after[self._end :]])
