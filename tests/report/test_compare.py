@@ -2,7 +2,7 @@
 
 import pytest
 
-from fedaudit.audit.results import Finding
+from fedaudit.audit.results import Control, Finding
 from fedaudit.federation.guarantee import Guarantee
 from fedaudit.report.comparison import compare
 from tests.report.results import arm, fifty_arms, membership, part, report, unlearning
@@ -92,3 +92,54 @@ def test_both_bad_files_are_named_at_once(tmp_path, capsys):
     assert status == 2
     assert "old.json: it cannot be read" in errors
     assert "new.json: it has no schema_version" in errors
+
+
+def test_a_small_site_does_not_hide_growth_at_another():
+    def audit(name, auc):
+        return report(arm(findings=[membership(clients=[part("a", 0.5, 0.45), part(name, auc)])]))
+
+    comparison = compare(audit("north", 0.5), audit("north, whole groups", 0.8))
+    assert comparison.grid.rows[0][2].text == "AUC, site, north, whole groups"
+    assert not compare(audit("north", 0.5), audit("north", 0.585)).grown
+
+
+def test_with_no_policy_any_arm_that_is_gone_is_inconclusive():
+    plain = arm("none", [LIRA])
+    old, new = report(plain, arm("dp", [membership()])), report(plain, arm("cloak", [LIRA]))
+    assert compare(old, new).is_inconclusive
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"controls": [Control(question="membership", kind="positive", held=False, detail="")]},
+        {"refutations": ["ε is at least 4."]},
+        {"gaps": ["Training diverged."]},
+    ],
+)
+def test_a_new_audit_that_went_wrong_does_not_show_that_nothing_grew(compared, fault):
+    assert compared(report(arm(findings=[LIRA])), report(arm(findings=[LIRA], **fault)))[0] == 4
+
+
+def test_an_attack_that_passes_to_a_weaker_observer_is_not_lost():
+    def audit(observer, auc):
+        return report(arm(findings=[LIRA, membership("update-alignment", observer, auc)]))
+
+    assert not compare(audit("server", 0.6), audit("participant", 0.6)).is_inconclusive
+    assert compare(audit("server", 0.8), audit("participant", 0.8)).grown
+
+
+def test_a_leak_that_could_not_be_measured_before_is_told():
+    old, new = (report(arm(findings=[membership(rate=rate)])) for rate in (None, 0.4))
+    assert "a leak with no old figure" in compare(old, new).lines[0]
+
+
+def test_a_lucky_repeat_is_not_growth():
+    old, new = (report(arm(findings=[membership(repeats=[part("a", auc)])])) for auc in (0.5, 0.7))
+    assert not compare(old, new).grown
+
+
+def test_a_first_defence_is_held_against_none_although_the_old_report_had_no_policy():
+    plain = arm("none", [LIRA])
+    new = report(plain, arm("cloak", [membership(auc=0.9)], decides=True))
+    assert compare(report(plain), new).grown

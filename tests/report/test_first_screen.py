@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from fedaudit.audit.results import Cell, Control, Finding, Part
-from fedaudit.federation.guarantee import Guarantee
+from fedaudit.audit.unlearning.forgetting import membership_warnings
+from fedaudit.federation.guarantee import OBSERVERS, Guarantee
 from fedaudit.report.digest.leaks import Level, leaks_of
 from fedaudit.report.digest.overview import overview_of
 from fedaudit.report.digest.standing import standings_of
@@ -242,3 +243,89 @@ def test_no_format_calls_a_system_safe():
     for text in (Page(result.to_html()).text, result.to_markdown()):
         assert "It is no guarantee" in text or "Only an accounted ε" in text
         assert not re.search(r"\b(safe|anonymous|compliant)\b", text, re.IGNORECASE)
+
+
+def test_one_leaking_class_is_named_although_the_average_shows_nothing():
+    (said,) = statements(membership(classes=[part("rare", 0.95), part("common", 0.5)]))
+    assert said.leak.level is Level.FOUND
+    assert "In the worst class, rare, it picks right 95 (91 to 99)" in said.text
+    assert said.sentences[0].endswith("That average hides a leak in one class.")
+
+
+def test_a_site_that_leaks_whole_patients_says_so():
+    sites = [part("north, whole groups", 0.8)]
+    finding = membership(groups=part("whole groups", 0.5), clients=sites)
+    (said,) = statements(finding, group_name="patient")
+    assert "north, it picks right 80 (76 to 84) times in 100, for whole patients." in said.text
+
+
+def test_many_records_do_not_clear_few_patients():
+    few = part("whole groups", 0.5, margin=0.2).model_copy(update={"members": 9, "non_members": 8})
+    (said,) = statements(membership(auc=0.51, groups=few), group_name="patient")
+    assert said.leak.level is Level.UNCLEAR
+    assert "9 patients in and 8 out" in said.text
+
+
+MISSED = Control(question="membership", kind="positive", held=False, detail="Nothing found.")
+
+
+@pytest.mark.parametrize(
+    ("one", "level", "words"),
+    [
+        (arm(findings=[membership()], controls=[MISSED]), Level.NOT_TESTED, "missed a planted"),
+        (arm(findings=[membership()], gaps=["It diverged."]), Level.PARTLY_TESTED, "It diverged."),
+        (arm(findings=[unlearning("ulia", 1, prior=1)]), Level.NOT_TESTED, "could not show"),
+    ],
+)
+def test_a_test_that_could_not_find_a_leak_clears_nothing(one, level, words):
+    assert leaks_of(one, None)[0].level is level
+    summary = report(one).to_markdown()
+    assert "No leak was shown, and none was ruled out." in summary
+    assert words in summary
+
+
+def test_a_server_whose_attacks_have_passed_to_the_participant_was_tested():
+    asked = [Cell(question="membership", observer=who, verdict=None) for who in OBSERVERS]
+    findings = [membership(), membership("update-alignment", "participant")]
+    assert overview(arm(findings=findings, cells=asked)).headline == "These attacks found no leak."
+
+
+def test_the_headline_tells_of_a_leak_wherever_it_is():
+    sound, leaky = [membership()], [membership(auc=0.9)]
+    summary = report(arm("none", sound), arm("<b>", leaky)).to_markdown()
+    assert "**A leak was found, with &lt;b&gt;.**" in summary
+    undecided = overview(arm("none", leaky, verdict="inconclusive", decides=True))
+    assert undecided.headline.startswith("A leak was found, and")
+    recognised = list(membership_warnings({"after": about(0.8)}))
+    forgetting = arm(findings=[unlearning("ulia", 0.1)], warnings=recognised)
+    assert overview(forgetting).headline == "A leak was found."
+
+
+def test_no_leak_in_a_model_that_only_guesses_is_called_that():
+    assert "of little use" in overview(arm(findings=[membership()], accuracy=0.1)).headline
+
+
+def test_the_setting_with_the_highest_auc_does_not_hide_one_that_exposes_more():
+    arms = [
+        arm(findings=[membership(auc=auc, rate=rate)], settings={"seed": seed})
+        for seed, (auc, rate) in enumerate([(0.7, 0.04), (0.66, 0.3)])
+    ]
+    (said,) = overview(*arms).topics[0].statements
+    assert "For seed 1, it identifies 30 (28 to 32) of 100 records." in said.text
+
+
+def test_an_attack_with_no_curve_and_no_parts_is_not_lost_from_view():
+    parts = {"clients": [part("north", 0.6)], "classes": [part("a", 0.6)]}
+    findings = [membership(auc=0.6, **parts), membership("hash-list", "server", 1.0, roc=None)]
+    text = Page(report(arm(findings=findings)).to_html()).text
+    assert "The other columns leave out hash-list" in text
+    assert "The strongest of all, hash-list, has no curve." in text
+
+
+def test_each_repeat_is_in_the_page_and_the_frame():
+    result = report(arm(findings=[membership(repeats=[part("repeat 1", 0.4), part("b", 0.613)])]))
+    assert re.search("Each training.*repeat 1.*0.613", Page(result.to_html()).text)
+    assert list(result.to_frame().query("scope == 'repeat' and metric == 'auc'").value) == [
+        0.4,
+        0.613,
+    ]

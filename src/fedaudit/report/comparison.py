@@ -1,5 +1,6 @@
 """Whether leakage has grown from one report to another, beyond what the intervals explain."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,9 +10,9 @@ from fedaudit.audit.results import ArmResult, AuditResult, Question
 from fedaudit.data.naming import listing, plural
 from fedaudit.federation.guarantee import OBSERVERS, Observer
 from fedaudit.report.digest.grid import Entry, Grid, figure_entry
-from fedaudit.report.digest.leaks import Reading, Scope, read, scopes
+from fedaudit.report.digest.leaks import WHOLE_GROUPS, Reading, Scope, read, scopes
 from fedaudit.report.digest.overview import first_few
-from fedaudit.report.digest.standing import arm_label, context_of
+from fedaudit.report.digest.standing import UNDEFENDED, arm_label, context_of
 from fedaudit.report.figures import setting
 from fedaudit.report.words import MAIN_METRIC, METRICS
 
@@ -19,9 +20,10 @@ _ROWS_SHOWN = 20
 _SCOPES: dict[Scope, str] = {
     "all": "",
     "groups": "whole groups",
-    "client": "worst site",
-    "class": "worst class",
+    "client": "site",
+    "class": "class",
 }
+_BESIDES_THE_SITE = re.compile(f"(, (asking|from) .*)?({WHOLE_GROUPS})?$")
 
 
 class _Key(NamedTuple):
@@ -48,11 +50,13 @@ class Comparison:
     fallen: int = 0
     lost: list[str] = field(default_factory=list)
     """What the old report measured and the new one does not, so that growth could hide there."""
+    doubts: list[str] = field(default_factory=list)
+    """Why the new report's figures cannot show that nothing grew."""
     notes: list[str] = field(default_factory=list)
 
     @property
     def is_inconclusive(self) -> bool:
-        return not self.grown and (bool(self.lost) or not self.compared)
+        return not self.grown and (bool(self.lost or self.doubts) or not self.compared)
 
     @property
     def headline(self) -> str:
@@ -63,12 +67,15 @@ class Comparison:
             return "Inconclusive: the reports have no figure of leakage in common."
         if self.lost:
             return "Inconclusive: the new report lacks figures that the old one has."
+        if self.doubts:
+            return "Inconclusive: the new report cannot show that nothing grew."
         return f"No growth beyond what the intervals explain, in {figures}."
 
     @property
     def lines(self) -> list[str]:
         fallen = [f"Leakage has fallen in {plural(self.fallen, 'figure')}."] * bool(self.fallen)
-        return first_few([*self.lost, *fallen, *self.notes], _ROWS_SHOWN, "of the same kinds")
+        lines = [*self.lost, *dict.fromkeys(self.doubts), *fallen, *self.notes]
+        return first_few(lines, _ROWS_SHOWN, "of the same kinds")
 
     @property
     def grid(self) -> Grid:
@@ -84,12 +91,14 @@ def compare(old: AuditResult, new: AuditResult) -> Comparison:
     for before, after in pairs:
         label = " in place of ".join(dict.fromkeys((arm_label(new, after), arm_label(old, before))))
         _compare_arms(comparison, label, before, after)
+        comparison.doubts += _doubts(label, before, after)
         comparison.notes += _arm_notes(label, before, after)
     paired = {id(arm) for pair in pairs for arm in pair}
     for name, result in (("old", old), ("new", new)):
         alone = [arm for arm in result.arms if id(arm) not in paired]
         if labels := [arm_label(result, arm) for arm in alone]:
-            is_missed = result is old and any(arm.decides for arm in alone)
+            matter = [arm for arm in old.arms if arm.decides] or old.arms
+            is_missed = result is old and any(id(arm) not in paired for arm in matter)
             lines = comparison.lost if is_missed else comparison.notes
             lines.append(f"Only in the {name} report, and so not compared: {listing(labels, 5)}.")
     if old.verdict != new.verdict:
@@ -110,7 +119,10 @@ def _pairs(
         if identity in earlier:
             yield earlier[identity], arm
         if arm.decides and not (identity in earlier and earlier[identity].decides):
-            judged = (one for one in old if one.decides and context_of(one) == context_of(arm))
+            deployed = [one for one in old if one.decides]
+            if not deployed and identity not in earlier:
+                deployed = [one for one in old if one.defense == UNDEFENDED]
+            judged = (one for one in deployed if context_of(one) == context_of(arm))
             if forerunner := next(judged, None):
                 yield forerunner, arm
 
@@ -128,35 +140,82 @@ def _by_identity(arms: Sequence[ArmResult]) -> dict[tuple[str, int], ArmResult]:
 
 def _compare_arms(comparison: Comparison, label: str, old: ArmResult, new: ArmResult) -> None:
     before, after = _figures(old), _figures(new)
+    unmatched: list[_Key] = []
     for key, now in after.items():
         if not (earlier := before.get(key) or _within_reach(before, key)):
+            if any(one.beats_chance(len(after) * len(now)) for one in now):
+                unmatched.append(key)
             continue
         comparison.compared += 1
         ceiling, floor = max(earlier, key=lambda one: one.high), max(now, key=lambda one: one.low)
         if floor.low > max(ceiling.high, floor.chance):
             comparison.grown.append(Change(label, key.scope, ceiling, floor))
+        elif key.scope in ("client", "class") and (pair := _grown_part(earlier, now)):
+            comparison.grown.append(Change(label, key.scope, *pair))
         elif key in before and key.scope == "all" and floor.high < ceiling.low:
             comparison.fallen += 1
     # Another defence brings other attacks, so there it is whole questions that count as lost.
     is_same, asked = old.defense == new.defense, {key.question for key in after}
+    # An attack that passes to a weaker observer is still the stronger one's.
+    kept = {
+        key._replace(observer=observer)
+        for key in after
+        for observer in OBSERVERS[OBSERVERS.index(key.observer) :]
+    }
     gone = dict.fromkeys(
-        f"{key.attack} ({key.question}, {key.observer})"
+        _attack_name(key)
         for key in before
         if key.scope == "all"
         and key.metric in (MAIN_METRIC[key.question], "tpr_at_1pct_fpr")
-        and (key not in after if is_same else key.question not in asked)
+        and (key not in kept if is_same else key.question not in asked)
     )
     if gone:
         comparison.lost.append(f"For {label}, no longer measured: {listing(list(gone), 5)}.")
+    if leaks := list(dict.fromkeys(map(_attack_name, unmatched))):
+        comparison.notes.append(
+            f"For {label}, a leak with no old figure to hold it against: {listing(leaks, 5)}."
+        )
+
+
+def _attack_name(key: _Key) -> str:
+    return f"{key.attack} ({key.question}, {key.observer})"
+
+
+def _grown_part(old: Sequence[Reading], new: Sequence[Reading]) -> tuple[Reading, Reading] | None:
+    """One site or class against its old self, where another's wide interval would hide it."""
+
+    def name(reading: Reading) -> str:
+        return _BESIDES_THE_SITE.sub("", reading.part.name if reading.part else "", count=1)
+
+    ceilings = {name(one): one for one in sorted(old, key=lambda one: one.high)}
+    grown = [
+        (before, now)
+        for now in new
+        if (before := ceilings.get(name(now)))
+        and now.span(len(new))[0] > max(before.span(len(new))[1], now.chance)
+    ]
+    return max(grown, key=lambda pair: pair[1].low - pair[0].high, default=None)
+
+
+def _doubts(label: str, old: ArmResult, new: ArmResult) -> Iterator[str]:
+    for control in new.controls:
+        if not control.held:
+            yield f"For {label}, the {control.kind} control for {control.question} did not hold."
+    if new.refutations and not old.refutations:
+        yield f"For {label}, the guarantee is now refuted. {new.refutations[0]}"
+    if new.gaps and not old.gaps:
+        yield f"For {label}, less was tested. {new.gaps[0]}"
 
 
 def _figures(arm: ArmResult) -> dict[_Key, list[Reading]]:
-    """All sites share a key, and all classes: among many, one would stray by chance."""
+    """All sites share a key, and all classes. Single repeats are left to their sum."""
     figures: dict[_Key, list[Reading]] = {}
     metrics = [name for name, metric in METRICS.items() if metric.chance is not None]
     for finding in arm.findings:
         about = (finding.question, finding.observer, finding.attack, finding.target)
         for scope, part in () if finding.is_baseline else scopes(finding):
+            if scope == "repeat":
+                continue
             for reading in filter(None, (read(finding, part, metric) for metric in metrics)):
                 figures.setdefault(_Key(*about, scope, reading.metric), []).append(reading)
     return figures
@@ -186,10 +245,15 @@ def _arm_notes(label: str, old: ArmResult, new: ArmResult) -> Iterator[str]:
 def _row(change: Change) -> list[Entry]:
     old, new, metric = change.old.finding, change.new.finding, METRICS[change.new.metric]
     about = [new.attack, new.question, new.observer, new.target]
+    part = change.new.part if change.scope in ("client", "class") else None
     return [
         Entry(change.arm),
         Entry(", ".join(filter(None, about))),
-        Entry(", ".join(filter(None, (metric.title, _SCOPES[change.scope])))),
+        Entry(
+            ", ".join(
+                filter(None, (metric.title, _SCOPES[change.scope], part.name if part else ""))
+            )
+        ),
         figure_entry(change.old.estimate, metric.style, old.attack * (old.attack != new.attack)),
         figure_entry(change.new.estimate, metric.style),
     ]

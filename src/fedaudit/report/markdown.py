@@ -21,7 +21,7 @@ def summary_markdown(result: AuditResult) -> str:
     overview = overview_of(result, standings)
     blocks = [
         f"## fedaudit: {overview.title.lower()}",
-        f"**{overview.headline}** {markdown_text(overview.scope)}".rstrip(),
+        f"**{markdown_text(overview.headline)}** {markdown_text(overview.scope)}".rstrip(),
         bullets([*overview.alarms, *first_few(overview.reasons, _LINES_SHOWN, _ELSEWHERE)]),
     ]
     if overview.topics:

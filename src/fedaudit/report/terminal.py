@@ -147,6 +147,8 @@ def _print_figures(screen: _Screen, report: AuditResult, standings: Sequence[Sta
             screen.grid(attacks_by_arm(standings, question))
             screen.line("", before=True)
     screen.grid(_narrowed(arms_table(report, standings), report))
+    if any(one.arm.verdict and not leak.verdict for one in standings for leak in one.leaks):
+        screen.line("Observers whom the policy does not judge may learn more than this table says.")
     claims = [
         f"{one.label}: {'refuted: ' * bool(one.arm.refutations)}{held.caveat or f'{held}.'}"
         for one in standings

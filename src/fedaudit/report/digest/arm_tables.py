@@ -11,7 +11,7 @@ from fedaudit.report.digest.guarantees import guarantee_entry
 from fedaudit.report.digest.leaks import Reading, Scope, attacks_of, readings, strongest, surest
 from fedaudit.report.digest.standing import Standing, has_defences, worst_leak
 from fedaudit.report.figures import MISSING, PERCENT, POINTS
-from fedaudit.report.words import MAIN_METRIC, METRICS, asking, group_noun, many
+from fedaudit.report.words import MAIN_METRIC, METRICS, asking, group_noun, joined, many
 
 
 def arm_noun(result: AuditResult) -> str:
@@ -102,12 +102,17 @@ def worst_parts(result: AuditResult, standings: Sequence[Standing]) -> Grid | No
     rows = [
         [arm_entry(one), *(_part(worst[one, scope], scope) for scope in found)] for one in standings
     ]
+    leaders = (reading.finding for one in standings if (reading := worst[one, "all"]))
+    whole = (each for each in leaders if not (each.clients or each.classes or each.groups))
+    unsplit = joined(dict.fromkeys(each.attack for each in whole))
     return Grid(
         "Who is worst off",
         [arm_noun(result), *(wanted[scope] for scope in found)],
         rows,
         "An average hides victims. This is the membership AUC of the strongest attack by any "
-        "observer. The worst of many is high partly by chance, so mind its interval.",
+        "observer. The worst of many is high partly by chance, so mind its interval."
+        + f" The other columns leave out {unsplit}, which has no such figures."
+        * bool(unsplit),
     )
 
 

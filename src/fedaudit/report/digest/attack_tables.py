@@ -7,7 +7,7 @@ from fedaudit.data.naming import plural
 from fedaudit.federation.guarantee import OBSERVERS
 from fedaudit.report.digest.arm_tables import arm_entry, arm_noun
 from fedaudit.report.digest.grid import Entry, Grid, figure_entry
-from fedaudit.report.digest.leaks import RATE, Scope, attacks_of, readings, surest
+from fedaudit.report.digest.leaks import RATE, Scope, attacks_of, readings, strongest, surest
 from fedaudit.report.digest.sentences import unit_noun
 from fedaudit.report.digest.standing import (
     Standing,
@@ -94,6 +94,20 @@ def parts_table(arm: ArmResult, scope: Scope) -> Grid | None:
     if len(parts) > len(rows):
         caption += f" All {len(parts):,} are in findings.csv."
     return Grid(f"Each {noun}", [capitalised(noun), *map(_title, names)], rows, caption)
+
+
+def repeats_table(arm: ArmResult) -> Grid | None:
+    """Each target federation, under the strongest membership attack."""
+    repeated = [finding for finding in attacks_of(arm, "membership") if finding.repeats]
+    if (worst := strongest(readings(repeated, "auc", "all"))) is None:
+        return None
+    parts = worst.finding.repeats
+    names = [name for name in _metric_names(parts) if any(_has_value(one, name) for one in parts)]
+    rows = [[Entry(part.name), *_figures(part, names)] for part in parts[:_PARTS_SHOWN]]
+    caption = f"Under {worst.finding.attack}. No interval covers the spread between these."
+    if len(parts) > len(rows):
+        caption += f" All {len(parts):,} are in findings.csv."
+    return Grid("Each training", ["Federation", *map(_title, names)], rows, caption)
 
 
 def unlearning_table(result: AuditResult, standings: Sequence[Standing]) -> Grid | None:

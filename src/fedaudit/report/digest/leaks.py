@@ -13,9 +13,11 @@ from fedaudit.federation.guarantee import OBSERVERS, Observer
 from fedaudit.report.words import MAIN_METRIC, METRICS
 from fedaudit.stats.estimate import Estimate, corrected
 
-Scope = Literal["all", "groups", "client", "class"]
+Scope = Literal["all", "groups", "client", "class", "repeat"]
 Limits = Mapping[str, JsonValue] | None
 RATE = "tpr_at_1pct_fpr"
+WHOLE_GROUPS = ", whole groups"
+"""Ends the name of a site whose figures are for its groups."""
 # An interval that reaches this far past guessing does not rule out a leak that matters.
 _TELLING_MARGIN = {"auc": 0.1, "asr_over_prior": 0.2}
 
@@ -62,11 +64,27 @@ class Reading:
     def chance(self) -> float:
         return METRICS[self.metric].chance or 0.0
 
-    def beats_chance(self, comparisons: int = 1) -> bool:
-        """Whether it does so with its interval widened for being the best of several."""
+    @property
+    def is_vague(self) -> bool:
+        return self.high > self.chance + _TELLING_MARGIN[self.metric]
+
+    @property
+    def has_no_room(self) -> bool:
+        """Whether guessing the forgotten labels does so well that no lead over it could show."""
+        success = read(self.finding, None, "asr")
+        return bool(success and success.value - self.value >= 1 - _TELLING_MARGIN[self.metric])
+
+    def span(self, comparisons: int) -> tuple[float, float]:
+        """The interval, widened for being one of several."""
         quantile = NormalDist().inv_cdf
         widening = quantile((1 + corrected(0.95, comparisons)) / 2) / quantile(0.975)
-        return self.value - self.chance > (self.value - self.low) * widening
+        return (
+            self.value - (self.value - self.low) * widening,
+            self.value + (self.high - self.value) * widening,
+        )
+
+    def beats_chance(self, comparisons: int = 1) -> bool:
+        return self.span(comparisons)[0] > self.chance
 
 
 @dataclass(frozen=True)
@@ -85,6 +103,10 @@ class Leak:
     """Whichever of those two tells the reader more."""
     client: Reading | None
     """At the client that is worst off, if it tells what the figures for everyone do not."""
+    worst_class: Reading | None = None
+    """Likewise. No policy limits it."""
+    vague: Reading | None = None
+    """A figure whose interval keeps a leak from being ruled out."""
 
 
 def limit_of(policy: Limits, metric: str) -> float | None:
@@ -99,6 +121,7 @@ def scopes(finding: Finding) -> Iterator[tuple[Scope, Part | None]]:
         yield "groups", finding.groups
     yield from (("client", part) for part in finding.clients)
     yield from (("class", part) for part in finding.classes)
+    yield from (("repeat", part) for part in finding.repeats)
 
 
 def read(finding: Finding, part: Part | None, metric: str) -> Reading | None:
@@ -158,8 +181,7 @@ def _leak(
     findings = attacks_of(arm, question, observer)
     mains = readings(findings, MAIN_METRIC[question], "all", "groups")
     rates = readings(findings, RATE, "all", "groups") if question == "membership" else []
-    clients = readings(findings, MAIN_METRIC[question], "client")
-    main, rate, client = strongest(mains), strongest(rates), surest(clients)
+    main, rate = strongest(mains), strongest(rates)
     if main is None:
         return Leak(question, observer, verdict, Level.NOT_TESTED, None, None, None, None)
 
@@ -167,23 +189,36 @@ def _leak(
         return verdict is not None and reading.low > (limit_of(policy, reading.metric) or 1)
 
     is_evident = any(one.beats_chance(len(mains) + len(rates)) for one in (*mains, *rates))
-    if client and not (
-        client.beats_chance(len(clients))
-        and (not is_evident or client.low > main.value or is_over(client) > is_over(main))
-    ):
-        client = None
-    if is_evident or client:
+
+    def standing_out(scope: Scope) -> Reading | None:
+        parts = readings(findings, main.metric, scope)
+        worst = surest(one for one in parts if one.beats_chance(len(parts)))
+        if worst is None or not is_evident or worst.low > main.value:
+            return worst
+        return worst if scope == "client" and is_over(worst) > is_over(main) else None
+
+    client, worst_class, vague = standing_out("client"), standing_out("class"), None
+    if is_evident or client or worst_class:
         level = Level.FOUND
     elif verdict == "fail" or any(one.beats_chance() for one in (main, rate) if one):
         level = Level.POSSIBLE
-    elif main.high > main.chance + _TELLING_MARGIN[main.metric] or _lacks_rate(question, rate):
+    elif missed_planted_leak(arm, question) or (main.has_no_room and verdict != "pass"):
+        level = Level.NOT_TESTED
+    elif (vague := strongest(one for one in mains if one.is_vague)) or _lacks_rate(question, rate):
         level = Level.UNCLEAR
     else:
-        level = Level.PARTLY_TESTED if _is_partial(findings, observer) else Level.NOT_FOUND
+        level = Level.PARTLY_TESTED if _is_partial(arm, findings, verdict) else Level.NOT_FOUND
     # The rate is the plainer figure, but to lead with it must not hide what the AUC shows.
     both = [rate, main] if rate else [main]
     lead = max(both, key=lambda one: (is_over(one), one.beats_chance(len(mains))))
-    return Leak(question, observer, verdict, level, main, rate, lead, client)
+    return Leak(question, observer, verdict, level, main, rate, lead, client, worst_class, vague)
+
+
+def missed_planted_leak(arm: ArmResult, question: Question) -> bool:
+    return any(
+        (control.question, control.kind) == (question, "positive") and not control.held
+        for control in arm.controls
+    )
 
 
 def _lacks_rate(question: Question, rate: Reading | None) -> bool:
@@ -191,6 +226,8 @@ def _lacks_rate(question: Question, rate: Reading | None) -> bool:
     return question == "membership" and rate is None
 
 
-def _is_partial(findings: Sequence[Finding], observer: Observer) -> bool:
-    has_own = any(finding.observer == observer for finding in findings)
-    return not has_own or any(finding.skipped for finding in findings)
+def _is_partial(arm: ArmResult, findings: Sequence[Finding], verdict: Verdict | None) -> bool:
+    """A gap does not say whom it concerns, unless it is a skipped attack's. A pass has none."""
+    skips = [finding.skipped for finding in arm.findings if finding.skipped]
+    has_gap = any(not any(skip in gap for skip in skips) for gap in arm.gaps)
+    return any(finding.skipped for finding in findings) or (has_gap and verdict != "pass")

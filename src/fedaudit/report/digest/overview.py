@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fedaudit.audit.results import QUESTIONS, AuditResult, Question, Verdict
-from fedaudit.data.naming import plural
+from fedaudit.data.naming import listing, plural
 from fedaudit.federation.guarantee import OBSERVERS, Observer
 from fedaudit.report.digest.advice import advice, wreck_sentence
-from fedaudit.report.digest.leaks import RATE, Leak, Level, limit_of, read
-from fedaudit.report.digest.sentences import leak_sentences
+from fedaudit.report.digest.leaks import RATE, Leak, Level, limit_of, read, surest
+from fedaudit.report.digest.sentences import higher_rate_sentence, leak_sentences
 from fedaudit.report.digest.standing import Standing, defense_label, in_focus, said_of, worst_leak
 from fedaudit.report.figures import number
 from fedaudit.report.words import (
@@ -26,6 +26,8 @@ PASS_MEANS = (
     "A pass means only that these attacks stayed within the limits. It is no guarantee: "
     "another attack may do better."
 )
+# The unlearning game tells of this leak in a warning, as it is none of the question's figures.
+_STILL_RECOGNISED = "The forgotten records can be recognised"
 
 
 @dataclass(frozen=True)
@@ -109,9 +111,10 @@ def overview_of(result: AuditResult, standings: Sequence[Standing]) -> Overview:
         subject += f". The worst is {worst.pop().label}"
     alarms = _alarms(focus)
     cautions = [*result.warnings, *said_of(focus, lambda one: one.arm.warnings)]
+    cautions += said_of(focus, lambda one: _untold_gaps(result, one))
     return Overview(
         result.verdict,
-        _headline(result, focus, topics),
+        _headline(result, standings, focus),
         alarms,
         _scope(result, focus),
         [sentence(reason) for reason in result.reasons],
@@ -129,13 +132,27 @@ def first_few(lines: Sequence[str], shown: int, rest: str) -> list[str]:
     return [*lines[:shown], f"And {len(lines) - shown:,} more, {rest}."]
 
 
-def _headline(result: AuditResult, focus: Sequence[Standing], topics: Sequence[Topic]) -> str:
-    levels = {statement.leak.level for topic in topics for statement in topic.statements}
+def _untold_gaps(result: AuditResult, one: Standing) -> list[str]:
+    told = [*result.reasons, *result.warnings, *one.arm.warnings]
+    return [gap for gap in one.arm.gaps if not any(gap in line for line in told)]
+
+
+def _levels(standings: Sequence[Standing]) -> set[Level]:
+    levels = {leak.level for one in standings for leak in one.leaks}
+    if any(line.startswith(_STILL_RECOGNISED) for one in standings for line in one.arm.warnings):
+        levels.add(Level.FOUND)
+    return levels
+
+
+def _headline(result: AuditResult, standings: Sequence[Standing], focus: Sequence[Standing]) -> str:
+    levels = _levels(focus)
     if result.verdict == "fail":
         if any(leak.verdict == "fail" for one in focus for leak in one.leaks):
             return "It leaks more than the policy allows."
         return "The audit refutes what a defence claims."
     if result.verdict == "inconclusive":
+        if Level.FOUND in levels:
+            return "A leak was found, and this audit cannot tell whether the policy is met."
         return "This audit cannot tell whether the policy is met."
     if result.verdict == "pass":
         if any(one.damage for one in focus):
@@ -143,13 +160,21 @@ def _headline(result: AuditResult, focus: Sequence[Standing], topics: Sequence[T
         if Level.FOUND in levels:
             return "The policy is met, although a leak was found."
         return "These attacks stayed within the policy."
-    if not levels:
+    return _unjudged_headline(standings, focus)
+
+
+def _unjudged_headline(standings: Sequence[Standing], focus: Sequence[Standing]) -> str:
+    if not (levels := _levels(focus)):
         return "No question was asked, so only accuracy was measured."
     if Level.FOUND in levels:
         return "A leak was found."
-    if levels == {Level.NOT_FOUND}:
-        return "These attacks found no leak."
-    return "No leak was shown, and none was ruled out."
+    if leaking := [one.label for one in standings if Level.FOUND in _levels([one])]:
+        return f"A leak was found, with {listing(leaking, 1)}."
+    if _levels(standings) != {Level.NOT_FOUND} or any(map(_broken_controls, focus)):
+        return "No leak was shown, and none was ruled out."
+    if any(one.damage for one in focus):
+        return "These attacks found no leak, but in a model that is of little use."
+    return "These attacks found no leak."
 
 
 def _scope(result: AuditResult, focus: Sequence[Standing]) -> str:
@@ -191,12 +216,29 @@ def _statements(
             continue
         leak, one = worst
         last = statements[-1] if statements else None
-        if last and last.standing is one and replace(last.leak, observer=observer) == leak:
+        elsewhere = _higher_rate(result, focus, leak)
+        if (
+            last
+            and last.standing is one
+            and replace(last.leak, observer=observer) == leak
+            and _higher_rate(result, focus, last.leak) == elsewhere
+        ):
             statements[-1] = replace(last, observers=(*last.observers, observer))
             continue
-        lines = leak_sentences(leak, one, result.group_name)
+        lines = leak_sentences(leak, one, result.group_name) + elsewhere
         statements.append(Statement((observer,), leak, one, lines, _meter(result, leak)))
     return statements
+
+
+def _higher_rate(result: AuditResult, focus: Sequence[Standing], shown: Leak) -> list[str]:
+    """The arm with the highest AUC need not be the one that exposes the most members."""
+    others = ((one, one.leak(shown.question, shown.observer)) for one in focus)
+    rates = [(one, leak.rate) for one, leak in others if leak and leak.rate]
+    rate = surest(rate for _, rate in rates)
+    if rate is None or rate.low <= max(shown.rate.value if shown.rate else 0, rate.chance):
+        return []
+    where = next(one.label for one, own in rates if own is rate)
+    return [higher_rate_sentence(rate, where, result.group_name)]
 
 
 def _placed(statement: Statement) -> Statement:

@@ -1,7 +1,16 @@
 """A leak in plain words, for a reader who has never met an AUC."""
 
 from fedaudit.audit.results import ArmResult, Finding
-from fedaudit.report.digest.leaks import RATE, Leak, Level, Reading, attacks_of, read
+from fedaudit.report.digest.leaks import (
+    RATE,
+    WHOLE_GROUPS,
+    Leak,
+    Level,
+    Reading,
+    attacks_of,
+    missed_planted_leak,
+    read,
+)
 from fedaudit.report.digest.standing import Standing
 from fedaudit.report.figures import of_100
 from fedaudit.report.words import OBSERVER_NAMES, capitalised, group_noun, many, sentence
@@ -17,12 +26,35 @@ def leak_sentences(leak: Leak, standing: Standing, group_name: str | None) -> li
     if leak.main is None or leak.lead is None:
         return [_why_untested(leak, standing.arm)]
     lines = [_stated(leak.lead, who, group_name), *_without_defence(leak, leak.lead, standing)]
+    if (leak.client or leak.worst_class) and not leak.lead.beats_chance():
+        lines[0] += (
+            f" That average hides a leak {'at one site' if leak.client else 'in one class'}."
+        )
     others = (one for one in (leak.main, leak.rate) if one and one is not leak.lead)
     lines += [_stated(one, "it", group_name) for one in others]
-    if leak.client and leak.client.part:
-        figure = of_100(leak.client.estimate)
-        lines.append(f"At the worst site, {leak.client.part.name}, it picks right {figure} times.")
-    return lines + _doubts(leak, leak.main, group_name)
+    for where, worst in (
+        ("At the worst site", leak.client),
+        ("In the worst class", leak.worst_class),
+    ):
+        if worst and worst.part:
+            name, figure = worst.part.name, of_100(worst.estimate)
+            is_whole = worst.finding.groups is not None and name.endswith(WHOLE_GROUPS)
+            name = name.removesuffix(WHOLE_GROUPS) if is_whole else name
+            whom = f", for whole {many(group_noun(group_name))}" * is_whole
+            lines.append(f"{where}, {name}, it picks right {figure} times in 100{whom}.")
+    if leak.level is Level.NOT_TESTED:
+        lines.insert(0, _why_void(leak, standing.arm))
+    return lines + _doubts(leak, leak.vague or leak.main, group_name)
+
+
+def higher_rate_sentence(rate: Reading, where: str, group_name: str | None) -> str:
+    return f"For {where}, it identifies {of_100(rate.estimate)} of 100 {_noun(rate, group_name)}."
+
+
+def _why_void(leak: Leak, arm: ArmResult) -> str:
+    if missed_planted_leak(arm, leak.question):
+        return "The audit missed a planted leak, so to find none here shows nothing."
+    return "Guessing does so well here that a leak could not show."
 
 
 def _stated(reading: Reading, who: str, group_name: str | None) -> str:
@@ -85,7 +117,7 @@ def _doubts(leak: Leak, main: Reading, group_name: str | None) -> list[str]:
     if leak.level is Level.POSSIBLE:
         lines.append("With so many attacks tried, chance could explain that.")
     if leak.level is Level.PARTLY_TESTED:
-        lines.append("Not all that this observer could try was run.")
+        lines.append("Part of the audit could not be done, so a leak is not ruled out.")
     if leak.level is Level.UNCLEAR or _is_small(main):
         lines.append(_small_sample(main, group_name))
     if leak.question == "membership" and leak.rate is None:

@@ -20,6 +20,7 @@ from fedaudit.report.digest.attack_tables import (
     attacks_table,
     controls_table,
     parts_table,
+    repeats_table,
     unlearning_table,
 )
 from fedaudit.report.digest.grid import Grid, exhibit_grid
@@ -129,7 +130,7 @@ def _detail(result: AuditResult, one: Standing, *, is_open: bool) -> _Detail:
     if len(result.arms) > 1:
         grids = [replace(observer_grid(result, [one]), title=""), *grids]
         grids.append(controls_table(result, [one]))
-    parts = [parts_table(arm, "client"), parts_table(arm, "class")]
+    parts = [parts_table(arm, "client"), parts_table(arm, "class"), repeats_table(arm)]
     tables = [exhibit_grid(each) for each in arm.exhibits if isinstance(each, Table)]
     return _Detail(
         one,

@@ -26,6 +26,7 @@ def roc_chart(arm: ArmResult, question: Question) -> Chart | None:
         return None
     leaders = {id(next(f for f, _ in drawn if f.observer == one.observer)) for one, _ in drawn}
     shown = sorted(drawn, key=lambda pair: id(pair[0]) not in leaders)[:_CURVES_SHOWN]
+    best = max(attacks_of(arm, question), key=_strength)
     ends = [min(_resolution(*pair) for pair in shown), 1]
     chart = Chart(
         f"{question.capitalize()}: ROC curves",
@@ -36,7 +37,8 @@ def roc_chart(arm: ArmResult, question: Question) -> Chart | None:
             f" The strongest {len(shown)} of {len(drawn)} attacks."
             if len(shown) < len(drawn)
             else ""
-        ),
+        )
+        + f" The strongest of all, {best.attack}, has no curve." * (best.roc is None),
         height=330,
     )
     chart.rule("chance", (chart.x.low, chart.y.low), (1, 1))
