@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from fedaudit.audit import keys
 from fedaudit.audit.running.backlog import Backlog
 from fedaudit.audit.running.failure import RunError
 from fedaudit.audit.running.pace import Pace
@@ -120,11 +121,33 @@ def test_progress_ends_at_the_whole(recipe, cache):
 def test_the_longest_chain_of_work_starts_first(recipe):
     short, long, opener = (Train(recipe, seed) for seed in range(3))
     follower = Join(recipe, (opener,))
-    backlog = Backlog({short: 1, long: 5, opener: 1, follower: 9})
+    costs = {short: 1, long: 5, opener: 1, follower: 9}
+    backlog = Backlog(costs, dict.fromkeys(costs))
     assert [backlog.take() for _ in range(3)] == [opener, long, short]
     assert not backlog.has_ready
     backlog.finish(opener)
     assert backlog.take() == follower
+
+
+def test_one_job_of_each_kind_goes_early_so_that_the_time_left_is_known(recipe):
+    plain, private = ([Train(recipe, seed) for seed in range(at, at + 9)] for at in (0, 9))
+    queries = [Join(recipe, (job,)) for job in private]
+    groups = (plain, 2, 2), (private, 1, 5), (queries, 0.01, 3)  # Rough and true seconds.
+    costs = {job: rough for jobs, rough, _ in groups for job in jobs}
+    seconds = {job: true for jobs, _, true in groups for job in jobs}
+    backlog, pace, spent = Backlog(costs, seconds), Pace(costs, seconds), 0
+    for _ in range(3):
+        backlog.finish(job := backlog.take())
+        spent += seconds[job]
+        share = pace.share_after(job, seconds[job])
+    assert spent / share == pytest.approx(sum(seconds.values()))
+
+
+def test_a_new_version_of_a_library_that_jobs_use_is_a_new_job(recipe, monkeypatch):
+    before, versions = Train(recipe, 1).key, keys.library_versions()
+    assert "opacus" in versions
+    monkeypatch.setattr(keys, "library_versions", lambda: versions | {"opacus": "99"})
+    assert Train(recipe, 1).key != before
 
 
 def test_the_share_done_learns_that_one_kind_of_job_is_dearer():

@@ -3,8 +3,10 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +17,11 @@ from fedaudit.version import __version__
 
 _PACKAGE = Path(__file__).parent.parent
 _PRESENTATION = ("cli", "report")
+_LIBRARIES = ("scipy", "scikit-learn", "opacus", "dp-accounting", "pillow", "timm", "torchvision")
 
 
 def content_key(value: object) -> str:
-    described = json.dumps([code_digest(), _fields_of(value)])
+    described = json.dumps([code_digest(), library_versions(), _fields_of(value)])
     return hashlib.sha256(described.encode()).hexdigest()
 
 
@@ -32,6 +35,16 @@ def code_digest() -> str:
         if path.relative_to(_PACKAGE).parts[0] not in _PRESENTATION:
             digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
     return digest.hexdigest()
+
+
+@cache
+def library_versions() -> dict[str, str]:
+    """A mended accountant or network must not be answered with what the old one trained."""
+    versions = {}
+    for name in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
 
 
 def _fields_of(value: object) -> object:

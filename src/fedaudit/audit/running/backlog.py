@@ -1,7 +1,7 @@
 """Which jobs are left to run, and in which order."""
 
 import heapq
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from fedaudit.audit.job import Job
 
@@ -25,9 +25,12 @@ def unfinished(jobs: Iterable[Job], is_cached: Callable[[str], bool]) -> tuple[l
 
 
 class Backlog:
-    """Hands out the job with the longest chain of work behind it, so that no worker ends alone."""
+    """Hands out the job with the longest chain of work behind it, so that no worker ends alone.
 
-    def __init__(self, costs: Mapping[Job, float]) -> None:
+    Before all others go one job of each kind and what it needs, to learn early what a kind takes.
+    """
+
+    def __init__(self, costs: Mapping[Job, float], kinds: Mapping[Job, Hashable]) -> None:
         """`costs` lists each job after those that it needs."""
         self._awaited = {job: {need for need in job.needs() if need in costs} for job in costs}
         self._followers: dict[Job, list[Job]] = {job: [] for job in costs}
@@ -38,7 +41,13 @@ class Backlog:
         for job in reversed(list(costs)):
             after = (self._chains[follower] for follower in self._followers[job])
             self._chains[job] = costs[job] + max(after, default=0.0)
-        self._ready: list[tuple[float, str, Job]] = []
+        # The dearest, in which the cost of starting up counts least.
+        dearest = {kinds[job]: job for job in sorted(costs, key=costs.__getitem__)}
+        self._samples = set(dearest.values())
+        for job in reversed(list(costs)):
+            if job in self._samples:
+                self._samples |= self._awaited[job]
+        self._ready: list[tuple[bool, float, str, Job]] = []
         for job, needs in self._awaited.items():
             if not needs:
                 self._release(job)
@@ -61,4 +70,4 @@ class Backlog:
                 self._release(follower)
 
     def _release(self, job: Job) -> None:
-        heapq.heappush(self._ready, (-self._chains[job], job.key, job))
+        heapq.heappush(self._ready, (job not in self._samples, -self._chains[job], job.key, job))

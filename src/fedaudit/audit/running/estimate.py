@@ -73,7 +73,7 @@ def _seconds(effort: Effort, rates: Rates) -> float:
 
 def _makespan(costs: Mapping[Job, float], workers: int) -> float:
     """When the last job ends, in the order in which a runner would hand them out."""
-    backlog, now = Backlog(costs), 0.0
+    backlog, now = Backlog(costs, dict.fromkeys(costs)), 0.0
     running: list[tuple[float, str, Job]] = []
     while backlog:
         while backlog.has_ready and len(running) < workers:

@@ -67,8 +67,8 @@ class Runner:
     def _work_through(self, efforts: Mapping[Job, Effort]) -> None:
         executor = self._executor or self._start(efforts.values())
         costs = {job: rough_seconds(effort) for job, effort in efforts.items()}
-        backlog = Backlog(costs)
-        pace = Pace(costs, {job: _kind(job, effort) for job, effort in efforts.items()})
+        kinds = {job: _kind(job, effort) for job, effort in efforts.items()}
+        backlog, pace = Backlog(costs, kinds), Pace(costs, kinds)
         started: dict[Job, float] = {}
         while backlog:
             while backlog.has_ready and executor.has_room():
@@ -97,4 +97,5 @@ class Runner:
 
 
 def _kind(job: Job, effort: Effort) -> tuple[object, ...]:
-    return type(job), effort.recipe.model, *map(type, effort.recipe.defenses)
+    """Queries that pass a defence take `seconds` besides, and so are a kind apart."""
+    return type(job), bool(effort.seconds), effort.recipe.model, *map(type, effort.recipe.defenses)
