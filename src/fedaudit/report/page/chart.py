@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from fedaudit.report.page.axes import Axis
+from fedaudit.report.text import printable
 
 XY = tuple[float, float]
 WIDTH = 420
 _TOP, _RIGHT, _BELOW = 12, 18, 42
 _LETTER, _LINE = 6.4, 12
+_NAME_LETTER = 7.5
 _STYLES = 8
 # Each starts at its centre. There are seven, so that with eight styles 56 series all differ.
 _MARKERS = (
@@ -73,7 +75,10 @@ class Chart:
             self._stroke("mesh", [(self.x.low, value), (self.x.high, value)])
             self._write(self.left - 6, self._down(value) + 4, text, "end")
         self.shapes.append(Shape("frame", f"M{self.left} {_TOP}V{self.bottom}H{self.right}"))
-        self._write((self.left + self.right) / 2, self.height - 7, self.x.label, "middle name")
+        middle = (self.left + self.right) / 2
+        x_name = _fitted(self.x.label, 2 * (WIDTH - middle))
+        self._write(middle, self.height - 7, x_name, "middle name")
+        self.y_name = _fitted(self.y.label, self.top + self.bottom)
 
     def line(self, series: int, points: Sequence[XY]) -> None:
         self._stroke(f"line {_style(series)}", points)
@@ -141,6 +146,10 @@ class Chart:
 
 def shortened(text: str, letters: int) -> str:
     return text if len(text) <= letters else f"{text[: letters - 1]}…"
+
+
+def _fitted(name: str, room: float) -> str:
+    return shortened(printable(name), int(room / _NAME_LETTER))
 
 
 def _style(series: int) -> str:
