@@ -68,9 +68,9 @@ def unlearning(attack, asr, observer="server", prior=0.1, **more):
     )
 
 
-def part(name, auc, margin=0.04, rate=0.01):
+def part(name, auc, margin=0.04, rate=0.01, **more):
     metrics = {"auc": about(auc, margin), "tpr_at_1pct_fpr": about(rate)}
-    return Part(name=name, metrics=metrics, members=200, non_members=200)
+    return Part(name=name, metrics=metrics, members=200, non_members=200, **more)
 
 
 def arm(defense="none", findings=(), accuracy=0.9, verdict=None, strength=None, **more):

@@ -95,10 +95,10 @@ def test_both_bad_files_are_named_at_once(tmp_path, capsys):
 
 
 def test_a_small_site_does_not_hide_growth_at_another():
-    def audit(name, auc):
-        return report(arm(findings=[membership(clients=[part("a", 0.5, 0.45), part(name, auc)])]))
+    def audit(north):
+        return report(arm(findings=[membership(clients=[part("a", 0.5, 0.45), north])]))
 
-    comparison = compare(audit("north", 0.5), audit("north, whole groups", 0.8))
+    comparison = compare(audit(part("north", 0.5)), audit(part("north", 0.8, of_groups=True)))
     assert comparison.grid.rows[0][2].text == "AUC, site, north, whole groups"
     assert not compare(audit("north", 0.5), audit("north", 0.585)).grown
 

@@ -253,7 +253,7 @@ def test_one_leaking_class_is_named_although_the_average_shows_nothing():
 
 
 def test_a_site_that_leaks_whole_patients_says_so():
-    sites = [part("north, whole groups", 0.8)]
+    sites = [part("north", 0.8, of_groups=True)]
     finding = membership(groups=part("whole groups", 0.5), clients=sites)
     (said,) = statements(finding, group_name="patient")
     assert "north, it picks right 80 (76 to 84) times in 100, for whole patients." in said.text

@@ -20,6 +20,14 @@ class Part(Plain):
     metrics: dict[str, Estimate]
     members: int | None = None
     non_members: int | None = None
+    vantage: str | None = None
+    """For a client that is attacked from several places, the worst: `from client 2`."""
+    of_groups: bool = False
+    """Whether a client's figures are for its whole groups, which leak more than its records."""
+
+    @property
+    def label(self) -> str:
+        return ", ".join(filter(None, (self.name, self.vantage, "whole groups" * self.of_groups)))
 
 
 class RocCurve(Plain):
@@ -48,8 +56,7 @@ class Finding(Plain):
     groups: Part | None = None
     """The risk for a whole group, such as a patient, from all its records together."""
     clients: list[Part] = Field(default_factory=list)
-    """For each holder, the worst first. Each is from the worst observer of that holder, and for
-    its whole groups if they leak more than its records, as its name then says."""
+    """For each holder, the worst first."""
     classes: list[Part] = Field(default_factory=list)
     """For each class, the worst first."""
     repeats: list[Part] = Field(default_factory=list)

@@ -13,7 +13,8 @@ from fedaudit.data.survey import Survey
 _IMAGE_SIZE = 32
 _LEAST_CNN_SIDE = 16
 _MOST_CLIENTS = 4
-_MOST_LOCAL_EPOCHS = 5
+_MOST_LOCAL_EPOCHS = 10
+_SAMPLE = 500
 _COMMENT_COLUMN = 30
 
 
@@ -30,8 +31,8 @@ class _Plan:
 _CNN = _Plan(
     {"name": "cnn", "channels": [16, 32], "hidden": [64]},
     reference_models=8,
-    rounds=5,
-    passes=50_000,
+    rounds=6,
+    passes=150_000,
 )
 _MLP = _Plan({"name": "mlp", "hidden": [64]}, reference_models=16, rounds=10, passes=120_000)
 _MOST_RECORDS = 8000
@@ -72,6 +73,7 @@ def starter_spec(
         "[model]",
         '# Or "vgg16", "resnet18", "resnet50", "timm:NAME", or your own "file.py:function".',
         *(_line(key, value) for key, value in plan.model.items()),
+        *_normalisation(dataset),
         "",
         *_federation_table(dataset, plan),
         "",
@@ -111,6 +113,15 @@ def _data_table(data: DataSettings, guessed: Collection[str], survey: Survey) ->
     return lines
 
 
+def _normalisation(dataset: Dataset) -> list[str]:
+    """From test records, which are never trained on, so that an ε still holds."""
+    if not dataset.is_images:
+        return []
+    pixels = dataset.inputs(dataset.test[:: max(1, len(dataset.test) // _SAMPLE)])
+    mean, std = (float(f"{figure:.2g}") for figure in (pixels.mean(), pixels.std() or 1))
+    return [f"normalize = {{ mean = {mean}, std = {std} }}  # of the test images"]
+
+
 def _federation_table(dataset: Dataset, plan: _Plan) -> list[str]:
     if dataset.sites is not None and len(dataset.site_names) > 1:
         sharing = [_line("partition", "site", "each real site is a client")]
@@ -130,7 +141,7 @@ def _federation_table(dataset: Dataset, plan: _Plan) -> list[str]:
         _line("local_epochs", min(max(round(affordable), 1), _MOST_LOCAL_EPOCHS), "more leak more"),
         _line("batch_size", 32),
         _line("optimizer", "adam"),
-        _line("learning_rate", 0.001),
+        _line("learning_rate", 0.002),
     ]
 
 

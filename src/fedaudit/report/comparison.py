@@ -1,6 +1,5 @@
 """Whether leakage has grown from one report to another, beyond what the intervals explain."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from fedaudit.audit.results import ArmResult, AuditResult, Question
 from fedaudit.data.naming import listing, plural
 from fedaudit.federation.guarantee import OBSERVERS, Observer
 from fedaudit.report.digest.grid import Entry, Grid, figure_entry
-from fedaudit.report.digest.leaks import WHOLE_GROUPS, Reading, Scope, read, scopes
+from fedaudit.report.digest.leaks import Reading, Scope, read, scopes
 from fedaudit.report.digest.overview import first_few
 from fedaudit.report.digest.standing import UNDEFENDED, arm_label, context_of
 from fedaudit.report.figures import setting
@@ -23,7 +22,6 @@ _SCOPES: dict[Scope, str] = {
     "client": "site",
     "class": "class",
 }
-_BESIDES_THE_SITE = re.compile(f"(, (asking|from) .*)?({WHOLE_GROUPS})?$")
 
 
 class _Key(NamedTuple):
@@ -185,7 +183,7 @@ def _grown_part(old: Sequence[Reading], new: Sequence[Reading]) -> tuple[Reading
     """One site or class against its old self, where another's wide interval would hide it."""
 
     def name(reading: Reading) -> str:
-        return _BESIDES_THE_SITE.sub("", reading.part.name if reading.part else "", count=1)
+        return reading.part.name if reading.part else ""
 
     ceilings = {name(one): one for one in sorted(old, key=lambda one: one.high)}
     grown = [
@@ -251,7 +249,7 @@ def _row(change: Change) -> list[Entry]:
         Entry(", ".join(filter(None, about))),
         Entry(
             ", ".join(
-                filter(None, (metric.title, _SCOPES[change.scope], part.name if part else ""))
+                filter(None, (metric.title, _SCOPES[change.scope], part.label if part else ""))
             )
         ),
         figure_entry(change.old.estimate, metric.style, old.attack * (old.attack != new.attack)),

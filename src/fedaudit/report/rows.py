@@ -68,7 +68,7 @@ def _finding_rows(finding: Finding) -> Iterator[Row]:
         counted = part or finding
         whose: Row = {
             "scope": scope,
-            "part": part.name if part else None,
+            "part": part.label if part else None,
             "members": counted.members,
             "non_members": counted.non_members,
         }

@@ -69,7 +69,7 @@ def test_every_attack_finds_memorised_records_under_its_own_observer(noise, topo
 def test_on_a_ring_the_worst_observer_of_a_holder_is_a_neighbour(noise):
     spec = memorising(noise, federation={"topology": "ring"}, membership={"skip": SLOW})
     for part in finding(audit(spec).arms[0], "trajectory").clients:
-        holder, observer = (int(word[0]) for word in part.name.split("client ")[1:])
+        holder, observer = (int(word[0]) for word in part.label.split("client ")[1:])
         assert (holder - observer) % 4 in (1, 3)
 
 
@@ -191,7 +191,7 @@ def test_one_sites_exposed_patients_fail_the_policy_although_its_records_pass():
     )
     watch = Watch(Loss(), "outsider", (Vantage(None, tuple(range(10))),))
     judgement = judge_attack(watch, {"0/scores": scores[None]}, truth)
-    assert judgement.findings[0].clients[0].name == "site 7, whole groups"
+    assert judgement.findings[0].clients[0].label == "site 7, whole groups"
     decision = decide(judgement, Policy(max_auc=0.6), [("membership", "outsider")])
     assert (decision.verdict, len(decision.reasons)) == ("fail", 1)
 
@@ -270,3 +270,21 @@ def test_a_plan_with_too_few_records_is_refused():
     assert fault.startswith("membership.candidates: it is 4,000, and the clients hold 240 records")
     (fault,) = faults_of(tiny_spec(federation={"records_per_client": 2}, membership={}))
     assert "6 records are too few" in fault
+
+
+def test_the_positive_control_holds_on_images_that_are_all_alike(tmp_path):
+    rng = np.random.default_rng(0)
+    head = 220 * (np.hypot(*np.mgrid[-16:16, -16:16]) < 12)
+    images = head + rng.integers(0, 6, (300, 32, 32))
+    np.savez(tmp_path / "scans.npz", x=images.astype(np.uint8), y=np.arange(300) % 2)
+    dataset = plan(tiny_spec(data={"source": str(tmp_path / "scans.npz")})).arms[0].arm.dataset
+    control = PositiveControl(dataset, "server", 0, SLOW)
+    with Runner(Cache(), 1) as runner:
+        assert control.judge(runner.run(control.jobs())).held
+
+
+def test_of_two_clients_a_skipped_attack_on_updates_is_missed_by_the_participant_too():
+    membership = {"reference_models": 2, "skip": ["local-trajectory"]}
+    policy = {"max_auc": 0.99, "max_tpr_at_1pct_fpr": 1, "observers": ["participant"]}
+    report = audit(tiny_spec(federation={"clients": 2}, membership=membership, policy=policy))
+    assert (report.verdict, "local-trajectory" in report.reasons[0]) == ("inconclusive", True)

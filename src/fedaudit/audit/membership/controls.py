@@ -2,9 +2,11 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from fedaudit.arrays import Array, Ints
 from fedaudit.attacks.membership.registry import ATTACKS
@@ -16,6 +18,7 @@ from fedaudit.audit.membership.vantages import Watch
 from fedaudit.audit.recipe import Recipe
 from fedaudit.audit.results import Control
 from fedaudit.data.dataset import Dataset
+from fedaudit.data.store import digest_of
 from fedaudit.federation.settings import FederationSettings, TopologyName
 from fedaudit.models.factory import ModelFactory
 from fedaudit.models.settings import ModelSettings, Normalization
@@ -26,6 +29,7 @@ _FALSE_ALARM = 0.01
 """How often the negative control of a sound audit fails by chance."""
 _PLANTED = 240
 _CLIENTS = 4
+_MOST_COLUMNS, _COMPONENTS = 2048, 64
 
 
 def negative_control(scored: Sequence[tuple[Watch, Mapping[str, Array]]], truth: Truth) -> Control:
@@ -64,10 +68,10 @@ class PositiveControl:
         self, dataset: Dataset, topology: TopologyName, seed: int, skip: Collection[str] = ()
     ) -> None:
         rng = stream(seed, "positive control")
-        rows = rng.permutation(dataset.train)[:_PLANTED]
-        order = np.arange(len(rows))
+        dataset = _whitened_sample(dataset, seed)
+        rows = dataset.train
         labels = rng.integers(dataset.num_classes, size=len(rows))
-        lineup = Lineup(rows, labels, order % _CLIENTS, order, (rows[:0],) * _CLIENTS)
+        lineup = Lineup(rows, labels, rows % _CLIENTS, rows, (rows[:0],) * _CLIENTS)
         training = FederationSettings(
             clients=_CLIENTS, topology=topology, rounds=8, local_epochs=8, learning_rate=0.003
         )
@@ -116,6 +120,32 @@ class PositiveControl:
         return Control(
             question="membership", kind="positive", held=bool(best) and not missed, detail=detail
         )
+
+
+@lru_cache(maxsize=1)
+def _whitened_sample(dataset: Dataset, seed: int) -> Dataset:
+    """Some records by their principal components, each at one scale.
+
+    Records that are as alike as brain scans would otherwise take far longer to memorise.
+    """
+    rng = stream(seed, "positive control sample")
+    train, test = (rng.permutation(part)[:_PLANTED] for part in (dataset.train, dataset.test))
+    rows = np.concatenate([train, test])
+    columns = rng.permutation(dataset.features[0].size)[:_MOST_COLUMNS]
+    values = np.array([dataset.features[row].ravel()[columns] for row in rows], dtype=np.float64)
+    values -= values.mean(axis=0)
+    values /= np.where(values.any(axis=0), values.std(axis=0), 1)
+    with threadpool_limits(1):  # Or the figures would depend on the number of cores.
+        strengths, directions = np.linalg.eigh(values @ values.T)
+    count = np.clip(np.count_nonzero(strengths > 1e-9 * strengths[-1]), 1, _COMPONENTS)
+    return Dataset(
+        (directions[:, -count:] * np.sqrt(len(rows))).astype(np.float32),
+        np.asarray(dataset.labels[rows]),
+        dataset.class_names,
+        train=np.arange(len(train)),
+        test=np.arange(len(train), len(rows)),
+        fingerprint=digest_of(dataset.fingerprint, "whitened", seed, rows.tolist()),
+    )
 
 
 def memorising_model(dataset: Dataset, rows: Ints) -> ModelFactory:

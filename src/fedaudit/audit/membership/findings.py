@@ -120,16 +120,9 @@ def judge_attack(
     if groups:
         gauges += gauge(groups, "whole groups")
     clients: dict[str, Part] = {}
-    for holder, scope, scores, own in _pairs(watch, scored, truth):
-        is_finished = not np.isnan(scores[truth.judged & own]).any()
-        ranking = truth.ranking(scores, own) if is_finished else None
-        gauges.append(gauge(ranking, scope)[0])
-        part = _part(scope, ranking)
-        if ranking and groups and len(truth.client_names) > 1:
-            whole, scope = _group_ranking(scores, own, truth), f"{scope}, whole groups"
-            gauges.append(gauge(whole, scope)[0])
-            part = max(part, _part(scope, whole), key=_leak)
-        clients[holder] = max(part, clients.get(holder, part), key=_leak)
+    for part, ranking in _holders(watch, scored, truth):
+        gauges.append(gauge(ranking, part.label)[0])
+        clients[part.name] = max(clients.get(part.name, part), part, key=_leak)
     classes = [
         _part(truth.class_names[label], truth.ranking(scored.scores, scored.covered & chosen))
         for label in np.unique(truth.labels[scored.covered])
@@ -163,19 +156,24 @@ def judge_attack(
     return Judgement(findings=[finding], gauges=gauges)
 
 
-def _pairs(watch: Watch, scored: Scored, truth: Truth) -> Iterator[tuple[str, str, Floats, Bools]]:
-    """Each holder, from each vantage on it: its name, the pair's, the scores and its candidates."""
+def _holders(watch: Watch, scored: Scored, truth: Truth) -> Iterator[tuple[Part, Ranking | None]]:
+    """Each holder from each vantage on it: by record, and then by whole group."""
     places = np.bincount([holder for vantage in watch.vantages for holder in vantage.holders])
+    names, way = truth.client_names, "asking" if watch.observer == "outsider" else "from"
     for vantage, scores in zip(watch.vantages, scored.by_vantage, strict=True):
         for holder in vantage.holders:
             own = truth.holders == holder
             if not truth.judged[:, own].any():
                 continue
-            scope = name = truth.client_names[holder]
-            if places[holder] > 1 and vantage.node is not None:
-                place = truth.client_names[vantage.node]
-                scope += f", asking {place}" if watch.observer == "outsider" else f", from {place}"
-            yield name, scope, scores, own
+            node = vantage.node if places[holder] > 1 else None
+            place = None if node is None else f"{way} {names[node]}"
+            is_finished = not np.isnan(scores[truth.judged & own]).any()
+            rankings = {False: truth.ranking(scores, own) if is_finished else None}
+            if rankings[False] and truth.has_groups and len(names) > 1:
+                rankings[True] = _group_ranking(scores, own, truth)
+            for of_groups, ranking in rankings.items():
+                about = {"vantage": place, "of_groups": of_groups}
+                yield _part(names[holder], ranking).model_copy(update=about), ranking
 
 
 def _repeats(scored: Scored, truth: Truth) -> list[Part]:

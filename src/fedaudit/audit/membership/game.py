@@ -97,9 +97,7 @@ class MembershipGame:
             if job := self._unaware.get(watch):
                 rows = slice(len(truth.coins))
                 unaware["f1_unaware"] = Scored.of(watch, outputs[job], truth, rows).f1(truth)
-            if watch.observer == "server" and self._shows_single_models:
-                watch = replace(watch, observer="participant")
-            judgement.extend(judge_attack(watch, results, truth, unaware))
+            judgement.extend(judge_attack(self._as_weakest(watch), results, truth, unaware))
         for reason in _unjudged(truth):
             judgement.warnings.append(reason)
             judgement.gaps.append(Gap("membership", "outsider", reason))
@@ -108,12 +106,14 @@ class MembershipGame:
             judgement.gaps.append(Gap("membership", "outsider", reason))
         return judgement
 
-    @property
-    def _shows_single_models(self) -> bool:
-        """Whether a participant can work out another client's own model from the global ones."""
+    def _as_weakest(self, watch: Watch) -> Watch:
+        """The server's attacks are a participant's, if it can work out another client's model."""
         federation, clients = self._arm.spec.federation, len(self._arm.partition.names)
         is_exposed = clients == 2 or (clients > 1 and federation.clients_per_round(clients) <= 1)
-        return is_exposed and not any(defense.changes_aggregation for defense in self._arm.defenses)
+        is_hidden = any(defense.changes_aggregation for defense in self._arm.defenses)
+        if watch.observer == "server" and is_exposed and not is_hidden:
+            return replace(watch, observer="participant")
+        return watch
 
     def _emptied(self) -> list[list[bool]]:
         return [[not len(own) for own in job.clients] for job in self._federations.targets]
@@ -135,7 +135,7 @@ class MembershipGame:
 
     def _skipped(self) -> Iterator[Judgement]:
         wanted = replace(self._federations, attacks=attacks_of(self._settings, self._arm.spec.base))
-        for watch in wanted.watches:
+        for watch in map(self._as_weakest, wanted.watches):
             attack = watch.attack
             if attack.name in self._settings.skip:
                 yield skipped(attack.name, watch.observer, "membership.skip names it")

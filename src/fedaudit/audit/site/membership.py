@@ -76,7 +76,7 @@ class SiteMembership:
         judgement.extend(replays)
         for attack in self._wanted:
             if reason := self._why_skipped(attack):
-                judgement.extend(skipped(attack.name, attack.observer, reason))
+                judgement.extend(skipped(attack.name, self._weakest(attack.observer), reason))
         judgement.gaps += gaps_of(site, self.seen, truth)
         split = split_control(
             self.lineup.candidates(site.dataset),
@@ -137,15 +137,20 @@ class SiteMembership:
     def _judged(
         self, watch: Watch, results: Mapping[str, Array], observer: Observer, prefix: str = ""
     ) -> Judgement:
-        if observer == "server" and self._site.recording.site_count == 2 and self.seen.all_means:
-            observer = "participant"  # The other site takes its own update out, and has this one's.
-        judgement = judge_attack(replace(watch, observer=observer), results, self.truth)
+        judgement = judge_attack(
+            replace(watch, observer=self._weakest(observer)), results, self.truth
+        )
         name = prefix + watch.attack.name
         judgement.findings = [f.model_copy(update={"attack": name}) for f in judgement.findings]
         judgement.gauges = [
             replace(gauge, attack=name) for gauge in judgement.gauges if gauge.scope != _OWN_SCOPE
         ]
         return judgement
+
+    def _weakest(self, observer: Observer) -> Observer:
+        """Of two sites, the other takes its own update out of the mean, and has this one's."""
+        is_exposed = self._site.recording.site_count == 2 and self.seen.all_means
+        return "participant" if observer == "server" and is_exposed else observer
 
     def _out_of_training(self, references: Sequence[Signals]) -> Floats | None:
         """Each candidate's mean log odds under the local references that did not train on it."""

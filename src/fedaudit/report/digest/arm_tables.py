@@ -119,7 +119,7 @@ def worst_parts(result: AuditResult, standings: Sequence[Standing]) -> Grid | No
 def _part(reading: Reading | None, scope: Scope) -> Entry:
     entry = reading_entry(reading)
     if reading and reading.part and scope != "groups":
-        return replace(entry, note=f"{reading.part.name}, by {entry.note}")
+        return replace(entry, note=f"{reading.part.label}, by {entry.note}")
     return entry
 
 

@@ -87,7 +87,7 @@ def parts_table(arm: ArmResult, scope: Scope) -> Grid | None:
     noun, names = "site" if scope == "client" else "class", _metric_names(parts)
     names = [name for name in names if any(_has_value(part, name) for part in parts)]
     rows = [
-        [Entry(part.name, note=_sides(part)), *_figures(part, names)]
+        [Entry(part.label, note=_sides(part)), *_figures(part, names)]
         for part in parts[:_PARTS_SHOWN]
     ]
     caption = f"Under {worst.finding.attack}, the worst first."
@@ -103,7 +103,7 @@ def repeats_table(arm: ArmResult) -> Grid | None:
         return None
     parts = worst.finding.repeats
     names = [name for name in _metric_names(parts) if any(_has_value(one, name) for one in parts)]
-    rows = [[Entry(part.name), *_figures(part, names)] for part in parts[:_PARTS_SHOWN]]
+    rows = [[Entry(part.label), *_figures(part, names)] for part in parts[:_PARTS_SHOWN]]
     caption = f"Under {worst.finding.attack}. No interval covers the spread between these."
     if len(parts) > len(rows):
         caption += f" All {len(parts):,} are in findings.csv."

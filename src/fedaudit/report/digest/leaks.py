@@ -16,8 +16,6 @@ from fedaudit.stats.estimate import Estimate, corrected
 Scope = Literal["all", "groups", "client", "class", "repeat"]
 Limits = Mapping[str, JsonValue] | None
 RATE = "tpr_at_1pct_fpr"
-WHOLE_GROUPS = ", whole groups"
-"""Ends the name of a site whose figures are for its groups."""
 # An interval that reaches this far past guessing does not rule out a leak that matters.
 _TELLING_MARGIN = {"auc": 0.1, "asr_over_prior": 0.2}
 

@@ -3,7 +3,6 @@
 from fedaudit.audit.results import ArmResult, Finding
 from fedaudit.report.digest.leaks import (
     RATE,
-    WHOLE_GROUPS,
     Leak,
     Level,
     Reading,
@@ -37,10 +36,9 @@ def leak_sentences(leak: Leak, standing: Standing, group_name: str | None) -> li
         ("In the worst class", leak.worst_class),
     ):
         if worst and worst.part:
-            name, figure = worst.part.name, of_100(worst.estimate)
-            is_whole = worst.finding.groups is not None and name.endswith(WHOLE_GROUPS)
-            name = name.removesuffix(WHOLE_GROUPS) if is_whole else name
-            whom = f", for whole {many(group_noun(group_name))}" * is_whole
+            name = ", ".join(filter(None, (worst.part.name, worst.part.vantage)))
+            figure = of_100(worst.estimate)
+            whom = f", for whole {many(group_noun(group_name))}" * worst.part.of_groups
             lines.append(f"{where}, {name}, it picks right {figure} times in 100{whom}.")
     if leak.level is Level.NOT_TESTED:
         lines.insert(0, _why_void(leak, standing.arm))
