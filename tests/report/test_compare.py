@@ -100,7 +100,7 @@ def test_a_small_site_does_not_hide_growth_at_another():
 
     comparison = compare(audit(part("north", 0.5)), audit(part("north", 0.8, of_groups=True)))
     assert comparison.grid.rows[0][2].text == "AUC, site, north, whole groups"
-    assert not compare(audit("north", 0.5), audit("north", 0.585)).grown
+    assert not compare(audit(part("north", 0.5)), audit(part("north", 0.585))).grown
 
 
 def test_with_no_policy_any_arm_that_is_gone_is_inconclusive():
