@@ -61,7 +61,9 @@ class Nodes:
     def start(self):
         ports = [address.rpartition(":")[2] for address in (self.address, self.client_address)]
         head = ["--head", "--include-dashboard=false", f"--port={ports[0]}"]
-        self._start(HEAD, [*head, f"--ray-client-server-port={ports[1]}"], {})
+        # gRPC's fork handlers now and then kill the process that Ray starts for a ray:// client.
+        no_handlers = {"GRPC_ENABLE_FORK_SUPPORT": "0"}
+        self._start(HEAD, [*head, f"--ray-client-server-port={ports[1]}"], no_handlers)
         self._start(
             SECOND, [f"--address={self.address}"], {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
         )
