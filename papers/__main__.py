@@ -23,16 +23,11 @@ Names = Annotated[list[str] | None, typer.Argument(help="By default, all.")]
 
 @app.command()
 def run(names: Names = None, workers: int | None = None, device: str = "cpu") -> None:
-    """Audit the small specs of each PAPER, or single ones named as PAPER/SPEC.
-
-    With a GPU as the device, a paper's specs for a GPU are audited too.
-    """
+    """Audit the small specs of each PAPER, or single ones named as PAPER/SPEC."""
     from fedaudit.cli.run import run_audit
 
     faults: list[Fault] = []
     for name, spec in _chosen(names).items():
-        if spec.parent.name == "gpu" and device == "cpu" and name not in (names or ()):
-            continue
         say(console(stderr=True), f"== {name}")
         with collect_into(faults):
             if run_audit(spec, REPORTS / name, workers, device) == Status.INTERRUPTED:
@@ -51,8 +46,7 @@ def tables(names: Names = None) -> None:
 
 
 def _chosen(names: Sequence[str] | None) -> dict[str, Path]:
-    paths = (path for size in ("small", "gpu") for path in sorted(HERE.glob(f"*/{size}/*.toml")))
-    specs = {f"{path.parts[-3]}/{path.stem}": path for path in paths}
+    specs = {f"{path.parts[-3]}/{path.stem}": path for path in sorted(HERE.glob("*/small/*.toml"))}
     known = {*specs, *(name.partition("/")[0] for name in specs)}
     raise_faults(
         Fault(name, "there is no such paper or spec", suggest(name, known))
@@ -82,8 +76,6 @@ def _write_tables(paper: str) -> None:
     raise_faults(
         Fault(str(page), f"the table '{name}' is only in the page or only in tables.py", "Add it")
         for name in sorted(made.keys() ^ set(table_ids(text)))
-        # Whoever has no GPU still gets the other tables.
-        if name in made or not name.startswith("gpu-")
     )
     page.write_text(with_tables(text, made), encoding="utf-8")
     say(console(), f"Wrote {len(made)} tables into {page}")

@@ -60,12 +60,8 @@ def table_ids(page: str) -> list[str]:
 
 
 def with_tables(page: str, tables: Mapping[str, str]) -> str:
-    """The page with each of these tables between its `<!-- table ID -->` and `<!-- /table -->`."""
-
-    def filled(at: re.Match[str]) -> str:
-        return f"{at[1]}\n\n{tables[at[2]].strip()}\n\n{at[3]}" if at[2] in tables else at[0]
-
-    return _PLACE.sub(filled, page)
+    """The page with each table between its `<!-- table ID -->` and `<!-- /table -->`."""
+    return _PLACE.sub(lambda at: f"{at[1]}\n\n{tables[at[2]].strip()}\n\n{at[3]}", page)
 
 
 def _cell(value: Cell) -> str:

@@ -16,9 +16,8 @@ COLUMNS = [
 
 def tables(reports: Mapping[str, AuditResult]) -> dict[str, str]:
     gates = ["Data", "Gate", "Members", "Non-members", "Members of others", "Change needed"]
-    on_gpu = reports.keys() & {"gpu-cifar10"}
     return {
-        **{name: table(COLUMNS, _rows(reports[name])) for name in (*DATA, *on_gpu)},
+        **{name: table(COLUMNS, _rows(reports[name])) for name in DATA},
         "gates": table(gates, _gates(reports)),
         "tuner": table(
             ["Aim", "α", "Mean k", "The aim: calibration", "Other records", "Best outsider"],
@@ -42,13 +41,12 @@ def _named(finding: Finding) -> str:
 
 
 def _rows(report: AuditResult) -> Iterator[list[Cell]]:
-    topology = report.provenance.spec["federation"].get("topology")
     for arm in report.arms:
         outside, best = _findings(arm, "outsider"), _best(arm, "outsider")
         f1 = "f1" if arm.defense == "none" else "f1_unaware"
         by_seed = [part.metrics["auc"].value for part in best.repeats]
         yield [
-            f"`{arm.settings.get('federation.topology', topology)}`" * (arm.defense == "none"),
+            f"`{arm.settings['federation.topology']}`" * (arm.defense == "none"),
             arm.defense,
             f"{arm.accuracy.value:.1%}",
             " ".join(f"{outside[attack].metrics[f1].value:.2f}" for attack in PAPER_ATTACKS),

@@ -18,13 +18,10 @@ SPLITS = {
     "scan-equal": "By scan, equal",
     "scan-unequal": "By scan, unequal",
 }
-NETWORK_SPLITS = {"gpu-slice": "By slice", "gpu-scan": "By scan"}
 
 
 def tables(reports: Mapping[str, AuditResult]) -> dict[str, str]:
-    columns = ["Split", "Defence", "Mean d", "Mean σ", "Accuracy"]
-    on_gpu = all(name in reports for name in NETWORK_SPLITS)
-    return ({"gpu-network": table(columns, _network(reports))} if on_gpu else {}) | {
+    return {
         "counterexample": table(["d", "σ", "Log likelihood ratio"], _counterexample()),
         "accuracy": table(["Split, clients", "Defence", *AGGREGATORS], _accuracies(reports)),
         "gain": table(["Split, clients", "Mean d", "Gain in points"], _gains(reports)),
@@ -89,19 +86,6 @@ def _cnn(report: AuditResult) -> Iterator[list[Cell]]:
         arms = _arms(report, defense)
         sigma = "0" if defense == "none" else f"{_over_rounds(arms, 'sigma'):.4f}"
         yield [defense, sigma, *(percent(arm.accuracy) for arm in arms)]
-
-
-def _network(reports: Mapping[str, AuditResult]) -> Iterator[list[Cell]]:
-    for name, title in NETWORK_SPLITS.items():
-        for defense in dict.fromkeys(arm.defense for arm in reports[name].arms):
-            arms = _arms(reports[name], defense)
-            yield [
-                title * (defense == "none"),
-                f"`{defense}`",
-                f"{_over_rounds(arms, 'distance'):.2f}" if defense == "metric-privacy" else "",
-                f"{_over_rounds(arms, 'sigma'):.4f}" if defense != "none" else "",
-                ", ".join(f"{100 * arm.accuracy.value:.1f}" for arm in arms),
-            ]
 
 
 def _best_attack(arm: ArmResult) -> str:

@@ -48,14 +48,3 @@ def test_a_missing_report_leaves_the_page_and_says_what_to_run(page):
 def test_an_unknown_name_gets_the_nearest():
     with pytest.raises(InputError, match="Use 'my_paper'"):
         driver.run(["my-paper"])
-
-
-def test_without_a_gpu_its_specs_are_left_out_and_their_tables_stay(page):
-    (page.parent / "my_paper" / "gpu").mkdir()
-    write_spec(page.parent / "my_paper" / "gpu" / "gpu-large.toml", tiny_spec())
-    kept = "<!-- table gpu-large -->\nkept\n<!-- /table -->\n"
-    page.write_text(PAGE + kept)
-    driver.run(["my_paper"], workers=1)
-    driver.tables()
-    assert [path.name for path in (driver.REPORTS / "my_paper").iterdir()] == ["tiny"]
-    assert (page.read_text().endswith(kept), "stale" in page.read_text()) == (True, False)
