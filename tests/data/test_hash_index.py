@@ -23,6 +23,7 @@ def test_it_agrees_with_a_scan_on_both_sides_of_the_radius(size, radius):
     index = HashIndex(stored, radius)
     assert 0 < close.any(axis=1).sum() < len(queries)
     assert np.array_equal(index.near(queries), close.any(axis=1))
+    assert [index.near(lone)[0] for lone in queries[:, None]] == close.any(axis=1).tolist()
     others = close & (stored != sources[:, None])
     assert np.array_equal(index.near(queries, ignoring=sources), others.any(axis=1))
 
@@ -31,6 +32,7 @@ def test_it_agrees_with_a_scan_on_both_sides_of_the_radius(size, radius):
 def test_an_empty_list_or_no_query(radius):
     some = np.arange(5000, dtype=np.uint64)
     assert not HashIndex(NO_HASHES, radius).near(some).any()
+    assert HashIndex(NO_HASHES, radius).near(some[:1]).tolist() == [False]
     assert HashIndex(some, radius).near(NO_HASHES).shape == (0,)
 
 

@@ -19,6 +19,7 @@ def test_hashes_equal_imagehash(channels, size):
     count = 5 if size[0] > 100 else 70
     images = np.random.default_rng(0).integers(0, 256, (count, channels, *size), dtype=np.uint8)
     assert phash(images).tolist() == reference(images)
+    assert phash(images[:1]).tolist() == reference(images[:1])
 
 
 @pytest.mark.parametrize("size", [28, 32, 64])

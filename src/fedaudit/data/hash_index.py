@@ -31,6 +31,9 @@ class HashIndex:
 
     def near(self, queries: Hashes, ignoring: Hashes | None = None) -> Bools:
         """Whether a stored hash is within the radius of each query, other than its `ignoring`."""
+        if len(queries) == 1 and not self._radius and ignoring is None:
+            # For a lone query, bisection takes fewer calls into NumPy than a table does.
+            return self._hashes.searchsorted(queries, "right") > self._hashes.searchsorted(queries)
         found = np.zeros(len(queries), dtype=bool)
         if not self._tables:
             for block in _blocks(np.arange(len(queries)), len(self._hashes)):

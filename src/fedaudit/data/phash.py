@@ -88,6 +88,8 @@ def _luminance(images: Pixels) -> Pixels:
     count, channels, height, width = images.shape
     if channels == 1:
         return images[:, 0]
+    if count == 1:  # A lone query: each Pillow image costs more than its pixels do.
+        return np.asarray(Image.fromarray(images[0].transpose(1, 2, 0)).convert("L"))[None]
     bands = [Image.fromarray(images[:, band].reshape(-1, width)) for band in range(channels)]
     return np.asarray(Image.merge("RGB", bands).convert("L")).reshape(count, height, width)
 
