@@ -39,9 +39,9 @@ def clock(monkeypatch):
 
     monkeypatch.setattr(simulator, "train_clients", train)
     monkeypatch.setattr(Network, "logits", logits)
-    monkeypatch.setattr(
-        trial, "time", SimpleNamespace(**vars(time) | {"perf_counter": lambda: clock.now})
-    )
+    counted = SimpleNamespace(**vars(time) | {"perf_counter": lambda: clock.now})
+    for module in (trial, estimating):
+        monkeypatch.setattr(module, "time", counted)
     monkeypatch.setattr(estimating, "usable_cores", lambda: 2)
     return clock
 
@@ -76,6 +76,14 @@ def test_a_defence_with_a_loop_of_its_own_is_timed_and_broken_off(recipe, clock)
     slow = replace(sized(recipe, (1000, 3000), rounds=10), defenses=(Slow(),))
     rates = trial.time_recipe(slow, "cpu", budget=0.25)
     assert rates.federation_seconds == pytest.approx(10 * 4000 * 20 * RECORD)
+
+
+def test_a_sweep_of_slow_steps_is_not_timed_arm_by_arm(recipe, cache, clock):
+    sizes, rounds = (20_000, 20_000), range(10, 110)
+    arms = [sized(recipe, sizes, rounds=n, local_epochs=1, batch_size=20_000) for n in rounds]
+    forecast = estimate([Train(arm, 0) for arm in arms], cache, workers=1)
+    assert forecast.seconds == pytest.approx(sum(rounds) * sum(sizes) * RECORD, rel=0.05)
+    assert clock.now < 20
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,7 @@
 """What a run will take on this machine, for `fedaudit check`."""
 
 import heapq
+import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -13,11 +14,18 @@ from fedaudit.audit.running.devices import check_workers, local_devices
 from fedaudit.audit.running.execute import guarded, one_thread
 from fedaudit.audit.running.machine import usable_cores, usable_memory
 from fedaudit.audit.running.outputs import Shelf
-from fedaudit.audit.running.sizing import PROCESS_BYTES, bytes_for, default_workers
+from fedaudit.audit.running.sizing import (
+    PROCESS_BYTES,
+    bytes_for,
+    default_workers,
+    rough_seconds,
+    shape_of,
+)
 from fedaudit.audit.running.trial import Rates, time_recipe
 
 _TRIAL_SECONDS = 1.0
 _LEAST_TRIAL_SECONDS = 0.05
+_PATIENCE_SECONDS = 10.0
 _MAIN_SECONDS = 4.0
 """Starting, reading the data, the statistics and the report."""
 _WORKER_START_SECONDS = 2.0
@@ -58,12 +66,26 @@ def estimate(
 
 
 def _rates(recipes: Iterable[Recipe], device: str) -> dict[Recipe, Rates]:
-    """Recipes that are equal in content share a trial."""
+    """Equal recipes share a trial. Once the trials drag on, so do those that are alike."""
     keys = {recipe: content_key(recipe) for recipe in recipes}
     distinct = {key: recipe for recipe, key in keys.items()}
     budget = max(_LEAST_TRIAL_SECONDS, _TRIAL_SECONDS / (1 + len(distinct)) / 2)
-    timed = {key: time_recipe(recipe, device, budget) for key, recipe in distinct.items()}
-    return {recipe: timed[key] for recipe, key in keys.items()}
+    deadline = time.perf_counter() + _PATIENCE_SECONDS
+    rates: dict[str, Rates] = {}
+    timed: dict[object, str] = {}
+    for key, recipe in distinct.items():
+        kind = shape_of(recipe.model), recipe.federation.precision, *map(type, recipe.defenses)
+        if kind in timed and time.perf_counter() > deadline:
+            known = rates[timed[kind]]
+            ratio = _rough_federation(recipe) / _rough_federation(distinct[timed[kind]])
+            rates[key] = Rates(ratio * known.federation_seconds, known.query_seconds)
+        else:
+            rates[key], timed[kind] = time_recipe(recipe, device, budget), key
+    return {recipe: rates[key] for recipe, key in keys.items()}
+
+
+def _rough_federation(recipe: Recipe) -> float:
+    return rough_seconds(Effort(recipe, federations=1))
 
 
 def _seconds(effort: Effort, rates: Rates) -> float:

@@ -71,9 +71,10 @@ class _Trial:
             return per_round * settings.local_epochs * float(self._sizes.mean()) * self._visit()
         steps = settings.local_epochs * float(np.ceil(self._sizes / self._batch).mean())
         self._train(1, 1)  # The first step loads libraries and compiles kernels.
-        affordable = self._budget / 4 / self._seconds(partial(self._train, 1, 1))
+        single = self._seconds(partial(self._train, 1, 1))
+        affordable = self._budget / 4 / single
         clients = int(np.clip(affordable, 1, min(math.ceil(per_round), _MOST_CLIENTS)))
-        short = self._seconds(partial(self._train, clients, 1))
+        short = self._seconds(partial(self._train, clients, 1)) if clients > 1 else single
         taken = min(math.ceil(steps), max(2, int(4 * self._budget / short)))
         long = self._seconds(partial(self._train, clients, taken)) if taken > 1 else short
         each_step = max((long - short) / max(taken - 1, 1), long / taken / 4)
