@@ -12,6 +12,10 @@ COLUMNS = [
     *("Topology", "Defence", "Accuracy", "The paper's four F1"),
     *("`hash-evasion`", "`two-query`", "Best outsider", "Over the seeds", "On the weights"),
 ]
+TUNER_COLUMNS = [
+    *("Aim", "α", "Mean k", "The aim: calibration", "Other records"),
+    *("Accuracy", "Best outsider", "Highest TPR at 1% FPR"),
+]
 
 
 def tables(reports: Mapping[str, AuditResult]) -> dict[str, str]:
@@ -19,10 +23,7 @@ def tables(reports: Mapping[str, AuditResult]) -> dict[str, str]:
     return {
         **{name: table(COLUMNS, _rows(reports[name])) for name in DATA},
         "gates": table(gates, _gates(reports)),
-        "tuner": table(
-            ["Aim", "α", "Mean k", "The aim: calibration", "Other records", "Best outsider"],
-            _tuned(reports["tuner"]),
-        ),
+        "tuner": table(TUNER_COLUMNS, _tuned(reports["tuner"])),
     }
 
 
@@ -74,8 +75,14 @@ def _gates(reports: Mapping[str, AuditResult]) -> Iterator[list[Cell]]:
                 ]
 
 
+def _outcome(arm: ArmResult) -> list[Cell]:
+    rates = (f.metrics["tpr_at_1pct_fpr"] for f in _findings(arm, "outsider").values())
+    highest = max(rates, key=lambda rate: rate.value)
+    return [f"{arm.accuracy.value:.1%}", _named(_best(arm, "outsider")), highest]
+
+
 def _tuned(report: AuditResult) -> Iterator[list[Cell]]:
-    yield ["No defence", "", "", "", "", _named(_best(report.arms[0], "outsider"))]
+    yield ["No defence", "", "", "", "", *_outcome(report.arms[0])]
     for arm in report.arms[1:]:
         (chosen,) = arm.defense_settings
         count = sum(
@@ -84,4 +91,4 @@ def _tuned(report: AuditResult) -> Iterator[list[Cell]]:
         rows = find_exhibit(arm, "cloak-tuning").rows
         _, *sides = next(row for row in rows if row[0].startswith("Distance"))
         figures = (f"{chosen['alpha']:g}", f"{count:g}", *(f"{side:.2f}" for side in sides))
-        yield [arm.defense, *figures, _named(_best(arm, "outsider"))]
+        yield [arm.defense, *figures, *_outcome(arm)]
