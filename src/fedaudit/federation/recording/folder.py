@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fedaudit.errors import InputError
 from fedaudit.federation.recording.documents import parse_versioned, parsed_as, read_file
+from fedaudit.federation.recording.encoding import Piece
 from fedaudit.federation.recording.format import (
     FORMAT,
     MANIFEST,
@@ -45,11 +46,14 @@ class Folder:
     def path(self, kind: Kind, file: File) -> Path:
         return self.root / kind / f"{file.sha256}.{_SUFFIXES[kind]}"
 
-    def write(self, kind: Kind, content: bytes) -> File:
+    def write(self, kind: Kind, *pieces: Piece) -> File:
         """Store the content, unless it is there: one round's result is the next one's start."""
-        file = File(sha256=hashlib.sha256(content).hexdigest(), bytes=len(content))
+        digest = hashlib.sha256()
+        for piece in pieces:
+            digest.update(piece)
+        file = File(sha256=digest.hexdigest(), bytes=sum(map(len, pieces)))
         if not self.path(kind, file).exists():
-            _write_durably(self.path(kind, file), content)
+            _write_durably(self.path(kind, file), *pieces)
         return file
 
     def write_round(self, entry: RoundEntry) -> File:
@@ -110,8 +114,8 @@ def _altered(path: Path) -> InputError:
     return InputError.at(path, "it was altered: its checksum does not match", COPY_AGAIN)
 
 
-def _write_durably(path: Path, content: bytes) -> None:
+def _write_durably(path: Path, *pieces: Piece) -> None:
     with replacing(path, private=True) as file:
-        file.write(content)
+        file.writelines(pieces)
         file.flush()
         os.fsync(file.fileno())

@@ -14,12 +14,12 @@ from types import TracebackType
 from typing import Literal, Self
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from fedaudit.arrays import Array
 from fedaudit.errors import InputError
+from fedaudit.federation.recording.encoding import safetensors_pieces
 from fedaudit.federation.recording.folder import Folder
 from fedaudit.federation.recording.format import (
     Claim,
@@ -207,7 +207,7 @@ class RecordingWriter:
         return self._write_model(tensors) if tensors and fits else None
 
     def _write_model(self, arrays: Arrays) -> File:
-        return self._folder.write("models", safetensors.torch.save(_tensors(arrays)))
+        return self._folder.write("models", *safetensors_pieces(_tensors(arrays)))
 
     def _commit(self, **changes: object) -> None:
         state = {
