@@ -114,7 +114,7 @@ def write_site(folder: Path) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--records", type=int, default=256, help="for each client (default 256)")
+    parser.add_argument("--records", type=int, default=1000, help="for each client (default 1000)")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         share = share_of_a_round(folder, parser.parse_args().records)

@@ -45,7 +45,8 @@ def time_audit(name: str, text: str, folder: Path) -> float:
     folder.mkdir()
     spec, changed, cache = folder / "spec.toml", folder / "changed.toml", folder / "cache"
     spec.write_text(text)
-    changed.write_text(text + POLICY)
+    limit = "max_asr_over_prior" if name == "unlearning" else "max_auc"
+    changed.write_text(text + POLICY.format(limit=limit))
     seconds, memory = _forecast(fedaudit(folder / "checking", "check", spec).output)
     first = fedaudit(cache, "run", spec, "--out", folder / "report")
     repeated = ["", ""]

@@ -80,5 +80,5 @@ SPECS = {
 
 POLICY = """
 [policy]
-max_auc = 0.7
+{limit} = 0.7
 """
