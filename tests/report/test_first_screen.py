@@ -8,6 +8,7 @@ import pytest
 from fedaudit.audit.results import Cell, Control, Finding, Part
 from fedaudit.audit.unlearning.forgetting import membership_warnings
 from fedaudit.federation.guarantee import OBSERVERS, Guarantee
+from fedaudit.report.digest.arm_tables import arms_table
 from fedaudit.report.digest.leaks import Level, leaks_of
 from fedaudit.report.digest.overview import overview_of
 from fedaudit.report.digest.standing import standings_of
@@ -329,3 +330,13 @@ def test_each_repeat_is_in_the_page_and_the_frame():
         0.4,
         0.613,
     ]
+
+
+@pytest.mark.parametrize(
+    ("accuracy", "change"),
+    [(0.85, "−5.0"), (0.8999, "0.0"), (0.9, "0.0"), (0.9001, "0.0"), (0.91, "+1.0")],
+)
+def test_a_change_in_accuracy_has_a_sign_only_if_it_shows(accuracy, change):
+    result = report(arm("none", [membership()], 0.9), arm("l2", [membership()], accuracy))
+    _, defended = arms_table(result, standings_of(result)).rows
+    assert f"{change} points" in [entry.note for entry in defended]

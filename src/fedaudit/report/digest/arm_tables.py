@@ -126,7 +126,9 @@ def _part(reading: Reading | None, scope: Scope) -> Entry:
 def _accuracy(one: Standing) -> Entry:
     change = ""
     if one.cost is not None:
-        change = f"{'−' if one.cost > 0 else '+'}{POINTS.value(abs(one.cost))} points"
+        size = POINTS.value(abs(one.cost))
+        sign = "" if size == POINTS.value(0) else "−" if one.cost > 0 else "+"
+        change = f"{sign}{size} points"
     return replace(figure_entry(one.arm.accuracy, PERCENT, change), alarm=one.damage)
 
 
