@@ -6,8 +6,10 @@ import statistics
 import sys
 import tempfile
 import time
+import timeit
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from subprocess import STDOUT
@@ -54,11 +56,12 @@ def matrix_multiply_rate(size: int = 1024, tries: int = 20) -> float:
     """The float32 operations a second of one core on large matrices, at its best."""
     torch.set_num_threads(1)
     matrix, product = torch.ones(size, size), torch.empty(size, size)
-    seconds = []
-    for _ in range(tries):
-        started = time.perf_counter()
-        torch.mm(matrix, matrix, out=product)
-        seconds.append(time.perf_counter() - started)
+    kernels = [partial(torch.mm, matrix, matrix, out=product)]
+    # On AMD's processors the default, MKL, reaches only two thirds of oneDNN's rate.
+    if torch.backends.mkldnn.is_available():
+        packed = matrix.to_mkldnn()
+        kernels.append(partial(torch.nn.functional.linear, packed, packed))
+    seconds = [min(timeit.repeat(kernel, number=1, repeat=tries)) for kernel in kernels]
     return 2 * size**3 / min(seconds)
 
 
