@@ -18,7 +18,7 @@ from PIL import Image
 
 from fedaudit import Cloak
 from fedaudit.data.phash import hash_of, phash, spectra
-from fedaudit.seeding import stream
+from fedaudit.support.seeding import stream
 
 FEW, MANY, QUERIES, SCANNED = 10_000, 1_000_000, 2000, 100
 RADIUS = 4

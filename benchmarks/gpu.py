@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from benchmarks.speed.workloads import BATCH_SIZE, CLASSES, INPUT_SHAPE, SEED, WORKLOADS, Workload
-from fedaudit.audit.running.devices import local_devices
-from fedaudit.audit.running.execute import guarded, one_thread
 from fedaudit.federation.defense import Setup
 from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
 from fedaudit.federation.settings import FederationSettings
 from fedaudit.federation.simulator import Simulator
+from fedaudit.jobs.devices import local_devices
+from fedaudit.jobs.execute import guarded, one_thread
 from fedaudit.models.factory import ModelFactory
 from fedaudit.models.settings import ModelSettings
 

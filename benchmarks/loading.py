@@ -21,7 +21,7 @@ from PIL import Image
 from fedaudit.data.dataset import Dataset
 from fedaudit.data.load import load_dataset
 from fedaudit.data.settings import DataSettings
-from fedaudit.seeding import stream
+from fedaudit.support.seeding import stream
 
 SIDE, CLASSES, BATCH = 32, 10, 256
 MIB = 1 << 20

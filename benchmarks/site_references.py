@@ -8,12 +8,12 @@ import tempfile
 from pathlib import Path
 
 import fedaudit
-from fedaudit.audit.running.cache import Cache
-from fedaudit.audit.running.runner import Runner
-from fedaudit.audit.site.audit import audit_site
-from fedaudit.audit.site.rehearsal import record_spec
-from fedaudit.audit.site.site import Site
-from fedaudit.audit.site.spec import SiteSpec
+from fedaudit.jobs.cache import Cache
+from fedaudit.jobs.runner import Runner
+from fedaudit.site.audit import audit_site
+from fedaudit.site.recorded_simulation import record_spec
+from fedaudit.site.site import Site
+from fedaudit.site.spec import SiteSpec
 
 SITES_AUDITED = 3
 ROW = "{:<9}{:<13}{:>12}{:>16}{:>10}{:>16}"

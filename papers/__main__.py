@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from fedaudit.cli.output import Status, console, say
-from fedaudit.errors import Fault, InputError, collect_into, raise_faults, suggest
 from fedaudit.report.report import Report
+from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults, suggest
 from papers.markdown import table_ids, with_tables
 
 HERE = Path(__file__).parent

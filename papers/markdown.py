@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from fedaudit.audit.results import ArmResult, AuditResult, Finding
-from fedaudit.exhibits import Exhibit
+from fedaudit.questions.results import ArmResult, AuditResult, Finding
 from fedaudit.report import markdown
 from fedaudit.report.figures import MISSING, PERCENT, Style, number
-from fedaudit.stats.estimate import Estimate
+from fedaudit.support.estimate import Estimate
+from fedaudit.support.exhibits import Exhibit
 
 Cell = str | int | float | Estimate | None
 _PLACE = re.compile(r"(<!-- table (\S+) -->).*?(<!-- /table -->)", re.DOTALL)

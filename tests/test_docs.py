@@ -11,7 +11,7 @@ import typer.main
 
 import fedaudit
 from fedaudit.cli.app import app
-from tests.support import command
+from tests.helpers import command
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]

@@ -8,15 +8,15 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 import fedaudit
-from fedaudit.audit.running.cache import Cache
-from fedaudit.audit.running.runner import Runner
-from fedaudit.audit.site.audit import audit_site
 from fedaudit.federation.guarantee import BEYOND_SERVER, Guarantee
 from fedaudit.federation.recording.format import Claim
 from fedaudit.federation.recording.reader import Recording
 from fedaudit.federation.recording.writer import RecordingWriter, Update
+from fedaudit.jobs.cache import Cache
+from fedaudit.jobs.runner import Runner
+from fedaudit.site.audit import audit_site
+from tests.helpers import command, tiny_spec, write_spec
 from tests.site.sites import open_site, site_records, site_spec, train
-from tests.support import command, tiny_spec, write_spec
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

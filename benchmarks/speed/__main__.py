@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.speed.measure import Measurement, matrix_multiply_rate, measure
 from benchmarks.speed.workloads import WORKLOADS, Trial, unpack_mnist
-from fedaudit.errors import InputError, missing_extra
+from fedaudit.support.errors import InputError, missing_extra
 
 ACCURACY_TOLERANCE = 0.01
 """Both sides take the same steps from the same weights, so only rounding sets them apart."""

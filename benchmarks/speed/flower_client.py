@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from benchmarks.speed.workloads import BATCH_SIZE, LEARNING_RATE, SEED, Trial
 from fedaudit.federation.training import ClientTask
-from fedaudit.seeding import derive_seed
+from fedaudit.support.seeding import derive_seed
 
 app = ClientApp()
 _trial = cache(Trial.from_json)

@@ -14,7 +14,7 @@ from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
 from fedaudit.models.factory import ModelFactory
 from fedaudit.models.settings import ModelSettings
-from fedaudit.seeding import stream
+from fedaudit.support.seeding import stream
 
 SEED = 0
 BATCH_SIZE = 32
@@ -103,7 +103,7 @@ def unpack_mnist(path: Path, folder: Path) -> None:
     """Decode the data once, so that neither simulator's start-up includes it."""
     from fedaudit.data.load import load_dataset
     from fedaudit.data.settings import DataSettings
-    from fedaudit.errors import InputError
+    from fedaudit.support.errors import InputError
 
     dataset = load_dataset(DataSettings(source=str(path)), Path.cwd(), SEED, folder / "store")
     needed = max(w.clients * w.records_per_client for w in WORKLOADS.values())

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 
-from fedaudit.audit.cloak.game import LOOKUP
-from fedaudit.audit.membership.game import PAPER_ATTACKS
-from fedaudit.audit.results import ArmResult, AuditResult, Finding
+from fedaudit.questions.cloak.game import LOOKUP
+from fedaudit.questions.membership.game import PAPER_ATTACKS
+from fedaudit.questions.results import ArmResult, AuditResult, Finding
 from papers.markdown import Cell, find_exhibit, interval, percent, table
 
 DATA = {"cifar10": "CIFAR-10", "fashion-mnist": "Fashion-MNIST"}

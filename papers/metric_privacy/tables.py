@@ -6,7 +6,7 @@ from statistics import mean
 
 import numpy as np
 
-from fedaudit.audit.results import ArmResult, AuditResult
+from fedaudit.questions.results import ArmResult, AuditResult
 from fedaudit.stats.rates import mean as mean_of
 from papers.markdown import Cell, find_arm, find_exhibit, find_finding, interval, percent, table
 

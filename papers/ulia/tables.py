@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
-from fedaudit.audit.results import ArmResult, AuditResult
-from fedaudit.exhibits import Plot, Table
-from fedaudit.stats.estimate import Estimate
+from fedaudit.questions.results import ArmResult, AuditResult
+from fedaudit.support.estimate import Estimate
+from fedaudit.support.exhibits import Plot, Table
 from papers.markdown import Cell, find_exhibit, find_finding, interval, table
 
 Reports = Mapping[str, AuditResult]

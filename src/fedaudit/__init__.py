@@ -11,13 +11,13 @@ if TYPE_CHECKING:
     from fedaudit.attacks.unlearning.standalone import ulia
     from fedaudit.audit.loading import load_spec
     from fedaudit.defenses.augmixcloak.cloak import Cloak
-    from fedaudit.errors import Fault, InputError
     from fedaudit.federation.aggregation import AggregationHook
     from fedaudit.federation.defense import Defense
     from fedaudit.federation.guarantee import Guarantee
     from fedaudit.federation.recording.writer import RecordingWriter, Update
     from fedaudit.report.report import Report
     from fedaudit.stats.metrics import evaluate_scores
+    from fedaudit.support.errors import Fault, InputError
 
 __all__ = [
     "AggregationHook",
@@ -45,9 +45,9 @@ _MODULES = {
     "Cloak": "defenses.augmixcloak.cloak",
     "Defense": "federation.defense",
     "Evidence": "attacks.membership.attack",
-    "Fault": "errors",
+    "Fault": "support.errors",
     "Guarantee": "federation.guarantee",
-    "InputError": "errors",
+    "InputError": "support.errors",
     "QueryAttack": "attacks.membership.attack",
     "RecordingWriter": "federation.recording.writer",
     "Report": "report.report",

@@ -3,13 +3,13 @@
 from os import PathLike
 from pathlib import Path
 
-from fedaudit.audit.conduct import conduct
 from fedaudit.audit.loading import SpecSource
 from fedaudit.audit.plan import make_plan
-from fedaudit.audit.running.cache import Cache
-from fedaudit.audit.running.progress import Progress
-from fedaudit.audit.running.runner import Runner
+from fedaudit.audit.run import run_audit
 from fedaudit.audit.spec import Spec
+from fedaudit.jobs.cache import Cache
+from fedaudit.jobs.progress import Progress
+from fedaudit.jobs.runner import Runner
 from fedaudit.report.report import Report, check_writable
 
 
@@ -42,7 +42,7 @@ def run(
         store.require_outside(Path(out))
         check_writable(Path(out))
     with Runner(store, workers, device, ray, progress) as runner:
-        report = Report.of(conduct(make_plan(spec, store.data_folder), runner, device))
+        report = Report.of(run_audit(make_plan(spec, store.data_folder), runner, device))
     if out is not None:
         report.write(Path(out))
     return report

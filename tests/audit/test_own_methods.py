@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import fedaudit
-from tests.support import auc, audit, faults_of, plan, tiny_spec, write_spec
+from tests.helpers import auc, audit, faults_of, plan, tiny_spec, write_spec
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own_method" / "audit.toml"
 HEAD = "import fedaudit\nclass Mine(fedaudit.QueryAttack):\n    name = 'mine'\n"

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from fedaudit import InputError, load_spec
 from fedaudit.audit.spec import Spec
 from fedaudit.audit.sweep import arm_specs
-from fedaudit.documents import tables_of
-from tests.support import faults_of, plan, tiny_spec
+from fedaudit.support.documents import tables_of
+from tests.helpers import faults_of, plan, tiny_spec
 
 STORED = Path(__file__).with_name("spec_v1.toml")
 NOISE = {"name": "central-dp", "clip_norm": 1.0, "noise_multiplier": 1.0}

@@ -5,14 +5,14 @@ import pytest
 from scipy.stats import norm
 
 from fedaudit.attacks.membership.simple import Loss
-from fedaudit.audit.game import Gap, Gauge, Judgement
-from fedaudit.audit.membership.findings import Truth, judge_attack
-from fedaudit.audit.membership.vantages import Vantage, Watch
-from fedaudit.audit.policy import Policy
-from fedaudit.audit.results import Control
 from fedaudit.audit.verdict import decide
 from fedaudit.federation.guarantee import OBSERVERS
-from fedaudit.stats.estimate import Estimate
+from fedaudit.questions.game import CoverageGap, GatedMetric, Judgement
+from fedaudit.questions.membership.findings import Truth, judge_attack
+from fedaudit.questions.membership.positions import AttackAssignment, AttackerPosition
+from fedaudit.questions.policy import Policy
+from fedaudit.questions.results import Control
+from fedaudit.support.estimate import Estimate
 
 CELLS = [("membership", observer) for observer in OBSERVERS]
 POLICY = Policy(max_auc=0.6)
@@ -28,7 +28,7 @@ def judged(scores):
     truth = Truth(
         COINS[None], np.ones((1, RECORDS), bool), labels, HOLDERS, units, False, names, "a"
     )
-    watch = Watch(Loss(), "outsider", (Vantage(None, tuple(range(10))),))
+    watch = AttackAssignment(Loss(), "outsider", (AttackerPosition(None, tuple(range(10))),))
     return judge_attack(watch, {"0/scores": scores[None]}, truth)
 
 
@@ -39,7 +39,7 @@ def normal_interval(value, error, confidence):
 
 def gauge(value, error=0.01, observer="outsider"):
     interval = partial(normal_interval, value, error)
-    return Gauge("membership", observer, "x", "auc", interval, 1000, "records")
+    return GatedMetric("membership", observer, "x", "auc", interval, 1000, "records")
 
 
 def test_scores_at_chance_pass():
@@ -106,7 +106,7 @@ def test_an_attack_counts_for_its_observer_and_the_stronger_ones():
 @pytest.mark.parametrize(
     "obstacle",
     [
-        {"gaps": [Gap("membership", "server", "It was skipped.")]},
+        {"gaps": [CoverageGap("membership", "server", "It was skipped.")]},
         {"controls": [Control(question="membership", kind="positive", held=False, detail="No.")]},
     ],
 )

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import fedaudit
-from tests.support import command, tiny_spec, write_spec
+from tests.helpers import command, tiny_spec, write_spec
 
 LEAKY = {"rounds": 4, "local_epochs": 15, "learning_rate": 0.02}
 LOOSE = {"max_auc": 0.99, "max_tpr_at_1pct_fpr": 1}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.data.samples import ROLES, as_csv, as_image, as_npz, as_zip, noise, write
-from tests.support import command, plan
+from tests.helpers import command, plan
 
 ROWS = np.arange(120)
 

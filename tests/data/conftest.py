@@ -2,7 +2,7 @@ import pytest
 
 from fedaudit.data.load import load_dataset
 from fedaudit.data.settings import DataSettings
-from fedaudit.errors import InputError
+from fedaudit.support.errors import InputError
 
 
 @pytest.fixture

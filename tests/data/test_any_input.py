@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from fedaudit.data.load import load_dataset
 from fedaudit.data.score_file import read_scores
 from fedaudit.data.settings import DataSettings
-from fedaudit.errors import InputError
+from fedaudit.support.errors import InputError
 from tests.data import samples
 from tests.data.samples import ROLES, as_csv, noise, patient_rows, pet_files, write
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from fedaudit.data.partition import PartitionSettings, partition
-from fedaudit.errors import InputError
+from fedaudit.support.errors import InputError
 from tests.data.samples import labelled
 
 

@@ -3,7 +3,7 @@ import pytest
 
 from fedaudit.cli.scores import show_scores
 from fedaudit.data.score_file import read_scores
-from fedaudit.errors import InputError
+from fedaudit.support.errors import InputError
 
 
 @pytest.fixture

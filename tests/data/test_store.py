@@ -7,7 +7,7 @@ import pytest
 
 from fedaudit.data.images.files import ImageFiles
 from fedaudit.data.store import Store
-from fedaudit.errors import InputError
+from fedaudit.support.errors import InputError
 from tests.data.samples import as_image, as_npz, noise, pet_files, write
 
 

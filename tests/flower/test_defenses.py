@@ -6,9 +6,9 @@ from flwr.serverapp import strategy as strategies
 from flwr.serverapp.exception import PrivacyBudgetExhausted
 from scipy import optimize, stats
 
-from fedaudit.errors import InputError
 from fedaudit.flower import CentralDP, MetricPrivacy, Recorder
 from fedaudit.flower.noise import SystemNoise
+from fedaudit.support.errors import InputError
 from tests.flower.support import LocalGrid, initial, plain, read, record, wander
 
 TRAIN_ONLY = {"fraction_evaluate": 0.0}

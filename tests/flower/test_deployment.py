@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from fedaudit.errors import InputError
 from fedaudit.federation.recording.reader import Recording
+from fedaudit.support.errors import InputError
 
 pytestmark = pytest.mark.integration
 EXAMPLE = Path(__file__).parents[2] / "examples" / "flower"

@@ -7,8 +7,8 @@ import pytest
 from flwr.app import ConfigRecord
 from flwr.serverapp import strategy as strategies
 
-from fedaudit.errors import InputError
 from fedaudit.flower import Recorder
+from fedaudit.support.errors import InputError
 from tests.flower.support import NAMES, LocalGrid, initial, plain, read, wander
 
 TRAIN_ONLY = {"fraction_evaluate": 0.0}

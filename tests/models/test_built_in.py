@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from fedaudit.errors import InputError
+from fedaudit.support.errors import InputError
 
 
 def parameter_count(model):

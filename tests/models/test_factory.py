@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from fedaudit.errors import InputError
 from fedaudit.models.factory import ModelFactory
+from fedaudit.support.errors import InputError
 
 INPUTS = torch.linspace(0, 1, 4 * 64).view(4, 1, 8, 8)
 LINEAR = "return nn.Sequential(nn.Flatten(), nn.Linear(64, classes))"

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from fedaudit.errors import InputError
 from fedaudit.models.output_layer import find_output_layer
+from fedaudit.support.errors import InputError
 
 INPUTS = torch.linspace(-1, 1, 8).view(2, 4)
 

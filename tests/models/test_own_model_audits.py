@@ -7,7 +7,7 @@ import safetensors.torch
 import fedaudit
 from fedaudit.defenses.registry import DEFENSES
 from tests.data.samples import as_npz, noise
-from tests.support import audit, faults_of
+from tests.helpers import audit, faults_of
 
 NETWORK = """\
 from torch import nn

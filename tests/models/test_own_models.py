@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from fedaudit.errors import InputError
+from fedaudit.support.errors import InputError
 
 BATCH = np.linspace(0, 1, 4 * 64, dtype=np.float32).reshape(4, 1, 8, 8)
 ENDING_WITH = """

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from fedaudit.errors import InputError
+from fedaudit.support.errors import InputError
 
 
 class FakeTimm:

@@ -4,8 +4,8 @@ import pytest
 import torch
 from safetensors.torch import save_file, save_model
 
-from fedaudit.errors import InputError
 from fedaudit.models.weights_file import read_weights
+from fedaudit.support.errors import InputError
 
 
 class LeavesATrace:

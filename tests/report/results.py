@@ -3,7 +3,8 @@
 import re
 from html.parser import HTMLParser
 
-from fedaudit.audit.results import (
+from fedaudit.federation.guarantee import OBSERVERS, Guarantee
+from fedaudit.questions.results import (
     ArmResult,
     Cell,
     Control,
@@ -12,10 +13,9 @@ from fedaudit.audit.results import (
     Provenance,
     RocCurve,
 )
-from fedaudit.exhibits import Plot, Series, Table
-from fedaudit.federation.guarantee import OBSERVERS, Guarantee
 from fedaudit.report.report import Report
-from fedaudit.stats.estimate import Estimate
+from fedaudit.support.estimate import Estimate
+from fedaudit.support.exhibits import Plot, Series, Table
 
 POLICY = {"max_auc": 0.6, "max_tpr_at_1pct_fpr": 0.05, "observers": list(OBSERVERS)}
 HOSTILE = "=1+1</title></svg><script>alert(1)</script><img src=//x>[b]|*a*\x1b[2J\n\u202e@all"

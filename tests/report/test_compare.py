@@ -2,11 +2,11 @@
 
 import pytest
 
-from fedaudit.audit.results import Control, Finding
 from fedaudit.federation.guarantee import Guarantee
+from fedaudit.questions.results import Control, Finding
 from fedaudit.report.comparison import compare
+from tests.helpers import command
 from tests.report.results import arm, fifty_arms, membership, part, report, unlearning
-from tests.support import command
 
 SKIPPED = Finding(question="membership", observer="outsider", attack="lira", skipped="diverged")
 LIRA = membership(auc=0.6)

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from fedaudit.errors import InputError
-from fedaudit.exhibits import Picture
 from fedaudit.report import report as report_module
 from fedaudit.report.report import FILE_NAMES, Report, check_writable
+from fedaudit.support.errors import InputError
+from fedaudit.support.exhibits import Picture
 from tests.report.results import Page, arm, full_arm, membership, report
 
 STORED = Path(__file__).with_name("report-v1.json")

@@ -5,15 +5,15 @@ import re
 import numpy as np
 import pytest
 
-from fedaudit.audit.results import Cell, Control, Finding, Part
-from fedaudit.audit.unlearning.forgetting import membership_warnings
 from fedaudit.federation.guarantee import OBSERVERS, Guarantee
+from fedaudit.questions.results import Cell, Control, Finding, Part
+from fedaudit.questions.unlearning.forgetting import membership_warnings
 from fedaudit.report.digest.arm_tables import arms_table
 from fedaudit.report.digest.leaks import Level, leaks_of
 from fedaudit.report.digest.overview import overview_of
 from fedaudit.report.digest.standing import standings_of
-from fedaudit.stats.estimate import Estimate
 from fedaudit.stats.metrics import evaluate_scores
+from fedaudit.support.estimate import Estimate
 from tests.report.results import (
     Page,
     about,

@@ -8,14 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedaudit.audit.results import RocCurve
-from fedaudit.exhibits import Plot, Series
+from fedaudit.questions.results import RocCurve
 from fedaudit.report.digest.attack_tables import unlearning_table
 from fedaudit.report.digest.standing import standings_of
 from fedaudit.report.digest.tradeoff import at_equal_accuracy, leak_at, tradeoffs
 from fedaudit.report.page.leak_charts import roc_chart, tradeoff_chart
 from fedaudit.report.page.plots import plot_chart
 from fedaudit.report.page.spec_text import spec_lines
+from fedaudit.support.exhibits import Plot, Series
 from tests.report.results import Page, arm, fifty_arms, membership, report, unlearning
 
 

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from fedaudit.errors import InputError
+from fedaudit.support.errors import InputError
 from papers import __main__ as driver
 from papers.markdown import find_arm, table
-from tests.support import tiny_spec, write_spec
+from tests.helpers import tiny_spec, write_spec
 
 PAGE = "Before.\n<!-- table accuracy -->\nstale\n<!-- /table -->\nAfter.\n"
 

@@ -8,8 +8,8 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from fedaudit.cli.run import DEMO_SPEC
+from tests.helpers import command
 from tests.report.results import hostile
-from tests.support import command
 
 ROOT = Path(__file__).parents[2]
 

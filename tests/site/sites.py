@@ -7,14 +7,14 @@ import torch
 from sklearn.datasets import load_digits
 from torch import nn
 
-from fedaudit.audit.running.cache import Cache
-from fedaudit.audit.running.runner import Runner
-from fedaudit.audit.site.audit import audit_site
-from fedaudit.audit.site.site import Site
-from fedaudit.audit.site.spec import load_site_spec
 from fedaudit.federation.recording.reader import Recording
 from fedaudit.federation.recording.writer import RecordingWriter, Update
-from tests.support import write_spec
+from fedaudit.jobs.cache import Cache
+from fedaudit.jobs.runner import Runner
+from fedaudit.site.audit import audit_site
+from fedaudit.site.site import Site
+from fedaudit.site.spec import load_site_spec
+from tests.helpers import write_spec
 
 NAMES = ("north", "south", "west")
 MODEL = """

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from fedaudit.audit.site.claims import ClaimCheck
 from fedaudit.federation.guarantee import BEYOND_SERVER, Guarantee, NoGuarantee
 from fedaudit.federation.layout import Layout
 from fedaudit.federation.recording.format import Claim
 from fedaudit.federation.recording.reader import Recording
 from fedaudit.federation.recording.share import export_share
 from fedaudit.federation.recording.writer import RecordingWriter, Update
+from fedaudit.site.claims import ClaimCheck
 from tests.site.sites import LOOSE, NAMES, audit_at, mean, site_spec, train
 
 SIZE, SIGMA = 20_000, 1 / 3

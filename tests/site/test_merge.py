@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from fedaudit.audit.site.merge import merge
-from fedaudit.audit.site.result import SiteResult
-from fedaudit.errors import InputError
+from fedaudit.site.merge import merge
+from fedaudit.site.result import SiteResult
+from fedaudit.support.errors import InputError
+from tests.helpers import auc, command
 from tests.site.sites import NAMES, audit_at, site_spec
-from tests.support import auc, command
 
 SAMPLE = Path(__file__).with_name("site-result-v1.json")
 

@@ -2,15 +2,15 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedaudit.audit.membership.game import federations_of
-from fedaudit.audit.running.cache import Cache
-from fedaudit.audit.running.runner import Runner
-from fedaudit.audit.site.membership import SiteMembership
-from fedaudit.errors import InputError
 from fedaudit.federation.recording.reader import Recording
 from fedaudit.federation.recording.share import export_share
+from fedaudit.jobs.cache import Cache
+from fedaudit.jobs.runner import Runner
+from fedaudit.questions.membership.game import federations_of
+from fedaudit.site.membership import SiteMembership
+from fedaudit.support.errors import InputError
+from tests.helpers import auc, command, finding, plan, tiny_spec, write_spec
 from tests.site.sites import LOOSE, audit_at, mean, open_site, site_spec, train, verdicts
-from tests.support import auc, command, finding, plan, tiny_spec, write_spec
 
 CALIBRATED = {"membership": {"reference_models": 4}, "policy": LOOSE}
 
@@ -42,8 +42,8 @@ def test_a_simulated_run_and_its_recording_give_the_same_scores(capsys, tmp_path
     with Runner(Cache(), 1, "cpu") as runner:
         outputs = runner.run([jobs["loss"], jobs["update-alignment"]])
     replayed = {watch.attack.name: results for watch, results in game.scores(outputs)}
-    at = pd.Index(federations.lineup.rows).get_indexer(game.lineup.rows)
-    assert set(federations.lineup.holders[at]) == {1}
+    at = pd.Index(federations.candidate_set.rows).get_indexer(game.candidate_set.rows)
+    assert set(federations.candidate_set.holders[at]) == {1}
     assert np.array_equal(game.truth.coins[0], federations.coins[0, at])
     for attack in ("loss", "update-alignment"):
         simulated = outputs[jobs[attack]]["0/scores"][0, at]

@@ -3,10 +3,10 @@
 import numpy as np
 from scipy.special import ndtri
 
-from fedaudit.seeding import stream
 from fedaudit.stats.epsilon import epsilon_from_one_run, epsilon_from_trials
 from fedaudit.stats.ranking import Ranking
 from fedaudit.stats.rates import bounded_mean
+from fedaudit.support.seeding import stream
 from tests.stats.simulation import Normal, correlated_noise, coverage, delong_width, independent
 from tests.stats.test_epsilon import DELTA, audits, gaussian, gaussian_epsilon, randomised_response
 

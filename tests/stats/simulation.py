@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from fedaudit.seeding import stream
+from fedaudit.support.seeding import stream
 
 
 @dataclass(frozen=True)

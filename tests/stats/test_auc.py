@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
-from fedaudit.seeding import stream
 from fedaudit.stats.ranking import Ranking
+from fedaudit.support.seeding import stream
 from tests.stats.simulation import (
     Binary,
     Exposed,

@@ -3,9 +3,9 @@ import pytest
 from scipy import optimize, stats
 from scipy.special import expit, ndtr
 
-from fedaudit.errors import InputError
-from fedaudit.seeding import stream
 from fedaudit.stats.epsilon import epsilon_from_guesses, epsilon_from_one_run, epsilon_from_trials
+from fedaudit.support.errors import InputError
+from fedaudit.support.seeding import stream
 
 DELTA = 1e-5
 both_bounds = pytest.mark.parametrize("bound", [epsilon_from_trials, epsilon_from_one_run])

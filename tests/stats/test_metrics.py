@@ -6,10 +6,10 @@ import pandas as pd
 import pytest
 import torch
 
-from fedaudit.errors import InputError
-from fedaudit.stats.estimate import Estimate, corrected, growth_to_settle
 from fedaudit.stats.metrics import evaluate_scores
 from fedaudit.stats.ranking import Ranking
+from fedaudit.support.errors import InputError
+from fedaudit.support.estimate import Estimate, corrected, growth_to_settle
 
 SCORES, MEMBERS, GROUPS = [4.0, 1.0, 3.0, 2.0, 0.5], [1, 1, 1, 0, 0], [7, 7, 2, 5, 9]
 

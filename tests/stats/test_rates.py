@@ -4,10 +4,10 @@ from scipy import stats
 from scipy.special import ndtr, ndtri
 from sklearn.metrics import f1_score
 
-from fedaudit.errors import InputError
-from fedaudit.seeding import stream
-from fedaudit.stats.estimate import Estimate, corrected
 from fedaudit.stats.rates import bounded_mean, f1, mean, proportion
+from fedaudit.support.errors import InputError
+from fedaudit.support.estimate import Estimate, corrected
+from fedaudit.support.seeding import stream
 from tests.stats.simulation import correlated_noise, coverage
 
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_curve
 
-from fedaudit.seeding import stream
-from fedaudit.stats.estimate import Estimate, corrected
 from fedaudit.stats.ranking import Ranking
+from fedaudit.support.estimate import Estimate, corrected
+from fedaudit.support.seeding import stream
 from tests.stats.simulation import Exposed, Normal, coverage, grouped, independent
 
 DESIGNS = {

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from fedaudit.audit.unlearning.measures import accuracy, true_gradient
 from fedaudit.defenses.central_dp import CentralDP
 from fedaudit.defenses.dp_sgd import DPSGD
+from fedaudit.questions.unlearning.measures import accuracy, true_gradient
 from fedaudit.unlearning.federaser import replay
 from fedaudit.unlearning.fisher import fisher_of
 from fedaudit.unlearning.methods import METHODS

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fedaudit.errors import InputError
+from fedaudit.support.errors import InputError
 from fedaudit.unlearning.requests import Requests
 from fedaudit.unlearning.settings import RequestSettings
 from tests.unlearning.federations import make_clients

@@ -10,8 +10,8 @@ from fedaudit.audit.questions import policy_faults
 from fedaudit.audit.spec import Spec
 from fedaudit.audit.sweep import arm_specs, with_values
 from fedaudit.audit.toml_file import read_toml
-from fedaudit.documents import validated
-from fedaudit.errors import Fault, InputError, collect_into, raise_faults
+from fedaudit.support.documents import validated
+from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
 
 SpecSource = str | PathLike[str] | Mapping[str, Any]
 _VERSION = Spec.model_fields["spec_version"].default

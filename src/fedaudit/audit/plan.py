@@ -5,18 +5,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from fedaudit.audit.arm import Arm
-from fedaudit.audit.game import Game
-from fedaudit.audit.guarantees import guarantee_caveats
-from fedaudit.audit.job import Job
 from fedaudit.audit.loading import SpecSource, load_spec, sound_part
-from fedaudit.audit.materials import Materials
 from fedaudit.audit.questions import GAMES, TUNINGS, Tuning, asked, deciding, policy_faults
+from fedaudit.audit.resources import Resources
 from fedaudit.audit.spec import Spec
 from fedaudit.audit.sweep import ArmSpec, arm_specs
-from fedaudit.audit.utility import UtilityGame
-from fedaudit.errors import Fault, InputError, collect_into, raise_faults
-from fedaudit.usercode import blaming_user_code
+from fedaudit.jobs.job import Job
+from fedaudit.questions.arm import Arm
+from fedaudit.questions.game import Game
+from fedaudit.questions.guarantees import guarantee_caveats
+from fedaudit.questions.utility import UtilityGame
+from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
+from fedaudit.support.usercode import blaming_user_code
 
 
 @dataclass(frozen=True)
@@ -86,14 +86,14 @@ class Plan:
 
 def make_plan(source: Spec | SpecSource, store: Path) -> Plan:
     """Read the data, into the folder `store`, and the model. Raises one error with all faults."""
-    materials = Materials(store)
+    resources = Resources(store)
     try:
         spec = source if isinstance(source, Spec) else load_spec(source)
     except InputError as error:
         faults = list(error.faults)
         if not isinstance(source, Spec) and (part := sound_part(source)):
             with collect_into(faults):
-                materials.model(part)
+                resources.model(part)
         raise InputError(*dict.fromkeys(faults)) from None
     specs = arm_specs(spec)
     faults = list(policy_faults(spec, specs))
@@ -101,14 +101,14 @@ def make_plan(source: Spec | SpecSource, store: Path) -> Plan:
     plans = []
     for arm_spec, is_deciding in zip(specs, decides, strict=True):
         with collect_into(faults), blaming_user_code():
-            plans.append(ArmPlan.of(_arm(arm_spec, materials), is_deciding))
+            plans.append(ArmPlan.of(_arm(arm_spec, resources), is_deciding))
     raise_faults(faults)
     return Plan(spec, plans)
 
 
-def _arm(arm_spec: ArmSpec, materials: Materials) -> Arm:
+def _arm(arm_spec: ArmSpec, resources: Resources) -> Arm:
     spec, stack = arm_spec.spec, arm_spec.stack
-    arm = Arm(stack.name, stack.place, arm_spec.swept, spec, arm_spec.defenses, *materials.of(spec))
+    arm = Arm(stack.name, stack.place, arm_spec.swept, spec, arm_spec.defenses, *resources.of(spec))
     raise_faults(
         replace(fault, place=".".join(filter(None, (place, fault.place))))
         for place, defense in zip(stack.places, arm.defenses, strict=True)

@@ -3,21 +3,21 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
-from fedaudit.audit.arm import Arm
-from fedaudit.audit.cloak.game import cloak_games
-from fedaudit.audit.cloak.tuning import tuner_of
-from fedaudit.audit.epsilon.game import EpsilonGame
-from fedaudit.audit.game import Game, Judgement
-from fedaudit.audit.job import Job, Outputs
-from fedaudit.audit.membership.game import MembershipGame
-from fedaudit.audit.participation.game import ParticipationGame
-from fedaudit.audit.policy import Policy
-from fedaudit.audit.results import QUESTIONS, Question
 from fedaudit.audit.spec import Spec
 from fedaudit.audit.sweep import ArmSpec
-from fedaudit.audit.unlearning.game import UnlearningGame
-from fedaudit.errors import Fault, suggest
 from fedaudit.federation.guarantee import OBSERVERS, Observer
+from fedaudit.jobs.job import Job, Outputs
+from fedaudit.questions.arm import Arm
+from fedaudit.questions.cloak.game import cloak_games
+from fedaudit.questions.cloak.tuning import tuner_of
+from fedaudit.questions.epsilon.game import EpsilonGame
+from fedaudit.questions.game import Game, Judgement
+from fedaudit.questions.membership.game import MembershipGame
+from fedaudit.questions.participation.game import ParticipationGame
+from fedaudit.questions.policy import Policy
+from fedaudit.questions.results import QUESTIONS, Question
+from fedaudit.questions.unlearning.game import UnlearningGame
+from fedaudit.support.errors import Fault, suggest
 
 
 class Tuning(Protocol):

@@ -5,14 +5,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr
 
-from fedaudit.audit.epsilon.settings import EpsilonAuditSettings
-from fedaudit.audit.membership.settings import MembershipSettings
-from fedaudit.audit.participation.settings import ParticipationSettings
-from fedaudit.audit.policy import Policy
 from fedaudit.data.settings import DataSettings
 from fedaudit.federation.settings import FederationSettings
 from fedaudit.models.settings import ModelSettings
-from fedaudit.settings import Settings
+from fedaudit.questions.epsilon.settings import EpsilonAuditSettings
+from fedaudit.questions.membership.settings import MembershipSettings
+from fedaudit.questions.participation.settings import ParticipationSettings
+from fedaudit.questions.policy import Policy
+from fedaudit.support.settings import Settings
 from fedaudit.unlearning.settings import UnlearningSettings
 
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
+from fedaudit.audit.defense_stacks import DefenseStack, is_defense_key
 from fedaudit.audit.spec import Spec
-from fedaudit.audit.stacks import Stack, is_defense_key
-from fedaudit.documents import tables_of, validated
-from fedaudit.errors import Fault, InputError, collect_into, raise_faults, suggest
 from fedaudit.federation.defense import Defense
+from fedaudit.support.documents import tables_of, validated
+from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults, suggest
 
 MAX_ARMS = 1000
 _SWEEPABLE = {"seed", "repeats"} | {
@@ -24,7 +24,7 @@ _SWEEPABLE = {"seed", "repeats"} | {
 
 @dataclass(frozen=True)
 class ArmSpec:
-    stack: Stack
+    stack: DefenseStack
     swept: Mapping[str, Any]
     """The swept keys that concern this arm."""
     spec: Spec
@@ -50,12 +50,12 @@ def arm_specs(spec: Spec) -> list[ArmSpec]:
     return arms
 
 
-def read_stacks(spec: Spec) -> list[Stack]:
+def read_stacks(spec: Spec) -> list[DefenseStack]:
     faults: list[Fault] = []
-    stacks = [Stack()]
+    stacks = [DefenseStack()]
     for index, table in enumerate(spec.defenses):
         with collect_into(faults):
-            stacks.append(Stack.read(table, spec.base, f"defenses[{index}]"))
+            stacks.append(DefenseStack.read(table, spec.base, f"defenses[{index}]"))
     if faults and not any(map(is_defense_key, spec.sweep)):
         for stack in stacks:
             with collect_into(faults):
@@ -83,7 +83,7 @@ def _combinations(sweep: Mapping[str, Sequence[Any]], keys: list[str]) -> Iterat
         yield dict(zip(keys, values, strict=True))
 
 
-def _check_sweep(spec: Spec, stacks: Sequence[Stack]) -> None:
+def _check_sweep(spec: Spec, stacks: Sequence[DefenseStack]) -> None:
     known = _SWEEPABLE.union(*(stack.sweepable() for stack in stacks))
     faults = [
         Fault(f'sweep."{key}"', "it is no key that this spec can sweep", _remedy(key, known))

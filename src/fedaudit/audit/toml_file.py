@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedaudit.data.text import read_text
-from fedaudit.errors import InputError
+from fedaudit.support.errors import InputError
 
 _PATH_SETTING = re.compile(
     r"""((?:^|[.{,])[ \t"']*(?:source|weights|name|extra_attacks)[ \t"']*=)(.*)$""", re.MULTILINE

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from fedaudit.audit.game import Gauge, Judgement
-from fedaudit.audit.policy import Policy
-from fedaudit.audit.results import Cell, Question, Verdict
 from fedaudit.federation.guarantee import OBSERVERS, Observer
-from fedaudit.stats.estimate import Estimate, corrected, growth_to_settle
+from fedaudit.questions.game import GatedMetric, Judgement
+from fedaudit.questions.policy import Policy
+from fedaudit.questions.results import Cell, Question, Verdict
+from fedaudit.support.estimate import Estimate, corrected, growth_to_settle
 
 CONFIDENCE = 0.95
 _MOST_REASONS = 4
@@ -105,7 +105,7 @@ def _told(readings: Sequence["_Reading"], verdict: Verdict) -> list[str]:
 class _Reading:
     """One gauge against its limit."""
 
-    gauge: Gauge
+    gauge: GatedMetric
     limit: float
     strict: float
     """The confidence that a failure takes, once corrected for the comparisons."""

@@ -8,7 +8,7 @@ import typer
 
 from fedaudit.cli import merge, record, share, site
 from fedaudit.cli.output import Status, console, say
-from fedaudit.errors import InputError
+from fedaudit.support.errors import InputError
 from fedaudit.version import __version__
 
 app = typer.Typer(
@@ -140,7 +140,7 @@ def cache(clear: Annotated[bool, typer.Option("--clear", help="Delete it.")] = F
 
 
 def main(arguments: list[str] | None = None) -> None:
-    from fedaudit.audit.running.failure import RunError
+    from fedaudit.jobs.failure import RunError
 
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):

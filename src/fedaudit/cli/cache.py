@@ -3,7 +3,7 @@
 from rich.console import Console
 from rich.filesize import decimal
 
-from fedaudit.audit.running.cache import FOLDER_VARIABLE, Cache
+from fedaudit.jobs.cache import FOLDER_VARIABLE, Cache
 
 
 def show_cache(clear: bool, console: Console) -> None:

@@ -5,15 +5,15 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
-from fedaudit.audit.arm import Arm
-from fedaudit.audit.guarantees import arm_guarantees
 from fedaudit.audit.plan import Plan, make_plan
-from fedaudit.audit.running.cache import Cache
-from fedaudit.audit.running.estimate import estimate
 from fedaudit.cli.output import console, say
 from fedaudit.cli.progress import duration
 from fedaudit.data.naming import plural
 from fedaudit.federation.guarantee import NoGuarantee
+from fedaudit.jobs.cache import Cache
+from fedaudit.jobs.estimate import estimate
+from fedaudit.questions.arm import Arm
+from fedaudit.questions.guarantees import arm_guarantees
 
 
 def check_spec(spec: Path, workers: int | None, device: str) -> None:
@@ -22,7 +22,7 @@ def check_spec(spec: Path, workers: int | None, device: str) -> None:
     forecast = estimate(plan.jobs(), cache, workers, device)
     sections = {
         "Data and federation": (line for arm in plan.arms for line in _setting(arm.arm)),
-        "Games": (line for arm in plan.arms for game in arm.games for line in game.outlook()),
+        "Games": (line for arm in plan.arms for game in arm.games for line in game.summary()),
         "Arms and their guarantees": _arms(plan),
         "Warnings": [*plan.warnings(), *_arm_warnings(plan), *forecast.warnings],
     }

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from fedaudit.audit.results import AuditResult
 from fedaudit.cli.output import Status, console
-from fedaudit.errors import Fault, collect_into, raise_faults
+from fedaudit.questions.results import AuditResult
 from fedaudit.report.comparison import compare
 from fedaudit.report.markdown import comparison_markdown
 from fedaudit.report.reading import read_result
 from fedaudit.report.terminal import print_comparison
+from fedaudit.support.errors import Fault, collect_into, raise_faults
 
 
 def compare_reports(old: Path, new: Path, as_markdown: bool) -> Status:

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 from rich.console import Console
 
-from fedaudit.audit.membership.settings import FEWEST_UNITS
 from fedaudit.cli.output import say
 from fedaudit.cli.starter_spec import starter_data, starter_spec
 from fedaudit.data.dataset import Dataset
@@ -19,7 +18,8 @@ from fedaudit.data.settings import DataSettings
 from fedaudit.data.sources.opening import DIGITS
 from fedaudit.data.survey import Survey, guess_keys, survey
 from fedaudit.data.tables.guessing import Guess
-from fedaudit.errors import InputError
+from fedaudit.questions.membership.settings import FEWEST_UNITS
+from fedaudit.support.errors import InputError
 
 DEFAULT_SPEC = Path("audit.toml")
 _NOTABLE_IMBALANCE = 3

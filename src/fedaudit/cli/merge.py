@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from fedaudit.cli.output import console, say, status_of
-from fedaudit.errors import Fault, collect_into, raise_faults
+from fedaudit.support.errors import Fault, collect_into, raise_faults
 
 
 def merge(
@@ -18,11 +18,11 @@ def merge(
     ] = None,
 ) -> None:
     """Join the sites' results into one report."""
-    from fedaudit.audit.site import merge as merging
-    from fedaudit.audit.site.result import SiteResult
     from fedaudit.federation.recording.reader import Recording
     from fedaudit.report.report import Report
     from fedaudit.report.terminal import print_summary
+    from fedaudit.site import merge as merging
+    from fedaudit.site.result import SiteResult
 
     faults: list[Fault] = []
     read = {}

@@ -20,8 +20,8 @@ def record(
 ) -> None:
     """Record a simulated run, to rehearse a site's audit."""
     from fedaudit.audit.loading import load_spec
-    from fedaudit.audit.running.cache import Cache
-    from fedaudit.audit.site.rehearsal import record_spec
+    from fedaudit.jobs.cache import Cache
+    from fedaudit.site.recorded_simulation import record_spec
 
     store = Cache().data_folder
     recording = record_spec(load_spec(spec), out, store, arm, every=every, global_only=global_only)

@@ -5,8 +5,8 @@ from pathlib import Path
 from fedaudit.api import run
 from fedaudit.cli.output import Status, console, say, status_of
 from fedaudit.cli.progress import terminal_progress
-from fedaudit.files import replacing
 from fedaudit.report.terminal import print_summary
+from fedaudit.support.files import replacing
 
 DEMO_SPEC = Path(__file__).with_name("demo.toml")
 

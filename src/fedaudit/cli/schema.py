@@ -7,8 +7,8 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 from pydantic_core import core_schema
 
-from fedaudit.audit.results import AuditResult
-from fedaudit.errors import InputError, suggest
+from fedaudit.questions.results import AuditResult
+from fedaudit.support.errors import InputError, suggest
 
 Schema = dict[str, Any]
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from fedaudit.cli.output import console, say
 from fedaudit.data.score_file import read_scores
-from fedaudit.stats.estimate import Estimate
 from fedaudit.stats.metrics import ScoreMetrics
 from fedaudit.stats.ranking import Ranking
+from fedaudit.support.estimate import Estimate
 
 
 def show_scores(file: Path, as_json: bool) -> None:

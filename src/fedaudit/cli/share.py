@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from fedaudit.cli.output import console, say
-from fedaudit.errors import InputError
+from fedaudit.support.errors import InputError
 
 
 def share(

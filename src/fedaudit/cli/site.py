@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedaudit.cli.output import console, say, status_of
-from fedaudit.errors import InputError
+from fedaudit.support.errors import InputError
 
 if TYPE_CHECKING:
-    from fedaudit.audit.site.audit import SiteAudit
+    from fedaudit.site.audit import SiteAudit
 
 
 def site(
@@ -25,15 +25,15 @@ def site(
     device: Annotated[str, typer.Option(metavar="D", help="cpu, cuda, or as in cuda:0.")] = "cpu",
 ) -> None:
     """Audit a recorded run at one site."""
-    from fedaudit.audit.running.cache import Cache
-    from fedaudit.audit.running.devices import local_devices
-    from fedaudit.audit.running.runner import Runner
-    from fedaudit.audit.site.audit import audit_site
-    from fedaudit.audit.site.site import Site
-    from fedaudit.audit.site.spec import load_site_spec
     from fedaudit.cli.progress import terminal_progress
     from fedaudit.federation.recording.reader import Recording
+    from fedaudit.jobs.cache import Cache
+    from fedaudit.jobs.devices import local_devices
+    from fedaudit.jobs.runner import Runner
     from fedaudit.report.report import check_writable
+    from fedaudit.site.audit import audit_site
+    from fedaudit.site.site import Site
+    from fedaudit.site.spec import load_site_spec
 
     if out.is_dir() or out.suffix != ".json" or out.resolve().is_relative_to(recording.resolve()):
         cause = "the result is one JSON file, outside the recording"
@@ -52,8 +52,8 @@ def site(
 
 
 def _show(audit: "SiteAudit", out: Path) -> None:
-    from fedaudit.audit.site.merge import alone
     from fedaudit.report.terminal import print_summary
+    from fedaudit.site.merge import alone
 
     screen = console()
     for note in audit.notes:

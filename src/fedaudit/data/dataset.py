@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fedaudit.arrays import Array, Ints
 from fedaudit.data.store import map_array, mapped_file
+from fedaudit.support.arrays import Array, Ints
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,8 +10,8 @@ from math import comb
 
 import numpy as np
 
-from fedaudit.arrays import Bools, Ints
 from fedaudit.data.phash import BITS, Hashes
+from fedaudit.support.arrays import Bools, Ints
 
 _PAIRS_AT_ONCE = 1 << 16
 _LOOKUP_COST = 20

@@ -1,6 +1,6 @@
 """Sizes past which input is refused at once. Each is well above real use."""
 
-from fedaudit.errors import InputError
+from fedaudit.support.errors import InputError
 
 GIB = 1 << 30
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import PIL
 
-from fedaudit.arrays import Array, Ints
 from fedaudit.data.dataset import Dataset
 from fedaudit.data.limits import MAX_CLASSES
 from fedaudit.data.naming import listing, look_alikes, plural
@@ -17,8 +16,9 @@ from fedaudit.data.sources.opening import open_source
 from fedaudit.data.splitting import Selection, select
 from fedaudit.data.store import Store, Stored, digest_of
 from fedaudit.data.twins import twin_warning
-from fedaudit.errors import InputError
-from fedaudit.seeding import stream
+from fedaudit.support.arrays import Array, Ints
+from fedaudit.support.errors import InputError
+from fedaudit.support.seeding import stream
 from fedaudit.version import __version__
 
 _FEW_CLASSES = 20

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedaudit.arrays import Array, Ints
+from fedaudit.support.arrays import Array, Ints
 
 _YES = ("1", "true", "yes", "y", "t", "ja", "oui", "si", "sí", "wahr", "vrai", "verdadero")
 _NO = ("0", "false", "no", "n", "f", "nein", "non", "falsch", "faux", "falso")

@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from fedaudit.arrays import Array, Ints
 from fedaudit.data.dataset import Dataset
 from fedaudit.data.naming import listing, plural
 from fedaudit.data.units import Units
-from fedaudit.errors import Fault, InputError, raise_faults
-from fedaudit.settings import Count, Settings
+from fedaudit.support.arrays import Array, Ints
+from fedaudit.support.errors import Fault, InputError, raise_faults
+from fedaudit.support.settings import Count, Settings
 
 _NOBODY = -1
 

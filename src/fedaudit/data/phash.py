@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from PIL import Image
 
-from fedaudit.arrays import Array, Bools, Floats
+from fedaudit.support.arrays import Array, Bools, Floats
 
 Hashes = NDArray[np.uint64]
 Pixels = NDArray[np.uint8]

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from fedaudit.arrays import Bools, Floats, Ints
 from fedaudit.data.naming import TRUTH, fold
 from fedaudit.data.tables.numbers import NumberReader, readings
 from fedaudit.data.tables.reading import read_table
 from fedaudit.data.tables.roles import likely_group, read_groups
 from fedaudit.data.tables.table import Table
 from fedaudit.data.text import read_bytes
-from fedaudit.errors import InputError, collect_into, raise_faults
+from fedaudit.support.arrays import Bools, Floats, Ints
+from fedaudit.support.errors import InputError, collect_into, raise_faults
 
 _MEMBERSHIP = TRUTH | {"member": True, "in": True}
 _MEMBERSHIP |= dict.fromkeys(("non-member", "nonmember", "non member", "non_member", "out"), False)

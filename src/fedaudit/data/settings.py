@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from fedaudit.data.limits import MAX_IMAGE_SIZE
-from fedaudit.settings import Count, Settings
+from fedaudit.support.settings import Count, Settings
 
 Name = Annotated[str, Field(min_length=1)]
 

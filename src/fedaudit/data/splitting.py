@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedaudit.arrays import Bools, Ints
 from fedaudit.data.naming import plural
 from fedaudit.data.settings import DataSettings
 from fedaudit.data.sources.catalogue import Catalogue
 from fedaudit.data.units import Units
-from fedaudit.errors import InputError
-from fedaudit.seeding import stream
+from fedaudit.support.arrays import Bools, Ints
+from fedaudit.support.errors import InputError
+from fedaudit.support.seeding import stream
 
 
 @dataclass(frozen=True)

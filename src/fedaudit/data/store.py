@@ -17,10 +17,10 @@ from typing import IO
 
 import numpy as np
 
-from fedaudit.arrays import Array
 from fedaudit.data.limits import MAX_UNPACKED_BYTES, check_bytes
-from fedaudit.errors import InputError
-from fedaudit.files import OWNER_ONLY_FOLDER, replacing
+from fedaudit.support.arrays import Array
+from fedaudit.support.errors import InputError
+from fedaudit.support.files import OWNER_ONLY_FOLDER, replacing
 
 RECEIPT_VERSION = 1
 

@@ -19,8 +19,8 @@ from fedaudit.data.sources.tree import Archive
 from fedaudit.data.store import Store
 from fedaudit.data.tables.guessing import SITE_WORDS, Guess, guess_columns
 from fedaudit.data.tables.roles import GROUP_WORDS, header_words
-from fedaudit.errors import InputError
-from fedaudit.usercode import is_code_reference
+from fedaudit.support.errors import InputError
+from fedaudit.support.usercode import is_code_reference
 
 _LEAST_GROUP_FOLDERS = 10
 

@@ -4,7 +4,7 @@ import codecs
 from pathlib import Path
 
 from fedaudit.data.limits import MAX_FILE_BYTES, check_bytes
-from fedaudit.errors import InputError
+from fedaudit.support.errors import InputError
 
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
 _MARKS = (

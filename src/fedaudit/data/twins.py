@@ -8,8 +8,8 @@ import math
 
 import numpy as np
 
-from fedaudit.arrays import Array, Floats, Ints
 from fedaudit.data.dataset import Dataset
+from fedaudit.support.arrays import Array, Floats, Ints
 
 _TEST_SAMPLE = 200
 _MOST_TRAINING_VALUES = 50_000_000

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from fedaudit.arrays import Ints
+from fedaudit.support.arrays import Ints
 
 
 @dataclass(frozen=True)

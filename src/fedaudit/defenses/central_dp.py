@@ -12,12 +12,12 @@ from fedaudit.defenses.dp.accounted import NO_NOISE, AccountedDefense, delta_cav
 from fedaudit.defenses.dp.accounting import Releases, epsilon_of
 from fedaudit.defenses.dp.adaptive import ZEROING_COST, AdaptiveClipping
 from fedaudit.defenses.dp.clipping import clipped, noised, server_faults
-from fedaudit.errors import Fault
-from fedaudit.exhibits import Exhibit, Plot, Series
 from fedaudit.federation.aggregation import AggregationHook, Updates
 from fedaudit.federation.defense import Setup
 from fedaudit.federation.guarantee import BEYOND_SERVER, Guarantee, NoGuarantee, Relation
-from fedaudit.settings import Count, Probability, Share
+from fedaudit.support.errors import Fault
+from fedaudit.support.exhibits import Exhibit, Plot, Series
+from fedaudit.support.settings import Count, Probability, Share
 
 _ASSUMPTIONS = (
     "The server is trusted, and its noise stays secret.",

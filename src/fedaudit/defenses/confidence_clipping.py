@@ -6,9 +6,9 @@ import numpy as np
 from pydantic import Field
 from scipy.special import log_softmax
 
-from fedaudit.arrays import Floats
-from fedaudit.errors import Fault
 from fedaudit.federation.defense import Defense, Host, Query, Setup
+from fedaudit.support.arrays import Floats
+from fedaudit.support.errors import Fault
 
 
 class ConfidenceClipping(Defense):

@@ -7,7 +7,6 @@ from typing import ClassVar
 
 from fedaudit.defenses.dp.accounted import NO_NOISE, AccountedDefense, delta_caveats
 from fedaudit.defenses.dp.accounting import Releases, epsilon_of
-from fedaudit.errors import Fault
 from fedaudit.federation.defense import Setup
 from fedaudit.federation.guarantee import (
     BEYOND_SERVER,
@@ -18,6 +17,7 @@ from fedaudit.federation.guarantee import (
     Unit,
 )
 from fedaudit.federation.training import LocalTraining
+from fedaudit.support.errors import Fault
 
 _ASSUMPTIONS = (
     "Each client keeps its noise and its choice of batches secret.",

@@ -10,10 +10,10 @@ from torch import Tensor
 from fedaudit.defenses.dp.accounted import DEFAULT_DELTA, NO_NOISE, ClipNorm, Delta, NoiseMultiplier
 from fedaudit.defenses.dp.accounting import Releases, epsilon_of
 from fedaudit.defenses.dp.clipping import clipped, noised, server_faults
-from fedaudit.errors import Fault
 from fedaudit.federation.aggregation import AggregationHook, Updates
 from fedaudit.federation.defense import Defense, Setup
 from fedaudit.federation.guarantee import BEYOND_SERVER, Guarantee, NoGuarantee, Relation
+from fedaudit.support.errors import Fault
 
 _ASSUMPTIONS = (
     "The server is trusted, and its noise stays secret.",

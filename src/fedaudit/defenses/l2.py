@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from fedaudit.federation.defense import Defense, Setup
 from fedaudit.federation.training import LocalTraining
-from fedaudit.settings import Positive
+from fedaudit.support.settings import Positive
 
 
 class L2(Defense):

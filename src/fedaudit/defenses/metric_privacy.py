@@ -10,10 +10,10 @@ from torch import Tensor
 
 from fedaudit.defenses.dp.accounted import ClipNorm, NoiseMultiplier
 from fedaudit.defenses.dp.clipping import clipped, noised, server_faults
-from fedaudit.errors import Fault
 from fedaudit.federation.aggregation import AggregationHook, Updates
 from fedaudit.federation.defense import Defense, Setup
 from fedaudit.federation.guarantee import Guarantee, NoGuarantee
+from fedaudit.support.errors import Fault
 
 
 class MetricPrivacy(Defense):

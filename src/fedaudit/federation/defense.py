@@ -6,17 +6,17 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedaudit.arrays import Array, Floats
-from fedaudit.errors import Fault
-from fedaudit.exhibits import Exhibit
 from fedaudit.federation.aggregation import AggregationHook
 from fedaudit.federation.guarantee import Guarantee, NoGuarantee
 from fedaudit.federation.records import Records
 from fedaudit.federation.settings import FederationSettings
 from fedaudit.federation.training import LocalTraining
 from fedaudit.models.factory import ModelFactory
-from fedaudit.settings import Settings
-from fedaudit.usercode import Pluggable
+from fedaudit.support.arrays import Array, Floats
+from fedaudit.support.errors import Fault
+from fedaudit.support.exhibits import Exhibit
+from fedaudit.support.settings import Settings
+from fedaudit.support.usercode import Pluggable
 
 Query = Callable[[Array], Floats]
 """A served model: from features as stored, such as 8-bit images, to logits or log-probabilities."""

@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedaudit.arrays import Array, Floats
 from fedaudit.data.dataset import as_inputs
 from fedaudit.federation.layout import Layout
 from fedaudit.federation.records import Records, chunks
 from fedaudit.models.factory import ModelFactory
 from fedaudit.models.settings import BUILT_IN
+from fedaudit.support.arrays import Array, Floats
 
 
 class Network:

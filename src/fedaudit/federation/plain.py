@@ -10,7 +10,7 @@ from torch.nn import functional
 from fedaudit.federation.augment import augmented
 from fedaudit.federation.network import Network
 from fedaudit.federation.training import ClientTask, LocalTraining
-from fedaudit.seeding import derive_seed, stream
+from fedaudit.support.seeding import derive_seed, stream
 
 
 def train_plain(network: Network, training: LocalTraining, task: ClientTask) -> Tensor:

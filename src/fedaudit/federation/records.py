@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedaudit.arrays import Array, Bools, Ints
 from fedaudit.data.dataset import Dataset, as_inputs
+from fedaudit.support.arrays import Array, Bools, Ints
 
 Positions = Ints | Bools | slice
 ALL = slice(None)

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from fedaudit.data.partition import PartitionSettings
-from fedaudit.settings import BelowOne, Count, NonNegative, Positive, Share
+from fedaudit.support.settings import BelowOne, Count, NonNegative, Positive, Share
 
 TopologyName = Literal["server", "full", "ring", "star"]
 AggregatorName = Literal[

@@ -14,7 +14,7 @@ from fedaudit.federation.records import Records
 from fedaudit.federation.round import Round
 from fedaudit.federation.topology import Topology
 from fedaudit.federation.training import ClientTask, LocalTraining
-from fedaudit.seeding import derive_seed, stream
+from fedaudit.support.seeding import derive_seed, stream
 
 
 class Simulator:

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedaudit.arrays import Ints
 from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
 from fedaudit.federation.settings import Augmentation, FederationSettings
-from fedaudit.seeding import stream
+from fedaudit.support.arrays import Ints
+from fedaudit.support.seeding import stream
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from fedaudit.errors import missing_extra
+from fedaudit.support.errors import missing_extra
 
 if find_spec("flwr") is None:
     raise ImportError(str(missing_extra(__name__, "it", "flower")))

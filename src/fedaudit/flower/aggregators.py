@@ -4,8 +4,8 @@ from typing import Any
 
 from flwr.serverapp import strategy as flower
 
-from fedaudit.errors import InputError
 from fedaudit.federation.settings import FederationSettings
+from fedaudit.support.errors import InputError
 
 _KNOWN = "FedAvg, FedProx, FedAvgM, FedOpt, FedAdam, FedYogi or FedMedian"
 

@@ -5,7 +5,7 @@ from typing import Self
 
 from flwr.app import ArrayRecord, Message
 
-from fedaudit.arrays import Array
+from fedaudit.support.arrays import Array
 
 
 class Snapshot(Mapping[str, Array]):

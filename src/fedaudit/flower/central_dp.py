@@ -14,14 +14,14 @@ from pydantic import Field, model_validator
 from fedaudit.defenses import central_dp
 from fedaudit.defenses.dp.accounted import delta_caveats
 from fedaudit.defenses.dp.accounting import Releases
-from fedaudit.documents import validated
-from fedaudit.errors import InputError
 from fedaudit.federation.guarantee import Guarantee, NoGuarantee
 from fedaudit.federation.recording.format import Claim
 from fedaudit.flower.defended import Defended
 from fedaudit.flower.noise import SystemNoise
 from fedaudit.flower.sites import claimed_name
-from fedaudit.settings import Count, Positive
+from fedaudit.support.documents import validated
+from fedaudit.support.errors import InputError
+from fedaudit.support.settings import Count, Positive
 
 _LOG = logging.getLogger("flwr")
 

@@ -10,12 +10,12 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Strategy
 from torch import Tensor
 
-from fedaudit.errors import InputError
 from fedaudit.federation.aggregation import AggregationHook, Aggregator, Updates, finite_rows
 from fedaudit.federation.layout import Layout
 from fedaudit.flower.aggregators import aggregator_settings
 from fedaudit.flower.arrays import Snapshot, record_count
 from fedaudit.flower.wrapper import Wrapper
+from fedaudit.support.errors import InputError
 
 _LOG = logging.getLogger("flwr")
 _RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")

@@ -6,10 +6,10 @@ from typing import Any
 from flwr.serverapp.strategy import Strategy
 
 from fedaudit.defenses import metric_privacy
-from fedaudit.documents import validated
 from fedaudit.federation.recording.format import Claim
 from fedaudit.flower.defended import Defended
 from fedaudit.flower.noise import SystemNoise
+from fedaudit.support.documents import validated
 
 
 class MetricPrivacy(Defended):

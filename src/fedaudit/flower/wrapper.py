@@ -6,7 +6,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from fedaudit.errors import InputError
+from fedaudit.support.errors import InputError
 
 
 class Wrapper(Strategy):

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
-from fedaudit.errors import Fault, raise_faults, suggest
 from fedaudit.models.settings import Normalization
+from fedaudit.support.errors import Fault, raise_faults, suggest
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from fedaudit.errors import InputError
 from fedaudit.models.layers import NamedLayers, dense_layers, image_norm, initialise_convolutions
 from fedaudit.models.resnet import resnet
 from fedaudit.models.settings import ModelSettings
+from fedaudit.support.errors import InputError
 
 DEFAULT_HIDDEN = (64,)
 DEFAULT_CHANNELS = (16, 32)

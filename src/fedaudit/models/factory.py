@@ -12,8 +12,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fedaudit.arrays import Array
-from fedaudit.errors import Fault, InputError, collect_into, raise_faults
 from fedaudit.models import adapt
 from fedaudit.models.built_in import BuiltInNetwork
 from fedaudit.models.output_layer import find_output_layer
@@ -22,9 +20,11 @@ from fedaudit.models.settings import BACKBONE, TIMM_PREFIX, ModelSettings, Norma
 from fedaudit.models.timm_network import TimmNetwork
 from fedaudit.models.trial import require_logits, try_batch
 from fedaudit.models.weights_file import fit_weights, read_weights
-from fedaudit.randomness import seeded_globals
-from fedaudit.seeding import derive_seed
-from fedaudit.usercode import UserCode
+from fedaudit.support.arrays import Array
+from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
+from fedaudit.support.randomness import seeded_globals
+from fedaudit.support.seeding import derive_seed
+from fedaudit.support.usercode import UserCode
 
 Network = BuiltInNetwork | OwnNetwork | TimmNetwork
 

@@ -5,8 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from fedaudit.arrays import Array
-from fedaudit.errors import InputError
+from fedaudit.support.arrays import Array
+from fedaudit.support.errors import InputError
 
 
 def find_output_layer(model: nn.Module, example_inputs: Tensor | Array) -> str:

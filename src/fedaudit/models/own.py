@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from fedaudit.errors import InputError
-from fedaudit.randomness import seeded_globals
-from fedaudit.usercode import UserCode
+from fedaudit.support.errors import InputError
+from fedaudit.support.randomness import seeded_globals
+from fedaudit.support.usercode import UserCode
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from fedaudit.errors import suggest
-from fedaudit.settings import BelowOne, Count, Positive, Settings
-from fedaudit.usercode import is_code_reference
+from fedaudit.support.errors import suggest
+from fedaudit.support.settings import BelowOne, Count, Positive, Settings
+from fedaudit.support.usercode import is_code_reference
 
 Norm = Literal["none", "batch", "group"]
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fedaudit.errors import InputError, missing_extra, suggest
 from fedaudit.models.settings import Normalization
+from fedaudit.support.errors import InputError, missing_extra, suggest
 
 PLACE = "model.name"
 

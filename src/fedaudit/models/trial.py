@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from fedaudit.errors import InputError
+from fedaudit.support.errors import InputError
 
 PLACE = "model.name"
 

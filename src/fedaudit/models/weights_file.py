@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from fedaudit.errors import Fault, InputError, raise_faults
+from fedaudit.support.errors import Fault, InputError, raise_faults
 
 WRAPPER_PREFIXES = ("_module.", "module.", "_orig_mod.")
 CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model", "net")

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fedaudit.audit.results import ArmResult, AuditResult, Question
 from fedaudit.data.naming import listing, plural
 from fedaudit.federation.guarantee import OBSERVERS, Observer
+from fedaudit.questions.results import ArmResult, AuditResult, Question
 from fedaudit.report.digest.grid import Entry, Grid, figure_entry
 from fedaudit.report.digest.leaks import Reading, Scope, read, scopes
 from fedaudit.report.digest.overview import first_few

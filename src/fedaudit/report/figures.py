@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fedaudit.stats.estimate import Estimate
+from fedaudit.support.estimate import Estimate
 
 MISSING = "–"
 

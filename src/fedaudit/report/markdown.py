@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from fedaudit.audit.results import AuditResult
+from fedaudit.questions.results import AuditResult
 from fedaudit.report.comparison import Comparison
 from fedaudit.report.digest.arm_tables import arms_table
 from fedaudit.report.digest.grid import Entry, Grid

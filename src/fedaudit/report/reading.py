@@ -6,9 +6,9 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
-from fedaudit.audit.results import AuditResult
-from fedaudit.errors import Fault, InputError
+from fedaudit.questions.results import AuditResult
 from fedaudit.report.text import printable
+from fedaudit.support.errors import Fault, InputError
 
 JSON_NAME = "report.json"
 _VERSION = 1

@@ -7,14 +7,14 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from fedaudit.audit.results import AuditResult
-from fedaudit.errors import InputError
-from fedaudit.exhibits import Picture
-from fedaudit.files import replacing
+from fedaudit.questions.results import AuditResult
 from fedaudit.report.markdown import summary_markdown
 from fedaudit.report.page.document import report_html
 from fedaudit.report.reading import JSON_NAME, read_result
 from fedaudit.report.rows import columns_of, findings_csv, rows_of
+from fedaudit.support.errors import InputError
+from fedaudit.support.exhibits import Picture
+from fedaudit.support.files import replacing
 
 if TYPE_CHECKING:
     import pandas as pd

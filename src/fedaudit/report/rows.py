@@ -5,11 +5,11 @@ import io
 from collections.abc import Iterator
 from functools import cache
 
-from fedaudit.audit.results import ArmResult, AuditResult, Finding
+from fedaudit.questions.results import ArmResult, AuditResult, Finding
 from fedaudit.report.digest.leaks import scopes
 from fedaudit.report.figures import setting
 from fedaudit.report.text import spreadsheet_text
-from fedaudit.stats.estimate import Estimate
+from fedaudit.support.estimate import Estimate
 
 Row = dict[str, str | float | None]
 _COLUMNS = (

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from fedaudit.audit.results import AuditResult, Verdict
+from fedaudit.questions.results import AuditResult, Verdict
 from fedaudit.report.comparison import Comparison
 from fedaudit.report.digest.arm_tables import arms_table, questions_asked
 from fedaudit.report.digest.attack_tables import attacks_by_arm

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from fedaudit.audit.results import Question, Verdict
 from fedaudit.federation.guarantee import Observer
+from fedaudit.questions.results import Question, Verdict
 from fedaudit.report.figures import DECIMAL, PERCENT, Style
 
 

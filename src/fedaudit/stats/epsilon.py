@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import gammaln, log_expit
 
-from fedaudit.arrays import Bools, Floats, Ints
-from fedaudit.errors import InputError
-from fedaudit.seeding import stream
 from fedaudit.stats.inputs import scores_and_members
 from fedaudit.stats.intervals import rate_upper_bounds
 from fedaudit.stats.roc import Roc
+from fedaudit.support.arrays import Bools, Floats, Ints
+from fedaudit.support.errors import InputError
+from fedaudit.support.seeding import stream
 
 _SIGNIFICANCE = 0.05
 _GUESS_COUNTS = 24

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from fedaudit.arrays import Array, Bools, Floats, Ints
-from fedaudit.errors import Fault, InputError, collect_into, raise_faults
+from fedaudit.support.arrays import Array, Bools, Floats, Ints
+from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
 
 _ROWS_NAMED = 5
 

@@ -3,8 +3,8 @@
 import numpy as np
 from scipy.special import betaincinv
 
-from fedaudit.arrays import Array, Floats, Ints
-from fedaudit.errors import InputError
+from fedaudit.support.arrays import Array, Floats, Ints
+from fedaudit.support.errors import InputError
 
 
 def tail_of(confidence: float) -> float:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Self
 
-from fedaudit.stats.estimate import Estimate
 from fedaudit.stats.ranking import Ranking
+from fedaudit.support.estimate import Estimate
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from fedaudit.arrays import Bools, Floats
+from fedaudit.support.arrays import Bools, Floats
 
 
 def overlap(guess: Bools, truth: Bools) -> Floats:

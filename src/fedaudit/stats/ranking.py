@@ -6,12 +6,12 @@ from functools import cached_property, lru_cache
 import numpy as np
 from scipy.special import bdtr, bdtrc
 
-from fedaudit.arrays import Floats
-from fedaudit.errors import InputError
-from fedaudit.stats.estimate import Estimate
 from fedaudit.stats.inputs import as_group_codes, scores_and_members
 from fedaudit.stats.intervals import effective_count, rate_interval, tail_of, unit_interval
 from fedaudit.stats.roc import Roc
+from fedaudit.support.arrays import Floats
+from fedaudit.support.errors import InputError
+from fedaudit.support.estimate import Estimate
 
 # Keeps 0.01 * 300, say, from falling on the wrong side of a whole number.
 _ROUNDING = 1e-9

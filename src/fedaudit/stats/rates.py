@@ -5,10 +5,10 @@ import math
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
-from fedaudit.arrays import Floats, Ints
-from fedaudit.stats.estimate import Estimate
 from fedaudit.stats.inputs import as_flags, as_group_codes, as_numbers, refuse_rows, require_rows
 from fedaudit.stats.intervals import effective_count, rate_interval, tail_of, unit_interval
+from fedaudit.support.arrays import Floats, Ints
+from fedaudit.support.estimate import Estimate
 
 _EMPTY = Estimate(None, None, None, needs=1)
 _ROUNDING = 1e-9

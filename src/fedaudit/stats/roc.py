@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from fedaudit.arrays import Bools, Floats, Ints
+from fedaudit.support.arrays import Bools, Floats, Ints
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from fedaudit.arrays import Bools, Floats, Ints
 from fedaudit.stats.inputs import require_rows, scores_and_members
 from fedaudit.stats.roc import Roc
+from fedaudit.support.arrays import Bools, Floats, Ints
 
 
 def best_threshold(scores: Floats, members: Bools) -> float:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from fedaudit.federation.round import Round
 from fedaudit.federation.simulator import Simulator
 from fedaudit.federation.training import ClientTask
-from fedaudit.seeding import derive_seed
+from fedaudit.support.seeding import derive_seed
 from fedaudit.unlearning.preconditioned import train_preconditioned
 from fedaudit.unlearning.requests import Request
 from fedaudit.unlearning.settings import MethodSettings

@@ -6,11 +6,11 @@ from itertools import compress
 
 import numpy as np
 
-from fedaudit.arrays import Bools, Floats, Ints
 from fedaudit.data.naming import listing, plural
 from fedaudit.data.units import Units
-from fedaudit.errors import Fault, InputError, collect_into, raise_faults, suggest
 from fedaudit.federation.records import Records
+from fedaudit.support.arrays import Bools, Floats, Ints
+from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults, suggest
 from fedaudit.unlearning.settings import RequestSettings
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from fedaudit.settings import Count, NonNegative, Positive, Settings, Share
+from fedaudit.support.settings import Count, NonNegative, Positive, Settings, Share
 
 MethodName = Literal["sga-ewc", "federaser", "rapid-retrain", "retrain"]
 Level = Literal["sample", "class", "client"]

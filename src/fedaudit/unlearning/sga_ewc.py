@@ -11,7 +11,7 @@ from fedaudit.federation.network import Network
 from fedaudit.federation.plain import batches, make_optimizer, trainable
 from fedaudit.federation.simulator import Simulator
 from fedaudit.federation.training import ClientTask, LocalTraining
-from fedaudit.seeding import derive_seed, stream
+from fedaudit.support.seeding import derive_seed, stream
 from fedaudit.unlearning.fisher import fisher_of
 from fedaudit.unlearning.requests import Request, joined
 from fedaudit.unlearning.settings import MethodSettings

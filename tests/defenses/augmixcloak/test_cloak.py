@@ -8,9 +8,9 @@ from torch import nn
 from fedaudit.data.phash import phash
 from fedaudit.defenses.augmixcloak.cloak import Cloak
 from fedaudit.defenses.augmixcloak.defense import AugMixCloak
-from fedaudit.errors import InputError
 from fedaudit.federation.defense import Host
 from fedaudit.federation.records import Records
+from fedaudit.support.errors import InputError
 from tests.defenses.augmixcloak.images import smooth_images
 
 IMAGES = smooth_images(120)

@@ -10,7 +10,7 @@ import safetensors.numpy
 from fedaudit.data.phash import phash
 from fedaudit.defenses.augmixcloak.augment import plan
 from fedaudit.defenses.augmixcloak.cloak import Cloak
-from fedaudit.errors import InputError
+from fedaudit.support.errors import InputError
 from tests.defenses.augmixcloak.images import smooth_images
 
 SAMPLES = Path(__file__).parent / "samples"

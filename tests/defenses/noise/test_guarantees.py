@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pytest
 
-from fedaudit.audit.guarantees import arm_guarantees, defense_exhibits, stack_guarantees
 from fedaudit.defenses.central_dp import CentralDP
 from fedaudit.defenses.dp.accounting import Releases, epsilon_of
 from fedaudit.defenses.dp.adaptive import AdaptiveClipping
@@ -14,8 +13,9 @@ from fedaudit.defenses.global_dp import GlobalDP
 from fedaudit.defenses.metric_privacy import MetricPrivacy
 from fedaudit.federation.defense import Defense
 from fedaudit.federation.guarantee import NoGuarantee
+from fedaudit.questions.guarantees import arm_guarantees, defense_exhibits, stack_guarantees
 from tests.defenses.noise.support import setup_of
-from tests.support import command, faults_of, plan, tiny_spec, write_spec
+from tests.helpers import command, faults_of, plan, tiny_spec, write_spec
 
 Z = {"noise_multiplier": 1.0}
 POISSON = {"client_fraction": 0.25, "client_sampling": "poisson"}

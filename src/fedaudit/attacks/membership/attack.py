@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from fedaudit.arrays import Array, Bools, Floats, Ints
 from fedaudit.attacks.membership.views import OutsiderView, RoundView, Situation
 from fedaudit.federation.guarantee import Observer
-from fedaudit.usercode import Pluggable
+from fedaudit.support.arrays import Array, Bools, Floats, Ints
+from fedaudit.support.usercode import Pluggable
 
 Signals = Mapping[str, Array]
 

@@ -12,7 +12,6 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from fedaudit.arrays import Array, Bools, Floats, Ints
 from fedaudit.attacks.membership.attack import Evidence, QueryAttack, Signals
 from fedaudit.attacks.membership.hash_search import Search
 from fedaudit.attacks.membership.views import OutsiderView, Situation
@@ -21,8 +20,9 @@ from fedaudit.data.phash import Hashes, Pixels, as_8bit, from_8bit, phash
 from fedaudit.federation.defense import Query
 from fedaudit.federation.guarantee import Observer
 from fedaudit.federation.records import Records
-from fedaudit.memo import Memo
-from fedaudit.seeding import stream
+from fedaudit.support.arrays import Array, Bools, Floats, Ints
+from fedaudit.support.memo import Memo
+from fedaudit.support.seeding import stream
 
 _NOISE_LEVELS = (1, 2)
 _ATTEMPTS = 40

@@ -1,11 +1,11 @@
 """Slip a slightly changed copy past a hash gate, and attack the answer as if there were none."""
 
-from fedaudit.arrays import Floats, Ints
 from fedaudit.attacks.membership.attack import Evidence
 from fedaudit.attacks.membership.hash_copies import Copies, GateAttack
 from fedaudit.attacks.membership.lira import likelihood_ratio
 from fedaudit.attacks.membership.probabilities import log_odds
 from fedaudit.federation.defense import Query
+from fedaudit.support.arrays import Floats, Ints
 
 
 class HashEvasion(GateAttack):

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from fedaudit.arrays import Bools, Floats, Ints
 from fedaudit.data.phash import (
     BITS,
     Hashes,
@@ -21,6 +20,7 @@ from fedaudit.data.phash import (
     spectra,
     unpack,
 )
+from fedaudit.support.arrays import Bools, Floats, Ints
 
 Suits = Callable[[Hashes, Ints], Bools]
 """Whether each hash would do for a copy of the image at each position."""

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from fedaudit.arrays import Bools, Floats
 from fedaudit.attacks.membership.attack import Evidence, QueryAttack
 from fedaudit.attacks.membership.probabilities import log_odds
+from fedaudit.support.arrays import Bools, Floats
 
 _POOLED_WEIGHT = 16
 """The pooled variance counts as this many references of a record's own."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedaudit.arrays import Floats, Ints
+from fedaudit.support.arrays import Floats, Ints
 
 _NEVER = -1e30
 """Stands for the logarithm of 0, which a defence may answer."""

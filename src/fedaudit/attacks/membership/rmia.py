@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from fedaudit.arrays import Floats
 from fedaudit.attacks.membership.attack import Evidence, QueryAttack, Signals
 from fedaudit.attacks.membership.probabilities import log_odds, log_probability
 from fedaudit.attacks.membership.views import OutsiderView
+from fedaudit.support.arrays import Floats
 
 
 class Rmia(QueryAttack):

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from fedaudit.arrays import Floats, Ints
 from fedaudit.attacks.membership.attack import Evidence, QueryAttack
 from fedaudit.attacks.membership.probabilities import entropy, log_odds, log_probabilities
-from fedaudit.seeding import stream
+from fedaudit.support.arrays import Floats, Ints
+from fedaudit.support.seeding import stream
 
 _MOST_EXAMPLES = 12_000
 _TOP_CLASSES = 3

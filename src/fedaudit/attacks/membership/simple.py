@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from fedaudit.arrays import Floats
 from fedaudit.attacks.membership.attack import Evidence, QueryAttack
 from fedaudit.attacks.membership.probabilities import (
     entropy,
@@ -10,6 +9,7 @@ from fedaudit.attacks.membership.probabilities import (
     log_probabilities,
     log_probability,
 )
+from fedaudit.support.arrays import Floats
 
 
 class Loss(QueryAttack):

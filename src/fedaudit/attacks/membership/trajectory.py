@@ -6,12 +6,12 @@ from collections.abc import Mapping
 import numpy as np
 from torch import Tensor
 
-from fedaudit.arrays import Bools, Floats
 from fedaudit.attacks.membership.attack import Evidence, RoundAttack, Signals
 from fedaudit.attacks.membership.lira import likelihood_ratio, side_means
 from fedaudit.attacks.membership.probabilities import log_odds
 from fedaudit.attacks.membership.views import RoundView, Situation
 from fedaudit.federation.guarantee import Observer
+from fedaudit.support.arrays import Bools, Floats
 
 _RIDGE = 1e-3
 

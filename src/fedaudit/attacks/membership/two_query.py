@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from fedaudit.arrays import Floats, Ints
 from fedaudit.attacks.membership.attack import Evidence
 from fedaudit.attacks.membership.hash_copies import Copies, GateAttack
 from fedaudit.attacks.membership.probabilities import log_probabilities
 from fedaudit.federation.defense import Query
+from fedaudit.support.arrays import Floats, Ints
 
 
 class TwoQuery(GateAttack):

@@ -3,11 +3,11 @@
 import numpy as np
 from torch import Tensor
 
-from fedaudit.arrays import Floats
 from fedaudit.attacks.membership.attack import Evidence, RoundAttack, Signals
 from fedaudit.attacks.membership.probabilities import log_probabilities, of_class
 from fedaudit.attacks.membership.views import RoundView, Situation
 from fedaudit.federation.guarantee import Observer
+from fedaudit.support.arrays import Floats
 
 _RELATIVE_STEP = 3e-4
 """Small enough for the network to be linear over it, and large enough for float32."""

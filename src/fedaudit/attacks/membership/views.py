@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
-from fedaudit.arrays import Floats
 from fedaudit.federation.defense import Defense, Query
 from fedaudit.federation.records import Records
 from fedaudit.federation.topology import Topology
+from fedaudit.support.arrays import Floats
 
 PERIODS = 5
 
@@ -48,7 +48,7 @@ class OutsiderView:
 
 
 @dataclass(frozen=True, eq=False)
-class Seen:
+class ObservedRound:
     """One round, as far as one observer saw it. Models are flat vectors, to be left unchanged."""
 
     number: int
@@ -109,7 +109,7 @@ class Seen:
 class RoundView:
     """One round, and the candidates that one client would hold."""
 
-    seen: Seen
+    seen: ObservedRound
     holder: int
     candidates: Records
     logits: Callable[[Tensor], Floats]

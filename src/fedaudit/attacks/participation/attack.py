@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-from fedaudit.arrays import Bools, Floats
 from fedaudit.attacks.participation.discriminant import Discriminant
 from fedaudit.attacks.participation.views import OutsiderView, ParticipantView
 from fedaudit.federation.guarantee import Observer
+from fedaudit.support.arrays import Bools, Floats
 
 
 class ParticipationAttack:

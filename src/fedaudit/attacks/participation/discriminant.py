@@ -5,8 +5,8 @@ from typing import Self
 
 import numpy as np
 
-from fedaudit.arrays import Bools, Floats
 from fedaudit.stats.ranking import Ranking
+from fedaudit.support.arrays import Bools, Floats
 
 _LEAST_SPREAD = 1e-6
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from fedaudit.arrays import Floats
 from fedaudit.attacks.participation.attack import RoundAttack
 from fedaudit.attacks.participation.update_norm import log_rms
 from fedaudit.attacks.participation.views import ParticipantView
+from fedaudit.support.arrays import Floats
 
 
 class NoiseScale(RoundAttack):

@@ -7,9 +7,9 @@ import numpy as np
 from scipy.special import log_softmax
 from torch import Tensor
 
-from fedaudit.arrays import Floats
 from fedaudit.federation.defense import Query
 from fedaudit.federation.records import Records
+from fedaudit.support.arrays import Floats
 
 _MOST_LOSS = 1e30
 """Stands for the loss at a probability of 0, which a defence may answer."""

@@ -10,10 +10,10 @@ import numpy as np
 from scipy.special import log_softmax
 from torch import Tensor
 
-from fedaudit.arrays import Bools, Floats
 from fedaudit.attacks.unlearning.regression import fit_scorer
 from fedaudit.attacks.unlearning.ulia import label_scores, z_scores
 from fedaudit.attacks.unlearning.view import Change, ParticipantView, ServerView
+from fedaudit.support.arrays import Bools, Floats
 
 _LEAST_ODDS = 1e-3
 

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedaudit.arrays import Floats
 from fedaudit.attacks.unlearning.ulia import estimate_gradient, label_scores
 from fedaudit.attacks.unlearning.view import ParticipantView, ServerView
+from fedaudit.support.arrays import Floats
 
 
 def gradient(view: ServerView, *, history: bool = True) -> Tensor:

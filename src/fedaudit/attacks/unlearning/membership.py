@@ -5,10 +5,10 @@ from collections.abc import Callable
 import numpy as np
 from scipy.special import logsumexp, softmax
 
-from fedaudit.arrays import Bools, Floats, Ints
 from fedaudit.attacks.unlearning.regression import fit_scorer
 from fedaudit.attacks.unlearning.view import ParticipantView
 from fedaudit.federation.records import Records
+from fedaudit.support.arrays import Bools, Floats, Ints
 
 SIGNALS = 5
 COLUMNS = {"before": [0], "after": [1], "difference": [2, 3, 4]}

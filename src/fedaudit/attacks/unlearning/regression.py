@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fedaudit.arrays import Bools, Floats
+from fedaudit.support.arrays import Bools, Floats
 
 
 def fit_scorer(features: Floats, truth: Bools) -> Callable[[Floats], Floats]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedaudit.attacks.unlearning import ulia as steps
 from fedaudit.attacks.unlearning.state_dicts import Arrays, StateDict, output_weight, read_state
-from fedaudit.errors import Fault, InputError, collect_into, raise_faults
+from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
 
 Label = int | str
 

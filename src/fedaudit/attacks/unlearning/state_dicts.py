@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedaudit.arrays import Array
-from fedaudit.errors import InputError, suggest
 from fedaudit.models.weights_file import WRAPPER_PREFIXES, read_weights
+from fedaudit.support.arrays import Array
+from fedaudit.support.errors import InputError, suggest
 
 StateDict = Mapping[str, Tensor | Array] | nn.Module | str | os.PathLike[str]
 Arrays = dict[str, Tensor]

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedaudit.arrays import Bools, Floats
+from fedaudit.support.arrays import Bools, Floats
 
 PAPER_THRESHOLD = 0.9
 

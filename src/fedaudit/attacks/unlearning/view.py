@@ -6,11 +6,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from fedaudit.errors import InputError
 from fedaudit.federation.layout import Slot
 from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
 from fedaudit.models.output_layer import find_output_layer
+from fedaudit.support.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from typing import IO
 
 import numpy as np
 
-from fedaudit.arrays import Array, Bools, Ints
 from fedaudit.data.images import medical
 from fedaudit.data.images.pixels import dim_images_note, resized, with_channels
 from fedaudit.data.images.raster import RASTER_SUFFIXES, open_raster
@@ -19,7 +18,8 @@ from fedaudit.data.naming import plural
 from fedaudit.data.settings import PIXEL_KEYS, DataSettings
 from fedaudit.data.sources.tree import Tree, reading
 from fedaudit.data.store import Store, check_decoded_size
-from fedaudit.errors import Fault, InputError, collect_into
+from fedaudit.support.arrays import Array, Bools, Ints
+from fedaudit.support.errors import Fault, InputError, collect_into
 
 IMAGE_SUFFIXES = (*RASTER_SUFFIXES, *medical.DICOM_SUFFIXES, *medical.NIFTI_SUFFIXES)
 LARGEST_DEFAULT_SIDE = 224

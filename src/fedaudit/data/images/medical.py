@@ -6,11 +6,11 @@ import math
 
 import numpy as np
 
-from fedaudit.arrays import Array
 from fedaudit.data.images.pixels import windowed
 from fedaudit.data.images.stack import Stack
 from fedaudit.data.limits import MAX_FILE_BYTES, check_bytes, check_pixels
-from fedaudit.errors import InputError, missing_extra
+from fedaudit.support.arrays import Array
+from fedaudit.support.errors import InputError, missing_extra
 
 DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
 NIFTI_SUFFIXES = (".nii", ".nii.gz")

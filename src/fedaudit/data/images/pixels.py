@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from fedaudit.arrays import Array
+from fedaudit.support.arrays import Array
 
 _LUMA = np.array([0.299, 0.587, 0.114], dtype=np.float32)
 _WHITE = np.iinfo(np.uint16).max

@@ -5,11 +5,11 @@ import io
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from fedaudit.arrays import Array
 from fedaudit.data.images.pixels import windowed
 from fedaudit.data.images.stack import Stack
 from fedaudit.data.limits import MAX_IMAGE_PIXELS, check_pixels
-from fedaudit.errors import InputError
+from fedaudit.support.arrays import Array
+from fedaudit.support.errors import InputError
 
 RASTER_SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff"),

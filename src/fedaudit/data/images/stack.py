@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fedaudit.arrays import Array
+from fedaudit.support.arrays import Array
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from typing import IO, Any, Self
 
 import numpy as np
 
-from fedaudit.arrays import Array, Bools, Ints
 from fedaudit.data.images.pixels import dim_images_note, resized, windowed, with_channels
 from fedaudit.data.limits import MAX_UNPACKED_BYTES, check_bytes, check_cells, check_pixels
 from fedaudit.data.naming import Named, name_values
@@ -16,7 +15,8 @@ from fedaudit.data.settings import PIXEL_KEYS, DataSettings
 from fedaudit.data.sources.tree import reading
 from fedaudit.data.store import Store, check_decoded_size, digest_of
 from fedaudit.data.tables.preparing import standardized
-from fedaudit.errors import InputError
+from fedaudit.support.arrays import Array, Bools, Ints
+from fedaudit.support.errors import InputError
 
 _BLOCK_BYTES = 4 << 20
 _MOST_COLOUR_CHANNELS = 4

@@ -6,9 +6,9 @@ from typing import Protocol
 
 import numpy as np
 
-from fedaudit.arrays import Array, Bools, Ints
 from fedaudit.data.naming import Named, fold
 from fedaudit.data.store import Store
+from fedaudit.support.arrays import Array, Bools, Ints
 
 TRAINING, VALIDATION, TEST = range(3)
 TRAINING_PARTS = ("train", "training")

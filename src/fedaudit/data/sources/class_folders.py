@@ -9,7 +9,7 @@ from fedaudit.data.sources.catalogue import TEST_PARTS, TRAINING_PARTS, Catalogu
 from fedaudit.data.sources.image_sets import image_catalogue, split_by_folder, unread_note
 from fedaudit.data.sources.tree import Tree
 from fedaudit.data.tables.roles import Roles
-from fedaudit.errors import InputError
+from fedaudit.support.errors import InputError
 
 GROUP_BY_FOLDER = "folder"
 """As `data.group`, it makes a group of each folder inside a class folder."""

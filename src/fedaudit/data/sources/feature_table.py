@@ -5,7 +5,7 @@ from fedaudit.data.sources.catalogue import Catalogue
 from fedaudit.data.tables.columns import read_features
 from fedaudit.data.tables.roles import read_roles
 from fedaudit.data.tables.table import Table
-from fedaudit.errors import collect_into, raise_faults
+from fedaudit.support.errors import collect_into, raise_faults
 
 
 def read_feature_table(table: Table, settings: DataSettings, notes: list[str]) -> Catalogue:

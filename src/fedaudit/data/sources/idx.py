@@ -14,7 +14,7 @@ from fedaudit.data.sources.arrays import ArrayFeatures, LazyArray, class_labels,
 from fedaudit.data.sources.catalogue import TEST, TEST_PARTS, TRAINING, Catalogue
 from fedaudit.data.sources.tree import Tree, reading
 from fedaudit.data.store import digest_of
-from fedaudit.errors import InputError
+from fedaudit.support.errors import InputError
 
 _NAME = re.compile(r"(?P<part>.*?)(?P<role>images|labels)[-._]idx\d[-._]\w+(\.gz)?", re.IGNORECASE)
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

@@ -5,12 +5,12 @@ from collections import Counter
 
 import numpy as np
 
-from fedaudit.arrays import Ints
 from fedaudit.data.images.files import ImageFiles
 from fedaudit.data.naming import Named, fold, listing, plural
 from fedaudit.data.sources.catalogue import PARTS, Catalogue, parts_named
 from fedaudit.data.store import check_decoded_size
 from fedaudit.data.tables.roles import Roles
+from fedaudit.support.arrays import Ints
 
 _LEAST_BYTES_A_RECORD = 1024
 

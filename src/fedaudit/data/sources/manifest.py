@@ -20,7 +20,7 @@ from fedaudit.data.sources.image_sets import (
 from fedaudit.data.sources.tree import Tree
 from fedaudit.data.tables.roles import named_like, read_roles
 from fedaudit.data.tables.table import Table, rows_place
-from fedaudit.errors import Fault, InputError, collect_into
+from fedaudit.support.errors import Fault, InputError, collect_into
 
 _FILE_WORDS = ("file", "filepath", "path", "image", "imagepath", "imagefile", "img")
 _SAMPLE_ROWS = 200

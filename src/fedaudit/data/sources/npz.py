@@ -5,7 +5,6 @@ import tokenize
 
 import numpy as np
 
-from fedaudit.arrays import Array
 from fedaudit.data.naming import as_text, fold, listing, number_ids
 from fedaudit.data.settings import DataSettings
 from fedaudit.data.sources.arrays import ArrayFeatures, LazyArray, class_labels, joined_names
@@ -17,7 +16,8 @@ from fedaudit.data.sources.catalogue import (
     parts_named,
 )
 from fedaudit.data.sources.tree import Archive, Folder, reading
-from fedaudit.errors import Fault, InputError, collect_into, raise_faults
+from fedaudit.support.arrays import Array
+from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
 
 
 def read_npz(archive: Archive, settings: DataSettings) -> Catalogue:

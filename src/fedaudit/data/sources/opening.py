@@ -23,8 +23,8 @@ from fedaudit.data.store import Store
 from fedaudit.data.tables.reading import TABLE_SUFFIXES, read_table
 from fedaudit.data.tables.roles import wanted_columns
 from fedaudit.data.tables.table import Table
-from fedaudit.errors import Fault, InputError, collect_into, raise_faults
-from fedaudit.usercode import UserCode, is_code_reference
+from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
+from fedaudit.support.usercode import UserCode, is_code_reference
 
 DIGITS = "digits"
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".joblib", ".p")

@@ -9,7 +9,6 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from fedaudit.arrays import Array
 from fedaudit.data.images.pixels import resized, with_channels
 from fedaudit.data.images.raster import pixels_of
 from fedaudit.data.naming import as_text, name_values, number_ids
@@ -17,9 +16,10 @@ from fedaudit.data.settings import DataSettings
 from fedaudit.data.sources.arrays import ArrayFeatures, LazyArray, class_labels
 from fedaudit.data.sources.catalogue import FEATURE_KEYS, LABEL_KEYS, TEST, TRAINING, Catalogue
 from fedaudit.data.store import Store, check_decoded_size
-from fedaudit.errors import InputError
-from fedaudit.randomness import seeded_globals
-from fedaudit.usercode import UserCode
+from fedaudit.support.arrays import Array
+from fedaudit.support.errors import InputError
+from fedaudit.support.randomness import seeded_globals
+from fedaudit.support.usercode import UserCode
 
 _ITEM_FORMS = 'Make each item (input, label), or (input, label, {"patient": ..., "site": ...})'
 

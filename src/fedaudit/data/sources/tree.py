@@ -17,7 +17,7 @@ from typing import IO
 from fedaudit.data.limits import MAX_FILE_BYTES, MAX_UNPACKED_BYTES, check_bytes
 from fedaudit.data.naming import fold, natural_key
 from fedaudit.data.text import unreadable
-from fedaudit.errors import Fault, InputError, raise_faults
+from fedaudit.support.errors import Fault, InputError, raise_faults
 
 _CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "$recycle.bin", "@eadir"}
 _ENCRYPTED = 0x1

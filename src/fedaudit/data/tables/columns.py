@@ -7,7 +7,6 @@ from datetime import UTC, datetime
 
 import numpy as np
 
-from fedaudit.arrays import Array, Bools, Floats, Ints
 from fedaudit.data.limits import MAX_CATEGORIES
 from fedaudit.data.naming import category_keys, fold, listing, name_categories
 from fedaudit.data.settings import COLUMN_KEYS, DataSettings
@@ -24,7 +23,8 @@ from fedaudit.data.tables.roles import (
     role_headers,
 )
 from fedaudit.data.tables.table import Table
-from fedaudit.errors import Fault, InputError, collect_into, raise_faults
+from fedaudit.support.arrays import Array, Bools, Floats, Ints
+from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
 
 _DATE = re.compile(r"\d{1,4}([./-])(\d{1,2}|[a-zA-Z]{3})\1\d{1,4}([ T].*)?")
 _SECONDS_A_DAY = 86_400

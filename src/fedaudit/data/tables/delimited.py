@@ -11,7 +11,7 @@ from itertools import islice
 
 from fedaudit.data.naming import plural
 from fedaudit.data.tables.table import HEAD_ROWS, Row, Table, build_table, count_wanted, rows_place
-from fedaudit.errors import InputError
+from fedaudit.support.errors import InputError
 
 # A comma is last, since it also occurs inside the numbers of files with other separators.
 _SEPARATORS = ("\t", ";", "|", ",")

@@ -15,7 +15,7 @@ from fedaudit.data.tables.roles import (
     split_header,
 )
 from fedaudit.data.tables.table import Table
-from fedaudit.errors import InputError
+from fedaudit.support.errors import InputError
 
 SITE_WORDS = (
     *("site", "hospital", "centre", "center", "clinic", "institution", "institute", "facility"),

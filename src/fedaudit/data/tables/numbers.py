@@ -8,9 +8,9 @@ from functools import cached_property
 
 import numpy as np
 
-from fedaudit.arrays import Array, Bools, Floats
 from fedaudit.data.naming import fold
 from fedaudit.data.tables.table import Table
+from fedaudit.support.arrays import Array, Bools, Floats
 
 GAPS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?"})
 """Ways to write a missing value that are hardly ever the name of a category."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedaudit.arrays import Array, Bools, Floats, Ints
+from fedaudit.support.arrays import Array, Bools, Floats, Ints
 
 _MOST_DEVIATIONS = 100
 

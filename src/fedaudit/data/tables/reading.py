@@ -6,7 +6,7 @@ from fedaudit.data.tables.delimited import read_delimited
 from fedaudit.data.tables.table import Table
 from fedaudit.data.tables.typed import read_excel, read_parquet
 from fedaudit.data.text import decode_text
-from fedaudit.errors import InputError
+from fedaudit.support.errors import InputError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".xlsx", ".xlsm", ".xls", ".parquet", ".pq")
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedaudit.arrays import Ints
 from fedaudit.data.naming import Named, fold, name_categories, number_ids
 from fedaudit.data.settings import DataSettings
 from fedaudit.data.sources.catalogue import PARTS, parts_named
 from fedaudit.data.tables.numbers import GAPS
 from fedaudit.data.tables.table import Table, header_key
-from fedaudit.errors import Fault, InputError, collect_into, raise_faults
+from fedaudit.support.arrays import Ints
+from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
 
 # The likeliest first.
 _PERSON_WORDS = (

@@ -8,10 +8,10 @@ from itertools import chain, islice
 
 import numpy as np
 
-from fedaudit.arrays import Array, Bools, Ints
 from fedaudit.data.limits import check_cells
 from fedaudit.data.naming import fold, listing, plural, tidy
-from fedaudit.errors import Fault, InputError, raise_faults, suggest
+from fedaudit.support.arrays import Array, Bools, Ints
+from fedaudit.support.errors import Fault, InputError, raise_faults, suggest
 
 Row = tuple[int, list[str]]
 """A row's number in its file, and its cells."""

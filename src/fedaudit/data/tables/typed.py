@@ -16,7 +16,7 @@ from fedaudit.data.limits import MAX_FILE_BYTES, check_bytes, check_cells
 from fedaudit.data.naming import as_text, fold, listing, tidy
 from fedaudit.data.tables.table import TEXT, Row, Table, build_table, count_wanted, named_table
 from fedaudit.data.text import unreadable
-from fedaudit.errors import InputError, suggest
+from fedaudit.support.errors import InputError, suggest
 
 _SHEET_ROWS = 1 << 20
 _HEAD_ROWS = 30

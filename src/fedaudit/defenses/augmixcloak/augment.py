@@ -4,10 +4,10 @@ import hashlib
 
 import numpy as np
 
-from fedaudit.arrays import Array, Floats, Ints
 from fedaudit.data.phash import Hashes, Pixels, as_8bit, phash
 from fedaudit.defenses.augmixcloak.operations import DRAWS, OPERATIONS
 from fedaudit.defenses.augmixcloak.settings import CloakSettings
+from fedaudit.support.arrays import Array, Floats, Ints
 
 
 class Batch:

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedaudit.arrays import Array, Bools
 from fedaudit.data.hash_index import HashIndex, distinct
 from fedaudit.data.phash import NO_HASHES, Hashes, Pixels, batches, from_8bit, phash
 from fedaudit.defenses.augmixcloak import inputs, storage
 from fedaudit.defenses.augmixcloak.augment import Batch
 from fedaudit.defenses.augmixcloak.prototypes import class_prototypes, fuse
 from fedaudit.defenses.augmixcloak.settings import CloakSettings
-from fedaudit.errors import Fault, InputError, collect_into, raise_faults
+from fedaudit.support.arrays import Array, Bools
+from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
 
 Answer = TypeVar("Answer")
 AnyPath = str | PathLike[str]

@@ -7,7 +7,6 @@ from typing import ClassVar, Literal, Self
 import numpy as np
 from pydantic import model_validator
 
-from fedaudit.arrays import Array, Floats
 from fedaudit.data.hash_index import distinct
 from fedaudit.data.phash import NO_HASHES, Hashes, Pixels, phash
 from fedaudit.defenses.augmixcloak.augment import Batch, plan
@@ -16,11 +15,12 @@ from fedaudit.defenses.augmixcloak.inputs import CHANNELS
 from fedaudit.defenses.augmixcloak.operations import DRAWS, OPERATIONS
 from fedaudit.defenses.augmixcloak.prototypes import class_prototypes
 from fedaudit.defenses.augmixcloak.settings import CloakSettings
-from fedaudit.errors import Fault
 from fedaudit.federation.defense import Defense, Host, Query, Setup
 from fedaudit.federation.records import Records
-from fedaudit.memo import Memo
-from fedaudit.settings import Probability
+from fedaudit.support.arrays import Array, Floats
+from fedaudit.support.errors import Fault
+from fedaudit.support.memo import Memo
+from fedaudit.support.settings import Probability
 
 _batches: Memo[Batch] = Memo(1 << 27)
 _hashes: Memo[Hashes] = Memo(1 << 18)

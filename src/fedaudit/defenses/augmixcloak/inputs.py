@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from pydantic import ValidationError
 
-from fedaudit.arrays import Array, Ints
 from fedaudit.data.phash import Hashes
 from fedaudit.defenses.augmixcloak.settings import CloakSettings
-from fedaudit.errors import Fault, InputError, suggest
+from fedaudit.support.arrays import Array, Ints
+from fedaudit.support.errors import Fault, InputError, suggest
 
 CHANNELS = (1, 3)
 _MOST_CLASSES = 100_000

@@ -9,8 +9,8 @@ from collections.abc import Callable
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
-from fedaudit.arrays import Floats
 from fedaudit.data.phash import Pixels
+from fedaudit.support.arrays import Floats
 
 DRAWS = 8
 """The uniform numbers in [0, 1) that an operation is given for each image."""

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fedaudit.arrays import Array, Floats, Ints
 from fedaudit.data.phash import Pixels, as_8bit, batches
+from fedaudit.support.arrays import Array, Floats, Ints
 
 _MOST_FOR_COMPONENT = 1000
 _PIXELS_AT_ONCE = 4096

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedaudit.settings import Probability, Settings
+from fedaudit.support.settings import Probability, Settings
 
 Gate = Literal["exact", "radius", "always"]
 

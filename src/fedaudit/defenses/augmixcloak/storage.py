@@ -8,9 +8,9 @@ from typing import Any, Literal
 import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
-from fedaudit.arrays import Array
-from fedaudit.errors import InputError
-from fedaudit.files import replacing
+from fedaudit.support.arrays import Array
+from fedaudit.support.errors import InputError
+from fedaudit.support.files import replacing
 
 Kind = Literal["cloak", "hash list"]
 

@@ -7,10 +7,10 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from fedaudit.defenses.dp.accounting import MOST_NOISE, Releases, noise_for
-from fedaudit.errors import Fault, InputError, collect_into
 from fedaudit.federation.defense import Defense, Setup
 from fedaudit.federation.guarantee import Guarantee, NoGuarantee
-from fedaudit.settings import Positive
+from fedaudit.support.errors import Fault, InputError, collect_into
+from fedaudit.support.settings import Positive
 
 # The upper limits keep the product of the two far inside the range of a 32-bit float.
 ClipNorm = Annotated[float, Field(gt=0, le=1e12)]

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedaudit.errors import Fault
 from fedaudit.federation.aggregation import Updates
 from fedaudit.federation.defense import Setup
 from fedaudit.federation.layout import Layout
+from fedaudit.support.errors import Fault
 
 _BLOCK_VALUES = 2**18
 

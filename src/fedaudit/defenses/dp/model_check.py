@@ -10,10 +10,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedaudit.data.naming import listing
 from fedaudit.defenses.dp.private_training import backward, per_record_gradients
-from fedaudit.errors import Fault
 from fedaudit.federation.plain import seeded_layers, trainable
 from fedaudit.models.factory import ModelFactory
 from fedaudit.models.settings import BUILT_IN
+from fedaudit.support.errors import Fault
 
 _RECORDS = 3
 _TOLERANCE = 1e-3

@@ -12,7 +12,6 @@ from opacus.optimizers import DPOptimizer
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedaudit.arrays import Ints
 from fedaudit.federation.augment import augmented
 from fedaudit.federation.network import Network
 from fedaudit.federation.plain import (
@@ -22,7 +21,8 @@ from fedaudit.federation.plain import (
     trainable,
 )
 from fedaudit.federation.training import ClientTask, LocalTraining
-from fedaudit.seeding import derive_seed, stream
+from fedaudit.support.arrays import Ints
+from fedaudit.support.seeding import derive_seed, stream
 
 _MOST_GRADIENT_VALUES = 2**25
 """A batch is cut into parts, so that its records' gradients never take much over 128 MB."""

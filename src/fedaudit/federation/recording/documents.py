@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from fedaudit.errors import Fault, InputError
+from fedaudit.support.errors import Fault, InputError
 
 Model = TypeVar("Model", bound=BaseModel)
 _FAULTS_SHOWN = 5

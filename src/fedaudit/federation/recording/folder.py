@@ -11,7 +11,6 @@ from typing import Any, Literal
 import safetensors.torch
 from torch import Tensor
 
-from fedaudit.errors import InputError
 from fedaudit.federation.recording.documents import parse_versioned, parsed_as, read_file
 from fedaudit.federation.recording.encoding import Piece
 from fedaudit.federation.recording.format import (
@@ -22,7 +21,8 @@ from fedaudit.federation.recording.format import (
     Manifest,
     RoundEntry,
 )
-from fedaudit.files import OWNER_ONLY_FOLDER, replacing
+from fedaudit.support.errors import InputError
+from fedaudit.support.files import OWNER_ONLY_FOLDER, replacing
 
 Kind = Literal["models", "rounds"]
 _SUFFIXES: dict[Kind, str] = {"models": "safetensors", "rounds": "json"}

@@ -5,7 +5,7 @@ from typing import Annotated, Final, Literal, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from fedaudit.federation.guarantee import Guarantee
-from fedaudit.settings import Count, NonNegative, Positive
+from fedaudit.support.settings import Count, NonNegative, Positive
 
 FORMAT: Final = "fedaudit-recording"
 VERSION: Final = 1

@@ -11,12 +11,12 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from fedaudit.errors import InputError, suggest
 from fedaudit.federation.aggregation import finite_rows
 from fedaudit.federation.recording.folder import COPY_AGAIN, Folder
 from fedaudit.federation.recording.format import MANIFEST, Manifest, Release, RoundEntry
 from fedaudit.federation.round import Round
 from fedaudit.federation.topology import Topology
+from fedaudit.support.errors import InputError, suggest
 
 Pack = Callable[[Mapping[str, Tensor]], Tensor]
 """From a model's recorded arrays to its flat vector, as `Layout.pack`."""

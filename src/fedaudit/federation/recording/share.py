@@ -5,11 +5,11 @@ from pathlib import Path
 
 from torch import Tensor
 
-from fedaudit.errors import InputError
 from fedaudit.federation.layout import Layout
 from fedaudit.federation.recording.folder import Folder
 from fedaudit.federation.recording.format import File, RoundEntry
 from fedaudit.federation.recording.reader import Recording, is_mean
+from fedaudit.support.errors import InputError
 
 _ACCOUNTED_NOTES = ("sigma", "clip_norm", "weight")
 

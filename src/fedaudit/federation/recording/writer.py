@@ -17,8 +17,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedaudit.arrays import Array
-from fedaudit.errors import InputError
 from fedaudit.federation.recording.encoding import safetensors_pieces
 from fedaudit.federation.recording.folder import Folder
 from fedaudit.federation.recording.format import (
@@ -30,6 +28,8 @@ from fedaudit.federation.recording.format import (
     UpdateEntry,
     tidy_name,
 )
+from fedaudit.support.arrays import Array
+from fedaudit.support.errors import InputError
 
 Arrays = Mapping[str, Tensor | Array]
 """A model's arrays by name, such as a `state_dict`."""

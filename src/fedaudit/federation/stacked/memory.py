@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedaudit.arrays import Array
 from fedaudit.federation.network import Network
+from fedaudit.support.arrays import Array
 
 LARGEST_HEAP_BLOCK = 2**25 - 2**16
 

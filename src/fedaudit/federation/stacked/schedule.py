@@ -11,7 +11,7 @@ from torch import Tensor
 from fedaudit.federation.augment import augmented
 from fedaudit.federation.network import Network
 from fedaudit.federation.training import ClientTask, LocalTraining
-from fedaudit.seeding import stream
+from fedaudit.support.seeding import stream
 
 BLOCK_BYTES = 2**21
 """Records are fetched for several steps at once, up to about this size."""

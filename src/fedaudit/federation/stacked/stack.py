@@ -10,7 +10,7 @@ from fedaudit.federation.stacked import grey, layers
 from fedaudit.federation.stacked.optimizer import Optimizer, Parameter
 from fedaudit.federation.stacked.schedule import Step
 from fedaudit.federation.training import ClientTask, LocalTraining
-from fedaudit.seeding import derive_seed
+from fedaudit.support.seeding import derive_seed
 
 
 def layer_names(network: Network, kind: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from fedaudit.audit.results import AuditResult
+from fedaudit.questions.results import AuditResult
 from fedaudit.report.digest.leaks import Leak, Level
 from fedaudit.report.digest.standing import UNDEFENDED, Standing, context_of
 from fedaudit.report.figures import PERCENT, POINTS

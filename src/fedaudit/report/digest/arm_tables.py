@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fedaudit.audit.results import QUESTIONS, AuditResult, Question
 from fedaudit.federation.guarantee import OBSERVERS, Observer
+from fedaudit.questions.results import QUESTIONS, AuditResult, Question
 from fedaudit.report.digest.advice import cheapest
 from fedaudit.report.digest.grid import Entry, Grid, figure_entry
 from fedaudit.report.digest.guarantees import guarantee_entry

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from fedaudit.audit.results import ArmResult, AuditResult, Finding, Part, Question
 from fedaudit.data.naming import plural
 from fedaudit.federation.guarantee import OBSERVERS
+from fedaudit.questions.results import ArmResult, AuditResult, Finding, Part, Question
 from fedaudit.report.digest.arm_tables import arm_entry, arm_noun
 from fedaudit.report.digest.grid import Entry, Grid, figure_entry
 from fedaudit.report.digest.leaks import RATE, Scope, attacks_of, readings, strongest, surest

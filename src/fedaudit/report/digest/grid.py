@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fedaudit.audit.results import Verdict
-from fedaudit.exhibits import Table
+from fedaudit.questions.results import Verdict
 from fedaudit.report.figures import MISSING, Style, fitting_style, number
-from fedaudit.stats.estimate import Estimate
+from fedaudit.support.estimate import Estimate
+from fedaudit.support.exhibits import Table
 
 
 @dataclass(frozen=True)

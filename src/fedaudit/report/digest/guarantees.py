@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fedaudit.audit.results import ArmResult
 from fedaudit.federation.guarantee import MEANINGLESS_EPSILON, OBSERVERS, Guarantee, rounded_up
+from fedaudit.questions.results import ArmResult
 from fedaudit.report.digest.grid import Entry
 from fedaudit.report.digest.standing import Standing
 from fedaudit.report.words import capitalised, joined, sentence

@@ -8,10 +8,10 @@ from typing import Literal
 
 from pydantic import JsonValue
 
-from fedaudit.audit.results import QUESTIONS, ArmResult, Finding, Part, Question, Verdict
 from fedaudit.federation.guarantee import OBSERVERS, Observer
+from fedaudit.questions.results import QUESTIONS, ArmResult, Finding, Part, Question, Verdict
 from fedaudit.report.words import MAIN_METRIC, METRICS
-from fedaudit.stats.estimate import Estimate, corrected
+from fedaudit.support.estimate import Estimate, corrected
 
 Scope = Literal["all", "groups", "client", "class", "repeat"]
 Limits = Mapping[str, JsonValue] | None

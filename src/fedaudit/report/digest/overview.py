@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from fedaudit.audit.results import QUESTIONS, AuditResult, Question, Verdict
 from fedaudit.data.naming import listing, plural
 from fedaudit.federation.guarantee import OBSERVERS, Observer
+from fedaudit.questions.results import QUESTIONS, AuditResult, Question, Verdict
 from fedaudit.report.digest.advice import advice, wreck_sentence
 from fedaudit.report.digest.leaks import RATE, Leak, Level, limit_of, read, surest
 from fedaudit.report.digest.sentences import higher_rate_sentence, leak_sentences

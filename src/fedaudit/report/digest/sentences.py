@@ -1,6 +1,6 @@
 """A leak in plain words, for a reader who has never met an AUC."""
 
-from fedaudit.audit.results import ArmResult, Finding
+from fedaudit.questions.results import ArmResult, Finding
 from fedaudit.report.digest.leaks import (
     RATE,
     Leak,
@@ -13,7 +13,7 @@ from fedaudit.report.digest.leaks import (
 from fedaudit.report.digest.standing import Standing
 from fedaudit.report.figures import of_100
 from fedaudit.report.words import OBSERVER_NAMES, capitalised, group_noun, many, sentence
-from fedaudit.stats.estimate import Estimate
+from fedaudit.support.estimate import Estimate
 
 _PEOPLE = ("patient", "person", "people", "subject", "customer", "user", "participant")
 _FEW_UNITS = {"record": 100, "group": 100, "trial": 30}

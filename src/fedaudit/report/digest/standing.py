@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from pydantic import JsonValue
 
-from fedaudit.audit.results import ArmResult, AuditResult, Question
 from fedaudit.data.naming import listing
 from fedaudit.federation.guarantee import Observer
+from fedaudit.questions.results import ArmResult, AuditResult, Question
 from fedaudit.report.digest.leaks import Leak, leaks_of
 from fedaudit.report.figures import setting
 from fedaudit.report.words import SEVERITY

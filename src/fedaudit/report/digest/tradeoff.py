@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from pydantic import JsonValue
 
-from fedaudit.audit.results import ArmResult, AuditResult, Question
 from fedaudit.federation.guarantee import Observer
+from fedaudit.questions.results import ArmResult, AuditResult, Question
 from fedaudit.report.digest.arm_tables import observers_of, questions_asked
 from fedaudit.report.digest.grid import Entry, Grid, figure_entry
 from fedaudit.report.digest.leaks import Reading
@@ -21,7 +21,7 @@ from fedaudit.report.digest.standing import (
 )
 from fedaudit.report.figures import PERCENT, setting
 from fedaudit.report.words import MAIN_METRIC, METRICS, OBSERVER_NAMES, joined
-from fedaudit.stats.estimate import Estimate
+from fedaudit.support.estimate import Estimate
 
 Item = TypeVar("Item")
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from fedaudit.audit.results import QUESTIONS, AuditResult
 from fedaudit.federation.guarantee import OBSERVERS
+from fedaudit.questions.results import QUESTIONS, AuditResult
 from fedaudit.report.digest.arm_tables import questions_asked
 from fedaudit.report.digest.standing import Standing, said_of
 from fedaudit.report.words import OBSERVER_NAMES, asking, joined, sentence

@@ -7,8 +7,7 @@ from functools import cache
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from fedaudit.audit.results import AuditResult, Question
-from fedaudit.exhibits import Exhibit, Picture, Plot, Table
+from fedaudit.questions.results import AuditResult, Question
 from fedaudit.report import words
 from fedaudit.report.digest.arm_tables import (
     arms_table,
@@ -36,6 +35,7 @@ from fedaudit.report.page.leak_charts import roc_chart, tradeoff_chart
 from fedaudit.report.page.plots import plot_chart
 from fedaudit.report.page.spec_text import spec_lines
 from fedaudit.report.text import printable
+from fedaudit.support.exhibits import Exhibit, Picture, Plot, Table
 
 _ARMS_UNFOLDED = 3
 

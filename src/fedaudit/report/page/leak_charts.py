@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedaudit.audit.results import ArmResult, Finding, Question, RocCurve
+from fedaudit.questions.results import ArmResult, Finding, Question, RocCurve
 from fedaudit.report.digest.leaks import attacks_of, read
 from fedaudit.report.digest.tradeoff import Panel, Point
 from fedaudit.report.figures import PERCENT

@@ -1,0 +1,107 @@
+"""Carrying out a plan: tune, run every job, and judge each arm."""
+
+import platform
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from fedaudit.audit.plan import ArmPlan, Plan
+from fedaudit.audit.questions import asked
+from fedaudit.audit.verdict import decide, worst
+from fedaudit.federation.guarantee import NoGuarantee
+from fedaudit.jobs.job import Outputs
+from fedaudit.jobs.runner import Runner
+from fedaudit.questions.game import Judgement
+from fedaudit.questions.guarantees import arm_guarantees, defense_exhibits
+from fedaudit.questions.results import ArmResult, AuditResult, Provenance
+from fedaudit.support.usercode import blaming_user_code
+from fedaudit.version import __version__
+
+_LIBRARIES = ("torch", "numpy", "scipy", "scikit-learn", "opacus", "dp-accounting")
+
+
+def run_audit(plan: Plan, runner: Runner, device: str = "cpu") -> AuditResult:
+    tuned = _tuned(plan.arms, runner)
+    outputs = runner.run(job for arm, _ in tuned for job in arm.jobs())
+    siblings = sum(arm.decides for arm in plan.arms)
+    with blaming_user_code():
+        judged = [_judged(arm, earlier, outputs, siblings) for arm, earlier in tuned]
+    # A refuted guarantee fails the audit, whichever arm the policy is about.
+    deciding = [result for result in judged if result.decides or result.refutations]
+    verdict = worst(result.verdict for result in deciding)
+    policy = plan.spec.policy
+    return AuditResult(
+        verdict=verdict,
+        reasons=next((_reasons(r, deciding) for r in deciding if r.verdict == verdict), []),
+        policy=policy.model_dump(mode="json") if policy else None,
+        group_name=plan.spec.data.group,
+        warnings=plan.warnings(),
+        arms=judged,
+        provenance=Provenance(
+            spec=plan.spec.model_dump(mode="json", exclude_none=True),
+            versions=versions(),
+            data_fingerprint=plan.arms[0].arm.dataset.fingerprint,
+            device=device,
+        ),
+    )
+
+
+def versions() -> dict[str, str]:
+    own = {"fedaudit": __version__, "python": platform.python_version()}
+    return own | {name: version(name) for name in _LIBRARIES}
+
+
+def _tuned(arms: Sequence[ArmPlan], runner: Runner) -> list[tuple[ArmPlan, Judgement]]:
+    jobs = [job for plan in arms for tuning in plan.tunings for job in tuning.jobs()]
+    outputs = runner.run(jobs) if jobs else {}
+    tuned = []
+    for plan in arms:
+        judgement = Judgement()
+        for tuning in plan.tunings:
+            arm, shown = tuning.settle(outputs)
+            judgement.extend(shown)
+            plan = ArmPlan.of(arm, plan.decides)
+        tuned.append((plan, judgement))
+    return tuned
+
+
+def _judged(plan: ArmPlan, earlier: Judgement, outputs: Outputs, siblings: int) -> ArmResult:
+    arm, judgement = plan.arm, Judgement()
+    for game in plan.games:
+        judgement.extend(game.judge(outputs))
+    judgement.extend(earlier)
+    judgement.exhibits += defense_exhibits(arm)
+    decision = decide(judgement, arm.spec.policy, asked(arm.spec), siblings if plan.decides else 1)
+    claimed = arm_guarantees(arm)
+    guarantees = [] if isinstance(claimed, NoGuarantee) else list(claimed)
+    return ArmResult(
+        defense=arm.name,
+        settings=dict(arm.swept),
+        defense_settings=[{"name": d.name, **d.model_dump(mode="json")} for d in arm.defenses],
+        verdict=decision.verdict,
+        reasons=decision.reasons,
+        decides=plan.decides,
+        cells=decision.cells,
+        accuracy=plan.utility.accuracy(outputs),
+        guessing_accuracy=plan.utility.guessing_accuracy,
+        guarantee=next(iter(guarantees), None),
+        other_guarantees=guarantees[1:],
+        refutations=judgement.refutations,
+        no_guarantee=claimed.reason if isinstance(claimed, NoGuarantee) else None,
+        findings=judgement.findings,
+        controls=judgement.controls,
+        gaps=list(dict.fromkeys(g.reason for g in judgement.gaps if _is_asked(g.question, plan))),
+        warnings=list(dict.fromkeys([*judgement.warnings, *plan.warnings()])),
+        exhibits=judgement.exhibits,
+    )
+
+
+def _is_asked(question: str, plan: ArmPlan) -> bool:
+    return any(question == own for own, _ in asked(plan.arm.spec))
+
+
+def _reasons(result: ArmResult, deciding: Sequence[ArmResult]) -> list[str]:
+    """An arm's reasons, under its name where the reader could not tell which arm is meant."""
+    if len(deciding) == 1 and result.decides:
+        return result.reasons
+    name = ", ".join([result.defense, *(f"{k} = {v}" for k, v in result.settings.items())])
+    return [f"For {name}: {reason}" for reason in result.reasons]

@@ -1,0 +1,73 @@
+"""Which jobs are left to run, and in which order."""
+
+import heapq
+from collections.abc import Callable, Hashable, Iterable, Mapping
+
+from fedaudit.jobs.job import Job
+
+
+def unfinished(jobs: Iterable[Job], is_cached: Callable[[str], bool]) -> tuple[list[Job], int]:
+    """The distinct jobs to run, each after its needs, and the number found in the cache."""
+    pending: list[Job] = []
+    seen: set[Job] = set()
+
+    def visit(job: Job) -> None:
+        if job not in seen:
+            seen.add(job)
+            if not is_cached(job.key):
+                for need in job.needs():
+                    visit(need)
+                pending.append(job)
+
+    for job in jobs:
+        visit(job)
+    return pending, len(seen) - len(pending)
+
+
+class Backlog:
+    """Hands out the job with the longest chain of work behind it, so that no worker ends alone.
+
+    Before all others go one job of each kind and what it needs, to learn early what a kind takes.
+    """
+
+    def __init__(self, costs: Mapping[Job, float], kinds: Mapping[Job, Hashable]) -> None:
+        """`costs` lists each job after those that it needs."""
+        self._awaited = {job: {need for need in job.needs() if need in costs} for job in costs}
+        self._followers: dict[Job, list[Job]] = {job: [] for job in costs}
+        for job, needs in self._awaited.items():
+            for need in needs:
+                self._followers[need].append(job)
+        self._chains: dict[Job, float] = {}
+        for job in reversed(list(costs)):
+            after = (self._chains[follower] for follower in self._followers[job])
+            self._chains[job] = costs[job] + max(after, default=0.0)
+        # The dearest, in which the cost of starting up counts least.
+        dearest = {kinds[job]: job for job in sorted(costs, key=costs.__getitem__)}
+        self._samples = set(dearest.values())
+        for job in reversed(list(costs)):
+            if job in self._samples:
+                self._samples |= self._awaited[job]
+        self._ready: list[tuple[bool, float, str, Job]] = []
+        for job, needs in self._awaited.items():
+            if not needs:
+                self._release(job)
+
+    def __len__(self) -> int:
+        return len(self._awaited)
+
+    @property
+    def has_ready(self) -> bool:
+        return bool(self._ready)
+
+    def take(self) -> Job:
+        return heapq.heappop(self._ready)[-1]
+
+    def finish(self, job: Job) -> None:
+        del self._awaited[job]
+        for follower in self._followers[job]:
+            self._awaited[follower].remove(job)
+            if not self._awaited[follower]:
+                self._release(follower)
+
+    def _release(self, job: Job) -> None:
+        heapq.heappush(self._ready, (job not in self._samples, -self._chains[job], job.key, job))

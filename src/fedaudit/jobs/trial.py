@@ -1,0 +1,122 @@
+"""Timing a few steps of a recipe, to learn what a whole federation and a query cost."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from fedaudit.federation.records import ALL, Positions, Records, chunks
+from fedaudit.federation.simulator import Simulator
+from fedaudit.questions.recipe import Recipe
+from fedaudit.support.arrays import Array
+
+_MOST_CLIENTS = 32
+
+
+@dataclass(frozen=True)
+class Rates:
+    federation_seconds: float
+    query_seconds: float
+
+
+def time_recipe(recipe: Recipe, device: str, budget: float) -> Rates:
+    """It takes a few times `budget` seconds, or a few steps if those take longer."""
+    trial = _Trial(recipe, device, budget)
+    return Rates(trial.setting_up() + recipe.federation.rounds * trial.round(), trial.query())
+
+
+class _TimeIsUpError(Exception):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class _Stopwatch(Records):
+    """Records that note when they are read. The first batch, which warms up, does not count."""
+
+    budget: float = 0.0
+    reads: list[tuple[float, int]] = field(default_factory=list)
+
+    def features(self, positions: Positions = ALL) -> Array:
+        features = super().features(positions)
+        self.reads.append((time.perf_counter(), len(features)))
+        if len(self.reads) > 3 and self.reads[-1][0] - self.reads[1][0] > self.budget:
+            raise _TimeIsUpError
+        return features
+
+    def seconds_each(self) -> float:
+        records = sum(count for _, count in self.reads[1:-1])
+        return (self.reads[-1][0] - self.reads[1][0]) / max(records, 1)
+
+
+class _Trial:
+    def __init__(self, recipe: Recipe, device: str, budget: float) -> None:
+        self._recipe, self._device, self._budget = recipe, device, budget
+        self._sizes = np.array([size for size in recipe.client_sizes if size])
+        self._batch = min(recipe.federation.batch_size, int(self._sizes.max()))
+        self._simulator = self._new_simulator()
+
+    def setting_up(self) -> float:
+        return self._seconds(self._new_simulator)
+
+    def round(self) -> float:
+        """A line through two short rounds, for what each client costs and what each step does."""
+        settings, everyone = self._recipe.federation, len(self._recipe.client_sizes)
+        per_round = settings.clients_per_round(everyone) * len(self._sizes) / everyone
+        if self._simulator.training.procedure:
+            return per_round * settings.local_epochs * float(self._sizes.mean()) * self._visit()
+        steps = settings.local_epochs * float(np.ceil(self._sizes / self._batch).mean())
+        self._train(1, 1)  # The first step loads libraries and compiles kernels.
+        single = self._seconds(partial(self._train, 1, 1))
+        affordable = self._budget / 4 / single
+        clients = int(np.clip(affordable, 1, min(math.ceil(per_round), _MOST_CLIENTS)))
+        short = self._seconds(partial(self._train, clients, 1)) if clients > 1 else single
+        taken = min(math.ceil(steps), max(2, int(4 * self._budget / short)))
+        long = self._seconds(partial(self._train, clients, taken)) if taken > 1 else short
+        each_step = max((long - short) / max(taken - 1, 1), long / taken / 4)
+        return (long + (steps - taken) * each_step) * per_round / clients
+
+    def query(self) -> float:
+        dataset, network = self._recipe.dataset, self._simulator.network
+        count = chunks(1, dataset.input_shape)[0].stop
+        records = Records.of(dataset, np.resize(dataset.train, count))
+        return self._seconds(partial(network.logits, network.initial, records)) / len(records)
+
+    def _visit(self) -> float:
+        """A record's time in a defence's own loop, which cannot be shortened, only broken off."""
+        client = int(np.argmax(self._recipe.client_sizes))
+        whole = self._records(self._recipe.client_sizes[client])
+        records = _Stopwatch(whole.source, whole.rows, whole.labels, whole.groups, 2 * self._budget)
+        self._simulator.clients = [records] * len(self._simulator.clients)
+        with suppress(_TimeIsUpError):
+            while True:
+                self._simulator.train(1, [client])
+        return records.seconds_each()
+
+    def _new_simulator(self) -> Simulator:
+        clients = [self._records(1)] * len(self._recipe.client_sizes)
+        return self._recipe.simulator(clients, 0, self._device)
+
+    def _train(self, clients: int, steps: int) -> None:
+        simulator = self._simulator
+        simulator.training = replace(simulator.training, epochs=1)
+        simulator.clients = [self._records(steps * self._batch)] * len(simulator.clients)
+        simulator.aggregate(1, range(clients), simulator.train(1, range(clients)))
+
+    def _records(self, count: int) -> Records:
+        return Records.of(self._recipe.dataset, np.resize(self._recipe.dataset.train, count))
+
+    def _seconds(self, work: Callable[[], object]) -> float:
+        """The best of a few tries, or one that is long enough to trust."""
+        tries: list[float] = []
+        while len(tries) < 3 and sum(tries) < self._budget / 2:
+            started = time.perf_counter()
+            work()
+            if self._device != "cpu":
+                torch.cuda.synchronize(self._device)
+            tries.append(time.perf_counter() - started)
+        return min(tries)

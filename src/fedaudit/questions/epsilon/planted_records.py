@@ -1,0 +1,101 @@
+"""The worst records for a claim about records: random patterns under random labels.
+
+They replace the records of the smallest client, whose ε is the largest, and each is trained on by
+a fair coin. The other clients stay away, so that nothing else hides them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from fedaudit.data.dataset import Dataset
+from fedaudit.federation.guarantee import Guarantee
+from fedaudit.federation.network import Network
+from fedaudit.federation.records import Records
+from fedaudit.jobs.job import Effort, Job, Output, Outputs
+from fedaudit.questions.recipe import Recipe
+from fedaudit.stats.epsilon import EpsilonBound, epsilon_from_one_run
+from fedaudit.support.arrays import Floats
+from fedaudit.support.seeding import derive_seed, stream
+
+
+@dataclass(frozen=True, eq=False)
+class PlantedRecordsRun(Job):
+    """Gives each planted record's `coin`, and its `score`: how far the updates favoured it."""
+
+    recipe: Recipe
+    count: int
+    sees_updates: bool
+    """Whether the observer gets the holder's own models, or only what is made of them."""
+    seed: int
+
+    def run(self, inputs: Sequence[Output], device: str) -> Output:
+        sizes = self.recipe.client_sizes
+        holder = int(np.argmin(sizes))
+        planted = _planted(self.recipe.dataset, self.count, stream(self.seed, "patterns"))
+        coins = stream(self.seed, "coins").random(self.count) < 0.5
+        clients = [planted.take(coins if c == holder else slice(0)) for c in range(len(sizes))]
+        simulator = self.recipe.simulator(clients, self.seed, device)
+        scores = np.zeros(self.count)
+        for round_ in simulator:
+            before = round_.received_by(holder)
+            after = round_.after[round_.topology.model_of[holder]]
+            if (seen := round_.sent_by(holder) if self.sees_updates else after) is not None:
+                scores += _gain(simulator.network, planted, before, seen)
+        return {"coin": coins, "score": np.nan_to_num(scores)}
+
+    def effort(self) -> Effort:
+        share = self.count / 2 / sum(self.recipe.client_sizes)
+        return Effort(self.recipe, share, queries=2 * self.count * self.recipe.federation.rounds)
+
+
+class PlantedRecords:
+    attack = "planted-records"
+
+    def __init__(self, recipe: Recipe, claim: Guarantee, count: int, seed: int) -> None:
+        self.claim, self.count = claim, count
+        self.description = f"{count:,} planted records, in one run"
+        sees_updates = "server" in claim.observers or not recipe.federation.has_server
+        self._runs = [
+            PlantedRecordsRun(
+                recipe, count, sees_updates, derive_seed(seed, "planted records", use)
+            )
+            for use in ("calibration", "judged")
+        ]
+
+    def jobs(self) -> list[Job]:
+        return list(self._runs)
+
+    def bound(self, outputs: Outputs) -> EpsilonBound:
+        calibration, judged = (outputs[run] for run in self._runs)
+        if any(np.ptp(run["coin"].astype(int)) == 0 for run in (calibration, judged)):
+            return EpsilonBound(0.0, 0.0)
+        return epsilon_from_one_run(
+            calibration["score"],
+            calibration["coin"],
+            judged["score"],
+            judged["coin"],
+            self.claim.delta,
+        )
+
+    def ceiling(self) -> float:
+        coins = np.arange(max(self.count, 2)) % 2 == 0
+        return epsilon_from_one_run(
+            coins * 1.0, coins, coins * 1.0, coins, self.claim.delta
+        ).ceiling
+
+
+def _planted(dataset: Dataset, count: int, rng: np.random.Generator) -> Records:
+    """The claim is about any record. Gaussian ones have gradients that hardly hide each other."""
+    features = rng.standard_normal((count, *dataset.input_shape), np.float32)
+    return Records(features, np.arange(count), rng.integers(dataset.num_classes, size=count))
+
+
+def _gain(network: Network, records: Records, before: Tensor, after: Tensor) -> Floats:
+    """How far the logit of each record's label rose, beyond the drift of its class and its row."""
+    change = network.logits(after, records) - network.logits(before, records)
+    change -= change.mean(axis=0)
+    gain: Floats = change[np.arange(len(records)), records.labels] - change.mean(axis=1)
+    return gain

@@ -1,0 +1,113 @@
+"""What is proven of a whole arm. An ε survives only steps that are accounted or read no data."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from fedaudit.defenses.dp.accounted import AccountedDefense
+from fedaudit.federation.defense import Defense, Setup
+from fedaudit.federation.guarantee import Guarantee, NoGuarantee
+from fedaudit.federation.training import LocalTraining
+from fedaudit.questions.arm import Arm
+from fedaudit.support.exhibits import Exhibit
+
+_ONE_RETRAINING = "The ε covers training and one retraining. Each further request adds a run."
+
+
+def arm_guarantees(arm: Arm) -> Sequence[Guarantee] | NoGuarantee:
+    """The guarantees of the arm, the main claim first, or why it has none."""
+    claims, unlearning = stack_guarantees(arm.defenses, arm.recipe.setup), arm.spec.unlearning
+    if isinstance(claims, NoGuarantee) or unlearning is None:
+        return claims
+    if unlearning.unaccounted:
+        return NoGuarantee(unlearning.unaccounted)
+    claims = stack_guarantees(arm.defenses, arm.recipe.setup, runs=2)
+    if isinstance(claims, NoGuarantee):
+        return claims
+    return [replace(claim, assumptions=(*claim.assumptions, _ONE_RETRAINING)) for claim in claims]
+
+
+def guarantee_caveats(arm: Arm) -> list[str]:
+    """Says so where an ε is too large to rely on, once for each unit."""
+    claims = arm_guarantees(arm)
+    if isinstance(claims, NoGuarantee):
+        return []
+    first_of_unit = {claim.unit: claim for claim in reversed(claims)}
+    return [claim.caveat for claim in claims if claim.caveat and claim is first_of_unit[claim.unit]]
+
+
+def defense_exhibits(arm: Arm) -> Iterator[Exhibit]:
+    """Those of a defence with a guarantee illustrate it, so it has to hold as stated."""
+    setup, holding = arm.recipe.setup, arm_guarantees(arm)
+    for defense in arm.defenses:
+        own = defense.guarantees(setup)
+        if isinstance(own, NoGuarantee) or (
+            not isinstance(holding, NoGuarantee) and all(claim in holding for claim in own)
+        ):
+            yield from defense.exhibits(setup)
+
+
+def stack_guarantees(
+    defenses: Sequence[Defense], setup: Setup, runs: int = 1
+) -> Sequence[Guarantee] | NoGuarantee:
+    if not defenses:
+        return NoGuarantee("No defence is used.")
+    stated = [(defense, _stated(defense, setup, runs)) for defense in defenses]
+    holding: list[Guarantee] = []
+    voided = []
+    for defense, claims in stated:
+        if isinstance(claims, NoGuarantee):
+            continue
+        if reason := _why_void(defense, defenses, setup):
+            voided.append(NoGuarantee(f"{reason}, which voids the ε of {defense.name}."))
+        else:
+            holding += claims
+    if holding:
+        return holding
+    if voided:
+        return voided[0]
+    # A defence that could have had an ε has the more telling reason.
+    reasons = sorted(stated, key=lambda pair: not _overrides(pair[0], "guarantees"))
+    return reasons[0][1] or NoGuarantee("It states no guarantee.")
+
+
+def accounts_at_server(defense: Defense) -> bool:
+    """Whether its claims must hold whatever the clients send, as it has no say in training."""
+    return defense.changes_aggregation and not _overrides(defense, "in_training")
+
+
+def _stated(defense: Defense, setup: Setup, runs: int) -> Sequence[Guarantee] | NoGuarantee:
+    claims = defense.guarantees(setup)
+    if runs == 1 or isinstance(claims, NoGuarantee):
+        return claims
+    if isinstance(defense, AccountedDefense):
+        return defense.over_runs(setup, runs)
+    return NoGuarantee(f"The ε of {defense.name} does not cover retraining on fewer records.")
+
+
+def _why_void(defense: Defense, stack: Sequence[Defense], setup: Setup) -> str | None:
+    others = [other for other in stack if other is not defense]
+    for other in stack:
+        if other.reads_records:
+            return f"The defence {other.name} reads the training records outside any accounting"
+        if other.origin and other.changes_answers and not _declares(other, "reads_records"):
+            return f"The defence {other.name} gets the records and does not set reads_records"
+    if defense.changes_aggregation:
+        for other in others:
+            if other.changes_aggregation:
+                return f"The defence {other.name} also reads the updates before the noise is added"
+    if others and _overrides(defense, "in_training"):
+        training = LocalTraining.of(setup.federation)
+        own = defense.in_training(training, setup).procedure
+        for member in stack:
+            training = member.in_training(training, setup)
+        if training.procedure != own:
+            return "Another defence in the stack replaces the clients' training"
+    return None
+
+
+def _declares(defense: Defense, attribute: str) -> bool:
+    return any(attribute in vars(kind) for kind in type(defense).mro() if kind is not Defense)
+
+
+def _overrides(defense: Defense, method: str) -> bool:
+    return getattr(type(defense), method) is not getattr(Defense, method)

@@ -1,0 +1,247 @@
+"""From one attack's scores and the truth to its finding, and to the gauges that a policy reads."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from fedaudit.federation.guarantee import Observer
+from fedaudit.questions.game import CoverageGap, GatedMetric, Judgement
+from fedaudit.questions.membership.positions import AttackAssignment
+from fedaudit.questions.membership.scoring import has_both_sides
+from fedaudit.questions.results import Finding, Part, RocCurve
+from fedaudit.stats.metrics import ScoreMetrics
+from fedaudit.stats.ranking import Ranking
+from fedaudit.stats.rates import f1
+from fedaudit.support.arrays import Array, Bools, Floats, Ints
+from fedaudit.support.estimate import Estimate
+
+_UNRESOLVED = Estimate(None, None, None)
+
+
+@dataclass(frozen=True, eq=False)
+class Truth:
+    """What only the judge knows. `coins` and `judged` have a row for each target."""
+
+    coins: Bools
+    judged: Bools
+    """False for the candidates of a client that was never heard, who cannot have been members."""
+    labels: Ints
+    holders: Ints
+    units: Ints
+    has_groups: bool
+    client_names: Sequence[str]
+    class_names: Sequence[str]
+
+    def ranking(self, scores: Floats, chosen: Bools) -> Ranking | None:
+        """Of the chosen candidates under all targets, which add no new sample."""
+        kept = self.judged & chosen
+        if not has_both_sides(self.coins[kept]):
+            return None
+        return Ranking(scores[kept], self.coins[kept], self.clusters(kept))
+
+    def clusters(self, kept: Bools) -> Ints | None:
+        is_plain = len(self.coins) == 1 and not self.has_groups
+        return None if is_plain else np.broadcast_to(self.units, kept.shape)[kept]
+
+
+@dataclass(frozen=True, eq=False)
+class Scored:
+    """An attack's results laid over all candidates, each from the best vantage on its holder."""
+
+    scores: Floats
+    guesses: Bools | None
+    covered: Bools
+    by_vantage: list[Floats]
+
+    @classmethod
+    def of(
+        cls, watch: AttackAssignment, results: Mapping[str, Array], truth: Truth, rows: slice
+    ) -> "Scored":
+        """From the results of `scoring.score`, for these of its targets."""
+        scores = np.full(truth.coins.shape, np.nan)
+        guesses = np.zeros(truth.coins.shape, dtype=np.bool_)
+        best = np.full(len(truth.holders), -np.inf)
+        by_vantage, has_guesses = [], True
+        for index, vantage in enumerate(watch.vantages):
+            at = vantage.positions(truth.holders)
+            by_vantage.append(np.full_like(scores, np.nan))
+            by_vantage[-1][:, at] = results[f"{index}/scores"][rows]
+            merit = _merits(watch, index, results, len(truth.client_names))[truth.holders[at]]
+            better = merit > best[at]
+            best[at[better]] = merit[better]
+            scores[:, at[better]] = by_vantage[-1][:, at[better]]
+            if has_guesses := has_guesses and f"{index}/guesses" in results:
+                guesses[:, at[better]] = results[f"{index}/guesses"][rows][:, better]
+        return cls(scores, guesses if has_guesses else None, np.isfinite(best), by_vantage)
+
+    def is_finished(self, truth: Truth) -> bool:
+        return not np.isnan(self.scores[truth.judged & self.covered]).any()
+
+    def f1(self, truth: Truth) -> Estimate:
+        if self.guesses is None:
+            return _UNRESOLVED
+        kept = truth.judged & self.covered
+        return f1(self.guesses[kept], truth.coins[kept], truth.clusters(kept))
+
+
+def _merits(
+    watch: AttackAssignment, index: int, results: Mapping[str, Array], clients: int
+) -> Floats:
+    """How well a vantage does on each client: as on the references, or else by being near."""
+    vantage, merits = watch.vantages[index], np.zeros(clients)
+    gaps = np.abs(np.array(vantage.holders) - (vantage.node or 0))
+    nearness = -np.minimum(gaps, clients - gaps)
+    merits[list(vantage.holders)] = results.get(f"{index}/calibration", nearness)
+    return merits
+
+
+def skipped(attack: str, observer: Observer, reason: str) -> Judgement:
+    return Judgement(
+        findings=[Finding(question="membership", observer=observer, attack=attack, skipped=reason)],
+        gaps=[
+            CoverageGap("membership", observer, f"The attack {attack} did not finish: {reason}.")
+        ],
+    )
+
+
+def judge_attack(
+    watch: AttackAssignment,
+    results: Mapping[str, Array],
+    truth: Truth,
+    more_metrics: Mapping[str, Estimate] | None = None,
+) -> Judgement:
+    """The finding and gauges of one attack, from the results of `scoring.score`."""
+    name, observer = watch.attack.name, watch.observer
+    scored = Scored.of(watch, results, truth, slice(len(truth.coins)))
+    if not scored.is_finished(truth):
+        return skipped(name, observer, "some of its scores are not numbers, as after divergence")
+    if (overall := truth.ranking(scored.scores, scored.covered)) is None:
+        return skipped(name, observer, "its candidates were all in, or all out")
+    units = len(np.unique(truth.units[scored.covered]))
+    gauge = partial(_gauges, watch, "groups" if truth.has_groups else "records", units)
+    gauges = gauge(overall, "")
+    groups = _group_ranking(scored.scores, scored.covered, truth) if truth.has_groups else None
+    if groups:
+        gauges += gauge(groups, "whole groups")
+    clients: dict[str, Part] = {}
+    for part, ranking in _holders(watch, scored, truth):
+        gauges.append(gauge(ranking, part.label)[0])
+        clients[part.name] = max(clients.get(part.name, part), part, key=_leak)
+    classes = [
+        _part(truth.class_names[label], truth.ranking(scored.scores, scored.covered & chosen))
+        for label in np.unique(truth.labels[scored.covered])
+        for chosen in [truth.labels == label]
+    ]
+    fpr, tpr = overall.curve()
+    finding = Finding(
+        question="membership",
+        observer=observer,
+        attack=name,
+        metrics={
+            **ScoreMetrics.of(overall).by_id(),
+            "f1": scored.f1(truth),
+            **(more_metrics or {}),
+        },
+        unit="group" if truth.has_groups else "record",
+        covers=_covers(truth),
+        members=overall.member_units,
+        non_members=overall.non_member_units,
+        groups=_part("whole groups", groups) if groups else None,
+        clients=sorted(clients.values(), key=_leak, reverse=True),
+        classes=sorted(classes, key=_leak, reverse=True),
+        repeats=_repeats(scored, truth),
+        roc=RocCurve(fpr=fpr.tolist(), tpr=tpr.tolist()),
+        details={
+            key.removeprefix("details/"): float(results[key])
+            for key in results
+            if key.startswith("details/") and np.isfinite(results[key])
+        },
+    )
+    return Judgement(findings=[finding], gauges=gauges)
+
+
+def _holders(
+    watch: AttackAssignment, scored: Scored, truth: Truth
+) -> Iterator[tuple[Part, Ranking | None]]:
+    """Each holder from each vantage on it: by record, and then by whole group."""
+    places = np.bincount([holder for vantage in watch.vantages for holder in vantage.holders])
+    names, way = truth.client_names, "asking" if watch.observer == "outsider" else "from"
+    for vantage, scores in zip(watch.vantages, scored.by_vantage, strict=True):
+        for holder in vantage.holders:
+            own = truth.holders == holder
+            if not truth.judged[:, own].any():
+                continue
+            node = vantage.node if places[holder] > 1 else None
+            place = None if node is None else f"{way} {names[node]}"
+            is_finished = not np.isnan(scores[truth.judged & own]).any()
+            rankings = {False: truth.ranking(scores, own) if is_finished else None}
+            if rankings[False] and truth.has_groups and len(names) > 1:
+                rankings[True] = _group_ranking(scores, own, truth)
+            for of_groups, ranking in rankings.items():
+                about = {"vantage": place, "of_groups": of_groups}
+                yield _part(names[holder], ranking).model_copy(update=about), ranking
+
+
+def _repeats(scored: Scored, truth: Truth) -> list[Part]:
+    rows = np.arange(len(truth.coins))[:, None]
+    return [
+        _part(f"repeat {row + 1}", truth.ranking(scored.scores, scored.covered & (rows == row)))
+        for row in range(len(rows) if len(rows) > 1 else 0)
+    ]
+
+
+def _group_ranking(scores: Floats, chosen: Bools, truth: Truth) -> Ranking | None:
+    """A group's score is the mean of its records'."""
+    count = int(truth.units.max()) + 1
+    kept = truth.judged & chosen
+    cells = (np.arange(len(kept))[:, None] * count + truth.units)[kept]
+    present, first, of_record = np.unique(cells, return_index=True, return_inverse=True)
+    limit = np.finfo(np.float32).max
+    totals = np.bincount(of_record, scores[kept].clip(-limit, limit))
+    members = truth.coins[kept][first]
+    if not has_both_sides(members):
+        return None
+    return Ranking(totals / np.bincount(of_record), members, present % count)
+
+
+def _gauges(
+    watch: AttackAssignment, unit: str, sample: int, ranking: Ranking | None, scope: str
+) -> list[GatedMetric]:
+    """The AUC and then the TPR. The sample is the whole, since that is what a user can raise."""
+    gauge = partial(
+        GatedMetric,
+        "membership",
+        watch.observer,
+        watch.attack.name,
+        sample=sample,
+        unit=unit,
+        scope=scope,
+    )
+    if ranking is None:
+        return [gauge("auc", lambda _: _UNRESOLVED)]
+    return [gauge("auc", ranking.auc), gauge("tpr_at_1pct_fpr", partial(ranking.tpr_at, 0.01))]
+
+
+def _part(name: str, ranking: Ranking | None) -> Part:
+    if ranking is None:
+        return Part(name=name, metrics={"auc": _UNRESOLVED})
+    return Part(
+        name=name,
+        metrics={"auc": ranking.auc(), "tpr_at_1pct_fpr": ranking.tpr_at(0.01)},
+        members=ranking.member_units,
+        non_members=ranking.non_member_units,
+    )
+
+
+def _leak(part: Part) -> float:
+    """How surely a part leaks, either way. By the value alone, the smallest would look worst."""
+    auc = part.metrics["auc"]
+    return -1.0 if auc.low is None or auc.high is None else max(auc.low, 1 - auc.high)
+
+
+def _covers(truth: Truth) -> str:
+    unit = "groups" if truth.has_groups else "records"
+    models = "this model" if len(truth.coins) == 1 else f"these {len(truth.coins)} models"
+    return f"the draw of {unit} for {models}, and not the training"

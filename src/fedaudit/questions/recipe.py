@@ -1,0 +1,49 @@
+"""How an arm's federations are trained, whoever their clients are."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fedaudit.data.dataset import Dataset
+from fedaudit.federation.defense import Defense, Setup
+from fedaudit.federation.network import Network
+from fedaudit.federation.records import Records
+from fedaudit.federation.settings import FederationSettings
+from fedaudit.federation.simulator import Simulator
+from fedaudit.federation.topology import Topology
+from fedaudit.models.factory import ModelFactory
+from fedaudit.support.seeding import derive_seed
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    dataset: Dataset
+    model: ModelFactory
+    federation: FederationSettings
+    client_sizes: tuple[int, ...]
+    """The records that each client plans to train on, which is public."""
+    defenses: tuple[Defense, ...] = ()
+    """Only those that change training, so that query-time arms share their federations."""
+
+    @cached_property
+    def setup(self) -> Setup:
+        groups = self.dataset.groups
+        largest = None if groups is None else int(np.bincount(groups[self.dataset.train]).max())
+        feature_type = self.dataset.features.dtype.name
+        return Setup(self.federation, self.model, self.client_sizes, feature_type, largest)
+
+    @cached_property
+    def topology(self) -> Topology:
+        return Topology(self.federation.topology, len(self.client_sizes))
+
+    def network(self, seed: int, device: str) -> Network:
+        """The network whose initial weights start the federation with this seed."""
+        return Network(self.model, derive_seed(seed, "initial model"), device)
+
+    def simulator(
+        self, clients: Sequence[Records], seed: int, device: str, sampling_seed: int | None = None
+    ) -> Simulator:
+        network = self.network(seed, device)
+        return Simulator(network, self.setup, clients, seed, self.defenses, sampling_seed)

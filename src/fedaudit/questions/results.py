@@ -1,0 +1,146 @@
+"""What an audit found, as `report.json` holds it. No part of it names a record."""
+
+from typing import Literal
+
+from pydantic import Field, JsonValue
+
+from fedaudit.federation.guarantee import Guarantee, Observer
+from fedaudit.support.estimate import Estimate
+from fedaudit.support.exhibits import Exhibit, Plain
+
+Question = Literal["membership", "participation", "unlearning"]
+QUESTIONS: tuple[Question, ...] = ("membership", "participation", "unlearning")
+Verdict = Literal["pass", "fail", "inconclusive"]
+
+
+class Part(Plain):
+    """The figures for some of the candidates: one client's, one class's, or whole groups."""
+
+    name: str
+    metrics: dict[str, Estimate]
+    members: int | None = None
+    non_members: int | None = None
+    vantage: str | None = None
+    """For a client that is attacked from several places, the worst: `from client 2`."""
+    of_groups: bool = False
+    """Whether a client's figures are for its whole groups, which leak more than its records."""
+
+    @property
+    def label(self) -> str:
+        return ", ".join(filter(None, (self.name, self.vantage, "whole groups" * self.of_groups)))
+
+
+class RocCurve(Plain):
+    fpr: list[float]
+    tpr: list[float]
+
+
+class Finding(Plain):
+    """What one attack achieved."""
+
+    question: Question
+    observer: Observer
+    """The weakest observer who can run it. Every stronger one can too."""
+    attack: str
+    target: str | None = None
+    """The client asked about, for participation."""
+    metrics: dict[str, Estimate] = Field(default_factory=dict)
+    """For all candidates or trials together, with 95% intervals."""
+    unit: Literal["record", "group", "trial"] = "record"
+    """What the intervals count as one independent sample."""
+    covers: str = ""
+    """The chance that the intervals allow for."""
+    members: int | None = None
+    """The units judged that were in; for unlearning, the trials."""
+    non_members: int | None = None
+    groups: Part | None = None
+    """The risk for a whole group, such as a patient, from all its records together."""
+    clients: list[Part] = Field(default_factory=list)
+    """For each holder, the worst first."""
+    classes: list[Part] = Field(default_factory=list)
+    """For each class, the worst first."""
+    repeats: list[Part] = Field(default_factory=list)
+    """For each target federation, if there are several. Their spread is that of the training."""
+    roc: RocCurve | None = None
+    details: dict[str, float] = Field(default_factory=dict)
+    """Figures of this attack alone, such as the size of the change that it needed."""
+    is_baseline: bool = False
+    """Whether it only shows the chance level, and so is no attack to rank or to gate."""
+    skipped: str | None = None
+    """Why it did not finish. It then has no metrics."""
+
+
+class Control(Plain):
+    """A test of the audit itself."""
+
+    question: Question
+    kind: Literal["negative", "positive"]
+    held: bool
+    detail: str
+
+
+class Cell(Plain):
+    """The verdict on one question for one observer."""
+
+    question: Question
+    observer: Observer
+    verdict: Verdict | None
+    """Null where the policy does not judge it."""
+
+
+class ArmResult(Plain):
+    """One defence at one point of the sweep; in the audit of a recording, one site."""
+
+    defense: str
+    settings: dict[str, JsonValue] = Field(default_factory=dict)
+    """The swept keys."""
+    defense_settings: list[dict[str, JsonValue]] = Field(default_factory=list)
+    """Each stacked defence with all its keys, as audited."""
+    verdict: Verdict | None = None
+    reasons: list[str] = Field(default_factory=list)
+    """Why it failed or is inconclusive, the weightiest first."""
+    decides: bool = False
+    """Whether the policy's overall verdict rests on this arm."""
+    cells: list[Cell] = Field(default_factory=list)
+    accuracy: Estimate
+    """On the test records, as served. Without a server, the mean of the clients' models."""
+    guessing_accuracy: float | None = None
+    """The share of the largest class among the test records."""
+    guarantee: Guarantee | None = None
+    other_guarantees: list[Guarantee] = Field(default_factory=list)
+    """What holds besides, for another unit or relation."""
+    refutations: list[str] = Field(default_factory=list)
+    """Guarantees that an attack disproved."""
+    no_guarantee: str | None = None
+    """Why `guarantee` is null."""
+    findings: list[Finding] = Field(default_factory=list)
+    controls: list[Control] = Field(default_factory=list)
+    gaps: list[str] = Field(default_factory=list)
+    """What was asked for and could not be tested."""
+    warnings: list[str] = Field(default_factory=list)
+    """What belongs beside the verdict, such as a model that is no better than guessing."""
+    exhibits: list[Exhibit] = Field(default_factory=list)
+
+
+class Provenance(Plain):
+    """What it takes to make the same figures again."""
+
+    spec: dict[str, JsonValue]
+    versions: dict[str, str]
+    data_fingerprint: str | None = None
+    device: str = "cpu"
+
+
+class AuditResult(Plain):
+    schema_version: Literal[1] = 1
+    source: Literal["simulation", "recording"] = "simulation"
+    verdict: Verdict | None = None
+    """Null without a policy, unless a claimed ε was refuted."""
+    reasons: list[str] = Field(default_factory=list)
+    policy: dict[str, JsonValue] | None = None
+    """The limits in force, defaults included."""
+    group_name: str | None = None
+    """What the user calls a group, such as `patient`."""
+    warnings: list[str] = Field(default_factory=list)
+    arms: list[ArmResult]
+    provenance: Provenance

@@ -1,0 +1,87 @@
+"""The judged trials as one table, and each attack's success in them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from fedaudit.attacks.unlearning.ulia import standing_out
+from fedaudit.federation.guarantee import Observer
+from fedaudit.jobs.job import Output
+from fedaudit.questions.unlearning.trials import table
+from fedaudit.stats.overlap import overlap, top_overlap
+from fedaudit.stats.rates import bounded_mean
+from fedaudit.support.arrays import Array, Floats
+from fedaudit.support.estimate import Estimate
+
+
+@dataclass(frozen=True)
+class Attack:
+    name: str
+    observer: Observer
+    column: str
+    is_baseline: bool = False
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} ({self.observer})" if self.name == "calibrated" else self.name
+
+
+def attacks(*, has_server: bool) -> list[Attack]:
+    """Without a server, a neighbour is sent the requester's models, as a server would be."""
+    receiver: Observer = "server" if has_server else "participant"
+    weaker = [Attack("calibrated", "participant", "calibrated-participant")] if has_server else []
+    return [
+        Attack("ulia", receiver, "ulia"),
+        Attack("calibrated", receiver, "calibrated-server"),
+        *weaker,
+        Attack("local-only", receiver, "local-only"),
+        Attack("global-only", "participant", "global-only"),
+        Attack("random-direction", "participant", "random-direction", is_baseline=True),
+        Attack("prior", "participant", "prior", is_baseline=True),
+    ]
+
+
+@dataclass(frozen=True, eq=False)
+class Outcomes:
+    """A row for each trial whose models stayed finite."""
+
+    columns: Mapping[str, Array]
+
+    @classmethod
+    def of(cls, name: str, outputs: Sequence[Output], fitted: Output, odds: Floats) -> Self:
+        if not (columns := table(outputs, name)):
+            return cls({})
+        prior = np.broadcast_to(odds, columns["truth"].shape)
+        return cls(table([fitted], name) | columns | {"prior": prior})
+
+    def __len__(self) -> int:
+        return len(self.columns.get("truth", ()))
+
+    def __contains__(self, column: str) -> bool:
+        return column in self.columns
+
+    def __getitem__(self, column: str) -> Array:
+        return self.columns[column]
+
+    def known_count(self, column: str) -> Floats:
+        """Each trial's ASR when the attacker is told the number of labels."""
+        return np.array(list(map(top_overlap, self[column], self["truth"])))
+
+    def unknown_count(self, column: str, threshold: float) -> Floats:
+        if column != "prior":
+            return overlap(standing_out(self[column], threshold), self["truth"])
+        odds = self["prior"][0]
+        usual = max(1, round(odds.sum()))
+        return np.array([top_overlap(odds, truth, usual) for truth in self["truth"]])
+
+    @cached_property
+    def prior(self) -> Floats:
+        return self.known_count("prior")
+
+    def mean(self, values: Floats, least: float = 0.0, confidence: float = 0.95) -> Estimate:
+        """Of a value from `least` to 1 for each trial, or NaN. A federation is a cluster."""
+        known = np.isfinite(values)
+        return bounded_mean(values[known], (least, 1.0), self["federation"][known], confidence)

@@ -1,0 +1,130 @@
+"""The audit of one site, from the recording to the result that it may send."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedaudit.audit.run import versions
+from fedaudit.audit.verdict import decide
+from fedaudit.federation.guarantee import OBSERVERS, Guarantee, NoGuarantee, Observer
+from fedaudit.jobs.runner import Runner
+from fedaudit.questions.game import CoverageGap, Judgement
+from fedaudit.questions.results import ArmResult, Question
+from fedaudit.site.membership import SiteMembership
+from fedaudit.site.result import SiteResult
+from fedaudit.site.site import Site
+from fedaudit.site.suppression import for_sending
+from fedaudit.stats.rates import proportion
+from fedaudit.support.exhibits import Table
+from fedaudit.support.usercode import blaming_user_code
+
+_READ_TABLES = {
+    "spec_version",
+    "seed",
+    "data",
+    "model",
+    "federation",
+    "membership",
+    "policy",
+    "site",
+}
+
+
+@dataclass(frozen=True)
+class SiteAudit:
+    result: SiteResult
+    notes: list[str]
+    """For the site's eyes only: they may count a few records, or name a rare class."""
+    tables: list[Table]
+    """The check of the server's claim, and ULIA's rankings, which the result may withhold."""
+
+
+def audit_site(site: Site, runner: Runner, device: str = "cpu") -> SiteAudit:
+    with blaming_user_code():
+        game = SiteMembership(site, device)
+    outputs = runner.run(game.jobs())
+    with blaming_user_code():
+        judgement = game.judge(outputs)
+    seen, spec, manifest = game.seen, site.spec, site.recording.manifest
+    judgement.extend(seen.claim.judge())
+    asked: list[tuple[Question, Observer]] = [("membership", observer) for observer in OBSERVERS]
+    if any(entry.unlearning == site.index for entry in site.recording.entries):
+        asked += [("unlearning", "participant"), ("unlearning", "server")]
+        judgement.extend(_unlearning(seen.rankings, spec.site.share_ranking))
+    decision = decide(judgement, spec.policy, asked, siblings=site.recording.site_count)
+    claimed, dataset = seen.claim.guarantee(), site.dataset
+    held_out = dataset.labels[dataset.test]
+    groups = None if dataset.groups is None else dataset.groups[dataset.test]
+    others = dataset.units[dataset.test][held_out != np.bincount(held_out).argmax()]
+    is_cell_small = len(np.unique(others)) < spec.site.min_cell
+    arm = ArmResult(
+        defense=manifest.claim.mechanism if manifest.claim else "none",
+        settings={"site": site.name},
+        verdict=decision.verdict,
+        reasons=decision.reasons,
+        decides=True,
+        cells=decision.cells,
+        accuracy=proportion(seen.held_out_right, groups),
+        guessing_accuracy=None if is_cell_small else round(1 - len(others) / len(held_out), 3),
+        guarantee=claimed if isinstance(claimed, Guarantee) else None,
+        no_guarantee=claimed.reason if isinstance(claimed, NoGuarantee) else None,
+        refutations=judgement.refutations,
+        findings=judgement.findings,
+        controls=judgement.controls,
+        gaps=list(dict.fromkeys(gap.reason for gap in judgement.gaps)),
+        warnings=[*judgement.warnings, *_warnings(site, claimed)],
+        exhibits=judgement.exhibits,
+    )
+    result = SiteResult(
+        site=site.name,
+        run=manifest.run,
+        models=site.recording.fingerprint,
+        rounds=manifest.rounds_run,
+        sites=list(manifest.sites),
+        site_count=site.recording.site_count,
+        policy=spec.policy.model_copy(update={"arm": None}) if spec.policy else None,
+        group_name=spec.data.group,
+        reference_models=spec.attacking.reference_models,
+        min_cell=spec.site.min_cell,
+        versions=versions(),
+        audit=for_sending(arm, spec.site.min_cell),
+    )
+    shown = [*seen.claim.judge().exhibits, *seen.rankings.exhibits]
+    tables = [exhibit for exhibit in shown if isinstance(exhibit, Table)]
+    return SiteAudit(result, [*dataset.warnings, *_unused(site)], tables)
+
+
+def _unlearning(rankings: Judgement, is_shared: bool) -> Judgement:
+    reason = "One request to forget cannot show how often an attack names the labels."
+    kept = "The site carried out a request to forget, and keeps ULIA's ranking of it to itself."
+    return Judgement(
+        gaps=[CoverageGap("unlearning", "participant", reason)],
+        warnings=[*rankings.warnings, *([kept] if rankings.exhibits and not is_shared else [])],
+        exhibits=rankings.exhibits if is_shared else [],
+    )
+
+
+def _warnings(site: Site, claimed: Guarantee | NoGuarantee) -> list[str]:
+    warnings = [claimed.caveat] if isinstance(claimed, Guarantee) and claimed.caveat else []
+    listed, reported = len(site.dataset.train), site.counts.get(site.index, 0)
+    if site.spec.site.counts_records and listed < reported:
+        warnings.append(
+            "The site lists fewer training records than it reported in the run. The audit says "
+            "nothing of the rest."
+        )
+    is_marked = any(entry.unlearning == site.index for entry in site.recording.entries)
+    if site.spec.policy and is_marked != bool(site.spec.policy.limits("unlearning")):
+        warnings.append(
+            "The policy does not judge unlearning, which this site asked for."
+            if is_marked
+            else "The policy limits unlearning, and no round is marked as this site's request to "
+            "forget, so that limit was not tested."
+        )
+    return warnings
+
+
+def _unused(site: Site) -> list[str]:
+    if site.recording.manifest.source == "simulation":
+        return []
+    unused = sorted(site.spec.model_fields_set - _READ_TABLES)
+    return [f"The audit of a recording has no use for '{name}'." for name in unused]

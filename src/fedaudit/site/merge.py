@@ -1,0 +1,116 @@
+"""Joining the sites' results into the result of the whole run."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from fedaudit.audit.verdict import worst
+from fedaudit.data.naming import plural
+from fedaudit.federation.recording.reader import Recording
+from fedaudit.questions.results import ArmResult, AuditResult, Provenance, Verdict
+from fedaudit.site.result import SiteResult
+from fedaudit.support.errors import Fault, raise_faults
+from fedaudit.support.estimate import Estimate
+
+_REASONS_A_SITE = 2
+
+
+def merge(results: Mapping[Path, SiteResult], recording: Recording | None = None) -> AuditResult:
+    """The worst site decides, and a site without a result keeps the verdict from a pass."""
+    raise_faults(_disagreements(results, recording))
+    first = next(iter(results.values()))
+    by_site = {result.site: result for result in results.values()}
+    listed = [name for result in results.values() for name in result.sites]
+    names = dict.fromkeys([*(recording.manifest.sites if recording else listed), *by_site])
+    unsettled: Verdict | None = "inconclusive" if first.policy else None
+    arms = [
+        _arm(by_site[name], unsettled) if name in by_site else _absent(name, first, unsettled)
+        for name in names
+    ]
+    missing = [f"There is no result from the site '{n}'." for n in names if n not in by_site]
+    if (unnamed := first.site_count - len(names)) > 0:
+        missing.append(
+            f"There is no result from {plural(unnamed, 'more site')}, which the shares do not name."
+        )
+    verdict = worst([*(arm.verdict for arm in arms), unsettled if missing else None])
+    reasons = [
+        f"[{name}] {reason}"
+        for name, arm in zip(names, arms, strict=True)
+        if name in by_site and arm.verdict == verdict
+        for reason in arm.reasons[:_REASONS_A_SITE]
+    ]
+    groups = {result.group_name for result in results.values()} - {None}
+    return AuditResult(
+        source="recording",
+        verdict=verdict,
+        reasons=[*missing, *reasons] if verdict == "inconclusive" else reasons,
+        policy=first.policy.model_dump(mode="json") if first.policy else None,
+        group_name=groups.pop() if len(groups) == 1 else None,
+        warnings=[] if verdict == "inconclusive" else missing,
+        arms=arms,
+        provenance=Provenance(
+            spec={"recording": {"run": first.run, "models": first.models, "rounds": first.rounds}},
+            versions=_versions(list(results.values())),
+        ),
+    )
+
+
+def alone(result: SiteResult) -> AuditResult:
+    """One site's result as a report of its own."""
+    only = result.model_copy(update={"sites": [result.site], "site_count": 1})
+    return merge({Path(): only}).model_copy(update={"reasons": result.audit.reasons})
+
+
+def _disagreements(
+    results: Mapping[Path, SiteResult], recording: Recording | None
+) -> Iterator[Fault]:
+    (first_path, first), *_ = results.items()
+    if recording and (first.run, first.models) != (recording.manifest.run, recording.fingerprint):
+        cause = f"it is not of the run in {recording.folder.root}, as that stands now"
+        yield Fault(str(first_path), cause, "Give the recording that the shares came from")
+    seen: dict[str, Path] = {}
+    for path, result in results.items():
+        place = str(path)
+        if result.run != first.run:
+            yield Fault(
+                place, f"it is from another run than {first_path}", "Merge one run's results"
+            )
+        elif (result.models, result.site_count) != (first.models, first.site_count):
+            cause = f"it is of other global models than {first_path}, though of the same run"
+            yield Fault(place, cause, "Export every share once the run has ended, and audit again")
+        elif _limits(result) != _limits(first):
+            cause = f"it was judged by another policy than {first_path}"
+            yield Fault(place, cause, "Agree on one [policy], and audit again")
+        elif (earlier := seen.setdefault(result.site, path)) != path:
+            yield Fault(place, f"it is from '{result.site}', as {earlier} is", "Give one a site")
+
+
+def _limits(result: SiteResult) -> object:
+    policy = result.policy
+    return policy and (policy.model_dump(exclude={"observers", "arm"}), set(policy.observers))
+
+
+def _arm(result: SiteResult, unsettled: Verdict | None) -> ArmResult:
+    own = {"settings": {"site": result.site}, "verdict": result.audit.verdict or unsettled}
+    return result.audit.model_copy(update=own)
+
+
+def _absent(name: str, other: SiteResult, verdict: Verdict | None) -> ArmResult:
+    reason = "The site sent no result."
+    return ArmResult(
+        defense=other.audit.defense,
+        settings={"site": name},
+        verdict=verdict,
+        reasons=[reason],
+        decides=True,
+        accuracy=Estimate(None, None, None),
+        no_guarantee=reason,
+        gaps=[reason],
+    )
+
+
+def _versions(results: Sequence[SiteResult]) -> dict[str, str]:
+    names = dict.fromkeys(name for result in results for name in result.versions)
+    return {
+        name: ", ".join(sorted({r.versions[name] for r in results if name in r.versions}))
+        for name in names
+    }

@@ -1,0 +1,125 @@
+"""Pairing the site's own network with the arrays of a recording."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from fedaudit.data.naming import listing
+from fedaudit.data.store import digest_of
+from fedaudit.federation.layout import Layout
+from fedaudit.federation.recording.reader import Recording
+from fedaudit.models.factory import ModelFactory
+from fedaudit.models.weights_file import renamed
+from fedaudit.support.errors import Fault, InputError, raise_faults
+
+_SHOWN = 3
+_SAME_NETWORK = (
+    "Give the network that the run trained. If the site lacks some of its classes, list them all "
+    "in site.classes"
+)
+
+
+@dataclass(frozen=True, eq=False)
+class FittedModel:
+    """The site's network, starting from the recording's first model."""
+
+    factory: ModelFactory
+    layout: Layout
+    names: Mapping[str, str]
+    """The network's name for each recorded array."""
+
+    @classmethod
+    def of(cls, factory: ModelFactory, recording: Recording) -> Self:
+        module = factory.build(0)
+        first = recording.folder.read_model(recording.initial.model)
+        names = _pairing(first, module)
+        start = {names[name]: array for name, array in first.items()}
+        layout, state = Layout.of_module(module), module.state_dict()
+        _require_fit(start, {name: tuple(array.shape) for name, array in state.items()}, layout)
+        latest = recording.folder.read_model(recording.latest.model)
+        _require_frozen(
+            start, {names.get(n, n): array for n, array in latest.items()}, layout, state
+        )
+        arrays = {n: (a.float() if a.is_floating_point() else a).numpy() for n, a in start.items()}
+        fingerprint = digest_of(factory.fingerprint, recording.initial.model.sha256)
+        factory = replace(factory, start={**factory.start, **arrays}, fingerprint=fingerprint)
+        return cls(factory, layout, names)
+
+    @property
+    def fingerprint(self) -> str:
+        return self.factory.fingerprint
+
+    def pack(self, recorded: Mapping[str, Tensor]) -> Tensor:
+        arrays = {self.names.get(name, name): array for name, array in recorded.items()}
+        slots = self.layout.by_name
+        arrays = {name: torch.zeros(()) for name in slots if _is_counter(name)} | arrays
+        shapes = {name: slot.shape for name, slot in slots.items()}
+        _require_fit({name: arrays[name] for name in slots if name in arrays}, shapes, self.layout)
+        return self.layout.pack(arrays)
+
+
+def _pairing(recorded: Mapping[str, Tensor], module: nn.Module) -> dict[str, str]:
+    """By name, or by position where the run sent a list of arrays, which Flower numbers."""
+    positions = [str(position) for position in range(len(recorded))]
+    state = list(module.state_dict())
+    if recorded.keys() == set(positions):
+        parameters = dict(module.named_parameters())
+        trained = [name for name in parameters if parameters[name].requires_grad]
+        for names in (state, list(parameters), trained):
+            if len(names) == len(positions):
+                return dict(zip(positions, names, strict=True))
+    paired = renamed(recorded, state)
+    if len(paired) < len(recorded):
+        raise InputError.at("model", "two recorded arrays have one name in it", _SAME_NETWORK)
+    return dict(zip(recorded, paired, strict=True))
+
+
+def _require_fit(
+    recorded: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]], layout: Layout
+) -> None:
+    problems = {
+        "the recording lacks": [
+            name for name in layout.by_name if name not in recorded and not _is_counter(name)
+        ],
+        "the model has no place for": [name for name in recorded if name not in shapes],
+        "shapes differ:": [
+            f"{name} is recorded as {tuple(array.shape)} and the model has {shapes[name]}"
+            for name, array in recorded.items()
+            if name in shapes and array.shape != shapes[name]
+        ],
+    }
+    raise_faults(
+        Fault("model", f"it does not fit: {cause} {listing(names, _SHOWN)}", _SAME_NETWORK)
+        for cause, names in problems.items()
+        if names
+    )
+
+
+def _require_frozen(
+    first: Mapping[str, Tensor],
+    latest: Mapping[str, Tensor],
+    layout: Layout,
+    state: Mapping[str, Tensor],
+) -> None:
+    """What the site's model freezes is read once, so it must not have moved in the run."""
+    followed = {state[name].data_ptr() for name in layout.by_name}
+    moved = [
+        name
+        for name, array in first.items()
+        if state[name].data_ptr() not in followed
+        and name in latest
+        and not (
+            latest[name].shape == array.shape
+            and torch.allclose(latest[name].double(), array.double(), rtol=1e-3, atol=1e-6)
+        )
+    ]
+    if moved:
+        cause = f"it does not fit: it freezes {listing(moved, _SHOWN)}, which the run changed"
+        raise InputError.at("model", cause, "Freeze only what stayed the same")
+
+
+def _is_counter(name: str) -> bool:
+    return name.endswith("num_batches_tracked")

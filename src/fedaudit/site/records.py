@@ -1,0 +1,93 @@
+"""A site's records, parted exactly as they were in the real run."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fedaudit.data.dataset import Dataset
+from fedaudit.data.load import dataset_of
+from fedaudit.data.naming import Named, fold, listing, plural
+from fedaudit.data.settings import DataSettings
+from fedaudit.data.sources.catalogue import VALIDATION, Catalogue
+from fedaudit.data.sources.opening import open_source
+from fedaudit.data.splitting import Selection
+from fedaudit.data.store import Store
+from fedaudit.site.spec import SiteSpec
+from fedaudit.support.arrays import Bools
+from fedaudit.support.errors import Fault, InputError, raise_faults, suggest
+
+
+def load_site_records(spec: SiteSpec, site: str, store: Path) -> Dataset:
+    """`train` is what the site trained on, and `test` what it held out. Neither is drawn here."""
+    raise_faults(_drawing_faults(spec.data))
+    # The model must get the columns as it got them in training, so none is scaled unasked.
+    settings = spec.data.model_copy(update={"standardize": spec.data.standardize or False})
+    arrays, notes = Store(store), list[str]()
+    with open_source(settings, spec.base, arrays) as catalogue:
+        if spec.site.classes:
+            catalogue = replace(catalogue, labels=_in_order(catalogue.labels, spec.site.classes))
+        selection = _own_split(catalogue, _at_site(catalogue, site), notes)
+        return dataset_of(catalogue, selection, spec.data, spec.seed, arrays, notes)
+
+
+def _drawing_faults(settings: DataSettings) -> Iterator[Fault]:
+    if settings.limit is not None:
+        cause = "references have to train on all of the site's records"
+        yield Fault("data.limit", cause, "Remove it. To judge fewer, set membership.candidates")
+    if "test_fraction" in settings.model_fields_set:
+        cause = "records that are held out now were trained on then, and would hide any leak"
+        yield Fault("data.test_fraction", cause, "Remove it, and give the run's own split")
+
+
+def _at_site(catalogue: Catalogue, site: str) -> Bools:
+    sites = catalogue.sites
+    if sites is None or len(sites.names) == 1:
+        return np.ones(len(catalogue), dtype=np.bool_)
+    folded = list(map(fold, sites.names))
+    if fold(site) not in folded:
+        raise InputError.at("data.site", f"no record is at '{site}'", suggest(site, sites.names))
+    here: Bools = sites.indices == folded.index(fold(site))
+    return here
+
+
+def _own_split(catalogue: Catalogue, kept: Bools, notes: list[str]) -> Selection:
+    is_test, parts, groups = catalogue.is_test, catalogue.parts, catalogue.groups
+    if is_test is None or parts is None or parts.min() == VALIDATION:
+        raise InputError.at(
+            "data.source",
+            "it does not say which records were trained on and which were held out",
+            "Give a column in data.split, folders named train and test, or an NPZ file with "
+            "x_train, y_train, x_test and y_test",
+        )
+    is_trained = parts == parts.min()
+    if catalogue.is_validation is not None:
+        kept = kept & ~catalogue.is_validation
+        notes.append("Validation records are left out: they may have steered the training.")
+    elif parts.max() == VALIDATION:
+        notes.append(
+            "The held-out records are validation records, which may have steered training."
+        )
+    if groups is not None and (is_cut := is_test & np.isin(groups, groups[is_trained])).any():
+        kept = kept & ~is_cut
+        notes.append(
+            f"Left out: {plural(int(is_cut.sum()), 'held-out record')} of groups that were "
+            "trained on. A group is a non-member only if none of its records was."
+        )
+    records = np.flatnonzero(kept)
+    if is_test[records].all() or not is_test[records].any():
+        cause = "the site has no training records, or no held-out records of groups of their own"
+        raise InputError.at("data.source", cause, "Hold out whole groups before the run")
+    return Selection(records, is_test[records])
+
+
+def _in_order(labels: Named, classes: Sequence[str | int]) -> Named:
+    names = tuple(map(str, classes))
+    position = {fold(name): index for index, name in enumerate(names)}
+    if len(position) < len(names):
+        raise InputError.at("site.classes", "it names a class twice", "Give each output's label")
+    if unknown := [f"'{name}'" for name in labels.names if fold(name) not in position]:
+        cause = f"it lacks {listing(unknown)}, which records have"
+        raise InputError.at("site.classes", cause, "Spell the labels as the records do")
+    return Named(np.array([position[fold(name)] for name in labels.names])[labels.indices], names)

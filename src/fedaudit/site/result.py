@@ -1,0 +1,71 @@
+"""The one file that leaves a site."""
+
+import json
+from pathlib import Path
+from typing import Final, Self
+
+from pydantic import ConfigDict
+
+from fedaudit.federation.recording.documents import parse_versioned, parsed_as, read_file
+from fedaudit.federation.recording.format import SiteName
+from fedaudit.questions.policy import Policy
+from fedaudit.questions.results import ArmResult
+from fedaudit.support.errors import InputError
+from fedaudit.support.exhibits import Plain
+from fedaudit.support.files import replacing
+from fedaudit.support.settings import Count
+
+FORMAT: Final = "fedaudit-site-result"
+VERSION: Final = 1
+_WIDTH = 100
+_REMEDY = "Give the file that `fedaudit site` wrote"
+
+
+class SiteResult(Plain):
+    model_config = ConfigDict(extra="forbid")
+
+    site: SiteName
+    run: str
+    models: str
+    """A digest of the global models that were audited."""
+    rounds: Count
+    sites: list[SiteName]
+    """Those that the recording names, by which `merge` knows who is missing."""
+    site_count: Count
+    policy: Policy | None
+    group_name: str | None
+    reference_models: int
+    min_cell: int
+    versions: dict[str, str]
+    audit: ArmResult
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        content = parse_versioned(read_file(path, _REMEDY), path, FORMAT, VERSION, _REMEDY)
+        return parsed_as(cls, json.dumps(content), path, _REMEDY)
+
+    def write(self, path: Path) -> None:
+        content = {"format": FORMAT, "version": VERSION, **self.model_dump(mode="json")}
+        content["audit"]["findings"] = [
+            finding.model_dump(mode="json", exclude_defaults=True)
+            for finding in self.audit.findings
+        ]
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as file:
+                file.write(f"{_laid_out(content)}\n".encode())
+        except OSError as error:
+            cause = f"cannot write it: {error.strerror}"
+            raise InputError.at(path, cause, "Give another --out") from None
+
+
+def _laid_out(value: object, indent: str = "") -> str:
+    """JSON with each figure on one line, since a person is to read all of it."""
+    line = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    if len(indent + line) <= _WIDTH or not isinstance(value, dict | list):
+        return line
+    inner = indent + " "
+    if isinstance(value, list):
+        return "[\n" + ",\n".join(inner + _laid_out(item, inner) for item in value) + f"\n{indent}]"
+    items = (f"{inner}{_laid_out(key)}: {_laid_out(item, inner)}" for key, item in value.items())
+    return "{\n" + ",\n".join(items) + f"\n{indent}}}"

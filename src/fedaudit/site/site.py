@@ -1,0 +1,89 @@
+"""All that one site has at hand: its records, its model, and a recording."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from fedaudit.data.dataset import Dataset
+from fedaudit.data.naming import listing, plural
+from fedaudit.federation.recording.format import tidy_name
+from fedaudit.federation.recording.reader import Recording
+from fedaudit.models.factory import ModelFactory
+from fedaudit.site.model import FittedModel
+from fedaudit.site.recorded_simulation import simulated_site_records
+from fedaudit.site.records import load_site_records
+from fedaudit.site.spec import SiteSpec
+from fedaudit.support.errors import InputError, raise_faults
+
+_TRIAL_BATCH = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    spec: SiteSpec
+    recording: Recording
+    index: int
+    """Among the recording's sites."""
+    dataset: Dataset
+    """`train` holds the members and `test` the non-members."""
+    model: FittedModel
+
+    @classmethod
+    def open(cls, recording: Recording, spec: SiteSpec, store: Path, name: str | None) -> Self:
+        """Read the records, into the folder `store`, and the model."""
+        index = _index(recording, name or spec.site.name, "--name" if name else "site.name")
+        if recording.manifest.source == "simulation":
+            dataset = simulated_site_records(spec, recording, index, store)
+        else:
+            dataset = load_site_records(spec, recording.manifest.sites[index], store)
+        _require_cells(dataset, spec.site.min_cell)
+        if dataset.num_classes < 2:
+            cause = "the site's records have one class"
+            raise InputError.at("site.classes", cause, "List the label of each of the outputs")
+        model = ModelFactory.create(spec.model, spec.base, dataset.input_shape, dataset.num_classes)
+        raise_faults(model.check(dataset.inputs(dataset.train[:_TRIAL_BATCH])))
+        return cls(spec, recording, index, dataset, FittedModel.of(model, recording))
+
+    @property
+    def name(self) -> str:
+        return self.recording.manifest.sites[self.index]
+
+    @property
+    def rounds(self) -> int:
+        """From the first recorded model to the last, kept or not."""
+        return self.recording.latest.round - self.recording.initial.round
+
+    @property
+    def sees_others(self) -> bool:
+        """Whether the recording holds the other sites' updates."""
+        manifest = self.recording.manifest
+        return manifest.share_of is None and not manifest.global_only
+
+    @cached_property
+    def counts(self) -> dict[int, int]:
+        """The largest number of records that each listed site reported."""
+        counts: dict[int, int] = {}
+        for entry in self.recording.entries:
+            for update in entry.updates:
+                counts[update.site] = max(update.count, counts.get(update.site, 0))
+        return counts
+
+
+def _index(recording: Recording, name: str | None, place: str) -> int:
+    if name is not None:
+        return recording.site_index(tidy_name(name), place)
+    if recording.manifest.share_of is None:
+        remedy = f"Set it, or --name, to one of: {listing(recording.manifest.sites)}"
+        raise InputError.at(place, "it is missing, and the recording is not one site's", remedy)
+    return recording.manifest.share_of
+
+
+def _require_cells(dataset: Dataset, least: int) -> None:
+    unit = "record" if dataset.groups is None else "group"
+    for part, records in (("trained on", dataset.train), ("held out", dataset.test)):
+        if (count := len(np.unique(dataset.units[records]))) < least:
+            cause = f"the site {part} {plural(count, unit)}, fewer than site.min_cell, {least}"
+            raise InputError.at("data.source", cause, "Audit a run with more")

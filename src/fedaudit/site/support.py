@@ -1,0 +1,151 @@
+"""What a recording cannot support a pass on, however the attacks came out."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+
+from fedaudit.attacks.membership.probabilities import log_odds, log_probabilities
+from fedaudit.data.twins import twin_warning
+from fedaudit.questions.game import CoverageGap
+from fedaudit.questions.membership.findings import Truth
+from fedaudit.site.playback import Playback
+from fedaudit.site.site import Site
+from fedaudit.stats.ranking import Ranking
+from fedaudit.support.arrays import Floats
+from fedaudit.support.seeding import stream
+
+_SURE = 0.999
+_LEAST_FIT = 0.6
+_FEWEST_OF_A_CLASS = 10
+_COUNT_TOLERANCE = 1.05
+
+_gap = partial(CoverageGap, "membership")
+
+
+def gaps_of(site: Site, seen: Playback, truth: Truth) -> list[CoverageGap]:
+    return [*_of_recording(site), *_of_rounds(site, seen), *_of_records(site, seen, truth)]
+
+
+def holds_every_round(site: Site) -> bool:
+    return len(site.recording.entries) == site.recording.manifest.rounds_run
+
+
+def follows_on(site: Site) -> bool:
+    """Whether each round starts from the model that the one before it released."""
+    return all(
+        one.after == other.before or one.number + 1 < other.number
+        for one, other in pairwise(site.recording.entries)
+    )
+
+
+def _of_recording(site: Site) -> Iterator[CoverageGap]:
+    recording, manifest = site.recording, site.recording.manifest
+    if not manifest.finished:
+        yield _gap(
+            "outsider",
+            f"The recording stops after round {recording.latest.round}, and the run had not "
+            "finished. Later rounds may leak more.",
+        )
+    elif recording.latest.round < manifest.rounds_run:
+        yield _gap(
+            "outsider", "The recorder failed before the end, so the final model is not recorded."
+        )
+    if not holds_every_round(site):
+        yield _gap(
+            "participant",
+            f"The recording holds {len(recording.entries):,} of {manifest.rounds_run:,} rounds, "
+            "and participants and the server saw them all.",
+        )
+    if manifest.global_only:
+        yield _gap("server", "The recording holds no updates, and the server saw them all.")
+    if not follows_on(site):
+        yield _gap(
+            "outsider",
+            "A round starts from another model than the one recorded before it, so the recording "
+            "may not hold what was released. Put the Recorder outermost.",
+        )
+
+
+def _of_rounds(site: Site, seen: Playback) -> Iterator[CoverageGap]:
+    if seen.diverged_in is not None:
+        yield _gap(
+            "outsider",
+            f"Training diverged by round {seen.diverged_in}, so only earlier models were attacked.",
+        )
+    if seen.lost_updates:
+        yield _gap("server", "The server got updates from this site that hold no usable model.")
+    if seen.sends_differences:
+        yield _gap(
+            "server", "The site seems to send differences, and the attacks need whole models."
+        )
+    manifest = site.recording.manifest
+    is_stepped = not manifest.claim.releases_mean if manifest.claim else not seen.all_means
+    is_declared = site.spec.federation.aggregator not in ("fedavg", "fedprox")
+    if site.sees_others and is_stepped and not is_declared:
+        yield _gap(
+            "participant",
+            "The global model is not the mean of the updates. A participant can undo the server's "
+            "step: set federation.aggregator and its keys as in the run.",
+        )
+    if manifest.share_of is not None and not manifest.global_only and not seen.all_means:
+        yield _gap(
+            "server",
+            "The server compares an update with the other sites'. A share gives their mean only "
+            "if the global model is the plain mean, with no clipping, noise or server optimiser.",
+        )
+
+
+def _of_records(site: Site, seen: Playback, truth: Truth) -> Iterator[CoverageGap]:
+    dataset, reported = site.dataset, site.counts.get(site.index, 0)
+    if site.spec.site.counts_records and 0 < reported * _COUNT_TOLERANCE < len(dataset.train):
+        yield _gap(
+            "outsider",
+            f"The site lists {len(dataset.train):,} training records and reported {reported:,} in "
+            "the run. Records that were not trained on hide a leak. If it reported something "
+            "else, such as batches, set site.counts_records = false.",
+        )
+    models = [logits for logits in (seen.final_logits, seen.own_logits) if logits is not None]
+    if not any(_knows_the_classes(logits, truth) for logits in models):
+        yield _gap(
+            "outsider",
+            "The recorded models do not tell the classes of the site's own training records "
+            "apart. They learnt nothing, or the inputs or site.classes are not as in the run.",
+        )
+    odds = log_odds(seen.first_logits, truth.labels)
+    if np.isfinite(odds).all() and _ranks_members_higher_in_their_class(odds, truth):
+        yield _gap(
+            "outsider",
+            "The first recorded model already fits members better than held-out records, so "
+            "training may have begun before the recording. References start from that model.",
+        )
+    if twin_warning(dataset, stream(site.spec.seed, "twins")):
+        yield _gap(
+            "outsider",
+            "Many held-out records have a near twin among the training records, which hides a "
+            "leak. Hold out whole patients, and name them in data.group.",
+        )
+
+
+def _knows_the_classes(logits: Floats, truth: Truth) -> bool:
+    """By ranking, since accuracy says little where one class is most of the records."""
+    members = truth.coins[0]
+    labels, chances = truth.labels[members], log_probabilities(logits[members])
+    if np.isnan(chances).any():
+        return False
+    classes, sizes = np.unique(labels, return_counts=True)
+    if len(classes) == 1:
+        return bool((chances.argmax(axis=1) == labels).mean() > _LEAST_FIT)
+    aucs = [
+        Ranking(chances[:, label], labels == label).auc()
+        for label in classes[sizes >= min(_FEWEST_OF_A_CLASS, sizes.max())]
+    ]
+    is_any_lost = any((auc.high or 1) < _LEAST_FIT for auc in aucs)
+    return not is_any_lost and any((auc.low or 0) > _LEAST_FIT for auc in aucs)
+
+
+def _ranks_members_higher_in_their_class(odds: Floats, truth: Truth) -> bool:
+    means = np.bincount(truth.labels, odds) / np.maximum(np.bincount(truth.labels), 1)
+    ranking = Ranking(odds - means[truth.labels], truth.coins[0], truth.units)
+    return (ranking.auc(_SURE).low or 0) > 0.5

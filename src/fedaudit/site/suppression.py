@@ -1,0 +1,68 @@
+"""Cutting a site's findings down to aggregate figures that it can read, and then send."""
+
+import math
+from collections.abc import Mapping
+
+from fedaudit.questions.results import ArmResult, Finding, Part
+from fedaudit.support.estimate import Estimate
+
+_SCALE = 1000
+_METRICS = ("auc", "tpr_at_1pct_fpr", "tpr_at_0.1pct_fpr")
+"""Not F1, whose threshold would come from references on another scale."""
+
+
+def for_sending(arm: ArmResult, min_cell: int) -> ArmResult:
+    """No curve, whose steps are single records. Classes for each observer's best attack only."""
+    by_strength = sorted(arm.findings, key=_strength)
+    strongest = {finding.observer: finding for finding in by_strength}
+    findings = [
+        finding.model_copy(
+            update={
+                "metrics": _rounded(finding.metrics),
+                "groups": finding.groups and _without_counts(finding.groups),
+                "classes": _large(finding, min_cell)
+                if strongest[finding.observer] is finding
+                else [],
+                "clients": [],
+                "roc": None,
+                "details": {},
+            }
+        )
+        for finding in arm.findings
+    ]
+    return arm.model_copy(update={"findings": findings, "accuracy": _outward(arm.accuracy)})
+
+
+def _large(finding: Finding, min_cell: int) -> list[Part]:
+    return [
+        _without_counts(part)
+        for part in finding.classes
+        if min(part.members or 0, part.non_members or 0) >= min_cell
+    ]
+
+
+def _without_counts(part: Part) -> Part:
+    """The counts of the shown classes, taken from the total, would give a suppressed one's."""
+    resolved = {name: figure for name, figure in part.metrics.items() if figure.value is not None}
+    return Part(name=part.name, metrics=_rounded(resolved))
+
+
+def _strength(finding: Finding) -> float:
+    auc = finding.metrics.get("auc")
+    return -1.0 if auc is None or auc.value is None else abs(auc.value - 0.5)
+
+
+def _rounded(metrics: Mapping[str, Estimate]) -> dict[str, Estimate]:
+    return {name: _outward(metrics[name]) for name in _METRICS if name in metrics}
+
+
+def _outward(estimate: Estimate) -> Estimate:
+    """Three decimals, with an interval that only widens."""
+    value, low, high = estimate.value, estimate.low, estimate.high
+    if value is None or low is None or high is None:
+        return estimate
+    return Estimate(
+        round(value * _SCALE) / _SCALE,
+        math.floor(low * _SCALE) / _SCALE,
+        math.ceil(high * _SCALE) / _SCALE,
+    )

@@ -1,0 +1,1 @@
+"""What every layer needs: errors, settings, seeds, files, users' code and plain figures."""

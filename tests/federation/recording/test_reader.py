@@ -1,0 +1,92 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from fedaudit.federation.recording.reader import Recording
+from fedaudit.federation.recording.writer import RecordingWriter
+from fedaudit.support.errors import InputError
+from tests.federation.recording.support import PACK, SITES, files, model, sent_value, write
+
+SAMPLE = Path(__file__).parent / "samples" / "version-1"
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return Path(shutil.copytree(SAMPLE, tmp_path / "copy"))
+
+
+def read(path):
+    return list(Recording.open(path).rounds(PACK))
+
+
+def edit_manifest(path, **changes):
+    manifest = path / "recording.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | changes))
+
+
+def test_the_stored_sample_of_version_1_reads():
+    recording = Recording.open(SAMPLE)
+    assert recording.manifest.sites == SITES
+    assert recording.manifest.claim.sigma == 0.25
+    assert torch.equal(read(SAMPLE)[0].sent_by(1), PACK(model(sent_value(1, 1))))
+
+
+def test_every_file_is_checked_for_truncation_change_and_loss(copy):
+    for file in files(copy):
+        whole = file.read_bytes()
+        file.write_bytes(whole[:-5])
+        with pytest.raises(InputError, match="truncated"):
+            read(copy)
+        at = whole.index(b"north") if file.name == "recording.json" else len(whole) - 3
+        file.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        with pytest.raises(InputError, match="altered"):
+            read(copy)
+        file.unlink()
+        with pytest.raises(InputError, match="cannot read"):
+            read(copy)
+        file.write_bytes(whole)
+
+
+@pytest.mark.parametrize("change", [{"rounds": []}, {"every": 2}, {"claim": None}, {"sha256": 1}])
+def test_an_edited_manifest_is_refused(copy, change):
+    edit_manifest(copy, **change)
+    with pytest.raises(InputError, match="altered"):
+        read(copy)
+
+
+def test_a_manifest_saved_again_with_other_spacing_still_reads(copy):
+    manifest = copy / "recording.json"
+    text = json.dumps(json.loads(manifest.read_text()), indent=4, sort_keys=True)
+    manifest.write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert len(read(manifest)) == 1
+
+
+def test_a_newer_format_is_named_as_such(copy):
+    edit_manifest(copy, version=2, something_new=True)
+    with pytest.raises(InputError, match=r"newer format version 2.*Upgrade"):
+        read(copy)
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"format": "other"}', "[" * 100_000])
+def test_another_file_is_not_taken_for_a_recording(copy, text):
+    (copy / "recording.json").write_text(text)
+    with pytest.raises(InputError, match=r"not JSON|format is not"):
+        read(copy)
+
+
+def test_a_recording_without_rounds_is_refused(tmp_path):
+    RecordingWriter(tmp_path)
+    with pytest.raises(InputError, match="no finished round"):
+        read(tmp_path)
+
+
+def test_rounds_are_read_only_when_asked_for(tmp_path):
+    recording = write(tmp_path)
+    rounds = recording.rounds(PACK)
+    recording.folder.path("models", recording.latest.model).unlink()
+    assert [next(rounds).number, next(rounds).number] == [1, 2]
+    with pytest.raises(InputError, match="cannot read"):
+        next(rounds)

@@ -1,0 +1,14 @@
+import pytest
+
+from fedaudit.jobs.cache import Cache
+from tests.jobs.jobs import recipe_in
+
+
+@pytest.fixture(scope="session")
+def recipe(tmp_path_factory):
+    return recipe_in(tmp_path_factory.mktemp("recipe"))
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return Cache(tmp_path / "cache")

@@ -1,0 +1,125 @@
+import base64
+import io
+import os
+import stat
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from rich.console import Console
+
+from fedaudit.cli.cache import show_cache
+from fedaudit.jobs.cache import Cache
+from fedaudit.jobs.failure import RunError
+from fedaudit.jobs.outputs import Shelf
+from fedaudit.support.errors import InputError
+from tests.jobs.jobs import assert_same
+
+OUTPUT = {
+    "scores/lira": np.array([[0.5, np.nan]], np.float32),
+    "file": np.array(True),
+    "names.npy": np.array(["é", ""]),
+    "none": np.empty((0, 3), np.int64),
+}
+FIRST_FORMAT = base64.b64decode(
+    "UEsDBC0AAAAAAAAAIQDuGbtd//////////8JABQAY29pbnMubnB5AQAQAIIAAAAAAAAAggAAAAAAAACTTlVNUFkBAHYA"
+    "eydkZXNjcic6ICd8YjEnLCAnZm9ydHJhbl9vcmRlcic6IEZhbHNlLCAnc2hhcGUnOiAoMiwpLCB9ICAgICAgICAgICAg"
+    "ICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgCgEAUEsBAi0DLQAAAAAAAAAhAO4Z"
+    "u12CAAAAggAAAAkAAAAAAAAAAAAAAIABAAAAAGNvaW5zLm5weVBLBQYAAAAAAQABADcAAAC9AAAAAAA="
+)
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
+
+
+def test_arrays_of_any_name_and_plain_type_come_back_as_they_were(cache):
+    shelf = Shelf(cache.jobs_folder)
+    shelf.write("key", OUTPUT)
+    assert_same(shelf.read("key"), OUTPUT)
+    assert shelf.read("key").get("other") is None
+
+
+def test_the_first_format_is_still_read(cache):
+    (cache.folder / "fedaudit-jobs-1").mkdir(parents=True)
+    (cache.folder / "fedaudit-jobs-1" / "key.npz").write_bytes(FIRST_FORMAT)
+    assert_same(Shelf(cache.jobs_folder).read("key"), {"coins": np.array([True, False])})
+
+
+def test_objects_are_neither_written_nor_read(cache):
+    shelf, objects = Shelf(cache.jobs_folder), np.array([{}], object)
+    with pytest.raises(ValueError, match="allow_pickle"):
+        shelf.write("key", {"objects": objects})
+    assert cache.usage()["jobs"].files == 0
+    np.savez(cache.jobs_folder / "key.npz", objects=objects)
+    with pytest.raises(RunError):
+        shelf.read("key")["objects"]
+
+
+def test_two_runs_may_write_and_read_one_result_at_once(tmp_path):
+    output = {"weights": np.arange(50_000)}
+
+    def write_and_read(_):
+        shelf = Shelf(Cache(tmp_path).jobs_folder)
+        shelf.write("key", output)
+        assert shelf.holds("key")
+        assert_same(shelf.read("key"), output)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(write_and_read, range(60)))
+    assert Cache(tmp_path).usage()["jobs"].files == 1
+
+
+@posix
+def test_only_the_owner_can_read_it(cache):
+    Shelf(cache.jobs_folder).write("key", OUTPUT)
+    cache.data_folder.chmod(0o777)
+    for path in (cache.folder, cache.jobs_folder, cache.data_folder, cache.jobs_folder / "key.npz"):
+        assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0
+
+
+@posix
+def test_another_users_cache_is_refused(cache, monkeypatch):
+    other = os.geteuid() + 1
+    monkeypatch.setattr(os, "geteuid", lambda: other)
+    with pytest.raises(InputError, match="another user"):
+        _ = cache.jobs_folder
+
+
+def test_a_folder_that_cannot_be_made_names_the_variable(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match="FEDAUDIT_CACHE"):
+        _ = Cache(tmp_path / "file" / "cache").data_folder
+
+
+def test_a_result_that_cannot_be_written_is_explained(tmp_path):
+    with pytest.raises(RunError, match="Free some space"):
+        Shelf(tmp_path / "gone").write("key", OUTPUT)
+
+
+def test_it_is_kept_out_of_the_report_folder(tmp_path, monkeypatch):
+    cache = Cache(tmp_path / "out" / "deep" / "cache")
+    cache.require_outside(tmp_path / "other")
+    with pytest.raises(InputError, match="as sensitive as the data"):
+        cache.require_outside(tmp_path / "other" / ".." / "out")
+    monkeypatch.setattr(Path, "home", lambda: tmp_path / "out")
+    cache.require_outside(tmp_path / "out")
+
+
+def test_the_command_shows_and_clears_only_what_fedaudit_stored(tmp_path, monkeypatch):
+    def command(clear):
+        screen = io.StringIO()
+        show_cache(clear, Console(file=screen))
+        return screen.getvalue()
+
+    monkeypatch.setenv("FEDAUDIT_CACHE", str(tmp_path / "[own]"))
+    cache = Cache()
+    assert "Finished jobs: 0" in command(clear=False)
+    assert not cache.folder.exists()
+    Shelf(cache.jobs_folder).write("key", OUTPUT)
+    (cache.data_folder / "records.npy").write_bytes(bytes(2000))
+    (cache.folder / "thesis.tex").touch()
+    shown = command(clear=False)
+    assert all(part in shown for part in (str(cache.folder), "jobs: 1", "data: 2.0 kB"))
+    assert "Deleted" in command(clear=True)
+    assert [usage.files for usage in cache.usage().values()] == [0, 0]
+    assert (cache.folder / "thesis.tex").exists()

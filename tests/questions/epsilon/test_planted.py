@@ -1,0 +1,94 @@
+"""The audit of ε must expose a broken mechanism, and must not refute a sound one."""
+
+import pytest
+
+from fedaudit.questions.epsilon.game import EpsilonGame
+from tests.helpers import audit, finding, plan, tiny_spec
+
+BROKEN = """
+from dataclasses import replace
+
+from fedaudit.defenses.central_dp import CentralDP
+from fedaudit.defenses.dp_sgd import DPSGD
+
+class TenthOfTheNoise(CentralDP):
+    name = "tenth"
+
+    def hook(self, noise_multiplier, *others):
+        return super().hook(noise_multiplier / 10, *others)
+
+class ForgetsTheNoise(DPSGD):
+    name = "forgetful"
+
+    def in_training(self, training, setup):
+        return DPSGD(noise_multiplier=0.0).in_training(training, setup)
+"""
+
+
+@pytest.fixture
+def broken(tmp_path):
+    (tmp_path / "broken.py").write_text(BROKEN)
+    return tmp_path / "broken.py"
+
+
+def bound(arm, attack):
+    return finding(arm, attack).metrics["epsilon_lower_bound"].value
+
+
+def test_a_planted_client_exposes_a_tenth_of_the_noise(broken):
+    names = ("central-dp", f"{broken}:TenthOfTheNoise")
+    report = audit(
+        tiny_spec(
+            federation={"rounds": 1},
+            defenses=[{"name": name, "noise_multiplier": 2.0} for name in names],
+            epsilon_audit={"trials": 1000},
+        )
+    )
+    _, intact, tenth = report.arms
+    assert intact.guarantee.epsilon == tenth.guarantee.epsilon
+    assert 0 < bound(intact, "planted-client") < intact.guarantee.epsilon
+    assert bound(tenth, "planted-client") > tenth.guarantee.epsilon
+    assert (intact.verdict, tenth.verdict, report.verdict) == (None, "fail", "fail")
+    assert "is false" in report.reasons[0]
+    (table,) = (exhibit for exhibit in intact.exhibits if exhibit.id == "epsilon-planted")
+    assert table.rows[0][-1] == "not refuted"
+
+
+def test_planted_records_expose_missing_noise_whatever_the_policy_says(broken):
+    names = ("dp-sgd", f"{broken}:ForgetsTheNoise")
+    report = audit(
+        tiny_spec(
+            data={"limit": 600},
+            model={"hidden": [128]},
+            federation={"clients": 2, "rounds": 1, "local_epochs": 25, "batch_size": 240},
+            defenses=[{"name": name, "noise_multiplier": 10.0} for name in names],
+            membership={"reference_models": 2, "candidates": 100},
+            policy={"max_auc": 0.99, "max_tpr_at_1pct_fpr": 1, "observers": ["outsider"]},
+        )
+    )
+    _, intact, forgetful = report.arms
+    assert intact.guarantee.unit == "record"
+    assert bound(intact, "planted-records") < intact.guarantee.epsilon
+    assert bound(forgetful, "planted-records") > forgetful.guarantee.epsilon
+    assert finding(intact, "lira").metrics["auc"].high < 0.99
+    assert (intact.verdict, report.verdict) == ("pass", "fail")
+
+
+@pytest.mark.parametrize(
+    ("name", "tables", "planted"),
+    [
+        ("central-dp", {}, None),
+        ("central-dp", {"membership": {}}, None),
+        ("central-dp", {"participation": {}}, "client"),
+        ("central-dp", {"participation": {}, "epsilon_audit": {"trials": 0}}, None),
+        ("global-dp", {"epsilon_audit": {}}, "client"),
+        ("metric-privacy", {"epsilon_audit": {}}, None),
+        ("dp-sgd", {"participation": {}}, None),
+        ("dp-sgd", {"membership": {}}, "records"),
+    ],
+)
+def test_a_claim_is_tested_when_its_question_is_asked(name, tables, planted):
+    spec = tiny_spec(defenses=[{"name": name, "noise_multiplier": 1.0}], **tables)
+    game = EpsilonGame(plan(spec).arms[1].arm)
+    assert bool(game.jobs()) == bool(planted)
+    assert [planted in line for line in game.summary()] == [True] * bool(planted)

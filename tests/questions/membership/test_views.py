@@ -1,0 +1,166 @@
+"""What an attack is shown: all that its observer sees, and nothing else."""
+
+from dataclasses import fields, is_dataclass, replace
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from fedaudit.attacks.membership.attack import QueryAttack, RoundAttack
+from fedaudit.attacks.membership.registry import ATTACKS
+from fedaudit.attacks.membership.update_alignment import UpdateAlignment
+from fedaudit.attacks.membership.views import Situation
+from fedaudit.defenses.central_dp import CentralDP
+from fedaudit.federation.records import Records
+from fedaudit.questions.membership.game import federations_of
+from fedaudit.questions.membership.positions import watches
+from fedaudit.questions.membership.watching import Watcher
+from tests.federation.support import simulator
+from tests.helpers import plan, tiny_spec
+
+SIZES = (9, 8, 7, 6, 5)
+HOLDERS = np.repeat(np.arange(5), SIZES)
+
+
+def spy(base, observer):
+    class Spy(base):
+        name = "spy"
+        views = []
+
+        def observe(self, view):
+            self.views.append(view)
+            return {}
+
+        def score(self, evidence):
+            raise NotImplementedError
+
+    Spy.observer = observer
+    return Spy()
+
+
+def watch(federation, rounds, attacks):
+    situation = Situation(federation.topology.has_server)
+    chosen = watches(attacks, situation, federation.topology, HOLDERS)
+    candidates = Records.joined(federation.clients)
+    watcher = Watcher(federation.network, candidates, HOLDERS, chosen, federation.settings)
+    for round_ in rounds:
+        watcher.observe(round_)
+    return chosen, watcher.signals()
+
+
+def reachable(value):
+    """Every value that attributes and items lead to; for a tensor, its whole storage."""
+    if isinstance(value, torch.Tensor):
+        yield torch.empty(0).set_(value.untyped_storage())
+    elif is_dataclass(value):
+        for field in fields(value):
+            yield from reachable(getattr(value, field.name))
+    elif isinstance(value, dict | tuple | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from reachable(item)
+    else:
+        yield value
+
+
+@pytest.mark.parametrize(
+    ("topology", "visible"),
+    [
+        ("server", lambda node: {node}),
+        ("full", lambda node: set(range(5))),
+        ("ring", lambda node: {(node - 1) % 5, node, (node + 1) % 5}),
+        ("star", lambda node: {0, node} if node else set(range(5))),
+    ],
+)
+def test_a_participant_reaches_the_models_that_it_receives_and_no_other(topology, visible):
+    federation, attack = (
+        simulator(SIZES, topology=topology, rounds=1),
+        spy(RoundAttack, "participant"),
+    )
+    (round_,) = rounds = list(federation)
+    watch(federation, rounds, [attack])
+    assert {view.holder for view in attack.views} == set(range(5))
+    for view in attack.views:
+        node = view.seen.node
+        assert view.holder != node
+        values = torch.cat([v for v in reachable(view) if isinstance(v, torch.Tensor)])
+        allowed = [round_.sent[c] for c in visible(node)]
+        allowed += [
+            models[round_.topology.model_of[node]] for models in (round_.before, round_.after)
+        ]
+        assert set(values.tolist()) == set(torch.cat(allowed).tolist())
+
+
+def test_a_participants_signals_do_not_depend_on_the_updates_that_only_the_server_sees():
+    federation = simulator(SIZES)
+    rounds, attacks = list(federation), [a for a in ATTACKS if isinstance(a, RoundAttack)]
+    chosen, signals = watch(federation, rounds, attacks)
+    hidden = torch.tensor([0, 0, 1, 1, 1])[:, None]  # The two largest clients are the observers.
+    _, altered = watch(federation, [replace(r, sent=r.sent + hidden) for r in rounds], attacks)
+    changed = {name.split("/")[0] for name in signals if (signals[name] != altered[name]).any()}
+    assert changed == {w.attack.name for w in chosen if w.observer == "server"}
+    assert changed == {"update-alignment", "local-trajectory"}
+
+
+def test_no_view_holds_the_coins_or_the_seed_and_an_outsiders_holds_no_weights():
+    outsider, server = spy(QueryAttack, "outsider"), spy(RoundAttack, "server")
+    federations = federations_of(plan(tiny_spec(membership={})).arms[0].arm)
+    federations = replace(federations, attacks=(outsider, server))
+    asking = federations.score_job(federations.watches[0]).targets[0]
+    asking.run([asking.training.run([], "cpu")], "cpu")
+    assert outsider.views
+    assert server.views
+    for value in reachable([outsider.views, server.views]):
+        assert not (isinstance(value, np.ndarray) and value.dtype == bool)
+        assert not (isinstance(value, int) and value == asking.training.seed)
+    assert not any(isinstance(value, torch.Tensor) for value in reachable(outsider.views))
+    np.testing.assert_array_equal(outsider.views[0].candidates.rows, federations.candidate_set.rows)
+
+
+@pytest.mark.parametrize("model", [None, {"name": "cnn", "channels": [3], "norm": "batch"}])
+def test_update_alignment_is_the_inner_product_of_its_definition(model):
+    federation = simulator(SIZES, model=model, rounds=2)
+    rounds, end = list(federation), federation.network.layout.parameters
+    _, signals = watch(federation, rounds, [UpdateAlignment()])
+    candidates, expected = Records.joined(federation.clients), np.zeros(len(HOLDERS))
+    for round_ in rounds:
+        module = federation.network.load(round_.before[0])
+        for index, holder in enumerate(HOLDERS):
+            inputs, labels = candidates.tensors(slice(index, index + 1), "cpu")
+            loss = functional.cross_entropy(module(inputs), labels)
+            g = torch.cat([part.ravel() for part in torch.autograd.grad(loss, module.parameters())])
+            products = ((round_.before - round_.sent)[:, :end] @ g).numpy()
+            expected[index] += (products[holder] - np.delete(products, holder).mean()) / 2
+    found = signals["update-alignment/0/alignment"]
+    np.testing.assert_allclose(found, expected, atol=0.02 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("aggregator", ["fedavg", "fedavgm", "fedyogi"])
+def test_of_two_clients_each_recovers_the_others_model_from_the_global_one(aggregator):
+    federation = simulator(SIZES[:2], rounds=1, aggregator=aggregator)
+    attack = spy(RoundAttack, "participant")
+    (round_,) = federation
+    chosen = watches([attack], Situation(True), federation.topology, HOLDERS[:17])
+    candidates = Records.joined(federation.clients)
+    Watcher(federation.network, candidates, HOLDERS[:17], chosen, federation.settings).observe(
+        round_
+    )
+    assert len(attack.views) == 2
+    for view in attack.views:
+        torch.testing.assert_close(view.seen.mean_without(view.seen.node), round_.sent[view.holder])
+
+
+def test_a_participant_allows_for_the_servers_clipping_and_equal_weights():
+    clipping = CentralDP(clip_norm=0.01, noise_multiplier=0)
+    federation = simulator(SIZES[:2], rounds=1, defenses=[clipping])
+    (round_,), attack = federation, spy(RoundAttack, "participant")
+    chosen = watches([attack], Situation(True), federation.topology, HOLDERS[:17])
+    candidates = Records.joined(federation.clients)
+    Watcher(federation.network, candidates, HOLDERS[:17], chosen, federation.settings).observe(
+        round_
+    )
+    assert len(attack.views) == 2
+    for view in attack.views:
+        update = round_.sent[view.holder] - round_.before[0]
+        found = view.seen.mean_without(view.seen.node) - round_.before[0]
+        torch.testing.assert_close(found, 0.01 * update / update.norm(), atol=1e-6, rtol=0)
