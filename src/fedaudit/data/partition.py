@@ -1,4 +1,4 @@
-"""Sharing the training records out among clients, whole groups at a time."""
+"""Partitioning the training records among clients, with groups kept whole."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
@@ -13,11 +13,11 @@ from fedaudit.support.arrays import Array, Ints
 from fedaudit.support.errors import Fault, InputError, raise_faults
 from fedaudit.support.settings import Count, Settings
 
-_NOBODY = -1
+_UNASSIGNED = -1
 
 
 class PartitionSettings(Settings):
-    """Who holds which records."""
+    """How the training records are partitioned among clients."""
 
     clients: Count = 4
     """The number of clients. `counts` or the sites decide it, where they are used."""
@@ -85,7 +85,7 @@ def partition(
     rng: np.random.Generator,
     pool: Ints | None = None,
 ) -> Partition:
-    """Share out `pool`, by default all the training records. Every client gets at least one."""
+    """Partition `pool`, by default all training records. Every client gets at least one."""
     records = rng.permutation(dataset.train if pool is None else pool)
     units = Units.of(records, dataset.groups)
     if settings.partition == "site":
@@ -139,31 +139,31 @@ def _by_quota(
         supply = np.bincount(kinds, units.sizes, dataset.num_classes).astype(np.int64)
         if settings.counts is not None:
             quotas = _table_quotas(settings.counts, supply, dataset.class_names)
-            return _deal(units, kinds, quotas, rng)
+            return _assign(units, kinds, quotas, rng)
         quotas = _dirichlet_quotas(settings, supply, rng)
-    return _leave_nobody_out(_deal(units, kinds, quotas, rng), settings.clients, rng)
+    return _fill_empty_clients(_assign(units, kinds, quotas, rng), settings.clients, rng)
 
 
-def _deal(units: Units, kinds: Ints, quotas: Array, rng: np.random.Generator) -> Ints:
-    """Each unit's owner, given how many records of each kind (columns) each client (rows) is due.
+def _assign(units: Units, kinds: Ints, quotas: Array, rng: np.random.Generator) -> Ints:
+    """Assign units to clients, given each client's (row) quota of each stratum (column).
 
-    The units of a kind lie end to end, and each goes to the client in whose stretch its middle is.
+    A stratum's units are shuffled and cut at the cumulative quotas, at the nearest whole unit.
     """
-    owners = np.full(len(units), _NOBODY)
+    owners = np.full(len(units), _UNASSIGNED)
     order = rng.permutation(len(units))
     shuffled_kinds = kinds[order]
     for kind, due in enumerate(quotas.T):
         queue = order[shuffled_kinds == kind]
         middles = np.cumsum(units.sizes[queue]) - units.sizes[queue] / 2
         clients = np.searchsorted(np.cumsum(due), middles)
-        owners[queue] = np.where(clients < len(due), clients, _NOBODY)
+        owners[queue] = np.where(clients < len(due), clients, _UNASSIGNED)
     return owners
 
 
-def _leave_nobody_out(owners: Ints, clients: int, rng: np.random.Generator) -> Ints:
+def _fill_empty_clients(owners: Ints, clients: int, rng: np.random.Generator) -> Ints:
     held = np.bincount(owners + 1, minlength=clients + 1)
     for client in np.flatnonzero(held[1:] == 0):
-        giver = _NOBODY if held[0] else int(held[1:].argmax())
+        giver = _UNASSIGNED if held[0] else int(held[1:].argmax())
         owners[rng.choice(np.flatnonzero(owners == giver))] = client
         held[giver + 1] -= 1
     return owners
@@ -233,12 +233,12 @@ def _by_site(
 ) -> Ints:
     sites = _training_sites(dataset, settings)
     assert dataset.sites is not None
-    client_of_site = np.full(len(dataset.site_names), _NOBODY)
+    client_of_site = np.full(len(dataset.site_names), _UNASSIGNED)
     client_of_site[sites] = np.arange(len(sites))
     owners: Ints = client_of_site[units.commonest(dataset.sites[records])]
     if settings.records_per_client is not None:
         for client in range(len(sites)):
             queue = rng.permutation(np.flatnonzero(owners == client))
             is_over = np.cumsum(units.sizes[queue]) > settings.records_per_client
-            owners[queue[1:][is_over[1:]]] = _NOBODY
+            owners[queue[1:][is_over[1:]]] = _UNASSIGNED
     return owners

@@ -1,4 +1,4 @@
-"""Choosing the records to use and those to hold out: by class and site, in whole groups."""
+"""Sampling and the train/test split, stratified by class and site, with groups kept whole."""
 
 from dataclasses import dataclass
 
@@ -36,7 +36,7 @@ def select(catalogue: Catalogue, settings: DataSettings, seed: int, notes: list[
 
 
 def _own_split(catalogue: Catalogue, notes: list[str]) -> Bools | None:
-    """The source's split, mended so that it parts no group, or None if it is of no use."""
+    """The source's own split, with no group on both sides. None if it has no usable one."""
     is_test, groups = catalogue.is_test, catalogue.groups
     if is_test is None:
         return None
@@ -75,7 +75,7 @@ def _sample_part(
 ) -> Ints:
     """Up to `aim` of the records, or one unit of up to `most` where none is that small."""
     units = Units.of(records, catalogue.groups)
-    order, is_first = _even_order(catalogue, records, units, rng)
+    order, is_first = _stratified_order(catalogue, records, units, rng)
     order = order[np.argsort(~is_first, kind="stable")]
     is_taken = np.zeros(len(units), dtype=bool)
     room = max(aim, min(int(units.sizes.min()), most))
@@ -100,7 +100,7 @@ def _hold_out(
             f"one {unit} cannot be split into training and test records",
             "Use more records, and check data.limit and data.group",
         )
-    order, is_first = _even_order(catalogue, records, units, rng)
+    order, is_first = _stratified_order(catalogue, records, units, rng)
     # Holding out from the far end leaves every class and site a unit to train on.
     order = order[np.argsort(~is_first, kind="stable")][::-1]
     middles = np.cumsum(units.sizes[order]) - units.sizes[order] / 2
@@ -108,12 +108,12 @@ def _hold_out(
     return np.isin(units.of_record, order[:count])
 
 
-def _even_order(
+def _stratified_order(
     catalogue: Catalogue, records: Ints, units: Units, rng: np.random.Generator
 ) -> tuple[Ints, Bools]:
-    """A random order of units in which every stretch has the whole's mix of classes and sites.
+    """Shuffle the units so that every run of them has the overall mix of classes and sites.
 
-    With it, whether each unit in that order is the first of its class or of its site.
+    Also returns whether each unit in that order is the first of its class or of its site.
     """
     labels = units.commonest(catalogue.labels.indices[records])
     sites = np.zeros_like(labels)

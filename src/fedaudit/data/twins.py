@@ -1,4 +1,4 @@
-"""Finding test records that have a near twin among the training records.
+"""Finding test records that have a near duplicate, or twin, among the training records.
 
 Slices of one scan, or visits of one patient, look alike. Split record by record, they flatter
 accuracy and hide leakage, since a non-member's twin was trained on.

@@ -1,4 +1,4 @@
-"""Records gathered into the units that are never parted: groups, or else single records."""
+"""Privacy units: groups where the data has them, and otherwise single records."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -10,6 +10,8 @@ from fedaudit.support.arrays import Ints
 
 @dataclass(frozen=True)
 class Units:
+    """The unit of each record, and the number of records in each unit."""
+
     of_record: Ints
     sizes: Ints
 

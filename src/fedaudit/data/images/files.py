@@ -11,9 +11,8 @@ from typing import IO
 import numpy as np
 
 from fedaudit.data.images import medical
-from fedaudit.data.images.pixels import dim_images_note, resized, with_channels
+from fedaudit.data.images.pixels import OpenImage, dim_images_note, resized, with_channels
 from fedaudit.data.images.raster import RASTER_SUFFIXES, open_raster
-from fedaudit.data.images.stack import Stack
 from fedaudit.data.naming import plural
 from fedaudit.data.settings import PIXEL_KEYS, DataSettings
 from fedaudit.data.sources.tree import Tree, reading
@@ -30,7 +29,7 @@ _8_TO_16_BITS = 257
 
 
 def is_image(tree: Tree, name: str) -> bool:
-    """By its name, or by its first bytes where the name is a scanner's."""
+    """Judge by the extension. A file with none, as scanners write, must have DICOM's mark."""
     if name.lower().endswith(IMAGE_SUFFIXES):
         return True
     suffix = posixpath.splitext(name)[1]
@@ -50,7 +49,7 @@ def first_faults(faults: list[Fault], place: object) -> list[Fault]:
 
 @dataclass(frozen=True, eq=False)
 class ImageFiles:
-    """Each file gives `settings.slices` records in a row."""
+    """Image files as features. Each file gives `settings.slices` consecutive records."""
 
     tree: Tree
     names: list[str]
@@ -91,7 +90,7 @@ class ImageFiles:
             yield from spool.replay(self.settings.channels)
 
     def faults(self, most_files: int) -> list[Fault]:
-        """What decoding would find wrong with the first files."""
+        """Decode up to `most_files` files, and return their faults."""
         faults: list[Fault] = []
         records = np.arange(min(len(self.names), most_files)) * self.settings.slices
         for _ in self._images(records, faults, []):
@@ -114,9 +113,9 @@ class ImageFiles:
         patients: Counter[str] = Counter()
         for file, wanted in zip(distinct.tolist(), np.split(positions, starts[1:]), strict=False):
             with collect_into(faults):
-                stack, images = self._slices(self.names[file], wanted.tolist())
-                volumes += stack.depth > self.settings.slices
-                patients[stack.patient] += 1
+                opened, images = self._slices(self.names[file], wanted.tolist())
+                volumes += opened.depth > self.settings.slices
+                patients[opened.patient] += 1
                 yield from images
         if volumes:
             notes.append(
@@ -131,16 +130,16 @@ class ImageFiles:
                 "flattered and the risk understated."
             )
 
-    def _slices(self, name: str, positions: Iterable[int]) -> tuple[Stack, list[Array]]:
+    def _slices(self, name: str, positions: Iterable[int]) -> tuple[OpenImage, list[Array]]:
         content, place, slices = self.tree.read(name), self.tree.place(name), self.settings.slices
         try:
             with warnings.catch_warnings(action="ignore"):
-                stack = _open(name, content, place, self.settings.window)
-                if stack.depth < slices:
-                    cause = f"it has {plural(stack.depth, 'slice')}, and data.slices is {slices}"
+                opened = _open(name, content, place, self.settings.window)
+                if opened.depth < slices:
+                    cause = f"it has {plural(opened.depth, 'slice')}, and data.slices is {slices}"
                     raise InputError.at(place, cause, "Lower data.slices")
-                indices = [(index + 1) * stack.depth // (slices + 1) for index in positions]
-                return stack, [stack.slice_at(index) for index in indices]
+                indices = [(index + 1) * opened.depth // (slices + 1) for index in positions]
+                return opened, [opened.slice_at(index) for index in indices]
         except InputError:
             raise
         except Exception as error:  # Decoders raise errors of many types on a damaged file.
@@ -148,7 +147,7 @@ class ImageFiles:
             raise InputError.at(place, cause, "Save or copy it again, or remove it") from None
 
 
-def _open(name: str, content: bytes, place: str, window: list[float] | None) -> Stack:
+def _open(name: str, content: bytes, place: str, window: list[float] | None) -> OpenImage:
     if name.lower().endswith(medical.NIFTI_SUFFIXES):
         return medical.open_nifti(content, place, window)
     if medical.has_dicom_mark(content) or name.lower().endswith(medical.DICOM_SUFFIXES):
@@ -157,7 +156,7 @@ def _open(name: str, content: bytes, place: str, window: list[float] | None) -> 
 
 
 def _simplest(image: Array, channels: int | None) -> Array:
-    """Grey saved as colour is grey, and 8 bits saved as 16 are 8: how it was saved is no matter."""
+    """Reduce grey that was saved as colour to grey, and 8 bits that were saved as 16 to 8."""
     if len(image) == 3 and (image == image[0]).all():
         image = image[:1]
     if image.dtype == np.uint16 and not (image % _8_TO_16_BITS).any():
@@ -166,6 +165,8 @@ def _simplest(image: Array, channels: int | None) -> Array:
 
 
 class _Spool:
+    """Keeps decoded images in a file, and replays them all in one depth and colour mode."""
+
     def __init__(self, file: IO[bytes], height: int, width: int) -> None:
         self._file, self._size = file, (height, width)
         self._channels = bytearray()

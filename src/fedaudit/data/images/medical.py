@@ -6,8 +6,7 @@ import math
 
 import numpy as np
 
-from fedaudit.data.images.pixels import windowed
-from fedaudit.data.images.stack import Stack
+from fedaudit.data.images.pixels import OpenImage, windowed
 from fedaudit.data.limits import MAX_FILE_BYTES, check_bytes, check_pixels
 from fedaudit.support.arrays import Array
 from fedaudit.support.errors import InputError, missing_extra
@@ -24,7 +23,7 @@ def has_dicom_mark(content: bytes) -> bool:
     return content[DICOM_MARK_END - 4 : DICOM_MARK_END] == b"DICM"
 
 
-def open_dicom(content: bytes, place: str, window: list[float] | None) -> Stack:
+def open_dicom(content: bytes, place: str, window: list[float] | None) -> OpenImage:
     try:
         import pydicom
         from pydicom.pixels.processing import apply_color_lut, apply_modality_lut
@@ -50,10 +49,12 @@ def open_dicom(content: bytes, place: str, window: list[float] | None) -> Stack:
         pixels = windowed(apply_modality_lut(values, file)[None], window)
         return ~pixels if colours == "MONOCHROME1" else pixels
 
-    return Stack(int(file.get("NumberOfFrames") or 1), slice_at, str(file.get("PatientID") or ""))
+    return OpenImage(
+        int(file.get("NumberOfFrames") or 1), slice_at, str(file.get("PatientID") or "")
+    )
 
 
-def open_nifti(content: bytes, place: str, window: list[float] | None) -> Stack:
+def open_nifti(content: bytes, place: str, window: list[float] | None) -> OpenImage:
     """Axial slices from the feet up, with the front at the top, however the volume is stored."""
     try:
         import nibabel
@@ -79,6 +80,6 @@ def open_nifti(content: bytes, place: str, window: list[float] | None) -> Stack:
     else:
         volume = np.moveaxis(volume, int(np.argmin(shape)), 2)
     check_pixels(place, *volume.shape[:2])
-    return Stack(
+    return OpenImage(
         volume.shape[2], lambda index: windowed(np.rot90(volume[..., index])[None], window)
     )

@@ -1,4 +1,7 @@
-"""Changes to one image, held as (channels, height, width), that depend on no other image."""
+"""One image as an array of (channels, height, width): its size, channels and window."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
@@ -7,6 +10,17 @@ from fedaudit.support.arrays import Array
 
 _LUMA = np.array([0.299, 0.587, 0.114], dtype=np.float32)
 _WHITE = np.iinfo(np.uint16).max
+
+
+@dataclass(frozen=True)
+class OpenImage:
+    """An image file whose header has been read. A plain image is a volume of one slice."""
+
+    depth: int
+    slice_at: Callable[[int], Array]
+    """Decodes one slice, as uint8 or uint16 of shape (channels, height, width)."""
+    patient: str = ""
+    """The patient's id, if the file has one."""
 
 
 def resized(image: Array, height: int, width: int) -> Array:
@@ -20,7 +34,7 @@ def resized(image: Array, height: int, width: int) -> Array:
 
 
 def with_channels(image: Array, channels: int) -> Array:
-    """Grey as colour, or colour as grey. A fourth channel is taken for transparency."""
+    """Convert between grey and colour. A fourth channel is transparency, and is dropped."""
     if len(image) == channels:
         return image
     if len(image) < 3:
@@ -31,7 +45,7 @@ def with_channels(image: Array, channels: int) -> Array:
 
 
 def windowed(values: Array, window: list[float] | None) -> Array:
-    """16-bit pixels, with the window, or else the image's own range, from black to white."""
+    """Map the window, or else the image's own range, to 16-bit pixels from black to white."""
     values = values.astype(np.float64)
     finite = values[np.isfinite(values)]
     low, high = window or ((finite.min(), finite.max()) if finite.size else (0, 0))

@@ -5,8 +5,7 @@ import io
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from fedaudit.data.images.pixels import windowed
-from fedaudit.data.images.stack import Stack
+from fedaudit.data.images.pixels import OpenImage, windowed
 from fedaudit.data.limits import MAX_IMAGE_PIXELS, check_pixels
 from fedaudit.support.arrays import Array
 from fedaudit.support.errors import InputError
@@ -19,7 +18,7 @@ RASTER_SUFFIXES = (
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 
 
-def open_raster(content: bytes, place: str, window: list[float] | None) -> Stack:
+def open_raster(content: bytes, place: str, window: list[float] | None) -> OpenImage:
     try:
         image = Image.open(io.BytesIO(content), formats=_FORMATS)
     except UnidentifiedImageError:
@@ -35,11 +34,11 @@ def open_raster(content: bytes, place: str, window: list[float] | None) -> Stack
         image.seek(pages[index])
         return pixels_of(image, window)
 
-    return Stack(len(pages), slice_at)
+    return OpenImage(len(pages), slice_at)
 
 
 def _pages(image: Image.Image) -> list[int]:
-    """The frames as large as the first: the others are previews, as is a JPEG's second."""
+    """List the frames of the first frame's size. Others, and a JPEG's second, are previews."""
     pages, size = [0], image.size
     for page in range(1, 1 if image.format == "MPO" else getattr(image, "n_frames", 1)):
         image.seek(page)

@@ -12,6 +12,7 @@ from fedaudit.data.images.pixels import dim_images_note, resized, windowed, with
 from fedaudit.data.limits import MAX_UNPACKED_BYTES, check_bytes, check_cells, check_pixels
 from fedaudit.data.naming import Named, name_values
 from fedaudit.data.settings import PIXEL_KEYS, DataSettings
+from fedaudit.data.sources.catalogue import Catalogue
 from fedaudit.data.sources.tree import reading
 from fedaudit.data.store import Store, check_decoded_size, digest_of
 from fedaudit.data.tables.preparing import standardized
@@ -25,6 +26,8 @@ _LARGE_INPUT = 100
 
 @dataclass(frozen=True)
 class LazyArray:
+    """An array that is read in blocks of rows when it is needed."""
+
     place: str
     shape: tuple[int, ...]
     blocks: Callable[[], Iterator[Array]]
@@ -73,7 +76,7 @@ class LazyArray:
 
 
 class ArrayFeatures:
-    """Arrays laid end to end: rows of a table, or images with their channels first or last."""
+    """Concatenated arrays as features: table rows, or images with channels first or last."""
 
     def __init__(
         self,
@@ -181,6 +184,16 @@ class ArrayFeatures:
                 "them so, set data.window to the values of black and white."
             )
         return lambda block: block.astype(dtype)
+
+
+def read_digits(settings: DataSettings) -> Catalogue:
+    """The 1,797 handwritten digits that come with scikit-learn, whose white is 16."""
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    images = np.rint(digits.images * (255 / 16)).astype(np.uint8)
+    features = ArrayFeatures([LazyArray.of("digits", images)], settings)
+    return Catalogue("scikit-learn's digits", features, name_values(digits.target))
 
 
 def _channels_first(shape: tuple[int, ...], place: str) -> tuple[int, ...]:

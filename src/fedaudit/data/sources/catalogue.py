@@ -1,4 +1,4 @@
-"""What a source knows about its records before any of them is decoded."""
+"""A source's labels, groups, sites and split, which are known before any record is decoded."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,6 +20,8 @@ LABEL_KEYS = ("y", "labels", "label", "targets", "target")
 
 
 class Features(Protocol):
+    """The inputs of a source's records, decoded on demand."""
+
     @property
     def used_keys(self) -> frozenset[str]:
         """The keys of `[data]` that shape these features."""

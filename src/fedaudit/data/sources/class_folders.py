@@ -51,7 +51,7 @@ def read_class_folders(
 
 
 def _below_root(images: list[str]) -> dict[str, list[str]]:
-    """Each image's path from the first folder that branches, without any loose images above it."""
+    """Split each path, from the first folder that branches. Images above it are left out."""
     paths = {name: name.split("/") for name in images}
     while True:
         paths = {name: path for name, path in paths.items() if len(path) > 1}
@@ -70,7 +70,7 @@ def _holds_the_same_folders(paths: list[list[str]]) -> bool:
 
 
 def _check_no_parts(tree: Tree, tops: set[str]) -> None:
-    """Taking `train` and `test` for classes would give an audit that runs, and means nothing."""
+    """Refuse folders such as `train_set` and `test_set`, which would be taken for classes."""
     parts = (*TRAINING_PARTS, *TEST_PARTS)
     words = {top: fold(top).replace("-", " ").replace("_", " ").split() for top in sorted(tops)}
     if any(set(own) & set(TRAINING_PARTS) for own in words.values()) and any(

@@ -73,7 +73,7 @@ def _array(tree: Tree, name: str) -> LazyArray:
 
 @contextmanager
 def _unzipped(tree: Tree, name: str) -> Iterator[IO[bytes]]:
-    """Goes by content, since a browser may unpack a download and keep its name."""
+    """Detect gzip by content, since a browser may unpack a download and keep its name."""
     with tree.open(name) as file:
         is_gzipped = file.read(2) == _GZIP_MARK
         file.seek(0)

@@ -1,4 +1,4 @@
-"""What class folders and manifests share: from facts about files to a catalogue of records."""
+"""What the readers of image files share: the catalogue, split folders and notes on files."""
 
 import posixpath
 from collections import Counter
@@ -33,7 +33,7 @@ def image_catalogue(layout: str, files: ImageFiles, roles: Roles, notes: list[st
 
 
 def below_wrappers(paths: list[list[str]]) -> list[list[str]]:
-    """The paths without the folders that are around all of them."""
+    """Strip the leading folders that all the paths share, keeping each file's own folder."""
     shared = 0
     while all(len(path) > shared + 2 and path[shared] == paths[0][shared] for path in paths):
         shared += 1

@@ -10,9 +10,9 @@ from pathlib import Path
 from fedaudit.data.images.files import IMAGE_SUFFIXES, is_image
 from fedaudit.data.naming import listing
 from fedaudit.data.settings import DataSettings
+from fedaudit.data.sources.arrays import read_digits
 from fedaudit.data.sources.catalogue import Catalogue
 from fedaudit.data.sources.class_folders import read_class_folders
-from fedaudit.data.sources.digits import read_digits
 from fedaudit.data.sources.feature_table import read_feature_table
 from fedaudit.data.sources.idx import idx_part, read_idx
 from fedaudit.data.sources.image_sets import unread_note

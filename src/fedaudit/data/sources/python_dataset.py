@@ -30,12 +30,12 @@ def open_python_dataset(
 ) -> Iterator[Catalogue]:
     """Every item is read once, since a dataset has no other way to tell its labels."""
     with store.scratch() as file:
-        gathered = _Gathered(file, settings, code.place)
+        collector = _ItemCollector(file, settings, code.place)
         # A random split or transform in the user's code must come out alike in every run.
         with seeded_globals(0), store.writing():
             for is_test, item in _items(code):
-                gathered.add(item, is_test)
-        yield gathered.catalogue()
+                collector.add(item, is_test)
+        yield collector.catalogue()
 
 
 def _items(code: UserCode) -> Iterator[tuple[bool, Any]]:
@@ -59,8 +59,8 @@ def _is_pair(made: object) -> bool:
     return isinstance(made, tuple | list) and len(made) == 2
 
 
-class _Gathered:
-    """Inputs go to a file as they come, so that the data set need not fit in memory."""
+class _ItemCollector:
+    """Writes each item's input to a file, so that the data set need not fit in memory."""
 
     def __init__(self, file: IO[bytes], settings: DataSettings, place: str) -> None:
         self._file, self._settings, self._place = file, settings, place
