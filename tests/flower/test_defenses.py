@@ -7,7 +7,7 @@ from flwr.serverapp.exception import PrivacyBudgetExhausted
 from scipy import optimize, stats
 
 from fedaudit.flower import CentralDP, MetricPrivacy, Recorder
-from fedaudit.flower.noise import SystemNoise
+from fedaudit.flower.defenses import SystemNoise
 from fedaudit.support.errors import InputError
 from tests.flower.support import LocalGrid, initial, plain, read, record, wander
 

@@ -7,9 +7,8 @@ from fedaudit.support.errors import missing_extra
 if find_spec("flwr") is None:
     raise ImportError(str(missing_extra(__name__, "it", "flower")))
 
-from fedaudit.flower.central_dp import CentralDP
-from fedaudit.flower.metric_privacy import MetricPrivacy
+from fedaudit.flower.defenses import CentralDP, MetricPrivacy
+from fedaudit.flower.messages import site_name_mod
 from fedaudit.flower.recorder import Recorder
-from fedaudit.flower.sites import site_name_mod
 
 __all__ = ["CentralDP", "MetricPrivacy", "Recorder", "site_name_mod"]

@@ -11,10 +11,8 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from fedaudit.federation.recording.writer import RecordingWriter, Update
-from fedaudit.flower.arrays import Snapshot, record_count
-from fedaudit.flower.claims import claim_of
-from fedaudit.flower.sites import SiteNames
-from fedaudit.flower.wrapper import Wrapper, weight_key
+from fedaudit.flower.messages import SiteNames, Snapshot, record_count
+from fedaudit.flower.strategies import Wrapper, claim_of, weight_key
 
 
 class Recorder(Wrapper):

@@ -3,16 +3,17 @@
 import hashlib
 import json
 import os
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from fedaudit.federation.recording.documents import parse_versioned, parsed_as, read_file
-from fedaudit.federation.recording.encoding import Piece
 from fedaudit.federation.recording.format import (
     FORMAT,
     MANIFEST,
@@ -27,6 +28,18 @@ from fedaudit.support.files import OWNER_ONLY_FOLDER, replacing
 Kind = Literal["models", "rounds"]
 _SUFFIXES: dict[Kind, str] = {"models": "safetensors", "rounds": "json"}
 COPY_AGAIN = "Copy the whole recording from the server again"
+Piece = bytes | memoryview
+
+# In the library's order, widest first, which keeps each tensor aligned.
+_TYPES = {
+    torch.int64: "I64",
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.int32: "I32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+}
+_ALIGNMENT = 8
 
 
 @dataclass(frozen=True)
@@ -119,3 +132,27 @@ def _write_durably(path: Path, *pieces: Piece) -> None:
         file.writelines(pieces)
         file.flush()
         os.fsync(file.fileno())
+
+
+def safetensors_pieces(tensors: Mapping[str, Tensor]) -> list[Piece]:
+    """What `safetensors.torch.save` writes, as pieces that point into the tensors' own memory.
+
+    The library makes two copies of the model, which takes longer than writing it to the disk.
+    """
+    if sys.byteorder != "little" or any(tensor.dtype not in _TYPES for tensor in tensors.values()):
+        return [safetensors.torch.save(dict(tensors))]
+    ranks = {dtype: rank for rank, dtype in enumerate(_TYPES)}
+    entries, bodies, end = {}, [], 0
+    for name in sorted(tensors, key=lambda name: (ranks[tensors[name].dtype], name)):
+        tensor = tensors[name]
+        start, end = end, end + tensor.nbytes
+        entries[name] = {
+            "dtype": _TYPES[tensor.dtype],
+            "shape": list(tensor.shape),
+            "data_offsets": [start, end],
+        }
+        if size := tensor.numel():
+            bodies.append(tensor.as_strided([size], [1]).view(torch.uint8).numpy().data)
+    header = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+    header += b" " * (-len(header) % _ALIGNMENT)
+    return [len(header).to_bytes(8, "little"), header, *bodies]

@@ -17,8 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedaudit.federation.recording.encoding import safetensors_pieces
-from fedaudit.federation.recording.folder import Folder
+from fedaudit.federation.recording.folder import Folder, safetensors_pieces
 from fedaudit.federation.recording.format import (
     Claim,
     File,

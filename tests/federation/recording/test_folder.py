@@ -2,7 +2,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from fedaudit.federation.recording.encoding import safetensors_pieces
+from fedaudit.federation.recording.folder import safetensors_pieces
 
 COMMON = (torch.float16, torch.int32, torch.float64, torch.bfloat16, torch.int64, torch.float32)
 
