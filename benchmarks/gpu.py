@@ -13,8 +13,8 @@ from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
 from fedaudit.federation.settings import FederationSettings
 from fedaudit.federation.simulator import Simulator
-from fedaudit.jobs.devices import local_devices
 from fedaudit.jobs.execute import guarded, one_thread
+from fedaudit.jobs.machine import local_devices
 from fedaudit.models.factory import ModelFactory
 from fedaudit.models.settings import ModelSettings
 

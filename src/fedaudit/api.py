@@ -8,8 +8,7 @@ from fedaudit.audit.plan import make_plan
 from fedaudit.audit.run import run_audit
 from fedaudit.audit.spec import Spec
 from fedaudit.jobs.cache import Cache
-from fedaudit.jobs.progress import Progress
-from fedaudit.jobs.runner import Runner
+from fedaudit.jobs.runner import Progress, Runner
 from fedaudit.report.report import Report, check_writable
 
 

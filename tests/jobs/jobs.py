@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 
 from fedaudit.data.load import load_dataset
@@ -118,6 +119,8 @@ class Fail(Small):
             os.kill(os.getpid(), signal.SIGKILL)
         if self.how == "exit":
             os._exit(7)
+        if self.how == "quit":
+            sys.exit(0)
         return {"ratio": np.array(1 / 0)}
 
 
@@ -140,6 +143,12 @@ def wait_for(condition, seconds=120):
             sys.exit("What the test waited for never happened")
         time.sleep(0.02)
     return result
+
+
+def workers_of(pid):
+    """Its children, but for the helpers that loky keeps until the process ends."""
+    children = psutil.Process(pid).children()
+    return [child for child in children if "resource_tracker" not in " ".join(child.cmdline())]
 
 
 def audit_of(recipe: Recipe) -> Join:

@@ -1,5 +1,4 @@
 import base64
-import io
 import os
 import stat
 import sys
@@ -8,13 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from rich.console import Console
 
-from fedaudit.cli.cache import show_cache
-from fedaudit.jobs.cache import Cache
-from fedaudit.jobs.failure import RunError
-from fedaudit.jobs.outputs import Shelf
-from fedaudit.support.errors import InputError
+from fedaudit.cli.app import cache as show_cache
+from fedaudit.jobs.cache import Cache, OutputStore
+from fedaudit.support.errors import InputError, RunError
 from tests.jobs.jobs import assert_same
 
 OUTPUT = {
@@ -33,36 +29,36 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissi
 
 
 def test_arrays_of_any_name_and_plain_type_come_back_as_they_were(cache):
-    shelf = Shelf(cache.jobs_folder)
-    shelf.write("key", OUTPUT)
-    assert_same(shelf.read("key"), OUTPUT)
-    assert shelf.read("key").get("other") is None
+    store = OutputStore(cache.jobs_folder)
+    store.write("key", OUTPUT)
+    assert_same(store.read("key"), OUTPUT)
+    assert store.read("key").get("other") is None
 
 
 def test_the_first_format_is_still_read(cache):
     (cache.folder / "fedaudit-jobs-1").mkdir(parents=True)
     (cache.folder / "fedaudit-jobs-1" / "key.npz").write_bytes(FIRST_FORMAT)
-    assert_same(Shelf(cache.jobs_folder).read("key"), {"coins": np.array([True, False])})
+    assert_same(OutputStore(cache.jobs_folder).read("key"), {"coins": np.array([True, False])})
 
 
 def test_objects_are_neither_written_nor_read(cache):
-    shelf, objects = Shelf(cache.jobs_folder), np.array([{}], object)
+    store, objects = OutputStore(cache.jobs_folder), np.array([{}], object)
     with pytest.raises(ValueError, match="allow_pickle"):
-        shelf.write("key", {"objects": objects})
+        store.write("key", {"objects": objects})
     assert cache.usage()["jobs"].files == 0
     np.savez(cache.jobs_folder / "key.npz", objects=objects)
     with pytest.raises(RunError):
-        shelf.read("key")["objects"]
+        store.read("key")["objects"]
 
 
 def test_two_runs_may_write_and_read_one_result_at_once(tmp_path):
     output = {"weights": np.arange(50_000)}
 
     def write_and_read(_):
-        shelf = Shelf(Cache(tmp_path).jobs_folder)
-        shelf.write("key", output)
-        assert shelf.holds("key")
-        assert_same(shelf.read("key"), output)
+        store = OutputStore(Cache(tmp_path).jobs_folder)
+        store.write("key", output)
+        assert store.holds("key")
+        assert_same(store.read("key"), output)
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(write_and_read, range(60)))
@@ -71,7 +67,7 @@ def test_two_runs_may_write_and_read_one_result_at_once(tmp_path):
 
 @posix
 def test_only_the_owner_can_read_it(cache):
-    Shelf(cache.jobs_folder).write("key", OUTPUT)
+    OutputStore(cache.jobs_folder).write("key", OUTPUT)
     cache.data_folder.chmod(0o777)
     for path in (cache.folder, cache.jobs_folder, cache.data_folder, cache.jobs_folder / "key.npz"):
         assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0
@@ -93,7 +89,7 @@ def test_a_folder_that_cannot_be_made_names_the_variable(tmp_path):
 
 def test_a_result_that_cannot_be_written_is_explained(tmp_path):
     with pytest.raises(RunError, match="Free some space"):
-        Shelf(tmp_path / "gone").write("key", OUTPUT)
+        OutputStore(tmp_path / "gone").write("key", OUTPUT)
 
 
 def test_it_is_kept_out_of_the_report_folder(tmp_path, monkeypatch):
@@ -105,17 +101,16 @@ def test_it_is_kept_out_of_the_report_folder(tmp_path, monkeypatch):
     cache.require_outside(tmp_path / "out")
 
 
-def test_the_command_shows_and_clears_only_what_fedaudit_stored(tmp_path, monkeypatch):
+def test_the_command_shows_and_clears_only_what_fedaudit_stored(tmp_path, monkeypatch, capsys):
     def command(clear):
-        screen = io.StringIO()
-        show_cache(clear, Console(file=screen))
-        return screen.getvalue()
+        show_cache(clear)
+        return capsys.readouterr().out
 
     monkeypatch.setenv("FEDAUDIT_CACHE", str(tmp_path / "[own]"))
     cache = Cache()
     assert "Finished jobs: 0" in command(clear=False)
     assert not cache.folder.exists()
-    Shelf(cache.jobs_folder).write("key", OUTPUT)
+    OutputStore(cache.jobs_folder).write("key", OUTPUT)
     (cache.data_folder / "records.npy").write_bytes(bytes(2000))
     (cache.folder / "thesis.tex").touch()
     shown = command(clear=False)
@@ -123,3 +118,13 @@ def test_the_command_shows_and_clears_only_what_fedaudit_stored(tmp_path, monkey
     assert "Deleted" in command(clear=True)
     assert [usage.files for usage in cache.usage().values()] == [0, 0]
     assert (cache.folder / "thesis.tex").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the folders of Linux")
+def test_the_default_folder_is_that_of_the_first_release(tmp_path, monkeypatch):
+    monkeypatch.delenv("FEDAUDIT_CACHE")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert Cache().folder == tmp_path / ".cache" / "fedaudit"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
+    assert Cache().folder == tmp_path / "other" / "fedaudit"

@@ -1,6 +1,6 @@
 """Containers' limits, and devices."""
 
-import os
+from concurrent.futures import Future
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -8,10 +8,9 @@ import psutil
 import pytest
 import torch
 
-from fedaudit.jobs import pool, sizing
-from fedaudit.jobs.devices import local_devices
+from fedaudit.jobs import machine, pool
 from fedaudit.jobs.job import Effort
-from fedaudit.jobs.machine import usable_cores, usable_memory
+from fedaudit.jobs.machine import local_devices, usable_memory
 from fedaudit.jobs.runner import Runner
 from fedaudit.support.errors import InputError
 from tests.jobs.jobs import Where
@@ -21,8 +20,7 @@ GIB = 2**30
 
 @pytest.fixture
 def host(tmp_path, monkeypatch):
-    """A machine of 64 cores and 100 GiB, with these files under /sys/fs/cgroup."""
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    """A machine of 100 GiB, with these files under /sys/fs/cgroup."""
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=100 * GIB))
 
     def make(membership, files):
@@ -36,47 +34,43 @@ def host(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("membership", "files", "cores", "memory"),
+    ("membership", "files", "memory"),
     [
-        ("", {}, 64, 100),
-        ("0::/", {"cpu.max": "max 100000", "memory.max": "max"}, 64, 100),
-        ("0::/", {"cpu.max": "20000 100000", "memory.max": 4 * GIB}, 1, 4),
+        ("", {}, 100),
+        ("0::/", {"memory.max": "max"}, 100),
+        ("0::/", {"memory.max": 4 * GIB}, 4),
         (
             "0::/pod/app",
             {
-                "pod/cpu.max": "300000 100000",
-                "pod/app/cpu.max": "800000 100000",
+                "pod/memory.max": 9 * GIB,
                 "pod/app/memory.max": 8 * GIB,
                 "pod/app/memory.stat": f"anon {GIB}\nfile {6 * GIB}",
             },
-            3,
             7,
         ),
         (
             "4:memory:/docker/f00\n2:cpu,cpuacct:/docker/f00",
             {
-                "cpu/cpu.cfs_quota_us": 200000,
-                "cpu/cpu.cfs_period_us": 100000,
                 "memory/memory.limit_in_bytes": 6 * GIB,
                 "memory/memory.stat": f"total_rss {GIB}",
             },
-            2,
             5,
         ),
-        ("2:cpu:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}, 64, 100),
+        ("2:cpu:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}, 100),
     ],
 )
-def test_the_tightest_limit_counts(host, membership, files, cores, memory):
+def test_the_tightest_limit_counts(host, membership, files, memory):
     root = host(membership, files)
-    assert (usable_cores(root), usable_memory(root)) == (cores, memory * GIB)
+    assert usable_memory(root) == memory * GIB
 
 
 @pytest.mark.parametrize(("room", "expected"), [(100, 8), (3.5, 3), (0.2, 1)])
 def test_no_more_workers_start_than_fit_in_memory(recipe, monkeypatch, room, expected):
     crowded = replace(recipe, client_sizes=(1,) * 20_000)
-    monkeypatch.setattr(sizing, "usable_cores", lambda: 8)
-    monkeypatch.setattr(sizing, "usable_memory", lambda: int(room * sizing.bytes_for(crowded)))
-    assert sizing.default_workers([Effort(recipe), Effort(crowded)], ["cpu"]) == expected
+    each = machine.worker_bytes([Effort(crowded)])
+    monkeypatch.setattr(machine, "cpu_count", lambda: 8)
+    monkeypatch.setattr(machine, "usable_memory", lambda: int(room * each))
+    assert machine.default_workers([Effort(recipe), Effort(crowded)], ["cpu"]) == expected
 
 
 @pytest.mark.parametrize(
@@ -114,17 +108,20 @@ def test_workers_are_spread_over_the_gpus(recipe, cache, monkeypatch, workers, e
     devices = []
 
     class Recorded:
-        def __init__(self, module, variables, inbox):
-            self.inbox = inbox
+        def __init__(self, module):
+            pass
 
-        def send(self, order):
-            devices.append(order.device)
-            self.inbox.put(self, None)
+        def call(self, function, content, shared, store, device):
+            devices.append(device)
+            call = Future()
+            call.set_result(None)
+            return call
 
-        kill = join = lambda self: None
+        def kill(self):
+            pass
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(pool, "Child", Recorded)
+    monkeypatch.setattr(pool, "WorkerProcess", Recorded)
     with Runner(cache, workers, "cuda") as runner:
         runner.run(Where(recipe, number) for number in range(len(expected)))
     assert devices == [f"cuda:{index}" for index in expected]

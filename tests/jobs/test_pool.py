@@ -9,10 +9,19 @@ import psutil
 import pytest
 
 from fedaudit.jobs.cache import Cache
-from fedaudit.jobs.failure import RunError
 from fedaudit.jobs.runner import Runner
-from fedaudit.support.errors import InputError
-from tests.jobs.jobs import Fail, Gated, Tally, Where, assert_same, audit_of, recipe_in, wait_for
+from fedaudit.support.errors import InputError, RunError
+from tests.jobs.jobs import (
+    Fail,
+    Gated,
+    Tally,
+    Where,
+    assert_same,
+    audit_of,
+    recipe_in,
+    wait_for,
+    workers_of,
+)
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 
@@ -74,25 +83,30 @@ def test_two_workers_give_the_figures_of_one_and_live_until_the_end(recipe, cach
     ("how", "error", "message"),
     [
         ("input", InputError, "model.name: it is wrong"),
-        ("bug", ZeroDivisionError, r"(?s)In a worker.*jobs\.py"),
+        ("bug", ZeroDivisionError, "division by zero"),
+        ("quit", RunError, "crashed"),
         ("killed", RunError, "memory ran out.*fewer --workers"),
         ("exit", RunError, r"crashed \(exit status 7\)"),
     ],
 )
 def test_what_stops_a_worker_reaches_the_caller(recipe, cache, how, error, message):
-    before = psutil.Process().children()
+    before = workers_of(os.getpid())
     with Runner(cache, workers=2) as runner:
-        with pytest.raises(error, match=message):
+        with pytest.raises(error, match=message) as caught:
             runner.run([Fail(recipe, how)])
-        assert psutil.Process().children() == before
+        assert workers_of(os.getpid()) == before
+    assert how != "bug" or "jobs.py" in str(caught.value.__cause__), "the traceback is lost"
 
 
 @pytest.mark.parametrize("ending", ["ctrl-c", "kill"])
 def test_a_stopped_run_leaves_no_worker_and_resumes_to_the_same_figures(tmp_path, cache, ending):
     (tmp_path / "script.py").write_text(SCRIPT)
+    (tmp_path / "work").mkdir()
+    (tmp_path / "work" / "random.py").write_text("raise SystemExit('not the library')")
     with subprocess.Popen(
         [sys.executable, tmp_path / "script.py", tmp_path],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        cwd=tmp_path / "work",
         stderr=subprocess.PIPE,
         start_new_session=True,
         # A shell starts its background jobs deaf to Ctrl-C.

@@ -17,10 +17,19 @@ import pytest
 
 from fedaudit.jobs import cluster
 from fedaudit.jobs.cache import Cache
-from fedaudit.jobs.failure import RunError
 from fedaudit.jobs.runner import Runner
-from fedaudit.support.errors import InputError
-from tests.jobs.jobs import Fail, Gated, Train, Where, assert_same, audit_of, recipe_in, wait_for
+from fedaudit.support.errors import InputError, RunError
+from tests.jobs.jobs import (
+    Fail,
+    Gated,
+    Train,
+    Where,
+    assert_same,
+    audit_of,
+    recipe_in,
+    wait_for,
+    workers_of,
+)
 
 pytest.importorskip("ray")
 
@@ -39,7 +48,7 @@ def test_what_is_not_a_clusters_address_is_refused(cache, address):
 
 
 def test_a_closed_port_is_refused_without_starting_ray(cache, monkeypatch):
-    monkeypatch.setattr(cluster, "Child", None)
+    monkeypatch.setattr(cluster, "WorkerProcess", None)
     runner = Runner(cache, ray=f"127.0.0.1:{free_port()}")
     with pytest.raises(InputError, match="no Ray cluster answers"), runner:
         pass
@@ -191,9 +200,9 @@ class TestOnACluster:
 @pytest.mark.integration
 def test_a_port_that_stays_silent_is_given_up_on(cache, monkeypatch):
     monkeypatch.setattr(cluster, "CONNECT_SECONDS", 3)
-    before = psutil.Process().children()
+    before = workers_of(os.getpid())
     with socket.create_server(("127.0.0.1", 0)) as silent:
         runner = Runner(cache, ray=f"127.0.0.1:{silent.getsockname()[1]}")
         with pytest.raises(InputError, match="did not connect"), runner:
             pass
-    assert psutil.Process().children() == before
+    assert workers_of(os.getpid()) == before

@@ -9,12 +9,10 @@ import torch
 
 from fedaudit.defenses.l2 import L2
 from fedaudit.jobs import keys
-from fedaudit.jobs.backlog import Backlog
-from fedaudit.jobs.failure import RunError
-from fedaudit.jobs.pace import Pace
 from fedaudit.jobs.runner import Runner
+from fedaudit.jobs.schedule import JobQueue, ProgressEstimator
 from fedaudit.models.factory import ModelFactory
-from fedaudit.support.errors import InputError
+from fedaudit.support.errors import InputError, RunError
 from tests.jobs.jobs import Fail, Join, Tally, Train, Where, assert_same, audit_of, recipe_in
 
 
@@ -122,11 +120,11 @@ def test_the_longest_chain_of_work_starts_first(recipe):
     short, long, opener = (Train(recipe, seed) for seed in range(3))
     follower = Join(recipe, (opener,))
     costs = {short: 1, long: 5, opener: 1, follower: 9}
-    backlog = Backlog(costs, dict.fromkeys(costs))
-    assert [backlog.take() for _ in range(3)] == [opener, long, short]
-    assert not backlog.has_ready
-    backlog.finish(opener)
-    assert backlog.take() == follower
+    queue = JobQueue(costs, dict.fromkeys(costs))
+    assert [queue.take() for _ in range(3)] == [opener, long, short]
+    assert not queue.has_ready
+    queue.finish(opener)
+    assert queue.take() == follower
 
 
 def test_one_job_of_each_kind_goes_early_so_that_the_time_left_is_known(recipe):
@@ -135,11 +133,11 @@ def test_one_job_of_each_kind_goes_early_so_that_the_time_left_is_known(recipe):
     groups = (plain, 2, 2), (private, 1, 5), (queries, 0.01, 3)  # Rough and true seconds.
     costs = {job: rough for jobs, rough, _ in groups for job in jobs}
     seconds = {job: true for jobs, _, true in groups for job in jobs}
-    backlog, pace, spent = Backlog(costs, seconds), Pace(costs, seconds), 0
+    queue, estimator, spent = JobQueue(costs, seconds), ProgressEstimator(costs, seconds), 0
     for _ in range(3):
-        backlog.finish(job := backlog.take())
+        queue.finish(job := queue.take())
         spent += seconds[job]
-        share = pace.share_after(job, seconds[job])
+        share = estimator.share_after(job, seconds[job])
     assert spent / share == pytest.approx(sum(seconds.values()))
 
 
@@ -152,10 +150,10 @@ def test_a_new_version_of_a_library_that_jobs_use_is_a_new_job(recipe, monkeypat
 
 def test_the_share_done_learns_that_one_kind_of_job_is_dearer():
     kinds = {"a1": "plain", "a2": "plain", "b1": "private", "b2": "private"}
-    pace = Pace(dict.fromkeys(kinds, 1.0), kinds)
-    assert pace.share_after("a1", 1) == pytest.approx(1 / 4)
-    assert pace.share_after("b1", 9) == pytest.approx(10 / 20)
-    assert pace.share_after("a2", 1) == pytest.approx(11 / 20)
+    estimator = ProgressEstimator(dict.fromkeys(kinds, 1.0), kinds)
+    assert estimator.share_after("a1", 1) == pytest.approx(1 / 4)
+    assert estimator.share_after("b1", 9) == pytest.approx(10 / 20)
+    assert estimator.share_after("a2", 1) == pytest.approx(11 / 20)
 
 
 @pytest.mark.parametrize("workers", [0, -1])

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from fedaudit.cli import merge, record, share, site
+from fedaudit.cli import recordings, site
 from fedaudit.cli.output import Status, console, say
-from fedaudit.support.errors import InputError
+from fedaudit.support.errors import InputError, RunError
 from fedaudit.version import __version__
 
 app = typer.Typer(
@@ -127,21 +127,31 @@ def schema(name: Annotated[str, typer.Argument(metavar="spec|report")]) -> None:
     print(schema_text(name), end="")
 
 
-for _command in (site.site, merge.merge, share.share, record.record):
+for _command in (site.site, recordings.merge, recordings.share, recordings.record):
     app.command()(_command)
 
 
 @app.command()
 def cache(clear: Annotated[bool, typer.Option("--clear", help="Delete it.")] = False) -> None:
     """Show or delete what is kept between runs."""
-    from fedaudit.cli.cache import show_cache
+    from rich.filesize import decimal
 
-    show_cache(clear, console())
+    from fedaudit.jobs.cache import FOLDER_VARIABLE, Cache
+
+    kept, screen = Cache(), console()
+    usage = kept.usage()
+    jobs, data = usage["jobs"], usage["data"]
+    if clear:
+        kept.clear()
+        say(screen, f"Deleted {decimal(jobs.bytes + data.bytes)} from {kept.folder}.")
+        return
+    say(screen, f"The cache is in {kept.folder}. Set {FOLDER_VARIABLE} to keep it elsewhere.")
+    say(screen, f"  Finished jobs: {jobs.files:,} ({decimal(jobs.bytes)})")
+    say(screen, f"  Decoded data: {decimal(data.bytes)}")
+    say(screen, "It is as sensitive as your data. To delete it: fedaudit cache --clear")
 
 
 def main(arguments: list[str] | None = None) -> None:
-    from fedaudit.jobs.failure import RunError
-
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors="replace")  # A terminal that lacks ε must not end the run.

@@ -11,7 +11,7 @@ from fedaudit.cli.progress import duration
 from fedaudit.data.naming import plural
 from fedaudit.federation.guarantee import NoGuarantee
 from fedaudit.jobs.cache import Cache
-from fedaudit.jobs.estimate import estimate
+from fedaudit.jobs.forecast import estimate
 from fedaudit.questions.arm import Arm
 from fedaudit.questions.guarantees import arm_guarantees
 

@@ -8,7 +8,7 @@ from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
-from fedaudit.jobs.progress import Progress
+from fedaudit.jobs.runner import Progress
 
 _SECONDS_BETWEEN_LINES = 15
 

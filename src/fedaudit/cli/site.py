@@ -28,7 +28,7 @@ def site(
     from fedaudit.cli.progress import terminal_progress
     from fedaudit.federation.recording.reader import Recording
     from fedaudit.jobs.cache import Cache
-    from fedaudit.jobs.devices import local_devices
+    from fedaudit.jobs.machine import local_devices
     from fedaudit.jobs.runner import Runner
     from fedaudit.report.report import check_writable
     from fedaudit.site.audit import audit_site

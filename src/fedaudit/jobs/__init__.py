@@ -1,1 +1,1 @@
-"""Running jobs: the cache, worker processes, Ray, and what it will all cost."""
+"""Jobs, their cache, and where they run: this process, a local pool or a Ray cluster."""

@@ -1,20 +1,28 @@
 """Finished jobs and decoded data, kept on disk for the user's eyes only.
 
 A job's output is one NPZ file, named by the job's key and put in place whole. Two runs that write
-it at once write the same arrays, so no lock is needed. Listing and clearing import nothing heavy.
+it at once write the same arrays, so no lock is needed.
 """
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import suppress
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-from fedaudit.support.errors import InputError
-from fedaudit.support.files import OWNER_ONLY_FOLDER
+import numpy as np
+from numpy.lib.npyio import NpzFile
+from platformdirs import user_cache_dir
+
+from fedaudit.support.arrays import Array
+from fedaudit.support.errors import InputError, RunError
+from fedaudit.support.files import OWNER_ONLY_FOLDER, replacing
 
 FOLDER_VARIABLE = "FEDAUDIT_CACHE"
+_DAMAGE = (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile)
 _TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# A fedaudit cache: backups can skip it.\n"
 
 
@@ -75,13 +83,80 @@ class Cache:
         return part
 
 
+@dataclass(frozen=True)
+class OutputStore:
+    """The folder of finished jobs, with one NPZ file for each job's key."""
+
+    folder: Path
+
+    def holds(self, key: str) -> bool:
+        """A file that a crash or a bad disk has damaged counts as absent, and is made again."""
+        with suppress(*_DAMAGE), zipfile.ZipFile(self._path(key)) as archive:
+            return archive.testzip() is None
+        return False
+
+    def read(self, key: str) -> Mapping[str, Array]:
+        return _LazyArrays(self._path(key))
+
+    def write(self, key: str, output: Mapping[str, Array]) -> None:
+        try:
+            # `np.savez` would take an array named "file" for its own argument.
+            with (
+                replacing(self._path(key), private=True) as file,
+                zipfile.ZipFile(file, "w") as npz,
+            ):
+                for name, array in output.items():
+                    with npz.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array, allow_pickle=False)
+        except OSError as error:
+            raise RunError(
+                f"A result cannot be written to the cache in {self.folder}: {error.strerror}",
+                f"Free some space, or set {FOLDER_VARIABLE} to another folder",
+            ) from None
+
+    def _path(self, key: str) -> Path:
+        return self.folder / f"{key}.npz"
+
+
+class _LazyArrays(Mapping[str, Array]):
+    """An `NpzFile` keeps its file open, and a job can have more inputs than files may be open."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._arrays: dict[str, Array] = {}
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self._arrays:
+            with self._opened() as npz:
+                self._arrays[name] = npz[name]
+        return self._arrays[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    @cached_property
+    def _names(self) -> list[str]:
+        with self._opened() as npz:
+            return npz.files
+
+    @contextmanager
+    def _opened(self) -> Iterator[NpzFile]:
+        try:
+            with self._path.open("rb") as file, NpzFile(file, allow_pickle=False) as npz:
+                yield npz
+        except _DAMAGE:
+            cause = f"A result in {self._path.parent} was deleted or damaged during the run"
+            raise RunError(cause, "Run the audit again") from None
+
+
 def _default_folder() -> Path:
-    if chosen := os.environ.get(FOLDER_VARIABLE):
-        return Path(chosen)
-    if sys.platform == "win32":
-        return Path(os.environ.get("LOCALAPPDATA") or "~/AppData/Local", "fedaudit", "cache")
-    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    return Path(os.environ.get("XDG_CACHE_HOME") or usual, "fedaudit")
+    return Path(os.environ.get(FOLDER_VARIABLE) or user_cache_dir("fedaudit", appauthor=False))
 
 
 def _holds_home(folder: Path) -> bool:

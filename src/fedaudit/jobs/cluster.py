@@ -1,32 +1,30 @@
-"""An existing Ray cluster, reached through a gateway process.
+"""An existing Ray cluster, reached through a driver in a process of its own.
 
 Ray's driver takes over signals, cannot be told to give up connecting, and ends its process when the
 cluster goes. So it lives in a child, which also leaves a user's own Ray session alone.
 """
 
 import importlib.util
-import queue
 import socket
 import time
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import urlsplit
 
-from fedaudit.jobs.child import Child, Ended, Inbox
-from fedaudit.jobs.execute import ONE_THREAD
-from fedaudit.jobs.failure import RunError
+from fedaudit.jobs.cache import OutputStore
+from fedaudit.jobs.execute import Shared, serialise, unsent
 from fedaudit.jobs.job import Job
 from fedaudit.jobs.keys import code_digest
-from fedaudit.jobs.messages import Connect, Done, Task
-from fedaudit.jobs.outputs import Shelf
-from fedaudit.jobs.parcel import Packer
-from fedaudit.jobs.sizing import bytes_for
-from fedaudit.support.errors import InputError, missing_extra
+from fedaudit.jobs.machine import worker_bytes
+from fedaudit.jobs.process import WorkerDiedError, WorkerProcess, result_of
+from fedaudit.support.errors import InputError, RunError, missing_extra
 
 CONNECT_SECONDS = 20.0
-_KNOCK_SECONDS = 5.0
+_PORT_SECONDS = 5.0
 _CLIENT_PORT = 10001
-_GATEWAY = f"{__package__}.gateway"
-_NO_TELEMETRY = {"RAY_USAGE_STATS_ENABLED": "0"}
+_DRIVER = f"{__package__}.ray_driver"
+_DRIVER_VARIABLES = {"RAY_USAGE_STATS_ENABLED": "0"}
 _FORMS = "Give HOST:PORT or auto on a node of the cluster, or ray://HOST:10001 from outside it"
 _CHECK = f"Check that the cluster is up (ray status), and the address. {_FORMS}"
 
@@ -57,67 +55,70 @@ class Address:
         return InputError.at("--ray", f"no Ray cluster answers at {self.text}: {why}", _CHECK)
 
 
+def uses_gpus(device: str) -> bool:
+    if device not in ("cpu", "cuda"):
+        cause = f"'{device}' cannot be used with --ray, which gives each job its device"
+        raise InputError.at("--device", cause, "Use cpu or cuda")
+    return device == "cuda"
+
+
 class Cluster:
-    def __init__(self, shelf: Shelf, address: Address, workers: int | None, gpus: bool) -> None:
+    def __init__(
+        self, store: OutputStore, address: Address, workers: int | None, gpus: bool
+    ) -> None:
         deadline = time.monotonic() + CONNECT_SECONDS
-        _knock(address)
-        self._packer = Packer()
-        self._labels: set[int] = set()
+        _check_port(address)
+        self._sent: Shared = {}
         self._running: dict[str, Job] = {}
-        self._inbox = Inbox()
-        self._gateway = Child(_GATEWAY, ONE_THREAD | _NO_TELEMETRY, self._inbox)
+        self._driver = WorkerProcess(_DRIVER, _DRIVER_VARIABLES)
         try:
-            self._gateway.send(Connect(address.text, shelf.folder, code_digest(), workers, gpus))
-            self._room = self._await_connection(address, deadline)
-        except BaseException:
-            self._gateway.kill()
-            self._gateway.join()
+            call = self._driver.call("connect", address.text, store, code_digest(), workers, gpus)
+            self._room: int = result_of(call, max(0.1, deadline - time.monotonic()))
+        except BaseException as error:
+            self._driver.kill()
+            if isinstance(error, TimeoutError):
+                raise address.refusal(f"Ray did not connect in {CONNECT_SECONDS:.0f} s") from None
+            if isinstance(error, ConnectionError | RunError):
+                raise address.refusal(error.args[0]) from None
             raise
 
     def has_room(self) -> bool:
         return len(self._running) < self._room
 
     def submit(self, job: Job) -> None:
-        parcel = self._packer.pack(job)
-        bulk = {label: self._packer.bulk[label] for label in set(parcel.labels) - self._labels}
-        self._labels.update(bulk)
+        content, shared = serialise(job)
+        needs, memory = [need.key for need in job.needs()], worker_bytes([job.effort()])
+        self._ask(
+            "submit", job.key, content, list(shared), unsent(shared, self._sent), needs, memory
+        )
         self._running[job.key] = job
-        needs = [need.key for need in job.needs()]
-        self._gateway.send(Task(job.key, parcel, bulk, needs, bytes_for(job.effort().recipe)))
 
     def next_finished(self) -> Job:
-        _, message = self._inbox.get()
-        if not isinstance(message, Done):
-            cause = f"The connection to the Ray cluster was lost ({message})"
-            raise RunError(cause, "Check that the cluster is up (ray status)")
-        self._room = message.room
-        return self._running.pop(message.key)
+        key = None
+        while key is None:
+            key, self._room = self._ask("poll")
+        return self._running.pop(key)
 
     def close(self) -> None:
         """Ray ends a driver's tasks when it goes: at once, if it says that it is going."""
-        self._gateway.send(None)
         try:
-            self._gateway.join(timeout=2)
+            with suppress(TimeoutError, RunError):
+                result_of(self._driver.call("disconnect"), timeout=2)
         finally:
-            self._gateway.kill()
-            self._gateway.join()
+            self._driver.kill()
 
-    def _await_connection(self, address: Address, deadline: float) -> int:
+    def _ask(self, function: str, *arguments: object) -> Any:
         try:
-            _, room = self._inbox.get(timeout=max(0.1, deadline - time.monotonic()))
-        except queue.Empty:
-            raise address.refusal(f"Ray did not connect in {CONNECT_SECONDS:.0f} s") from None
-        except ConnectionError as error:
-            raise address.refusal(str(error)) from None
-        if isinstance(room, Ended):
-            raise address.refusal(f"Ray ended while connecting ({room})")
-        return int(room)
+            return result_of(self._driver.call(function, *arguments))
+        except WorkerDiedError:
+            cause = "The connection to the Ray cluster was lost"
+            raise RunError(cause, "Check that the cluster is up (ray status)") from None
 
 
-def _knock(address: Address) -> None:
+def _check_port(address: Address) -> None:
     """Ray would go on trying a closed port for minutes."""
     if address.endpoint:
         try:
-            socket.create_connection(address.endpoint, _KNOCK_SECONDS).close()
+            socket.create_connection(address.endpoint, _PORT_SECONDS).close()
         except (OSError, UnicodeError) as error:
             raise address.refusal(getattr(error, "strerror", None) or str(error)) from None

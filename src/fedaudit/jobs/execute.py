@@ -1,20 +1,28 @@
-"""Running one job, in the same way in every process."""
+"""Running one job, in the same way in every process, and sending it to another process.
 
-import os
-from collections.abc import Iterator, Sequence
+Pickles pass only between a runner and its own workers, and never through a file.
+"""
+
+import io
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
+import cloudpickle
 import torch
 from threadpoolctl import threadpool_limits
 
-from fedaudit.jobs.failure import LESS_MEMORY, RunError
+from fedaudit.data.dataset import Dataset
+from fedaudit.jobs.cache import OutputStore
 from fedaudit.jobs.job import Job, Output
-from fedaudit.jobs.outputs import Shelf
+from fedaudit.jobs.process import ONE_THREAD, environment
+from fedaudit.models.factory import ModelFactory
+from fedaudit.support.errors import LESS_MEMORY, RunError
 from fedaudit.support.usercode import blaming_user_code
 
-ONE_THREAD = dict.fromkeys(
-    ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
-)
+Shared = dict[int, Dataset | ModelFactory]
+"""The large objects that many jobs have in common, by their ids. Each is sent to a worker once."""
 
 
 def execute(job: Job, inputs: Sequence[Output], device: str) -> Output:
@@ -22,9 +30,42 @@ def execute(job: Job, inputs: Sequence[Output], device: str) -> Output:
         return job.run(inputs, device)
 
 
-def execute_on_shelf(job: Job, shelf: Shelf, device: str) -> None:
-    inputs = [shelf.read(need.key) for need in job.needs()]
-    shelf.write(job.key, execute(job, inputs, device))
+def execute_and_store(job: Job, store: OutputStore, device: str) -> None:
+    inputs = [store.read(need.key) for need in job.needs()]
+    store.write(job.key, execute(job, inputs, device))
+
+
+def serialise(job: Job) -> tuple[bytes, Shared]:
+    """The job as a pickle, and the shared objects that were left out of it."""
+    shared: Shared = {}
+
+    # cloudpickle carries the classes of a script or a notebook, which no worker can import.
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def persistent_id(self, value: Any) -> int | None:
+            if not isinstance(value, Dataset | ModelFactory):
+                return None
+            shared[id(value)] = value
+            return id(value)
+
+    content = io.BytesIO()
+    Pickler(content).dump(job)
+    return content.getvalue(), shared
+
+
+def deserialise(content: bytes, shared: Mapping[int, object]) -> Job:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, identity: int) -> object:
+            return shared[identity]
+
+    job: Job = Unpickler(io.BytesIO(content)).load()
+    return job
+
+
+def unsent(shared: Shared, sent: Shared) -> Shared:
+    """Those that are not in `sent`, which then holds them, so that their ids stay taken."""
+    new = {identity: value for identity, value in shared.items() if identity not in sent}
+    sent.update(new)
+    return new
 
 
 @contextmanager
@@ -62,16 +103,10 @@ def reporting_memory() -> Iterator[None]:
 def one_thread() -> Iterator[None]:
     """Sums depend on how they are split among threads, so every job runs on one."""
     threads = torch.get_num_threads()
-    variables = {name: os.environ.get(name) for name in ONE_THREAD}
-    os.environ.update(ONE_THREAD)  # For the libraries that a job is the first to import.
     torch.set_num_threads(1)
     try:
-        with threadpool_limits(1):
+        # The variables are for the libraries that a job is the first to import.
+        with environment(ONE_THREAD), threadpool_limits(1):
             yield
     finally:
         torch.set_num_threads(threads)
-        for name, value in variables.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value

@@ -1,29 +1,70 @@
 """The unit of work: a pure function of its fields, named by a digest of them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol
 
 from fedaudit.jobs.keys import content_key
-from fedaudit.questions.recipe import Recipe
 from fedaudit.support.arrays import Array
 
 Output = Mapping[str, Array]
-"""Named arrays of numbers, booleans or text. Never rounds, and never objects."""
+"""Named arrays of numbers, booleans or text. Objects are refused, as they would need pickle."""
+
+
+_OVERHEAD_SECONDS = 0.01
+
+
+@dataclass(frozen=True)
+class Rates:
+    """The seconds that the two units of an `Effort` take."""
+
+    training: float
+    query: float
+
+
+class Cost(Protocol):
+    """What scheduling has to know of a workload."""
+
+    @property
+    def kind(self) -> Hashable:
+        """Workloads of one kind miss their rough rates by about the same factor."""
+
+    @property
+    def peak_bytes(self) -> int:
+        """The memory that one job needs, beyond an idle worker and the data."""
+
+    @property
+    def rough_rates(self) -> Rates:
+        """Worked out at once, with no trial."""
+
+    def timed_rates(self, device: str, budget: float) -> Rates:
+        """Measured in a trial that takes a few times `budget` seconds."""
+
+
+class Workload(Protocol):
+    """What a job trains or queries: a hashable dataclass that a job could have as a field."""
+
+    @property
+    def cost(self) -> Cost: ...
 
 
 @dataclass(frozen=True)
 class Effort:
     """Roughly what a job costs, for progress and for the estimate of `fedaudit check`."""
 
-    recipe: Recipe
+    workload: Workload
     federations: float = 0.0
-    """Trainings of the whole recipe, or the work of so many."""
+    """Whole trainings of the workload, or the work of so many."""
     queries: float = 0.0
-    """Records that are passed forward through the recipe's model, outside training."""
+    """Records that are passed forward through its model, outside training."""
     seconds: float = 0.0
     """Other work, on one ordinary core."""
+
+    def duration(self, rates: Rates) -> float:
+        work = self.federations * rates.training + self.queries * rates.query + self.seconds
+        return _OVERHEAD_SECONDS + work
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,33 +1,64 @@
-"""The cores and memory that this process may use, which a container can set below the host's."""
+"""The cores, memory and GPUs that a run may use, and how many workers they allow."""
 
-import math
-import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 import psutil
+import torch
+from loky import cpu_count
 
+from fedaudit.jobs.job import Effort
+from fedaudit.support.errors import InputError
+
+_IDLE_WORKER_BYTES = 350 * 2**20
+"""With PyTorch and SciPy loaded."""
 _ROOT = Path("/")
+_FORMS = "Use cpu, cuda for every GPU, or chosen GPUs as in cuda:0 or cuda:0,cuda:2"
+_DEVICE = re.compile(r"cpu|cuda(?::(\d+(?:,(?:cuda:)?\d+)*))?", re.ASCII)
 
 
-def usable_cores(root: Path = _ROOT) -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    limits = [len(affinity(0)) if affinity else os.cpu_count() or 1]
-    for group in _control_groups(root, "cpu"):
-        words = _words(group / "cpu.max") or [
-            *_words(group / "cpu.cfs_quota_us"),
-            *_words(group / "cpu.cfs_period_us"),
-        ]
-        if len(words) == 2 and all(word.isdigit() for word in words):
-            limits.append(math.floor(int(words[0]) / int(words[1]) + 0.5))
-    return max(1, min(limits))
+def check_workers(workers: int | None) -> None:
+    if workers is not None and workers < 1:
+        raise InputError.at("--workers", f"{workers} is too few", "Give 1 or more")
+
+
+def worker_bytes(efforts: Iterable[Effort]) -> int:
+    """One worker's peak, without the data, which the workers of a machine share."""
+    peaks = (effort.workload.cost.peak_bytes for effort in efforts)
+    return _IDLE_WORKER_BYTES + max(peaks, default=0)
+
+
+def default_workers(efforts: Iterable[Effort], devices: list[str]) -> int:
+    """One for each GPU or each core, but no more than fit in memory."""
+    most: int = cpu_count() if devices == ["cpu"] else len(devices)
+    return max(1, min(most, usable_memory() // worker_bytes(efforts)))
+
+
+def local_devices(device: str) -> list[str]:
+    """The devices that the option names, all of which this machine has."""
+    if not (match := _DEVICE.fullmatch(device)):
+        raise InputError.at("--device", f"'{device}' is not a device", _FORMS)
+    if device == "cpu":
+        return [device]
+    count = torch.cuda.device_count()
+    if not count:
+        why = "no GPU is visible" if torch.version.cuda else "this PyTorch is built without CUDA"
+        remedy = "Use --device cpu, or install a CUDA build of PyTorch on a machine with a GPU"
+        raise InputError.at("--device", f"'{device}' cannot be used: {why}", remedy)
+    indices = dict.fromkeys(map(int, re.findall(r"\d+", match[1])) if match[1] else range(count))
+    if (last := max(indices)) >= count:
+        remedy = f"Use cuda, or numbers from 0 to {count - 1}"
+        raise InputError.at("--device", f"this machine has no GPU {last}", remedy)
+    return [f"cuda:{index}" for index in indices]
 
 
 def usable_memory(root: Path = _ROOT) -> int:
     """The bytes that are still free. Cached files count as free, since the kernel drops them."""
+    # psutil gives the host's memory, whatever limit a container has.
     limits = [int(psutil.virtual_memory().available)]
-    for group in _control_groups(root, "memory"):
+    for group in _control_groups(root):
         limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
         if limit and limit[0].isdigit():
             words = _words(group / "memory.stat")
@@ -38,12 +69,12 @@ def usable_memory(root: Path = _ROOT) -> int:
     return max(0, min(limits))
 
 
-def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+def _control_groups(root: Path) -> Iterator[Path]:
     """This process's group and those above it, under either version of cgroups."""
     for line in _words(root / "proc/self/cgroup"):
         _, controllers, path = (*line.split(":", 2), "", "")[:3]
-        if not controllers or controller in controllers.split(","):
-            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+        if not controllers or "memory" in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / ("memory" if controllers else "")
             group = PurePosixPath(path.lstrip("/"))
             yield from (mount / folder for folder in (group, *group.parents))
 

@@ -1,68 +1,97 @@
-"""Worker processes on this machine."""
+"""Running jobs on this machine: in this process, or in a pool of worker processes."""
 
-import signal
-import sys
+import pickle
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
-from fedaudit.jobs import worker
-from fedaudit.jobs.child import Child, Ended, Inbox
-from fedaudit.jobs.execute import ONE_THREAD
-from fedaudit.jobs.failure import LESS_MEMORY, RunError
+import cloudpickle
+
+from fedaudit.jobs.cache import OutputStore
+from fedaudit.jobs.execute import (
+    Shared,
+    deserialise,
+    execute_and_store,
+    one_thread,
+    reporting_memory,
+    serialise,
+    unsent,
+)
 from fedaudit.jobs.job import Job
-from fedaudit.jobs.outputs import Shelf
-from fedaudit.jobs.parcel import Packer
+from fedaudit.jobs.process import Call, WorkerProcess, first_finished, result_of
+from fedaudit.support.startup import quick_imports
 
 
-@dataclass
-class _Seat:
+class InProcess:
+    def __init__(self, store: OutputStore, device: str) -> None:
+        self._store = store
+        self._device = device
+        self._submitted: list[Job] = []
+
+    def has_room(self) -> bool:
+        return not self._submitted
+
+    def submit(self, job: Job) -> None:
+        self._submitted.append(job)
+
+    def next_finished(self) -> Job:
+        job = self._submitted.pop()
+        with one_thread():
+            execute_and_store(job, self._store, self._device)
+        return job
+
+    def close(self) -> None:
+        self._submitted.clear()
+
+
+@dataclass(eq=False)
+class _Worker:
+    process: WorkerProcess
     device: str
-    labels: set[int] = field(default_factory=set)
-    """The data sets and models that its worker has."""
+    sent: Shared = field(default_factory=dict)
 
 
 class Pool:
     """One worker for each of `devices`, started when a job would otherwise wait."""
 
-    def __init__(self, shelf: Shelf, devices: Sequence[str]) -> None:
-        self._shelf = shelf
+    def __init__(self, store: OutputStore, devices: Sequence[str]) -> None:
+        self._store = store
         self._devices = devices
-        self._packer = Packer()
-        self._inbox = Inbox()
-        self._pairs: dict[Child, _Seat] = {}
-        self._busy: dict[Child, Job] = {}
+        self._workers: list[_Worker] = []
+        self._running: dict[Call, tuple[_Worker, Job]] = {}
 
     def has_room(self) -> bool:
-        return len(self._busy) < len(self._devices)
+        return len(self._running) < len(self._devices)
 
     def submit(self, job: Job) -> None:
-        parcel = self._packer.pack(job)
-        child = self._idle_worker()
-        pair = self._pairs[child]
-        bulk = {label: self._packer.bulk[label] for label in set(parcel.labels) - pair.labels}
-        pair.labels.update(bulk)
-        self._busy[child] = job
-        child.send(worker.Order(parcel, bulk, self._shelf, pair.device))
+        content, shared = serialise(job)
+        worker = self._idle_worker()
+        new = cloudpickle.dumps(unsent(shared, worker.sent))
+        call = worker.process.call("run_in_worker", content, new, self._store, worker.device)
+        self._running[call] = worker, job
 
     def next_finished(self) -> Job:
-        child, message = self._inbox.get()
-        if not isinstance(message, Ended):
-            return self._busy.pop(child)
-        if sys.platform != "win32" and message.status == -signal.SIGKILL:
-            raise RunError("A worker was killed, most likely because memory ran out", LESS_MEMORY)
-        remedy = "See what it printed above; --workers 1 runs the jobs in this process"
-        raise RunError(f"A worker crashed ({message})", remedy)
+        result_of(call := first_finished(self._running))
+        return self._running.pop(call)[1]
 
     def close(self) -> None:
-        for child in self._pairs:
-            child.kill()
-        for child in self._pairs:
-            child.join()
+        for worker in self._workers:
+            worker.process.kill()
 
-    def _idle_worker(self) -> Child:
-        for child in self._pairs:
-            if child not in self._busy:
-                return child
-        child = Child(worker.__name__, ONE_THREAD, self._inbox)
-        self._pairs[child] = _Seat(self._devices[len(self._pairs)])
-        return child
+    def _idle_worker(self) -> _Worker:
+        busy = {worker for worker, _ in self._running.values()}
+        if len(busy) == len(self._workers):
+            self._workers.append(_Worker(WorkerProcess(__name__), self._devices[len(busy)]))
+        return next(worker for worker in self._workers if worker not in busy)
+
+
+_received: Shared = {}
+
+
+def run_in_worker(content: bytes, new: bytes, store: OutputStore, device: str) -> None:
+    """A worker reads a job's inputs from the cache, and writes its output there."""
+    with reporting_memory():
+        with nullcontext() if _received else quick_imports():  # The first job imports its modules.
+            _received.update(pickle.loads(new))
+            job = deserialise(content, _received)
+        execute_and_store(job, store, device)

@@ -1,21 +1,44 @@
 """Running an audit's jobs, each at most once, wherever the user asked for them to run."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from itertools import cycle, islice
-from typing import Self
+from typing import Protocol, Self
 
-from fedaudit.jobs.backlog import Backlog, unfinished
-from fedaudit.jobs.cache import Cache
-from fedaudit.jobs.cluster import Address, Cluster
-from fedaudit.jobs.devices import check_workers, cluster_uses_gpus, local_devices
-from fedaudit.jobs.executor import Executor, InProcess
-from fedaudit.jobs.job import Effort, Job, Outputs
-from fedaudit.jobs.outputs import Shelf, StoredOutputs
-from fedaudit.jobs.pace import Pace
-from fedaudit.jobs.pool import Pool
-from fedaudit.jobs.progress import Progress, Silent
-from fedaudit.jobs.sizing import default_workers, rough_seconds
+from fedaudit.jobs.cache import Cache, OutputStore
+from fedaudit.jobs.cluster import Address, Cluster, uses_gpus
+from fedaudit.jobs.job import Effort, Job, Output, Outputs
+from fedaudit.jobs.machine import check_workers, default_workers, local_devices
+from fedaudit.jobs.pool import InProcess, Pool
+from fedaudit.jobs.schedule import JobQueue, ProgressEstimator, unfinished
+
+
+class Progress(Protocol):
+    """What a runner tells whoever is watching."""
+
+    def begin(self, jobs: int, cached: int) -> None:
+        """`jobs` are about to run, and `cached` more were found finished."""
+
+    def advance(self, share: float) -> None:
+        """A job has finished, and about this share of the work is now done."""
+
+    def end(self) -> None:
+        """Called after every `begin`, whether or not the jobs all finished."""
+
+
+class Executor(Protocol):
+    """A place where jobs run."""
+
+    def has_room(self) -> bool: ...
+
+    def submit(self, job: Job) -> None:
+        """Start a job whose needs are in the cache."""
+
+    def next_finished(self) -> Job:
+        """Wait until a submitted job's output is in the cache, or raise what stopped it."""
+
+    def close(self) -> None:
+        """Stop at once, and leave nothing running."""
 
 
 class Runner:
@@ -35,10 +58,10 @@ class Runner:
         check_workers(workers)
         self._workers = workers
         self._address = None if ray is None else Address.parse(ray)
-        self._gpus = ray is not None and cluster_uses_gpus(device)
+        self._gpus = ray is not None and uses_gpus(device)
         self._devices = local_devices(device) if ray is None else []
-        self._shelf = Shelf(cache.jobs_folder)
-        self._progress = progress or Silent()
+        self._store = OutputStore(cache.jobs_folder)
+        self._progress = progress or _Silent()
         self._executor: Executor | None = None
 
     def __enter__(self) -> Self:
@@ -52,7 +75,7 @@ class Runner:
     def run(self, jobs: Iterable[Job]) -> Outputs:
         """The outputs of these jobs, read from the cache when they are asked for."""
         wanted = list(jobs)
-        pending, cached = unfinished(wanted, self._shelf.holds)
+        pending, cached = unfinished(wanted, self._store.holds)
         self._progress.begin(len(pending), cached)
         try:
             if pending:
@@ -62,32 +85,32 @@ class Runner:
             raise
         finally:
             self._progress.end()
-        return StoredOutputs(self._shelf, wanted)
+        return _StoredOutputs(self._store, wanted)
 
     def _work_through(self, efforts: Mapping[Job, Effort]) -> None:
         executor = self._executor or self._start(efforts.values())
-        costs = {job: rough_seconds(effort) for job, effort in efforts.items()}
+        costs = {job: e.duration(e.workload.cost.rough_rates) for job, e in efforts.items()}
         kinds = {job: _kind(job, effort) for job, effort in efforts.items()}
-        backlog, pace = Backlog(costs, kinds), Pace(costs, kinds)
+        queue, estimator = JobQueue(costs, kinds), ProgressEstimator(costs, kinds)
         started: dict[Job, float] = {}
-        while backlog:
-            while backlog.has_ready and executor.has_room():
-                job = backlog.take()
+        while queue:
+            while queue.has_ready and executor.has_room():
+                job = queue.take()
                 started[job] = time.monotonic()
                 executor.submit(job)
             job = executor.next_finished()
-            backlog.finish(job)
-            self._progress.advance(pace.share_after(job, time.monotonic() - started.pop(job)))
+            queue.finish(job)
+            self._progress.advance(estimator.share_after(job, time.monotonic() - started.pop(job)))
 
     def _start(self, efforts: Iterable[Effort]) -> Executor:
         if self._address:
-            self._executor = Cluster(self._shelf, self._address, self._workers, self._gpus)
+            self._executor = Cluster(self._store, self._address, self._workers, self._gpus)
         elif self._workers == 1:
-            self._executor = InProcess(self._shelf, self._devices[0])
+            self._executor = InProcess(self._store, self._devices[0])
         else:
             # Even one worker is worth a process: if memory runs out, somebody is left to say so.
             workers = self._workers or default_workers(efforts, self._devices)
-            self._executor = Pool(self._shelf, list(islice(cycle(self._devices), workers)))
+            self._executor = Pool(self._store, list(islice(cycle(self._devices), workers)))
         return self._executor
 
     def _stop(self) -> None:
@@ -96,6 +119,36 @@ class Runner:
             executor.close()
 
 
-def _kind(job: Job, effort: Effort) -> tuple[object, ...]:
-    """Queries that pass a defence take `seconds` besides, and so are a kind apart."""
-    return type(job), bool(effort.seconds), effort.recipe.model, *map(type, effort.recipe.defenses)
+class _Silent:
+    def begin(self, jobs: int, cached: int) -> None:
+        pass
+
+    def advance(self, share: float) -> None:
+        pass
+
+    def end(self) -> None:
+        pass
+
+
+class _StoredOutputs(Mapping[Job, Output]):
+    """Holds no array itself, so that an audit's memory does not grow with its jobs."""
+
+    def __init__(self, store: OutputStore, jobs: Iterable[Job]) -> None:
+        self._store = store
+        self._jobs = dict.fromkeys(jobs)
+
+    def __getitem__(self, job: Job) -> Output:
+        if job not in self._jobs:
+            raise KeyError(f"This {type(job).__name__} was not among the jobs that were run")
+        return self._store.read(job.key)
+
+    def __iter__(self) -> Iterator[Job]:
+        return iter(self._jobs)
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+
+def _kind(job: Job, effort: Effort) -> Hashable:
+    """Jobs with other work than training and querying are a kind apart."""
+    return type(job), bool(effort.seconds), effort.workload.cost.kind

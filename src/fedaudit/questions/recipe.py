@@ -14,6 +14,7 @@ from fedaudit.federation.settings import FederationSettings
 from fedaudit.federation.simulator import Simulator
 from fedaudit.federation.topology import Topology
 from fedaudit.models.factory import ModelFactory
+from fedaudit.questions.cost import RecipeCost
 from fedaudit.support.seeding import derive_seed
 
 
@@ -37,6 +38,10 @@ class Recipe:
     @cached_property
     def topology(self) -> Topology:
         return Topology(self.federation.topology, len(self.client_sizes))
+
+    @cached_property
+    def cost(self) -> RecipeCost:
+        return RecipeCost(self)
 
     def network(self, seed: int, device: str) -> Network:
         """The network whose initial weights start the federation with this seed."""

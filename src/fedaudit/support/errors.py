@@ -1,4 +1,4 @@
-"""Errors that are the user's to mend, and so are shown without a traceback."""
+"""Errors that are no bug of fedaudit, and so are shown without a traceback."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -32,6 +32,21 @@ class InputError(ValueError):
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.faults))
+
+
+class RunError(RuntimeError):
+    """A worker died, or memory or disk ran out. Its text is for the user, with no traceback."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(cause, remedy)
+        self.cause = cause
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return f"{self.cause}. {self.remedy}. Finished jobs are kept, so the next run resumes."
+
+
+LESS_MEMORY = "Use fewer --workers, a smaller model or batch, or a machine with more memory"
 
 
 def raise_faults(faults: Iterable[Fault]) -> None:

@@ -1,33 +1,112 @@
-"""Timing a few steps of a recipe, to learn what a whole federation and a query cost."""
+"""The time and memory that a recipe takes: roughly from its model's size, or by a short trial."""
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from fedaudit.federation.records import ALL, Positions, Records, chunks
 from fedaudit.federation.simulator import Simulator
-from fedaudit.questions.recipe import Recipe
+from fedaudit.jobs.job import Rates
+from fedaudit.models.factory import ModelFactory
 from fedaudit.support.arrays import Array
+from fedaudit.support.randomness import seeded_globals
 
+if TYPE_CHECKING:
+    from fedaudit.questions.recipe import Recipe
+
+_PRODUCTS_A_SECOND = 20e9
+_STEP_SECONDS = 1e-4
 _MOST_CLIENTS = 32
 
 
+@dataclass(frozen=True, eq=False)
+class RecipeCost:
+    """The `Cost` by which a recipe's jobs are scheduled."""
+
+    recipe: "Recipe"
+
+    @cached_property
+    def kind(self) -> Hashable:
+        recipe = self.recipe
+        return size_of(recipe.model), recipe.federation.precision, *map(type, recipe.defenses)
+
+    @cached_property
+    def peak_bytes(self) -> int:
+        size, settings = size_of(self.recipe.model), self.recipe.federation
+        clients = len(self.recipe.client_sizes)
+        # Two rounds are alive at once. Clipping makes copies, and so does sorting for a median.
+        copies = 2 + 2 * bool(self.recipe.defenses) + 3 * (settings.aggregator == "fedmedian")
+        groups = 1 if settings.topology in ("server", "full") else clients
+        models = copies * math.ceil(settings.clients_per_round(clients)) + 3 * groups + 6
+        batch = min(settings.batch_size, max(self.recipe.client_sizes))
+        return 4 * (models * size.trained + 2 * size.weights + 2 * batch * size.activations)
+
+    @cached_property
+    def rough_rates(self) -> Rates:
+        settings, sizes = self.recipe.federation, self.recipe.client_sizes
+        forward = size_of(self.recipe.model).products / _PRODUCTS_A_SECOND
+        share = settings.clients_per_round(len(sizes)) / len(sizes)
+        visits = settings.rounds * settings.local_epochs * share * sum(sizes)
+        return Rates(visits * (3 * forward + _STEP_SECONDS / settings.batch_size), forward)
+
+    def timed_rates(self, device: str, budget: float) -> Rates:
+        trial = _Trial(self.recipe, device, budget)
+        training = trial.setting_up() + self.recipe.federation.rounds * trial.round()
+        return Rates(training, trial.query())
+
+
 @dataclass(frozen=True)
-class Rates:
-    federation_seconds: float
-    query_seconds: float
+class ModelSize:
+    weights: int
+    trained: int
+    products: int
+    """Multiplications in one record's forward pass."""
+    activations: int
+    """Numbers that the layers put out for one record."""
 
 
-def time_recipe(recipe: Recipe, device: str, budget: float) -> Rates:
-    """It takes a few times `budget` seconds, or a few steps if those take longer."""
-    trial = _Trial(recipe, device, budget)
-    return Rates(trial.setting_up() + recipe.federation.rounds * trial.round(), trial.query())
+_sizes: WeakKeyDictionary[ModelFactory, ModelSize] = WeakKeyDictionary()
+
+
+def size_of(model: ModelFactory) -> ModelSize:
+    if model not in _sizes:
+        _sizes[model] = _measured(model)
+    return _sizes[model]
+
+
+def _measured(model: ModelFactory) -> ModelSize:
+    module = model.build(0).eval()
+    products, activations = 0, 0
+    records = 2
+
+    def count(layer: nn.Module, _: object, output: object) -> None:
+        nonlocal products, activations
+        if isinstance(output, Tensor):
+            activations += output.numel()
+            weight = getattr(layer, "weight", None)
+            has_matrix = isinstance(weight, Tensor) and weight.ndim > 1
+            products += output.numel() * (weight[0].numel() if has_matrix else 1)  # type: ignore[index]
+
+    for layer in module.modules():
+        if next(layer.children(), None) is None and not isinstance(layer, torch.jit.ScriptModule):
+            layer.register_forward_hook(count)
+    with torch.no_grad(), seeded_globals(0):
+        module(torch.zeros(records, *model.input_shape))
+    weights = sum(parameter.numel() for parameter in module.parameters())
+    trained = sum(p.numel() for p in module.parameters() if p.requires_grad)
+    inputs = math.prod(model.input_shape)
+    return ModelSize(
+        weights, trained, max(weights, products // records), inputs + activations // records
+    )
 
 
 class _TimeIsUpError(Exception):
@@ -54,7 +133,7 @@ class _Stopwatch(Records):
 
 
 class _Trial:
-    def __init__(self, recipe: Recipe, device: str, budget: float) -> None:
+    def __init__(self, recipe: "Recipe", device: str, budget: float) -> None:
         self._recipe, self._device, self._budget = recipe, device, budget
         self._sizes = np.array([size for size in recipe.client_sizes if size])
         self._batch = min(recipe.federation.batch_size, int(self._sizes.max()))

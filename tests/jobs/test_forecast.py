@@ -11,12 +11,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from fedaudit.federation import simulator
 from fedaudit.federation.defense import Defense
 from fedaudit.federation.network import Network
-from fedaudit.jobs import estimate as estimating
-from fedaudit.jobs import trial
-from fedaudit.jobs.estimate import estimate
+from fedaudit.jobs import forecast as estimating
+from fedaudit.jobs.forecast import estimate
 from fedaudit.jobs.job import Effort
 from fedaudit.jobs.runner import Runner
-from fedaudit.jobs.sizing import shape_of
+from fedaudit.questions import cost
 from tests.jobs.jobs import Join, Train, Where, audit_of, recipe_in
 
 CLIENT, RECORD, QUERY = 1e-3, 1e-4, 1e-6
@@ -40,9 +39,9 @@ def clock(monkeypatch):
     monkeypatch.setattr(simulator, "train_clients", train)
     monkeypatch.setattr(Network, "logits", logits)
     counted = SimpleNamespace(**vars(time) | {"perf_counter": lambda: clock.now})
-    for module in (trial, estimating):
+    for module in (cost, estimating):
         monkeypatch.setattr(module, "time", counted)
-    monkeypatch.setattr(estimating, "usable_cores", lambda: 2)
+    monkeypatch.setattr(estimating, "cpu_count", lambda: 2)
     return clock
 
 
@@ -57,10 +56,10 @@ def sized(recipe, sizes, **federation):
 )
 def test_a_short_trial_gives_the_time_of_a_whole_federation(recipe, clock, sizes, fraction):
     large = sized(recipe, sizes, rounds=50, local_epochs=3, client_fraction=fraction)
-    rates = trial.time_recipe(large, "cpu", budget=0.25)
+    rates = large.cost.timed_rates("cpu", budget=0.25)
     each_round = fraction * sum(CLIENT + 3 * size * RECORD for size in sizes if size)
-    assert rates.federation_seconds == pytest.approx(50 * each_round)
-    assert rates.query_seconds == pytest.approx(QUERY)
+    assert rates.training == pytest.approx(50 * each_round)
+    assert rates.query == pytest.approx(QUERY)
     assert clock.now < 3
 
 
@@ -74,8 +73,8 @@ def test_a_defence_with_a_loop_of_its_own_is_timed_and_broken_off(recipe, clock)
             return replace(training, procedure=endless)
 
     slow = replace(sized(recipe, (1000, 3000), rounds=10), defenses=(Slow(),))
-    rates = trial.time_recipe(slow, "cpu", budget=0.25)
-    assert rates.federation_seconds == pytest.approx(10 * 4000 * 20 * RECORD)
+    rates = slow.cost.timed_rates("cpu", budget=0.25)
+    assert rates.training == pytest.approx(10 * 4000 * 20 * RECORD)
 
 
 def test_a_sweep_of_slow_steps_is_not_timed_arm_by_arm(recipe, cache, clock):
@@ -115,7 +114,7 @@ def test_a_plan_too_large_for_the_memory_is_warned_of(recipe, cache, clock, monk
     monkeypatch.setattr(estimating, "usable_memory", lambda: 600 * 2**20)
     crowded = sized(recipe, (1,) * 2000)
     forecast = estimate([Where(crowded, 0), Where(crowded, 1)], cache, workers=2)
-    assert forecast.bytes_per_worker > 2 * 2000 * 4 * shape_of(recipe.model).trained
+    assert forecast.bytes_per_worker > 2 * 2000 * 4 * cost.size_of(recipe.model).trained
     assert "fewer --workers" in forecast.warnings[0]
 
 
@@ -123,4 +122,4 @@ def test_products_are_counted_as_pytorch_counts_them(tmp_path):
     model = recipe_in(tmp_path, "cnn").model
     with FlopCounterMode(display=False) as counter:
         model.build(0)(torch.zeros(1, *model.input_shape))
-    assert shape_of(model).products == pytest.approx(counter.get_total_flops() / 2, rel=0.05)
+    assert cost.size_of(model).products == pytest.approx(counter.get_total_flops() / 2, rel=0.05)

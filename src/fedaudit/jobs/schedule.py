@@ -1,6 +1,7 @@
-"""Which jobs are left to run, and in which order."""
+"""Which jobs are left to run, in which order, and how much of the work is done."""
 
 import heapq
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from fedaudit.jobs.job import Job
@@ -24,10 +25,10 @@ def unfinished(jobs: Iterable[Job], is_cached: Callable[[str], bool]) -> tuple[l
     return pending, len(seen) - len(pending)
 
 
-class Backlog:
-    """Hands out the job with the longest chain of work behind it, so that no worker ends alone.
+class JobQueue:
+    """Hands out the job with the longest chain of work behind it, so that workers end together.
 
-    Before all others go one job of each kind and what it needs, to learn early what a kind takes.
+    One job of each kind goes first, with what it needs, to learn early how long that kind takes.
     """
 
     def __init__(self, costs: Mapping[Job, float], kinds: Mapping[Job, Hashable]) -> None:
@@ -41,9 +42,9 @@ class Backlog:
         for job in reversed(list(costs)):
             after = (self._chains[follower] for follower in self._followers[job])
             self._chains[job] = costs[job] + max(after, default=0.0)
-        # The dearest, in which the cost of starting up counts least.
-        dearest = {kinds[job]: job for job in sorted(costs, key=costs.__getitem__)}
-        self._samples = set(dearest.values())
+        # The longest of each kind, in which the cost of starting up counts least.
+        longest = {kinds[job]: job for job in sorted(costs, key=costs.__getitem__)}
+        self._samples = set(longest.values())
         for job in reversed(list(costs)):
             if job in self._samples:
                 self._samples |= self._awaited[job]
@@ -71,3 +72,29 @@ class Backlog:
 
     def _release(self, job: Job) -> None:
         heapq.heappush(self._ready, (job not in self._samples, -self._chains[job], job.key, job))
+
+
+class ProgressEstimator:
+    """Corrects the rough costs of each kind of job by the time that its finished jobs took."""
+
+    def __init__(self, costs: Mapping[Job, float], kinds: Mapping[Job, Hashable]) -> None:
+        self._costs, self._kinds = costs, kinds
+        self._left: defaultdict[Hashable, float] = defaultdict(float)
+        for job, cost in costs.items():
+            self._left[kinds[job]] += cost
+        self._done: defaultdict[Hashable, float] = defaultdict(float)
+        self._spent: defaultdict[Hashable, float] = defaultdict(float)
+
+    def share_after(self, job: Job, seconds: float) -> float:
+        """The share of all the work that is done, now that this job has taken so long."""
+        kind = self._kinds[job]
+        self._left[kind] -= self._costs[job]
+        self._done[kind] += self._costs[job]
+        self._spent[kind] += max(seconds, 1e-9)
+        spent = sum(self._spent.values())
+        usual = spent / sum(self._done.values())
+        left = sum(
+            cost * (self._spent[kind] / self._done[kind] if kind in self._done else usual)
+            for kind, cost in self._left.items()
+        )
+        return spent / (spent + max(left, 0.0))

@@ -1,0 +1,88 @@
+"""`fedaudit record`, `share` and `merge`: the steps before and after a site's audit."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedaudit.cli.output import console, say, status_of
+from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
+
+
+def record(
+    spec: Annotated[Path, typer.Argument(help="The audit's TOML file.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the recording.")],
+    arm: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The defence. By default, the policy's.")
+    ] = None,
+    every: Annotated[int, typer.Option(metavar="N", min=1, help="Keep every nth round.")] = 1,
+    global_only: Annotated[bool, typer.Option("--global-only", help="Keep no update.")] = False,
+) -> None:
+    """Record a simulated run, to rehearse a site's audit."""
+    from fedaudit.audit.loading import load_spec
+    from fedaudit.jobs.cache import Cache
+    from fedaudit.site.recorded_simulation import record_spec
+
+    store = Cache().data_folder
+    recording = record_spec(load_spec(spec), out, store, arm, every=every, global_only=global_only)
+    command = ["fedaudit", "site", str(out), str(spec), "--name", recording.manifest.sites[0]]
+    screen = console()
+    say(screen, f"Wrote {out}. To audit the first of its {recording.site_count} sites:")
+    say(screen, f"  {shlex.join(command)}")
+
+
+def share(
+    recording: Annotated[Path, typer.Argument(help="The server's recording.")],
+    site: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The site. Without it, list the sites.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder.")] = None,
+    hide_names: Annotated[
+        bool, typer.Option("--hide-names", help="Withhold the names of the other sites.")
+    ] = False,
+) -> None:
+    """Export one site's share of a recording."""
+    from fedaudit.federation.recording.reader import Recording
+    from fedaudit.federation.recording.share import export_share
+
+    whole, screen = Recording.open(recording), console()
+    if site is None and out is None:
+        for name in whole.manifest.sites:
+            say(screen, name)
+        return
+    if site is None or out is None:
+        raise InputError.at("--site and --out", "one of them is missing", "Give both")
+    export_share(whole, site, out, hide_names=hide_names)
+    named = "" if hide_names else " It names the other sites; --hide-names would not."
+    say(screen, f"Wrote {out}: the global models, and the updates of '{site}' alone.{named}")
+    say(screen, "Send it to that site only, as you would send its records.")
+
+
+def merge(
+    results: Annotated[list[Path], typer.Argument(help="The files that `fedaudit site` wrote.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write the report to.")],
+    recording: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The server's recording, to check the results against."),
+    ] = None,
+) -> None:
+    """Join the sites' results into one report."""
+    from fedaudit.federation.recording.reader import Recording
+    from fedaudit.report.report import Report
+    from fedaudit.report.terminal import print_summary
+    from fedaudit.site import merge as merging
+    from fedaudit.site.result import SiteResult
+
+    faults: list[Fault] = []
+    read = {}
+    for path in results:
+        with collect_into(faults):
+            read[path] = SiteResult.read(path)
+    raise_faults(faults)
+    report = Report.of(merging.merge(read, Recording.open(recording) if recording else None))
+    report.write(out)
+    screen = console()
+    print_summary(report, screen)
+    say(screen, f"The report is {out / 'report.html'}")
+    raise typer.Exit(status_of(report.verdict))
