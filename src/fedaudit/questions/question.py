@@ -1,7 +1,7 @@
 """The description of a question, which drives the spec, the policy, the verdict and the report."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fedaudit.federation.guarantee import Observer
@@ -18,6 +18,24 @@ class Limit:
 
 
 @dataclass(frozen=True)
+class Phrases:
+    """How a report puts a metric into words. docs/reports.md lists the fields in braces."""
+
+    statement: str = "By {title}, {who} scores {value}; guessing scores {chance}."
+    result: str = "scores {value}"
+    """Follows "With no defence it"."""
+    full_result: str = "scores {value} by {title}"
+    """Follows "At the worst site, it", where the scale must be given again."""
+    allowed: str = "score {limit} by {title}"
+    """Follows "At most, the policy lets the server"."""
+    definition: str = ""
+    if_unresolved: str = ""
+    """What stays unknown without this figure. If it is set, no leak is ruled out without it."""
+    needed: str = "{units}"
+    """What `Estimate.needs` counts."""
+
+
+@dataclass(frozen=True)
 class Metric:
     """A figure that attacks are judged by. A higher one means a larger leak, and 1 is the most."""
 
@@ -29,6 +47,15 @@ class Metric:
     """The policy's key for it, if a policy can limit it."""
     is_two_sided: bool = False
     """Whether a value below chance is a leak too, with the sign turned, as for an AUC."""
+    margin: float = 0.1
+    """An interval that reaches this far past chance does not rule out a leak that matters."""
+    lead_of: str | None = None
+    """If this is a score less that of guessing, the id of the score, which is easier to read."""
+    ceiling_key: str | None = None
+    """The key in a finding's `details` for what a perfect attack would show."""
+    decimals: int = 2
+    is_percentage: bool = False
+    phrases: Phrases = Phrases()
 
 
 AUC = Metric(
@@ -37,8 +64,35 @@ AUC = Metric(
     chance=0.5,
     limit=Limit("max_auc", "For membership, overall and for each client, and for participation."),
     is_two_sided=True,
+    decimals=3,
+    phrases=Phrases(
+        result="picks right {count} times",
+        full_result="picks right {count} times in 100",
+        allowed="pick right {limit_count} times in 100 (AUC {limit})",
+        definition=(
+            "An AUC is the chance of picking the right one of two, so 0.5 is guessing and 1 is "
+            "certainty."
+        ),
+    ),
 )
-EPSILON_BOUND = Metric("epsilon_lower_bound", "Lower bound on ε")
+EPSILON_BOUND = Metric("epsilon_lower_bound", "Lower bound on ε", ceiling_key="epsilon_ceiling")
+
+
+def auc_of(choice: str) -> Metric:
+    """The AUC, worded for a question. `choice` follows "Asked which of two"."""
+    statement = f"Asked which of two {choice}, {{who}} picks right {{count}} times in 100"
+    phrases = replace(AUC.phrases, statement=f"{statement}; guessing gives 50.")
+    return replace(AUC, phrases=phrases)
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """A section of the page, with a row for each arm and a column for each attack."""
+
+    title: str
+    keys: tuple[str, ...]
+    """The keys of the question's settings that name a row."""
+    caption: str = ""
 
 
 @dataclass(frozen=True)
@@ -51,14 +105,29 @@ class Question:
     """The question in plain words. `{unit}` stands for a record, or the user's word for a group."""
     settings: type[Settings]
     observers: tuple[Observer, ...]
-    """Those who do not know the answer already."""
+    """Those who can attack it."""
     metrics: tuple[Metric, ...]
-    """The main one first."""
+    """The main one first. A report's first screen tells of it, and of any other with a limit."""
     game: str | Callable[[Any, Any], Any]
     """Makes a `Game` from an `Arm` and the settings.
 
     Given as `module:Name`, it is imported on first use, so that reading a report needs no PyTorch.
     """
+    known_to: tuple[Observer, ...] = ()
+    """Those whose role gives them the answer."""
+    states_coverage: bool = False
+    """Whether the first screen says what the intervals cover, as readers would assume more."""
+    leak_warnings: tuple[str, ...] = ()
+    """How those warnings begin that tell of a leak which no metric measures."""
+    breakdown: Breakdown | None = None
+
+    @property
+    def title(self) -> str:
+        return self.name.capitalize()
+
+    @property
+    def main_metric(self) -> Metric:
+        return self.metrics[0]
 
     def metric(self, metric_id: str) -> Metric:
         return next(metric for metric in self.metrics if metric.id == metric_id)

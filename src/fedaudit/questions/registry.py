@@ -12,6 +12,15 @@ QUESTIONS: dict[str, Question] = {
 DEFENSE_GAMES = {"augmixcloak": "fedaudit.questions.cloak.game:CloakGame"}
 """For a defence with checks of its own, the game that is made from its arm and the defence."""
 
+NEVER_TESTED = (
+    "Reconstruction of records from gradients or from the model.",
+    "A malicious server, or a malicious participant, that alters models to draw out more.",
+    "Collusion between participants, or between a participant and the server.",
+    "Inference of a record's hidden attributes, or of what a site's records have in common.",
+    "The security of machines, networks and logs, and attacks that have yet to be invented.",
+)
+"""The risks that none of these questions covers. Every report lists them."""
+
 
 def register(question: Question) -> None:
     """Add a question. Specs that are loaded afterwards take its table and its policy keys."""

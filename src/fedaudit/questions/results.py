@@ -8,7 +8,8 @@ from fedaudit.federation.guarantee import Guarantee, Observer
 from fedaudit.support.estimate import Estimate
 from fedaudit.support.exhibits import Exhibit, Plain
 
-Question = Literal["membership", "participation", "unlearning"]
+Question = str
+"""The name of a question, registered or not."""
 QUESTIONS: tuple[Question, ...] = ("membership", "participation", "unlearning")
 Verdict = Literal["pass", "fail", "inconclusive"]
 

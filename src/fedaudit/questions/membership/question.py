@@ -2,7 +2,7 @@
 
 from fedaudit.federation.guarantee import OBSERVERS
 from fedaudit.questions.membership.settings import MembershipSettings
-from fedaudit.questions.question import AUC, EPSILON_BOUND, Limit, Metric, Question
+from fedaudit.questions.question import EPSILON_BOUND, Limit, Metric, Phrases, Question, auc_of
 
 TPR = Metric(
     "tpr_at_1pct_fpr",
@@ -13,6 +13,23 @@ TPR = Metric(
         "For membership. Guessing reaches 0.01, and 1 switches the limit off.",
         default=0.05,
     ),
+    decimals=1,
+    is_percentage=True,
+    phrases=Phrases(
+        statement=(
+            "Of 100 {units} {which} were trained on, {who} identifies {count}, while wrongly "
+            "naming 1 of 100 {which} were not."
+        ),
+        result="identifies {count}",
+        full_result="identifies {count} of 100 {units}",
+        allowed="identify {limit_count} members in 100",
+        definition=(
+            "TPR at 1% FPR is the share of members identified while 1% of the others are wrongly "
+            "named."
+        ),
+        if_unresolved="It cannot show whether a few are fully exposed",
+        needed="not trained on",
+    ),
 )
 
 MEMBERSHIP = Question(
@@ -21,9 +38,11 @@ MEMBERSHIP = Question(
     settings=MembershipSettings,
     observers=OBSERVERS,
     metrics=(
-        AUC,
+        auc_of("{units} was trained on"),
         TPR,
-        Metric("tpr_at_0.1pct_fpr", "TPR at 0.1% FPR", chance=0.001),
+        Metric(
+            "tpr_at_0.1pct_fpr", "TPR at 0.1% FPR", chance=0.001, decimals=1, is_percentage=True
+        ),
         Metric("f1", "F1"),
         Metric("f1_unaware", "F1, unaware of the defence"),
         EPSILON_BOUND,

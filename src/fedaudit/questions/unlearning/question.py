@@ -1,6 +1,6 @@
 """The description of the unlearning question."""
 
-from fedaudit.questions.question import Limit, Metric, Question
+from fedaudit.questions.question import Breakdown, Limit, Metric, Phrases, Question
 from fedaudit.unlearning.settings import UnlearningSettings
 
 ASR_OVER_PRIOR = Metric(
@@ -10,6 +10,17 @@ ASR_OVER_PRIOR = Metric(
     limit=Limit(
         "max_asr_over_prior",
         "For unlearning: by how much an attack may beat the best guess that looks at no model.",
+    ),
+    margin=0.2,
+    lead_of="asr",
+    phrases=Phrases(
+        statement=(
+            "At naming the labels that were to be forgotten, {who} scores {count} out of 100; "
+            "guessing without the model scores {chance_count}."
+        ),
+        result="scores {count}",
+        allowed="beat guessing at forgotten labels by {limit_count} points",
+        definition="ASR over prior is the lead over a guess that looks at no model.",
     ),
 )
 
@@ -24,4 +35,11 @@ UNLEARNING = Question(
         Metric("asr_unknown_count", "ASR, count unknown"),
     ),
     game="fedaudit.questions.unlearning.game:UnlearningGame",
+    leak_warnings=("The forgotten records can be recognised",),
+    breakdown=Breakdown(
+        "What a deletion request gives away",
+        ("method", "level"),
+        "Each attack's ASR: the overlap between the labels that it names and those that were to "
+        "be forgotten, from 0 to 1. Only a lead over the chance columns is a leak.",
+    ),
 )
