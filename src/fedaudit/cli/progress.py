@@ -8,6 +8,8 @@ from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
+from fedaudit.cli.output import say
+from fedaudit.data.naming import plural
 from fedaudit.jobs.runner import Progress
 
 _SECONDS_BETWEEN_LINES = 15
@@ -30,7 +32,7 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {rest} s" if minutes else f"{rest} s"
 
 
-class Lines:
+class Lines(Progress):
     def __init__(self, console: Console, clock: Callable[[], float] = time.monotonic) -> None:
         self._console = console
         self._clock = clock
@@ -43,44 +45,39 @@ class Lines:
         self._began = self._advanced = self._reported = self._clock()
         if jobs:
             found = f"; {cached:,} more found in the cache" if cached else ""
-            self._say(f"Running {_jobs(jobs)}{found}.")
+            say(self._console, f"Running {plural(jobs, 'job')}{found}.")
         elif cached:
-            self._say(f"Nothing to train: {_jobs(cached)} found in the cache.")
+            say(self._console, f"Nothing to train: {plural(cached, 'job')} found in the cache.")
 
     def advance(self, share: float) -> None:
         self._done += 1
         self._share = share
         self._advanced = self._clock()
         if self._done == self._jobs:
-            self._say(f"Finished {_jobs(self._jobs)} in {duration(self._advanced - self._began)}.")
+            took = duration(self._advanced - self._began)
+            say(self._console, f"Finished {plural(self._jobs, 'job')} in {took}.")
         else:
             self._report()
-
-    def end(self) -> None:
-        pass
 
     def _report(self) -> None:
         if self._advanced - self._reported >= _SECONDS_BETWEEN_LINES:
             self._reported = self._advanced
-            self._say(self._status())
+            say(self._console, self._status())
 
     def _status(self) -> str:
         now = self._clock()
-        status = f"{self._done:,} of {_jobs(self._jobs)} in {duration(now - self._began)}"
+        status = f"{self._done:,} of {plural(self._jobs, 'job')} in {duration(now - self._began)}"
         if not self._share:
             return status
         # The pace is that up to the last finished job, so the time counts down between jobs.
         left = self._began + (self._advanced - self._began) / self._share - now
         return f"{status}, about {duration(max(left, 1))} left"
 
-    def _say(self, line: str) -> None:
-        self._console.print(line, markup=False, highlight=False, soft_wrap=True)
-
 
 class Bar(Lines):
     def __init__(self, console: Console, clock: Callable[[], float] = time.monotonic) -> None:
         super().__init__(console, clock)
-        columns = bars.BarColumn(), bars.TaskProgressColumn(), _StatusColumn(self._status)
+        columns = bars.BarColumn(), bars.TaskProgressColumn(), bars.RenderableColumn(self)
         self._bar = bars.Progress(*columns, console=console, transient=True, refresh_per_second=2)
         self._task = self._bar.add_task("", total=1)
 
@@ -94,18 +91,8 @@ class Bar(Lines):
         if self._bar.live.is_started:
             self._bar.stop()
 
-    def _report(self) -> None:
-        self._bar.update(self._task, completed=self._share)
-
-
-class _StatusColumn(bars.ProgressColumn):
-    def __init__(self, status: Callable[[], str]) -> None:
-        super().__init__()
-        self._status = status
-
-    def render(self, task: bars.Task) -> Text:
+    def __rich__(self) -> Text:
         return Text(self._status())
 
-
-def _jobs(count: int) -> str:
-    return f"{count:,} job{'' if count == 1 else 's'}"
+    def _report(self) -> None:
+        self._bar.update(self._task, completed=self._share)

@@ -1,4 +1,4 @@
-"""Finished jobs and decoded data, kept on disk for the user's eyes only.
+"""Finished jobs and decoded data, kept on disk where only their owner can read them.
 
 A job's output is one NPZ file, named by the job's key and put in place whole. Two runs that write
 it at once write the same arrays, so no lock is needed.

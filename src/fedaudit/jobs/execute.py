@@ -62,7 +62,7 @@ def deserialise(content: bytes, shared: Mapping[int, object]) -> Job:
 
 
 def unsent(shared: Shared, sent: Shared) -> Shared:
-    """Those that are not in `sent`, which then holds them, so that their ids stay taken."""
+    """The objects not yet in `sent`. They are added to it, which also keeps their ids unique."""
     new = {identity: value for identity, value in shared.items() if identity not in sent}
     sent.update(new)
     return new

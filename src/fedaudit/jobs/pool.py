@@ -18,8 +18,7 @@ from fedaudit.jobs.execute import (
     unsent,
 )
 from fedaudit.jobs.job import Job
-from fedaudit.jobs.process import Call, WorkerProcess, first_finished, result_of
-from fedaudit.support.startup import quick_imports
+from fedaudit.jobs.process import Call, WorkerProcess, first_finished, quick_imports, result_of
 
 
 class InProcess:

@@ -4,6 +4,7 @@ It is a new interpreter, started by loky. `multiprocessing` would either fork, w
 threads and CUDA do not survive, or run the user's script again.
 """
 
+import gc
 import importlib
 import os
 import re
@@ -21,7 +22,6 @@ import loky
 from loky.process_executor import TerminatedWorkerError
 
 from fedaudit.support.errors import LESS_MEMORY, RunError
-from fedaudit.support.startup import quick_imports
 
 ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
@@ -91,6 +91,20 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
                 del os.environ[name]
             else:
                 os.environ[name] = value
+
+
+@contextmanager
+def quick_imports() -> Iterator[None]:
+    """Hide what is imported from the garbage collector, now and at exit.
+
+    It would go through PyTorch's many lasting objects again and again, and free nothing.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextmanager

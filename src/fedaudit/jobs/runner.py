@@ -13,8 +13,8 @@ from fedaudit.jobs.pool import InProcess, Pool
 from fedaudit.jobs.schedule import JobQueue, ProgressEstimator, unfinished
 
 
-class Progress(Protocol):
-    """What a runner tells whoever is watching."""
+class Progress:
+    """What a runner reports as it works. This base class shows nothing."""
 
     def begin(self, jobs: int, cached: int) -> None:
         """`jobs` are about to run, and `cached` more were found finished."""
@@ -61,7 +61,7 @@ class Runner:
         self._gpus = ray is not None and uses_gpus(device)
         self._devices = local_devices(device) if ray is None else []
         self._store = OutputStore(cache.jobs_folder)
-        self._progress = progress or _Silent()
+        self._progress = progress or Progress()
         self._executor: Executor | None = None
 
     def __enter__(self) -> Self:
@@ -117,17 +117,6 @@ class Runner:
         executor, self._executor = self._executor, None
         if executor:
             executor.close()
-
-
-class _Silent:
-    def begin(self, jobs: int, cached: int) -> None:
-        pass
-
-    def advance(self, share: float) -> None:
-        pass
-
-    def end(self) -> None:
-        pass
 
 
 class _StoredOutputs(Mapping[Job, Output]):

@@ -1,4 +1,4 @@
-"""Checking a table of a user's file against its `Settings`, with faults that say what to do."""
+"""Validating a spec's tables, with pydantic's errors reworded to give a cause and a remedy."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar, get_args

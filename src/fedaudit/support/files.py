@@ -1,4 +1,4 @@
-"""Writing files so that a reader sees the old content or the new, never a part."""
+"""Writing files atomically, so that a reader never sees half of one."""
 
 import os
 import secrets

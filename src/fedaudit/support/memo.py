@@ -1,4 +1,4 @@
-"""Results that a process keeps, because many of its jobs would work them out again."""
+"""An in-memory cache for results that many jobs of one process would compute again."""
 
 import hashlib
 from collections.abc import Callable, Iterable

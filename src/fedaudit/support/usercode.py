@@ -114,7 +114,7 @@ class UserCode:
 
 
 class Pluggable:
-    """A base of what a user may subclass in their own file, so that it can reach a worker."""
+    """The base of classes that users subclass. An instance pickles with its class's source."""
 
     origin: ClassVar[UserCode | None] = None
 
