@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from fedaudit.questions.results import ArmResult, AuditResult, Finding
 from fedaudit.report import markdown
-from fedaudit.report.figures import MISSING, PERCENT, Style, number
+from fedaudit.report.formatting import MISSING, PERCENT, Style, number
 from fedaudit.support.estimate import Estimate
 from fedaudit.support.exhibits import Exhibit
 

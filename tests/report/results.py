@@ -1,7 +1,10 @@
 """Results made by hand, so that each test states the figures that it is about."""
 
+import io
 import re
 from html.parser import HTMLParser
+
+from rich.console import Console
 
 from fedaudit.federation.guarantee import OBSERVERS, Guarantee
 from fedaudit.questions.results import (
@@ -14,6 +17,7 @@ from fedaudit.questions.results import (
     RocCurve,
 )
 from fedaudit.report.report import Report
+from fedaudit.report.terminal import print_summary
 from fedaudit.support.estimate import Estimate
 from fedaudit.support.exhibits import Plot, Series, Table
 
@@ -177,6 +181,13 @@ def hostile(source="simulation"):
         provenance=Provenance(spec={HOSTILE: {HOSTILE: HOSTILE}}, versions={HOSTILE: HOSTILE}),
         **said,
     )
+
+
+def printed(result, encoding="utf-8", width=80):
+    file = io.TextIOWrapper(io.BytesIO(), encoding=encoding)
+    print_summary(result, Console(file=file, width=width))
+    file.seek(0)
+    return file.read()
 
 
 class Page(HTMLParser):

@@ -99,7 +99,7 @@ def test_a_small_site_does_not_hide_growth_at_another():
         return report(arm(findings=[membership(clients=[part("a", 0.5, 0.45), north])]))
 
     comparison = compare(audit(part("north", 0.5)), audit(part("north", 0.8, of_groups=True)))
-    assert comparison.grid.rows[0][2].text == "AUC, site, north, whole groups"
+    assert comparison.table.rows[0][2].text == "AUC, site, north, whole groups"
     assert not compare(audit(part("north", 0.5)), audit(part("north", 0.585))).grown
 
 

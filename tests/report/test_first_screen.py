@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 from fedaudit.federation.guarantee import OBSERVERS, Guarantee
+from fedaudit.questions.registry import QUESTIONS
 from fedaudit.questions.results import Cell, Control, Finding, Part
 from fedaudit.questions.unlearning.forgetting import membership_warnings
-from fedaudit.report.digest.arm_tables import arms_table
-from fedaudit.report.digest.leaks import Level, leaks_of
-from fedaudit.report.digest.overview import overview_of
-from fedaudit.report.digest.standing import standings_of
+from fedaudit.report.content.arms import summarise_arms
+from fedaudit.report.content.leaks import Level, leaks_of
+from fedaudit.report.content.overview import overview_of
+from fedaudit.report.content.tables import arms_table
 from fedaudit.stats.metrics import evaluate_scores
 from fedaudit.support.estimate import Estimate
 from tests.report.results import (
@@ -29,7 +30,7 @@ from tests.report.results import (
 
 def overview(*arms, **more):
     result = report(*arms, **more)
-    return overview_of(result, standings_of(result))
+    return overview_of(result, summarise_arms(result))
 
 
 def statements(*findings, **more):
@@ -56,32 +57,32 @@ def test_an_attack_counts_for_every_stronger_observer():
 
 def test_an_attack_does_not_count_for_a_weaker_observer():
     outsider, server = statements(membership(), membership("x", "server", 0.9, 0.4))
-    assert (outsider.leak.level, server.leak.level) == (Level.NOT_FOUND, Level.FOUND)
+    assert (outsider.leak.level, server.leak.level) == (Level.NO_LEAK_FOUND, Level.LEAK_FOUND)
 
 
 def test_an_auc_far_under_a_half_is_a_leak_and_is_not_hidden_by_its_rate():
     (said,) = statements(membership(auc=0.2, rate=0.0), membership("loss", auc=0.6, rate=0.0))
-    assert said.leak.level is Level.FOUND
+    assert said.leak.level is Level.LEAK_FOUND
     assert "picks right 80 (78 to 82) times" in said.sentences[0]
 
 
 def test_a_few_exposed_members_are_a_leak_whatever_the_auc():
     (said,) = statements(membership(auc=0.51, rate=0.08))
-    assert said.leak.level is Level.FOUND
+    assert said.leak.level is Level.LEAK_FOUND
     assert "identifies 8 (6 to 10)" in said.sentences[0]
 
 
 def test_one_leaking_site_is_named_although_the_average_shows_nothing():
     sites = [part("tiny", 0.9, margin=0.45), part("north", 0.8), part("south", 0.5)]
     (said,) = statements(membership(auc=0.51, clients=sites))
-    assert said.leak.level is Level.FOUND
+    assert said.leak.level is Level.LEAK_FOUND
     assert "At the worst site, north, it picks right 80" in said.text
 
 
 def test_a_baseline_is_no_attack():
     lucky = unlearning("random-direction", 0.9, "participant", is_baseline=True)
     (said,) = statements(unlearning("ulia", 0.12), lucky)
-    assert (said.observers, said.leak.level) == (("server",), Level.NOT_FOUND)
+    assert (said.observers, said.leak.level) == (("server",), Level.NO_LEAK_FOUND)
     assert "scores 12 (7 to 17) out of 100; guessing without the model scores 10" in said.text
 
 
@@ -89,7 +90,7 @@ def test_a_small_sample_is_said_to_be_small_and_clears_nothing():
     few = membership(auc=0.52, rate=None, margin=0.18, members=20, non_members=20)
     shown = overview(arm(findings=[few]))
     (said,) = shown.topics[0].statements
-    assert said.leak.level is Level.UNCLEAR
+    assert said.leak.level is Level.TOO_FEW_SAMPLES_TO_TELL
     assert "The sample is small: 20 records in and 20 out." in said.text
     assert "that takes 100 not trained on" in said.text
     assert shown.headline == "No leak was shown, and none was ruled out."
@@ -98,7 +99,7 @@ def test_a_small_sample_is_said_to_be_small_and_clears_nothing():
 def test_an_observer_whose_attack_did_not_run_is_not_cleared():
     skipped = Finding(question="membership", observer="server", attack="x", skipped="no updates")
     assert [one.leak.level for one in statements(membership(), skipped)] == [
-        Level.NOT_FOUND,
+        Level.NO_LEAK_FOUND,
         Level.PARTLY_TESTED,
     ]
     (alone,) = statements(skipped)
@@ -113,9 +114,9 @@ def test_the_best_of_many_blind_attacks_is_seldom_called_a_leak():
 
     pool = [blind(str(number)) for number in range(400)]
     audits = (arm(findings=pool[start : start + 10]) for start in range(0, 400, 10))
-    levels = [leaks_of(audit, None)[0].level for audit in audits]
-    assert levels.count(Level.FOUND) <= 4  # Uncorrected, 4 audits in 10 would raise an alarm.
-    assert Level.POSSIBLE in levels
+    levels = [leaks_of(audit, QUESTIONS.values(), None)[0].level for audit in audits]
+    assert levels.count(Level.LEAK_FOUND) <= 4  # Uncorrected, 4 audits in 10 would raise an alarm.
+    assert Level.POSSIBLE_LEAK in levels
 
 
 def test_rounding_turns_neither_few_into_none_nor_most_into_all():
@@ -193,7 +194,7 @@ def test_a_model_is_wrecked_against_guessing_and_not_against_zero():
         defended(name, accuracy, "pass", guessing_accuracy=0.8)
         for name, accuracy in (("none", 0.95), ("mild", 0.9), ("harsh", 0.84))
     ]
-    assert [one.damage for one in standings_of(report(*arms))] == ["", "", "wrecks the model"]
+    assert [one.damage for one in summarise_arms(report(*arms))] == ["", "", "wrecks the model"]
 
 
 def test_a_defence_that_backfires_is_named():
@@ -226,7 +227,7 @@ def test_a_merged_recording_names_its_worst_site_and_recommends_nothing():
     suppressed = membership(classes=[Part(name="rare", metrics={"auc": hidden})])
     sites.append(sites[1].model_copy(update={"accuracy": hidden, "findings": [suppressed]}))
     result = report(*sites, source="recording")
-    shown = overview_of(result, standings_of(result))
+    shown = overview_of(result, summarise_arms(result))
     assert shown.subject.endswith("at 3 sites (1 fail, 2 pass). The worst is west")
     assert shown.advice == []
     assert "Each site" in Page(result.to_html()).text
@@ -236,7 +237,7 @@ def test_a_lower_bound_is_rounded_down_and_is_not_quoted_as_the_leak():
     planted = membership("planted", metrics={"epsilon_lower_bound": Estimate(1.239, 1.239, None)})
     result = report(arm(findings=[planted, participation(0.9), membership(auc=0.6)]))
     assert "≥ 1.23" in Page(result.to_html()).text
-    assert standings_of(result)[0].leak("membership", "outsider").main.estimate == about(0.6)
+    assert summarise_arms(result)[0].leaks[0].main.estimate == about(0.6)
 
 
 def test_no_format_calls_a_system_safe():
@@ -248,7 +249,7 @@ def test_no_format_calls_a_system_safe():
 
 def test_one_leaking_class_is_named_although_the_average_shows_nothing():
     (said,) = statements(membership(classes=[part("rare", 0.95), part("common", 0.5)]))
-    assert said.leak.level is Level.FOUND
+    assert said.leak.level is Level.LEAK_FOUND
     assert "In the worst class, rare, it picks right 95 (91 to 99)" in said.text
     assert said.sentences[0].endswith("That average hides a leak in one class.")
 
@@ -263,7 +264,7 @@ def test_a_site_that_leaks_whole_patients_says_so():
 def test_many_records_do_not_clear_few_patients():
     few = part("whole groups", 0.5, margin=0.2).model_copy(update={"members": 9, "non_members": 8})
     (said,) = statements(membership(auc=0.51, groups=few), group_name="patient")
-    assert said.leak.level is Level.UNCLEAR
+    assert said.leak.level is Level.TOO_FEW_SAMPLES_TO_TELL
     assert "9 patients in and 8 out" in said.text
 
 
@@ -279,7 +280,7 @@ MISSED = Control(question="membership", kind="positive", held=False, detail="Not
     ],
 )
 def test_a_test_that_could_not_find_a_leak_clears_nothing(one, level, words):
-    assert leaks_of(one, None)[0].level is level
+    assert leaks_of(one, QUESTIONS.values(), None)[0].level is level
     summary = report(one).to_markdown()
     assert "No leak was shown, and none was ruled out." in summary
     assert words in summary
@@ -338,5 +339,5 @@ def test_each_repeat_is_in_the_page_and_the_frame():
 )
 def test_a_change_in_accuracy_has_a_sign_only_if_it_shows(accuracy, change):
     result = report(arm("none", [membership()], 0.9), arm("l2", [membership()], accuracy))
-    _, defended = arms_table(result, standings_of(result)).rows
+    _, defended = arms_table(result, summarise_arms(result)).rows
     assert f"{change} points" in [entry.note for entry in defended]

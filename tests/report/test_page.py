@@ -3,18 +3,19 @@
 import math
 import re
 import tomllib
+from html import unescape
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedaudit.questions.results import RocCurve
-from fedaudit.report.digest.attack_tables import unlearning_table
-from fedaudit.report.digest.standing import standings_of
-from fedaudit.report.digest.tradeoff import at_equal_accuracy, leak_at, tradeoffs
+from fedaudit.questions.registry import QUESTIONS
+from fedaudit.questions.results import Provenance, RocCurve
+from fedaudit.report.content.arms import summarise_arms
+from fedaudit.report.content.attack_tables import breakdown_table
+from fedaudit.report.content.tradeoff import at_equal_utility, leak_at, tradeoffs
 from fedaudit.report.page.leak_charts import roc_chart, tradeoff_chart
 from fedaudit.report.page.plots import plot_chart
-from fedaudit.report.page.spec_text import spec_lines
 from fedaudit.support.exhibits import Plot, Series
 from tests.report.results import Page, arm, fifty_arms, membership, report, unlearning
 
@@ -30,14 +31,14 @@ def shapes(chart, kind):
 
 def noise_sweep():
     """Both defences lie on straight lines, and `b` leaks 0.1 more at any accuracy."""
-    arms = [arm("none", [membership(auc=0.9)], 0.9)]
+    arms = [arm("none", [membership(auc=0.9)], 0.9, "fail")]
     for name, extra, accuracies in (("a", 0, (0.2, 0.9, 0.6)), ("b", 0.1, (0.85, 0.55))):
         arms += [
             arm(name, [membership(auc=0.5 + extra + each / 4)], each, strength=round(1 - each, 2))
             for each in accuracies
         ]
     result = report(*arms)
-    ((panel,),) = tradeoffs(result, standings_of(result)).values()
+    ((panel,),) = tradeoffs(result, summarise_arms(result)).values()
     return panel
 
 
@@ -51,7 +52,7 @@ def test_defences_are_compared_at_equal_accuracy_and_never_beyond_their_points()
     _, a, b = panel.curves
     assert leak_at(a, 0.7).value == pytest.approx(0.675)
     assert leak_at(b, 0.5) is None
-    first, second = at_equal_accuracy(panel).rows
+    first, second = at_equal_utility(panel).rows
     gaps = [
         float(two.text) - float(one.text) for one, two in zip(first[1:], second[1:], strict=True)
     ]
@@ -59,7 +60,7 @@ def test_defences_are_compared_at_equal_accuracy_and_never_beyond_their_points()
 
 
 def test_the_trade_off_marks_a_wrecked_model_without_colour():
-    chart = tradeoff_chart(noise_sweep(), limit=0.6)
+    chart = tradeoff_chart(noise_sweep(), policy={"max_auc": 0.6})
     (hollow,) = shapes(chart, "hollow")
     assert "accuracy 20.0%" in hollow.tip
     assert {"model wrecked", "guessing", "limit"} <= {label.text for label in chart.labels}
@@ -68,7 +69,7 @@ def test_the_trade_off_marks_a_wrecked_model_without_colour():
 
 def test_a_curve_never_joins_different_federations():
     result = fifty_arms()
-    panels = tradeoffs(result, standings_of(result))
+    panels = tradeoffs(result, summarise_arms(result))
     assert len(panels) == 5
     assert [len(curve.points) for curve in panels["aggregator fedyogi"][0].curves] == [1, 3, 3, 3]
 
@@ -79,14 +80,14 @@ def test_defences_that_differ_in_kind_get_curves_of_their_own():
         for gate in ("exact", "always")
     ]
     result = report(*gates)
-    ((panel,),) = tradeoffs(result, standings_of(result)).values()
+    ((panel,),) = tradeoffs(result, summarise_arms(result)).values()
     assert [curve.name for curve in panel.curves] == ["cloak (gate exact)", "cloak (gate always)"]
 
 
 def test_a_roc_curve_is_drawn_on_logarithmic_axes():
     # TPR = 10 FPR up to 10%, which on these axes is the diagonal raised by one decade.
     tenfold = membership(roc=RocCurve(fpr=[0, 0.1, 1], tpr=[0, 1, 1]))
-    chart = roc_chart(arm(findings=[tenfold]), "membership")
+    chart = roc_chart(arm(findings=[tenfold]), QUESTIONS["membership"])
     assert [text for _, text in chart.x.ticks] == ["100%", "10%", "1%", "0.1%"]
     (line,) = shapes(chart, "line")
     for x, y in corners(line):
@@ -97,7 +98,7 @@ def test_a_roc_curve_is_drawn_on_logarithmic_axes():
 
 def test_the_roc_chart_keeps_each_observers_best_attack():
     many = [membership(str(number), "server", 0.8) for number in range(9)]
-    chart = roc_chart(arm(findings=[*many, membership("loss", auc=0.55)]), "membership")
+    chart = roc_chart(arm(findings=[*many, membership("loss", auc=0.55)]), QUESTIONS["membership"])
     assert "loss (outsider)" in [key.name for key in chart.keys]
 
 
@@ -113,7 +114,7 @@ def test_unlearning_is_a_table_of_method_by_level_by_attack():
         )
 
     result = report(request("retrain", "sample", 0.6), request("sga-ewc", "class", 0.9))
-    table = unlearning_table(result, standings_of(result))
+    table = breakdown_table(result, summarise_arms(result), QUESTIONS["unlearning"])
     assert table.columns[2:] == [
         "calibrated (server)",
         "calibrated (participant)",
@@ -165,7 +166,8 @@ def test_the_spec_is_shown_as_toml_that_reads_back():
         "defenses": [{"name": "a", "delta": 1e-05, "also": [{"name": "b"}]}, {"name": "c"}],
         "sweep": {"federation.counts": [[[1, 2]]], "x.y": [True]},
     }
-    assert tomllib.loads("\n".join(spec_lines(spec))) == spec
+    html = report(arm(), provenance=Provenance(spec=spec | {"unset": None}, versions={})).to_html()
+    assert tomllib.loads(unescape(re.search("<pre>(.*)</pre>", html, re.DOTALL)[1])) == spec
 
 
 def test_the_page_is_whole_in_itself_and_its_links_lead_somewhere():

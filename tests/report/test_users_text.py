@@ -8,22 +8,13 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
-from rich.console import Console
 
-from fedaudit.report.rows import findings_csv
-from fedaudit.report.terminal import print_summary
-from fedaudit.report.text import markdown_text, printable, spreadsheet_text
-from tests.report.results import HOSTILE, Page, fifty_arms, hostile
+from fedaudit.report.escaping import markdown_text, printable, spreadsheet_text
+from fedaudit.report.spreadsheet import findings_csv
+from tests.report.results import HOSTILE, Page, fifty_arms, hostile, printed
 
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 SOURCES = pytest.mark.parametrize("source", ["simulation", "recording"])
-
-
-def printed(result, encoding="utf-8", width=80):
-    file = io.TextIOWrapper(io.BytesIO(), encoding=encoding)
-    print_summary(result, Console(file=file, width=width))
-    file.seek(0)
-    return file.read()
 
 
 @SOURCES

@@ -3,10 +3,9 @@
 from pathlib import Path
 
 from fedaudit.cli.output import Status, console
-from fedaudit.questions.results import AuditResult
 from fedaudit.report.comparison import compare
 from fedaudit.report.markdown import comparison_markdown
-from fedaudit.report.reading import read_result
+from fedaudit.report.report import Report
 from fedaudit.report.terminal import print_comparison
 from fedaudit.support.errors import Fault, collect_into, raise_faults
 
@@ -16,7 +15,7 @@ def compare_reports(old: Path, new: Path, as_markdown: bool) -> Status:
     reports = []
     for path in (old, new):
         with collect_into(faults):
-            reports.append(read_result(AuditResult, path))
+            reports.append(Report.read(path))
     raise_faults(faults)
     comparison = compare(*reports)
     if as_markdown:

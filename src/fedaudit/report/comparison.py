@@ -7,25 +7,26 @@ from typing import NamedTuple
 
 from fedaudit.data.naming import listing, plural
 from fedaudit.federation.guarantee import OBSERVERS, Observer
-from fedaudit.questions.results import ArmResult, AuditResult, Question
-from fedaudit.report.digest.grid import Entry, Grid, figure_entry
-from fedaudit.report.digest.leaks import Reading, Scope, read, scopes
-from fedaudit.report.digest.overview import first_few
-from fedaudit.report.digest.standing import UNDEFENDED, arm_label, context_of
-from fedaudit.report.figures import setting
-from fedaudit.report.words import MAIN_METRIC, METRICS
+from fedaudit.questions.registry import QUESTIONS
+from fedaudit.questions.results import ArmResult, AuditResult
+from fedaudit.report.content.arms import UNDEFENDED, arm_label, context_of, utility_of
+from fedaudit.report.content.leaks import (
+    Measurement,
+    Scope,
+    gated_metrics,
+    measure,
+    metric_of,
+    scopes,
+)
+from fedaudit.report.content.tables import Entry, TextTable, estimate_entry
+from fedaudit.report.formatting import first_few, setting, style_of
 
 _ROWS_SHOWN = 20
-_SCOPES: dict[Scope, str] = {
-    "all": "",
-    "groups": "whole groups",
-    "client": "site",
-    "class": "class",
-}
+_SCOPES = {"all": "", "groups": "whole groups", "client": "site", "class": "class"}
 
 
 class _Key(NamedTuple):
-    question: Question
+    question: str
     observer: Observer
     attack: str
     target: str | None
@@ -37,8 +38,8 @@ class _Key(NamedTuple):
 class Change:
     arm: str
     scope: Scope
-    old: Reading
-    new: Reading
+    old: Measurement
+    new: Measurement
 
 
 @dataclass
@@ -76,10 +77,10 @@ class Comparison:
         return first_few(lines, _ROWS_SHOWN, "of the same kinds")
 
     @property
-    def grid(self) -> Grid:
+    def table(self) -> TextTable:
         shown = sorted(self.grown, key=lambda one: one.old.high - one.new.low)[:_ROWS_SHOWN]
         title = "What has grown" + (" most" if len(shown) < len(self.grown) else "")
-        return Grid(title, ["Arm", "Attack", "Figure", "Old", "New"], list(map(_row, shown)))
+        return TextTable(title, ["Arm", "Attack", "Figure", "Old", "New"], list(map(_row, shown)))
 
 
 def compare(old: AuditResult, new: AuditResult) -> Comparison:
@@ -121,12 +122,12 @@ def _pairs(
             if not deployed and identity not in earlier:
                 deployed = [one for one in old if one.defense == UNDEFENDED]
             judged = (one for one in deployed if context_of(one) == context_of(arm))
-            if forerunner := next(judged, None):
-                yield forerunner, arm
+            if replaced := next(judged, None):
+                yield replaced, arm
 
 
 def _by_identity(arms: Sequence[ArmResult]) -> dict[tuple[str, int], ArmResult]:
-    """Namesakes are told apart by their order."""
+    """Arms of the same name are told apart by their order."""
     seen: Counter[str] = Counter()
     found = {}
     for arm in arms:
@@ -140,7 +141,7 @@ def _compare_arms(comparison: Comparison, label: str, old: ArmResult, new: ArmRe
     before, after = _figures(old), _figures(new)
     unmatched: list[_Key] = []
     for key, now in after.items():
-        if not (earlier := before.get(key) or _within_reach(before, key)):
+        if not (earlier := before.get(key) or _earlier_attacks(before, key)):
             if any(one.beats_chance(len(after) * len(now)) for one in now):
                 unmatched.append(key)
             continue
@@ -164,7 +165,7 @@ def _compare_arms(comparison: Comparison, label: str, old: ArmResult, new: ArmRe
         _attack_name(key)
         for key in before
         if key.scope == "all"
-        and key.metric in (MAIN_METRIC[key.question], "tpr_at_1pct_fpr")
+        and _is_gated(key)
         and (key not in kept if is_same else key.question not in asked)
     )
     if gone:
@@ -175,22 +176,30 @@ def _compare_arms(comparison: Comparison, label: str, old: ArmResult, new: ArmRe
         )
 
 
+def _is_gated(key: _Key) -> bool:
+    """Any metric of a question that is not registered may be, so all of them count."""
+    question = QUESTIONS.get(key.question)
+    return question is None or any(metric.id == key.metric for metric in gated_metrics(question))
+
+
 def _attack_name(key: _Key) -> str:
     return f"{key.attack} ({key.question}, {key.observer})"
 
 
-def _grown_part(old: Sequence[Reading], new: Sequence[Reading]) -> tuple[Reading, Reading] | None:
+def _grown_part(
+    old: Sequence[Measurement], new: Sequence[Measurement]
+) -> tuple[Measurement, Measurement] | None:
     """One site or class against its old self, where another's wide interval would hide it."""
 
-    def name(reading: Reading) -> str:
-        return reading.part.name if reading.part else ""
+    def name(one: Measurement) -> str:
+        return one.part.name if one.part else ""
 
     ceilings = {name(one): one for one in sorted(old, key=lambda one: one.high)}
     grown = [
         (before, now)
         for now in new
         if (before := ceilings.get(name(now)))
-        and now.span(len(new))[0] > max(before.span(len(new))[1], now.chance)
+        and now.widened(len(new))[0] > max(before.widened(len(new))[1], now.chance)
     ]
     return max(grown, key=lambda pair: pair[1].low - pair[0].high, default=None)
 
@@ -205,53 +214,51 @@ def _doubts(label: str, old: ArmResult, new: ArmResult) -> Iterator[str]:
         yield f"For {label}, less was tested. {new.gaps[0]}"
 
 
-def _figures(arm: ArmResult) -> dict[_Key, list[Reading]]:
+def _figures(arm: ArmResult) -> dict[_Key, list[Measurement]]:
     """All sites share a key, and all classes. Single repeats are left to their sum."""
-    figures: dict[_Key, list[Reading]] = {}
-    metrics = [name for name, metric in METRICS.items() if metric.chance is not None]
+    figures: dict[_Key, list[Measurement]] = {}
     for finding in arm.findings:
         about = (finding.question, finding.observer, finding.attack, finding.target)
         for scope, part in () if finding.is_baseline else scopes(finding):
-            if scope == "repeat":
-                continue
-            for reading in filter(None, (read(finding, part, metric) for metric in metrics)):
-                figures.setdefault(_Key(*about, scope, reading.metric), []).append(reading)
+            for metric_id in () if scope == "repeat" else (part or finding).metrics:
+                key, metric = _Key(*about, scope, metric_id), metric_of(finding.question, metric_id)
+                is_compared = metric.chance is not None or _is_gated(key)
+                if is_compared and (found := measure(finding, part, metric)):
+                    figures.setdefault(key, []).append(found)
     return figures
 
 
-def _within_reach(figures: dict[_Key, list[Reading]], new: _Key) -> list[Reading]:
+def _earlier_attacks(figures: dict[_Key, list[Measurement]], new: _Key) -> list[Measurement]:
     """What a new attack is held against: all that its observer could do before."""
     return [
-        reading
-        for key, readings in figures.items()
+        one
+        for key, found in figures.items()
         if (key.question, key.scope, key.metric) == (new.question, new.scope, new.metric)
         and OBSERVERS.index(key.observer) <= OBSERVERS.index(new.observer)
-        for reading in readings
+        for one in found
     ]
 
 
 def _arm_notes(label: str, old: ArmResult, new: ArmResult) -> Iterator[str]:
     if old.guarantee and str(old.guarantee) != str(new.guarantee):
         yield f"For {label}, the guarantee was {old.guarantee}, and is {new.guarantee or 'gone'}."
-    before, after = old.accuracy, new.accuracy
+    utility = utility_of(new)
+    before, after = utility_of(old).estimate, utility.estimate
     if before.low is not None and after.high is not None and after.high < before.low:
-        yield f"For {label}, accuracy fell from {before.value or 0:.1%} to {after.value or 0:.1%}."
+        values = " to ".join(utility.style.value(one.value) for one in (before, after))
+        yield f"For {label}, {utility.name} fell from {values}."
     if added := {one.question for one in new.findings} - {one.question for one in old.findings}:
         yield f"For {label}, newly asked and so not compared: {listing(sorted(added))}."
 
 
 def _row(change: Change) -> list[Entry]:
-    old, new, metric = change.old.finding, change.new.finding, METRICS[change.new.metric]
-    about = [new.attack, new.question, new.observer, new.target]
+    old, new, style = change.old.finding, change.new.finding, style_of(change.new.metric)
     part = change.new.part if change.scope in ("client", "class") else None
+    figure = [change.new.metric.title, _SCOPES[change.scope], part.label if part else ""]
     return [
         Entry(change.arm),
-        Entry(", ".join(filter(None, about))),
-        Entry(
-            ", ".join(
-                filter(None, (metric.title, _SCOPES[change.scope], part.label if part else ""))
-            )
-        ),
-        figure_entry(change.old.estimate, metric.style, old.attack * (old.attack != new.attack)),
-        figure_entry(change.new.estimate, metric.style),
+        Entry(", ".join(filter(None, [new.attack, new.question, new.observer, new.target]))),
+        Entry(", ".join(filter(None, figure))),
+        estimate_entry(change.old.estimate, style, old.attack * (old.attack != new.attack)),
+        estimate_entry(change.new.estimate, style),
     ]

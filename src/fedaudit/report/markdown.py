@@ -4,25 +4,24 @@ from collections.abc import Iterable, Sequence
 
 from fedaudit.questions.results import AuditResult
 from fedaudit.report.comparison import Comparison
-from fedaudit.report.digest.arm_tables import arms_table
-from fedaudit.report.digest.grid import Entry, Grid
-from fedaudit.report.digest.overview import PASS_MEANS, Statement, first_few, overview_of
-from fedaudit.report.digest.standing import standings_of
-from fedaudit.report.text import markdown_text
+from fedaudit.report.content.arms import summarise_arms
+from fedaudit.report.content.overview import PASS_MEANS, overview_of
+from fedaudit.report.content.statements import Statement
+from fedaudit.report.content.tables import Entry, TextTable, arms_table
+from fedaudit.report.escaping import markdown_text
+from fedaudit.report.formatting import first_few
 
-_ELSEWHERE = "in report.html"
-_LINES_SHOWN = 4
 _ROWS_UNFOLDED = 12
 _ROWS_SHOWN = 100  # GitHub refuses a comment of more than 65,536 characters.
 
 
 def summary_markdown(result: AuditResult) -> str:
-    standings = standings_of(result)
-    overview = overview_of(result, standings)
+    arms = summarise_arms(result)
+    overview = overview_of(result, arms)
     blocks = [
         f"## fedaudit: {overview.title.lower()}",
         f"**{markdown_text(overview.headline)}** {markdown_text(overview.scope)}".rstrip(),
-        bullets([*overview.alarms, *first_few(overview.reasons, _LINES_SHOWN, _ELSEWHERE)]),
+        _bullets([*overview.alarms, *first_few(overview.reasons)]),
     ]
     if overview.topics:
         blocks += ["### What leaks, and to whom", markdown_text(f"{overview.subject}.")]
@@ -31,9 +30,8 @@ def summary_markdown(result: AuditResult) -> str:
     if overview.advice:
         blocks += ["### Which defence", markdown_text(" ".join(overview.advice))]
     if overview.cautions:
-        cautions = first_few(overview.cautions, _LINES_SHOWN, _ELSEWHERE)
-        blocks += ["### Read with care", bullets(cautions)]
-    blocks += [grid_markdown(arms_table(result, standings)), PASS_MEANS if result.policy else ""]
+        blocks += ["### Read with care", _bullets(first_few(overview.cautions))]
+    blocks += [_titled_table(arms_table(result, arms)), PASS_MEANS if result.policy else ""]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
@@ -41,13 +39,13 @@ def comparison_markdown(comparison: Comparison) -> str:
     blocks = [
         "## fedaudit compare",
         f"**{comparison.headline}**",
-        bullets(comparison.lines),
-        grid_markdown(comparison.grid) if comparison.grown else "",
+        _bullets(comparison.lines),
+        _titled_table(comparison.table) if comparison.grown else "",
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def bullets(lines: Iterable[str]) -> str:
+def _bullets(lines: Iterable[str]) -> str:
     return "\n".join(f"- {markdown_text(line)}" for line in lines)
 
 
@@ -56,17 +54,17 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (columns, ["---"] * len(columns), *rows))
 
 
-def grid_markdown(grid: Grid) -> str:
-    rows = [[_cell(entry) for entry in row] for row in grid.rows[:_ROWS_SHOWN]]
-    blocks = [table([markdown_text(column) for column in grid.columns], rows)]
-    if left_out := len(grid.rows) - len(rows):
+def _titled_table(content: TextTable) -> str:
+    rows = [[_cell(entry) for entry in row] for row in content.rows[:_ROWS_SHOWN]]
+    blocks = [table([markdown_text(column) for column in content.columns], rows)]
+    if left_out := len(content.rows) - len(rows):
         blocks.append(f"And {left_out:,} more rows.")
-    if grid.caption:
-        blocks.append(markdown_text(grid.caption))
+    if content.caption:
+        blocks.append(markdown_text(content.caption))
     if len(rows) > _ROWS_UNFOLDED:
-        opening = f"<details><summary>{len(grid.rows):,} rows</summary>"
+        opening = f"<details><summary>{len(content.rows):,} rows</summary>"
         blocks = [opening, *blocks, "</details>"]
-    return "\n\n".join([f"### {markdown_text(grid.title)}", *blocks])
+    return "\n\n".join([f"### {markdown_text(content.title)}", *blocks])
 
 
 def _statement(statement: Statement) -> str:

@@ -1,26 +1,31 @@
 """An audit's result, with the means to show, store and read it."""
 
 import html
+import json
 import os
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from pydantic import ValidationError
+
 from fedaudit.questions.results import AuditResult
+from fedaudit.report.escaping import printable
 from fedaudit.report.markdown import summary_markdown
 from fedaudit.report.page.document import report_html
-from fedaudit.report.reading import JSON_NAME, read_result
-from fedaudit.report.rows import columns_of, findings_csv, rows_of
-from fedaudit.support.errors import InputError
-from fedaudit.support.exhibits import Picture
+from fedaudit.report.spreadsheet import columns_of, findings_csv, rows_of
+from fedaudit.support.errors import Fault, InputError
 from fedaudit.support.files import replacing
 
 if TYPE_CHECKING:
     import pandas as pd
 
-FILE_NAMES = (JSON_NAME, "report.html", "findings.csv", "summary.md")
+FILE_NAMES = ("report.json", "report.html", "findings.csv", "summary.md")
 _OTHER_FOLDER = "Give another folder with --out"
+_VERSION = 1
+_FAULTS_SHOWN = 5
+_REMEDY = "Give a report.json as fedaudit wrote it, or the folder that holds one"
 
 
 class Report(AuditResult):
@@ -33,7 +38,18 @@ class Report(AuditResult):
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Self:
         """From a `report.json`, or the folder that holds one. Raises `InputError` if it is none."""
-        return read_result(cls, Path(path))
+        path = Path(path)
+        try:
+            path = path / FILE_NAMES[0] if path.is_dir() else path
+            return cls.model_validate(_parse(path, path.read_bytes()))
+        except OSError as error:
+            raise InputError.at(path, f"it cannot be read: {error.strerror}", _REMEDY) from None
+        except ValidationError as error:
+            faults = (
+                Fault(printable(f"{path}: {'.'.join(map(str, one['loc']))}"), one["msg"], _REMEDY)
+                for one in error.errors()[:_FAULTS_SHOWN]
+            )
+            raise InputError(*faults) from None
 
     def write(self, folder: str | os.PathLike[str]) -> None:
         """Write `report.json`, `report.html`, `findings.csv` and `summary.md`.
@@ -56,7 +72,7 @@ class Report(AuditResult):
     def to_json(self) -> str:
         """Without the pictures, since `report.json` holds no record."""
         pictures = {
-            number: {"exhibits": {at for at, one in enumerate(arm.exhibits) if _is_picture(one)}}
+            number: {"exhibits": {i for i, one in enumerate(arm.exhibits) if one.kind == "picture"}}
             for number, arm in enumerate(self.arms)
         }
         return self.model_dump_json(indent=1, exclude={"arms": pictures}) + "\n"
@@ -101,8 +117,25 @@ def check_writable(folder: str | os.PathLike[str]) -> None:
         raise _unwritable(folder, error) from None
 
 
-def _is_picture(exhibit: object) -> bool:
-    return isinstance(exhibit, Picture)
+def _parse(path: Path, content: bytes) -> object:
+    def refuse(constant: str) -> None:
+        raise ValueError(f"it holds {constant}")
+
+    try:
+        # Given bytes, json also takes the UTF-16 and the byte order marks that Windows leaves.
+        stored = json.loads(content, parse_constant=refuse)
+    except json.JSONDecodeError as error:
+        cause = f"it is not JSON, or is cut short, at line {error.lineno}"
+        raise InputError.at(path, cause, _REMEDY) from None
+    except (ValueError, RecursionError) as error:
+        raise InputError.at(path, f"it is not strict JSON ({error})", _REMEDY) from None
+    version = stored.get("schema_version") if isinstance(stored, dict) else None
+    if type(version) is not int or version < 1:
+        raise InputError.at(path, "it has no schema_version, so it is no report", _REMEDY)
+    if version > _VERSION:
+        cause = f"its format is version {version}, and this fedaudit reads up to {_VERSION}"
+        raise InputError.at(path, cause, "Upgrade fedaudit")
+    return stored
 
 
 def _unwritable(folder: Path, error: OSError) -> InputError:

@@ -11,14 +11,20 @@ from rich.text import Text
 
 from fedaudit.questions.results import AuditResult, Verdict
 from fedaudit.report.comparison import Comparison
-from fedaudit.report.digest.arm_tables import arms_table, questions_asked
-from fedaudit.report.digest.attack_tables import attacks_by_arm
-from fedaudit.report.digest.grid import Entry, Grid
-from fedaudit.report.digest.leaks import Level
-from fedaudit.report.digest.overview import PASS_MEANS, Statement, first_few, overview_of
-from fedaudit.report.digest.standing import Standing, defense_label, has_defences, standings_of
-from fedaudit.report.figures import MISSING, setting
-from fedaudit.report.text import printable
+from fedaudit.report.content.arms import (
+    Arms,
+    defense_label,
+    has_defenses,
+    questions_asked,
+    summarise_arms,
+)
+from fedaudit.report.content.attack_tables import attacks_by_arm
+from fedaudit.report.content.leaks import Level
+from fedaudit.report.content.overview import PASS_MEANS, overview_of
+from fedaudit.report.content.statements import Statement
+from fedaudit.report.content.tables import Entry, TextTable, arms_table
+from fedaudit.report.escaping import printable
+from fedaudit.report.formatting import MISSING, first_few, setting
 
 _COLOURS: dict[Verdict | None, str] = {
     "pass": "bold green",
@@ -26,8 +32,6 @@ _COLOURS: dict[Verdict | None, str] = {
     "inconclusive": "bold yellow",
     None: "bold",
 }
-_ELSEWHERE = "in report.html"
-_LINES_SHOWN = 4
 _ARMS_SIDE_BY_SIDE = 4
 _LONGEST_WORD = 20
 _GUTTER = 2
@@ -36,10 +40,10 @@ _SPELLED_OUT = str.maketrans({"ε": "epsilon", "δ": "delta", "σ": "sigma", "�
 
 def print_summary(report: AuditResult, console: Console) -> None:
     """The verdict comes last, where the eye rests when the command ends."""
-    standings = standings_of(report)
-    overview = overview_of(report, standings)
+    arms = summarise_arms(report)
+    overview = overview_of(report, arms)
     screen = _Screen(console)
-    _print_figures(screen, report, standings)
+    _print_figures(screen, report, arms)
     if overview.topics:
         screen.line(f"{overview.subject}.", before=True)
     for topic in overview.topics:
@@ -50,18 +54,18 @@ def print_summary(report: AuditResult, console: Console) -> None:
         screen.items(map(screen.text, overview.advice))
     if overview.cautions:
         screen.line("Read with care", "bold", before=True)
-        screen.items(map(screen.text, first_few(overview.cautions, _LINES_SHOWN, _ELSEWHERE)))
+        screen.items(map(screen.text, first_few(overview.cautions)))
     verdict = f"Verdict: {overview.verdict.upper()}" if overview.verdict else "No verdict"
     screen.line(f"{verdict}. {overview.headline}", _COLOURS[overview.verdict], before=True)
     screen.items(screen.text(alarm, "bold") for alarm in overview.alarms)
-    screen.items(map(screen.text, first_few(overview.reasons, _LINES_SHOWN, _ELSEWHERE)))
+    screen.items(map(screen.text, first_few(overview.reasons)))
     screen.line(f"{overview.scope} {PASS_MEANS}" if overview.verdict == "pass" else overview.scope)
 
 
 def print_comparison(comparison: Comparison, console: Console) -> None:
     screen = _Screen(console)
     if comparison.grown:
-        screen.grid(comparison.grid)
+        screen.table(comparison.table)
         console.print()
     verdict: Verdict = "inconclusive" if comparison.is_inconclusive else "pass"
     screen.line(comparison.headline, _COLOURS["fail" if comparison.grown else verdict])
@@ -93,12 +97,12 @@ class _Screen:
                 line.rstrip()
                 self._console.print(Text("    " if position else "  - ") + line)
 
-    def grid(self, grid: Grid) -> None:
+    def table(self, content: TextTable) -> None:
         """Without the small print, and without the intervals too if the console is narrow."""
-        room = self._console.width - _GUTTER * len(grid.columns)
+        room = self._console.width - _GUTTER * len(content.columns)
         for has_intervals in (True, False):
-            cells = [[self._cell(entry, has_intervals) for entry in row] for row in grid.rows]
-            headings = list(map(self.text, grid.columns))
+            cells = [[self._cell(entry, has_intervals) for entry in row] for row in content.rows]
+            headings = list(map(self.text, content.columns))
             widths = _widths(headings, cells, room)
             if sum(widths) <= room:
                 break
@@ -137,33 +141,33 @@ def _widths(headings: Sequence[Text], rows: Sequence[Sequence[Text]], room: int)
 
 
 def _statement(screen: _Screen, statement: Statement) -> Text:
-    style = "bold red" if statement.leak.level is Level.FOUND else "bold"
+    style = "bold red" if statement.leak.level is Level.LEAK_FOUND else "bold"
     return screen.text(statement.heading, style) + screen.text(f" {statement.text}")
 
 
-def _print_figures(screen: _Screen, report: AuditResult, standings: Sequence[Standing]) -> None:
-    if len(standings) <= _ARMS_SIDE_BY_SIDE:
-        for question in questions_asked(standings):
-            screen.grid(attacks_by_arm(standings, question))
+def _print_figures(screen: _Screen, report: AuditResult, arms: Arms) -> None:
+    if len(arms) <= _ARMS_SIDE_BY_SIDE:
+        for question in questions_asked(arms):
+            screen.table(attacks_by_arm(arms, question))
             screen.line("", before=True)
-    screen.grid(_narrowed(arms_table(report, standings), report))
-    if any(one.arm.verdict and not leak.verdict for one in standings for leak in one.leaks):
+    screen.table(_narrowed(arms_table(report, arms), report))
+    if any(one.arm.verdict and not leak.verdict for one in arms for leak in one.leaks):
         screen.line("Observers whom the policy does not judge may learn more than this table says.")
     claims = [
         f"{one.label}: {'refuted: ' * bool(one.arm.refutations)}{held.caveat or f'{held}.'}"
-        for one in standings
+        for one in arms
         if (held := one.arm.guarantee)
     ]
     if claims:
         screen.line("Guarantees", "bold", before=True)
-        screen.items(map(screen.text, first_few(claims, 2, _ELSEWHERE)))
+        screen.items(map(screen.text, first_few(claims, 2)))
 
 
-def _narrowed(arms: Grid, report: AuditResult) -> Grid:
+def _narrowed(arms: TextTable, report: AuditResult) -> TextTable:
     """With the swept keys named once, and without the last column, of guarantees."""
     swept = dict.fromkeys(key for arm in report.arms for key in arm.settings)
     rows = [list(row[:-1]) for row in arms.rows]
-    if report.source == "recording" or not swept or not has_defences(report):
+    if report.source == "recording" or not swept or not has_defenses(report):
         return replace(arms, columns=arms.columns[:-1], rows=rows)
     for row, arm in zip(rows, report.arms, strict=True):
         values = ", ".join(setting(arm.settings.get(key, MISSING)) for key in swept)

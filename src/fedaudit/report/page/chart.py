@@ -7,8 +7,8 @@ differ in their markers and dashes as well as their colours, so that they surviv
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from fedaudit.report.escaping import printable
 from fedaudit.report.page.axes import Axis
-from fedaudit.report.text import printable
 
 XY = tuple[float, float]
 WIDTH = 420

@@ -1,149 +1,124 @@
-"""Puts the digest and the charts into the page's templates."""
+"""Puts the sentences, tables and charts of a report into the page's templates."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache
+from typing import Any
 
+import tomli_w
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from fedaudit.questions.results import AuditResult, Question
-from fedaudit.report import words
-from fedaudit.report.digest.arm_tables import (
-    arms_table,
-    observer_grid,
+from fedaudit.questions.question import Metric
+from fedaudit.questions.registry import NEVER_TESTED
+from fedaudit.questions.results import AuditResult
+from fedaudit.report import formatting
+from fedaudit.report.content import attack_tables, tables
+from fedaudit.report.content.arms import (
+    ArmSummary,
+    deciding_arms,
+    observers_shown,
     questions_asked,
-    worst_parts,
+    summarise_arms,
 )
-from fedaudit.report.digest.attack_tables import (
-    attacks_table,
-    controls_table,
-    parts_table,
-    repeats_table,
-    unlearning_table,
-)
-from fedaudit.report.digest.grid import Grid, exhibit_grid
-from fedaudit.report.digest.guarantees import promises
-from fedaudit.report.digest.leaks import limit_of
-from fedaudit.report.digest.overview import PASS_MEANS, overview_of
-from fedaudit.report.digest.standing import Standing, in_focus, standings_of
-from fedaudit.report.digest.tradeoff import Panel, at_equal_accuracy, tradeoffs, varied_keys
-from fedaudit.report.digest.untested import NEVER_TESTED, untested
-from fedaudit.report.figures import PERCENT, setting
-from fedaudit.report.page.chart import WIDTH, Chart
+from fedaudit.report.content.caveats import guarantees, untested
+from fedaudit.report.content.overview import PASS_MEANS, overview_of
+from fedaudit.report.content.tradeoff import at_equal_utility, tradeoffs, varied_keys
+from fedaudit.report.escaping import printable
+from fedaudit.report.page.chart import WIDTH
 from fedaudit.report.page.leak_charts import roc_chart, tradeoff_chart
 from fedaudit.report.page.plots import plot_chart
-from fedaudit.report.page.spec_text import spec_lines
-from fedaudit.report.text import printable
-from fedaudit.support.exhibits import Exhibit, Picture, Plot, Table
+from fedaudit.support.exhibits import Picture, Plot, Table
 
 _ARMS_UNFOLDED = 3
 
 
-@dataclass(frozen=True)
-class _Detail:
-    """All that is shown of one arm."""
-
-    standing: Standing
-    is_open: bool
-    grids: list[Grid]
-    charts: list[Chart]
-    small_grids: list[Grid]
-    pictures: list[Picture]
-
-
 def report_html(result: AuditResult) -> str:
-    standings = standings_of(result)
-    focus = in_focus(standings)
-    panels = tradeoffs(result, standings)
-    with_broken = [one for one in standings if not all(each.held for each in one.arm.controls)]
+    arms = summarise_arms(result)
+    focus, questions, panels = deciding_arms(arms), questions_asked(arms), tradeoffs(result, arms)
+    with_broken = [one for one in arms if not all(each.held for each in one.arm.controls)]
     unfolded = focus if len(focus) <= _ARMS_UNFOLDED else focus[:1]
-    is_brief = len(standings) <= _ARMS_UNFOLDED
-    return (
-        _environment()
-        .get_template("report.html.jinja")
-        .render(
-            result=result,
-            standings=standings,
-            overview=overview_of(result, standings),
-            observer_grid=observer_grid(result, focus),
-            arms_table=arms_table(result, standings),
-            tradeoffs={
-                context: [_tradeoff(result, panel) for panel in found]
-                for context, found in panels.items()
-            },
-            varied_keys=varied_keys(panel for found in panels.values() for panel in found),
-            unlearning_table=unlearning_table(result, standings),
-            worst_parts=worst_parts(result, standings),
-            promises=promises(standings),
-            controls=[control for one in standings for control in one.arm.controls],
-            controls_table=controls_table(result, list(dict.fromkeys([*unfolded, *with_broken]))),
-            untested=untested(result, standings),
-            details=[
-                _detail(result, one, is_open=is_brief or one in unfolded) for one in standings
-            ],
-            spec_lines=spec_lines(result.provenance.spec),
-        )
+    sections = [
+        (question.title, table)
+        for question in questions
+        if (table := attack_tables.breakdown_table(result, arms, question))
+    ]
+    worst_off = (tables.worst_parts_table(result, arms, question) for question in questions)
+    sections += [("Worst off", table) for table in worst_off if table]
+    template = _environment().get_template("report.html.jinja")
+    return template.render(
+        result=result,
+        overview=overview_of(result, arms),
+        observers=observers_shown(arms),
+        observers_table=tables.observers_table(result, focus),
+        main_definitions=_definitions(question.main_metric for question in questions),
+        other_definitions=_definitions(one for asked in questions for one in asked.metrics[1:]),
+        arms_table=tables.arms_table(result, arms),
+        tradeoffs={
+            context: [(tradeoff_chart(one, result.policy), at_equal_utility(one)) for one in found]
+            for context, found in panels.items()
+        },
+        varied_keys=varied_keys(panel for found in panels.values() for panel in found),
+        sections=sections,
+        guarantees=guarantees(arms),
+        controls=[control for one in arms for control in one.arm.controls],
+        controls_table=tables.controls_table(result, [*dict.fromkeys([*unfolded, *with_broken])]),
+        untested=untested(result, arms),
+        details=[_detail(result, one) for one in arms],
+        open_arms=arms if len(arms) <= _ARMS_UNFOLDED else unfolded,
+        spec_lines=tomli_w.dumps(_without_nulls(result.provenance.spec)).split("\n"),
     )
+
+
+def _detail(result: AuditResult, one: ArmSummary) -> dict[str, object]:
+    """All that is shown of one arm."""
+    arm, questions = one.arm, questions_asked([one])
+    wide = [attack_tables.attacks_table(result, arm, question) for question in questions]
+    if len(result.arms) > 1:
+        wide.insert(0, replace(tables.observers_table(result, [one]), title=""))
+        wide.append(tables.controls_table(result, [one]))
+    small = [table for asked in questions for table in attack_tables.parts_tables(arm, asked)]
+    small += [tables.exhibit_table(each) for each in arm.exhibits if isinstance(each, Table)]
+    charts = [chart for question in questions if (chart := roc_chart(arm, question))]
+    charts += [plot_chart(each) for each in arm.exhibits if isinstance(each, Plot)]
+    return {
+        "summary": one,
+        "tables": [table for table in wide if table.rows],
+        "charts": charts,
+        "small_tables": small,
+        "pictures": [each for each in arm.exhibits if isinstance(each, Picture)],
+    }
+
+
+def _definitions(metrics: Iterable[Metric]) -> str:
+    return " ".join(filter(None, dict.fromkeys(metric.phrases.definition for metric in metrics)))
+
+
+def _without_nulls(value: Any) -> Any:
+    """TOML has no null, so a key that is not set is left out."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return ["null" if item is None else _without_nulls(item) for item in value]
+    return value
 
 
 @cache
 def _environment() -> Environment:
+    def finalised(value: object) -> object:
+        is_text = isinstance(value, str) and not isinstance(value, Markup)
+        return printable(str(value)) if is_text else value
+
     environment = Environment(
         loader=PackageLoader(__package__),
         autoescape=True,
         undefined=StrictUndefined,
-        finalize=_finalised,
+        finalize=finalised,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.globals.update(
-        CHART_WIDTH=WIDTH,
-        NEVER_TESTED=NEVER_TESTED,
-        PASS_MEANS=PASS_MEANS,
-        PERCENT=PERCENT,
-        setting=setting,
-        words=words,
+        NEVER_TESTED=NEVER_TESTED, PASS_MEANS=PASS_MEANS, words=formatting, CHART_WIDTH=WIDTH
     )
-    environment.filters["sentence"] = words.sentence
+    environment.filters["sentence"] = formatting.sentence
     return environment
-
-
-def _finalised(value: object) -> object:
-    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
-
-
-def _tradeoff(result: AuditResult, panel: Panel) -> tuple[Chart, Grid | None]:
-    leaks = (
-        point.standing.leak(panel.question, who)
-        for point in panel.points
-        for who in panel.observers
-    )
-    is_judged = any(leak and leak.verdict for leak in leaks)
-    limit = limit_of(result.policy, words.MAIN_METRIC[panel.question]) if is_judged else None
-    return tradeoff_chart(panel, limit), at_equal_accuracy(panel)
-
-
-def _detail(result: AuditResult, one: Standing, *, is_open: bool) -> _Detail:
-    arm, questions = one.arm, questions_asked([one])
-    grids = [attacks_table(result, arm, question) for question in questions]
-    if len(result.arms) > 1:
-        grids = [replace(observer_grid(result, [one]), title=""), *grids]
-        grids.append(controls_table(result, [one]))
-    parts = [parts_table(arm, "client"), parts_table(arm, "class"), repeats_table(arm)]
-    tables = [exhibit_grid(each) for each in arm.exhibits if isinstance(each, Table)]
-    return _Detail(
-        one,
-        is_open,
-        [grid for grid in grids if grid.rows],
-        list(_charts(one, questions, arm.exhibits)),
-        [*filter(None, parts), *tables],
-        [each for each in arm.exhibits if isinstance(each, Picture)],
-    )
-
-
-def _charts(
-    one: Standing, questions: Sequence[Question], exhibits: Sequence[Exhibit]
-) -> Iterator[Chart]:
-    yield from filter(None, (roc_chart(one.arm, question) for question in questions))
-    yield from (plot_chart(each) for each in exhibits if isinstance(each, Plot))

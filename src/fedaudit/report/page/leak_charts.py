@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from fedaudit.questions.results import ArmResult, Finding, Question, RocCurve
-from fedaudit.report.digest.leaks import attacks_of, read
-from fedaudit.report.digest.tradeoff import Panel, Point
-from fedaudit.report.figures import PERCENT
+from fedaudit.questions.question import Question
+from fedaudit.questions.results import ArmResult, Finding, RocCurve
+from fedaudit.report.content.leaks import Limits, attacks_of, limit_of, measure
+from fedaudit.report.content.tradeoff import Panel, Point
+from fedaudit.report.formatting import capitalised, style_of
 from fedaudit.report.page.axes import linear_axis, log_axis, percent_text
 from fedaudit.report.page.chart import Chart
-from fedaudit.report.words import MAIN_METRIC, METRICS
 
 _CURVES_SHOWN = 6
 _CURVE_POINTS = 72
@@ -17,6 +17,11 @@ _LOWEST_RATE = 1e-4
 
 def roc_chart(arm: ArmResult, question: Question) -> Chart | None:
     """On logarithmic axes, since the harm is done at low false positive rates."""
+
+    def _strength(finding: Finding) -> float:
+        found = measure(finding, None, question.main_metric)
+        return found.value if found else 0
+
     drawn = [
         (finding, finding.roc)
         for finding in sorted(attacks_of(arm, question), key=_strength, reverse=True)
@@ -29,7 +34,7 @@ def roc_chart(arm: ArmResult, question: Question) -> Chart | None:
     best = max(attacks_of(arm, question), key=_strength)
     ends = [min(_resolution(*pair) for pair in shown), 1]
     chart = Chart(
-        f"{question.capitalize()}: ROC curves",
+        f"{question.title}: ROC curves",
         log_axis("Wrongly named (false positive rate)", ends, percent_text),
         log_axis("Identified (true positive rate)", ends, percent_text),
         "The further above the diagonal, which is guessing, the larger the leak."
@@ -56,26 +61,30 @@ def roc_chart(arm: ArmResult, question: Question) -> Chart | None:
     return chart
 
 
-def tradeoff_chart(panel: Panel, limit: float | None) -> Chart:
-    metric, points = METRICS[MAIN_METRIC[panel.question]], panel.points
+def tradeoff_chart(panel: Panel, policy: Limits) -> Chart:
+    metric, points = panel.question.main_metric, panel.points
+    cells = (one.summary.leak(panel.question, who) for one in points for who in panel.observers)
+    limit = limit_of(policy, metric) if any(leak and leak.verdict for leak in cells) else None
     chance = metric.chance or 0
     accuracies = [bound for point in points for bound in _accuracy_bounds(point)]
     leaks = [bound for point in points for bound in (point.leak.low, point.leak.high)]
     chart = Chart(
         panel.title,
-        linear_axis("Accuracy (higher is better)", accuracies, percent_text),
+        linear_axis(
+            f"{capitalised(panel.utility.name)} (higher is better)", accuracies, percent_text
+        ),
         linear_axis(
             f"Strongest attack, {metric.title}", [*leaks, chance, chance + 0.1, limit or chance]
         ),
     )
     floor = panel.wrecked_below
-    is_shaded = floor is not None and any(point.accuracy < floor for point in points)
+    is_shaded = floor is not None and any(point.utility < floor for point in points)
     if floor is not None and is_shaded:
         chart.box("wrecked", (chart.x.low, chart.y.low), (floor, chart.y.high))
     for series, curve in enumerate(panel.curves):
         is_line = panel.is_joined and len(curve.points) > 1
         if is_line:
-            chart.line(series, [(point.accuracy, point.leak.value) for point in curve.points])
+            chart.line(series, [(point.utility, point.leak.value) for point in curve.points])
         for point in curve.points:
             _draw(chart, series, point)
         chart.key(series, curve.name, has_line=is_line)
@@ -88,29 +97,25 @@ def tradeoff_chart(panel: Panel, limit: float | None) -> Chart:
     if limit is not None:
         chart.rule("limit", (chart.x.low, limit), (chart.x.high, limit), "limit")
     for point in points:
-        chart.note((point.accuracy, point.leak.value), point.tag)
+        chart.note((point.utility, point.leak.value), point.tag)
     return chart
 
 
 def _draw(chart: Chart, series: int, point: Point) -> None:
     leak, (least, most) = point.leak, _accuracy_bounds(point)
-    chart.whisker(series, (point.accuracy, leak.low), (point.accuracy, leak.high))
+    chart.whisker(series, (point.utility, leak.low), (point.utility, leak.high))
     chart.whisker(series, (least, leak.value), (most, leak.value))
     tip = (
-        f"{point.standing.label}: accuracy {PERCENT.value(point.accuracy)}, "
-        f"{leak.finding.attack} {METRICS[leak.metric].style.whole(leak.estimate)}"
+        f"{point.summary.label}: {point.summary.utility.name} "
+        f"{point.summary.utility.style.value(point.utility)}, "
+        f"{leak.finding.attack} {style_of(leak.metric).whole(leak.estimate)}"
     )
-    chart.marker(series, (point.accuracy, leak.value), tip, is_hollow=bool(point.standing.damage))
+    chart.marker(series, (point.utility, leak.value), tip, is_hollow=bool(point.summary.damage))
 
 
 def _accuracy_bounds(point: Point) -> tuple[float, float]:
-    low, high = point.standing.arm.accuracy.low, point.standing.arm.accuracy.high
-    return (point.accuracy, point.accuracy) if low is None or high is None else (low, high)
-
-
-def _strength(finding: Finding) -> float:
-    reading = read(finding, None, "auc")
-    return reading.value if reading else 0
+    low, high = point.summary.utility.estimate.low, point.summary.utility.estimate.high
+    return (point.utility, point.utility) if low is None or high is None else (low, high)
 
 
 def _resolution(finding: Finding, roc: RocCurve) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from fedaudit.report.figures import number, setting
+from fedaudit.report.formatting import number, setting
 from fedaudit.report.page.axes import Axis, linear_axis, log_axis, named_axis, tick_text
 from fedaudit.report.page.chart import Chart, shortened
 from fedaudit.support.exhibits import Plot, Series

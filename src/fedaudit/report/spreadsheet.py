@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from functools import cache
 
 from fedaudit.questions.results import ArmResult, AuditResult, Finding
-from fedaudit.report.digest.leaks import scopes
-from fedaudit.report.figures import setting
-from fedaudit.report.text import spreadsheet_text
+from fedaudit.report.content.arms import utility_of
+from fedaudit.report.content.leaks import scopes
+from fedaudit.report.escaping import spreadsheet_text
+from fedaudit.report.formatting import setting
 from fedaudit.support.estimate import Estimate
 
 Row = dict[str, str | float | None]
@@ -26,8 +27,8 @@ def columns_of(result: AuditResult) -> list[str]:
 
 def rows_of(result: AuditResult) -> Iterator[Row]:
     for arm in result.arms:
-        about = _about_arm(arm)
-        yield about | {"scope": "all"} | _figure("accuracy", arm.accuracy)
+        about, utility = _about_arm(arm), utility_of(arm)
+        yield about | {"scope": "all"} | _figure(utility.id, utility.estimate)
         for finding in arm.findings:
             yield from (about | row for row in _finding_rows(finding))
 

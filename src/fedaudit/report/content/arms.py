@@ -1,0 +1,172 @@
+"""Each arm with its label, its leaks, and what it costs beside the undefended arm."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from pydantic import JsonValue
+
+from fedaudit.data.naming import listing
+from fedaudit.federation.guarantee import OBSERVERS, Observer
+from fedaudit.questions.question import Question
+from fedaudit.questions.registry import QUESTIONS
+from fedaudit.questions.results import ArmResult, AuditResult
+from fedaudit.report.content.leaks import Leak, leaks_of, questions_of
+from fedaudit.report.formatting import PERCENT, SEVERITY, Style, setting
+from fedaudit.support.estimate import Estimate
+
+UNDEFENDED = "none"
+
+
+@dataclass(frozen=True)
+class Utility:
+    """The figure that defences are ranked by. A higher one means a better model."""
+
+    id: str
+    name: str
+    """As it reads within a sentence."""
+    estimate: Estimate
+    guessing: float | None
+    style: Style
+
+    def __str__(self) -> str:
+        return self.style.whole(self.estimate)
+
+
+def utility_of(arm: ArmResult) -> Utility:
+    """The one place in a report that chooses that figure."""
+    return Utility("accuracy", "accuracy", arm.accuracy, arm.guessing_accuracy, PERCENT)
+
+
+@dataclass(frozen=True, eq=False)
+class ArmSummary:
+    number: int
+    label: str
+    arm: ArmResult
+    utility: Utility
+    leaks: list[Leak]
+    undefended: "ArmSummary | None" = None
+    """The arm that differs from this one only in having no defence."""
+
+    def leak(self, question: Question, observer: Observer) -> Leak | None:
+        own = (leak for leak in self.leaks if leak.question is question)
+        return next((leak for leak in own if leak.observer == observer), None)
+
+    @property
+    def cost(self) -> float | None:
+        """The utility lost to the defence."""
+        before = self.undefended.utility.estimate.value if self.undefended else None
+        after = self.utility.estimate.value
+        return None if before is None or after is None else before - after
+
+    @property
+    def wrecked_below(self) -> float | None:
+        """The utility that lies halfway between the undefended model's and that of guessing."""
+        if self.undefended is None or self.undefended.damage:
+            return None
+        before = self.undefended.utility.estimate.value
+        return None if before is None else (before + (self.utility.guessing or 0)) / 2
+
+    @property
+    def is_wrecked(self) -> bool:
+        value, floor = self.utility.estimate.value, self.wrecked_below
+        return value is not None and floor is not None and value < floor
+
+    @property
+    def damage(self) -> str:
+        """Why the model is of no use, or nothing if it may be."""
+        if self.is_wrecked:
+            return "wrecks the model"
+        low, guessing = self.utility.estimate.low, self.utility.guessing
+        only_guesses = low is not None and guessing is not None and low <= guessing
+        return "no better than guessing" if only_guesses else ""
+
+
+Arms = Sequence[ArmSummary]
+
+
+def summarise_arms(result: AuditResult) -> list[ArmSummary]:
+    questions, policy = questions_of(result), result.policy
+    arms = [
+        ArmSummary(
+            n, arm_label(result, arm), arm, utility_of(arm), leaks_of(arm, questions, policy)
+        )
+        for n, arm in enumerate(result.arms, 1)
+    ]
+    plain = {setting(context_of(one.arm)): one for one in arms if one.arm.defense == UNDEFENDED}
+    return [
+        one
+        if one.arm.defense == UNDEFENDED
+        else replace(one, undefended=plain.get(setting(context_of(one.arm))))
+        for one in arms
+    ]
+
+
+def deciding_arms(arms: Arms) -> Arms:
+    """The arms that the verdict rests on; with no verdict, the undefended ones."""
+    undefended = [one for one in arms if one.arm.defense == UNDEFENDED]
+    return [one for one in arms if one.arm.decides] or undefended or arms
+
+
+def questions_asked(arms: Arms) -> list[Question]:
+    asked = {leak.question.name: leak.question for one in arms for leak in one.leaks}
+    return [asked[name] for name in dict.fromkeys([*QUESTIONS, *asked]) if name in asked]
+
+
+def observers_shown(arms: Arms) -> list[Observer]:
+    """Those up to the server, and any stronger one who was audited."""
+    audited = {leak.observer for one in arms for leak in one.leaks}
+    usual = OBSERVERS[: OBSERVERS.index("server") + 1]
+    return [observer for observer in OBSERVERS if observer in usual or observer in audited]
+
+
+def worst_leak(
+    arms: Arms, question: Question, observer: Observer
+) -> tuple[Leak, ArmSummary] | None:
+    def severity(leak: Leak) -> tuple[int, int, float]:
+        return SEVERITY[leak.verdict], leak.level, leak.main.value if leak.main else 0
+
+    found = [(leak, one) for one in arms if (leak := one.leak(question, observer))]
+    return max(found, key=lambda pair: severity(pair[0]), default=None)
+
+
+def merged_lines(arms: Arms, lines: Callable[[ArmSummary], list[str]]) -> list[str]:
+    """Each distinct line once, the commonest first, and with its arm unless it is true of all."""
+    sources: dict[str, list[str]] = {}
+    for one in arms:
+        for line in dict.fromkeys(lines(one)):
+            sources.setdefault(line, []).append(one.label)
+    return [
+        line if len(labels) == len(arms) else f"For {listing(labels, 1)}: {line}"
+        for line, labels in sorted(sources.items(), key=lambda source: -len(source[1]))
+    ]
+
+
+def arm_label(result: AuditResult, arm: ArmResult) -> str:
+    if result.source == "recording" and "site" in arm.settings:
+        return setting(arm.settings["site"])
+    if arm.settings and not has_defenses(result):
+        return settings_label(arm.settings)
+    name = defense_label(arm)
+    return f"{name} ({settings_label(arm.settings)})" if arm.settings else name
+
+
+def has_defenses(result: AuditResult) -> bool:
+    return any(arm.defense != UNDEFENDED for arm in result.arms)
+
+
+def defense_label(arm: ArmResult) -> str:
+    return "no defence" if arm.defense == UNDEFENDED else arm.defense
+
+
+def settings_label(settings: Mapping[str, JsonValue]) -> str:
+    """The swept keys, without their tables where that leaves no doubt."""
+    short = [key.rpartition(".")[2] for key in settings]
+    return ", ".join(
+        f"{name if short.count(name) == 1 and name != 'name' else key} {setting(value)}"
+        for name, (key, value) in zip(short, settings.items(), strict=True)
+    )
+
+
+def context_of(arm: ArmResult) -> dict[str, JsonValue]:
+    """The swept keys that describe the federation and the question, and not the defence."""
+    return {key: value for key, value in arm.settings.items() if not key.startswith("defenses")}

@@ -1,0 +1,75 @@
+"""What is proved, and what was not tested, so that nobody takes silence for an answer."""
+
+from dataclasses import dataclass
+
+from fedaudit.federation.guarantee import Guarantee
+from fedaudit.questions.registry import QUESTIONS
+from fedaudit.questions.results import AuditResult
+from fedaudit.report.content.arms import (
+    Arms,
+    ArmSummary,
+    merged_lines,
+    observers_shown,
+    questions_asked,
+)
+from fedaudit.report.formatting import asking, capitalised, joined, observer_name, sentence
+
+
+@dataclass(frozen=True)
+class Proved:
+    """What is proved of an arm: never an ε without its δ, its unit and whom it holds against."""
+
+    refutations: tuple[str, ...]
+    statements: tuple[str, ...]
+    assumptions: tuple[str, ...]
+
+
+def guarantees(arms: Arms) -> dict[Proved, list[ArmSummary]]:
+    """Arms of which the same is proved share an entry."""
+
+    def described(held: Guarantee) -> str:
+        free = [f"the {who}" for who in observers_shown(arms) if who not in held.observers]
+        stated = held.caveat or f"{held}."
+        return f"{stated} It does not hold against {joined(free, 'or')}." if free else stated
+
+    sharing: dict[Proved, list[ArmSummary]] = {}
+    for one in arms:
+        arm, others = one.arm, one.arm.other_guarantees
+        why_none = sentence(f"None. {capitalised(arm.no_guarantee or '')}".rstrip())
+        first = described(arm.guarantee) if arm.guarantee else why_none
+        every = (held for held in (arm.guarantee, *others) if held)
+        assumptions = dict.fromkeys(sentence(line) for held in every for line in held.assumptions)
+        statements = (first, *(f"Also {other}." for other in others))
+        proved = Proved(tuple(arm.refutations), statements, tuple(assumptions))
+        sharing.setdefault(proved, []).append(one)
+    return sharing
+
+
+def untested(result: AuditResult, arms: Arms) -> list[str]:
+    """What this audit left out, and another could cover."""
+    asked = questions_asked(arms)
+    lines = [
+        f"{question.title} was not asked: “{asking(question, result.group_name)}”"
+        for question in QUESTIONS.values()
+        if question not in asked
+    ]
+    chosen, shown = (result.policy or {}).get("observers"), observers_shown(arms)
+    if isinstance(chosen, list) and (free := [who for who in shown if who not in chosen]):
+        names = joined(map(observer_name, free), "or")
+        lines.append(f"The policy sets no limit on what {names} learns.")
+    lines += map(sentence, merged_lines(arms, _left_out))
+    if result.group_name is None and any("{unit}" in question.wording for question in asked):
+        lines.append(
+            "Records were judged one by one. Someone with several records may be more exposed."
+        )
+    if result.source == "simulation":
+        lines.append("A real run: this is a simulation, with the data and settings given below.")
+    return lines
+
+
+def _left_out(one: ArmSummary) -> list[str]:
+    return one.arm.gaps + [
+        f"{finding.attack} was skipped: {finding.skipped}"
+        for finding in one.arm.findings
+        if finding.skipped and not any(finding.skipped in gap for gap in one.arm.gaps)
+    ]

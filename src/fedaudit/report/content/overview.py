@@ -1,0 +1,180 @@
+"""The first screen: the verdict, what leaks to whom, and which defence to choose."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from fedaudit.data.naming import listing, plural
+from fedaudit.questions.results import AuditResult, Verdict
+from fedaudit.report.content.advice import advice, wreck_sentence
+from fedaudit.report.content.arms import (
+    Arms,
+    ArmSummary,
+    deciding_arms,
+    defense_label,
+    merged_lines,
+    observers_shown,
+    questions_asked,
+)
+from fedaudit.report.content.leaks import Level, gated_metrics, limit_of
+from fedaudit.report.content.statements import Statement, statements_of
+from fedaudit.report.formatting import (
+    SEVERITY,
+    asking,
+    capitalised,
+    first_few,
+    joined,
+    number,
+    observer_name,
+    sentence,
+)
+
+PASS_MEANS = (
+    "A pass means only that these attacks stayed within the limits. It is no guarantee: "
+    "another attack may do better."
+)
+
+
+@dataclass(frozen=True)
+class Topic:
+    """One question, in plain words, with its answers."""
+
+    asks: str
+    statements: list[Statement]
+
+
+@dataclass(frozen=True)
+class Overview:
+    verdict: Verdict | None
+    headline: str
+    alarms: list[str]
+    """What undermines the verdict: a wrecked model, or a control that did not hold."""
+    scope: str
+    """What was judged, and against which limits."""
+    reasons: list[str]
+    subject: str
+    """Which arms the topics describe."""
+    topics: list[Topic]
+    advice: list[str]
+    cautions: list[str]
+
+    @property
+    def title(self) -> str:
+        return capitalised(self.verdict or "no verdict")
+
+
+def overview_of(result: AuditResult, arms: Arms) -> Overview:
+    focus = deciding_arms(arms)
+    topics = [
+        Topic(asking(question, result.group_name), statements_of(result, focus, question))
+        for question in questions_asked(focus)
+    ]
+    worst = {statement.summary for topic in topics for statement in topic.statements}
+    subject = _subject(result, focus)
+    if len(worst) > 1:
+        for topic in topics:
+            topic.statements[:] = [
+                replace(one, where=one.summary.label) for one in topic.statements
+            ]
+    elif worst and len(focus) > 1:
+        subject += f". The worst is {worst.pop().label}"
+    alarms = _alarms(focus)
+    cautions = [*result.warnings, *merged_lines(focus, lambda one: one.arm.warnings)]
+    cautions += merged_lines(focus, lambda one: _untold_gaps(result, one))
+    return Overview(
+        result.verdict,
+        _headline(result, focus) if result.verdict else _unjudged_headline(arms, focus),
+        alarms,
+        _scope(result, focus),
+        [sentence(reason) for reason in result.reasons],
+        subject,
+        topics,
+        [line for line in advice(result, arms) if line not in alarms],
+        list(dict.fromkeys(map(sentence, cautions))),
+    )
+
+
+def _untold_gaps(result: AuditResult, one: ArmSummary) -> list[str]:
+    told = [*result.reasons, *result.warnings, *one.arm.warnings]
+    return [gap for gap in one.arm.gaps if not any(gap in line for line in told)]
+
+
+def _levels(arms: Arms) -> set[Level]:
+    levels = {leak.level for one in arms for leak in one.leaks}
+    telling = tuple(start for asked in questions_asked(arms) for start in asked.leak_warnings)
+    if any(line.startswith(telling) for one in arms for line in one.arm.warnings):
+        levels.add(Level.LEAK_FOUND)
+    return levels
+
+
+def _headline(result: AuditResult, focus: Arms) -> str:
+    is_leaking = Level.LEAK_FOUND in _levels(focus)
+    if result.verdict == "fail":
+        if any(leak.verdict == "fail" for one in focus for leak in one.leaks):
+            return "It leaks more than the policy allows."
+        return "The audit refutes what a defence claims."
+    if result.verdict == "inconclusive":
+        opening = "A leak was found, and this" if is_leaking else "This"
+        return f"{opening} audit cannot tell whether the policy is met."
+    if any(one.damage for one in focus):
+        return "The policy is met, but by a model that is of little use."
+    if is_leaking:
+        return "The policy is met, although a leak was found."
+    return "These attacks stayed within the policy."
+
+
+def _unjudged_headline(arms: Arms, focus: Arms) -> str:
+    if not (levels := _levels(focus)):
+        measured = joined(dict.fromkeys(one.utility.name for one in arms))
+        return f"No question was asked, so only {measured} was measured."
+    if Level.LEAK_FOUND in levels:
+        return "A leak was found."
+    if leaking := [one.label for one in arms if Level.LEAK_FOUND in _levels([one])]:
+        return f"A leak was found, with {listing(leaking, 1)}."
+    if _levels(arms) != {Level.NO_LEAK_FOUND} or any(map(_broken_controls, focus)):
+        return "No leak was shown, and none was ruled out."
+    if any(one.damage for one in focus):
+        return "These attacks found no leak, but in a model that is of little use."
+    return "These attacks found no leak."
+
+
+def _scope(result: AuditResult, focus: Arms) -> str:
+    if result.policy is None:
+        return "No policy was set, so nothing was judged against a limit."
+    allowed = dict.fromkeys(
+        metric.phrases.allowed.format(
+            title=metric.title, limit=number(limit), limit_count=number(100 * limit)
+        )
+        for question in questions_asked(focus)
+        for metric in gated_metrics(question)
+        if (limit := limit_of(result.policy, metric)) is not None
+    )
+    judged = {leak.observer for one in focus for leak in one.leaks if leak.verdict}
+    shown = observers_shown(focus)
+    names = [observer_name(observer) for observer in shown if observer in judged]
+    who = "any observer" if len(names) == len(shown) else joined(names, "or")
+    return f"At most, the policy lets {who} {joined(allowed)}." if allowed and judged else ""
+
+
+def _subject(result: AuditResult, focus: Arms) -> str:
+    if result.source == "recording":
+        counts = Counter(one.arm.verdict for one in focus)
+        tally = [f"{counts[verdict]} {verdict}" for verdict in SEVERITY if verdict in counts]
+        verdicts = "" if None in counts else f" ({', '.join(reversed(tally))})"
+        return f"A recorded run, audited at {plural(len(focus), 'site')}{verdicts}"
+    if len(focus) == 1:
+        return f"The federation with {focus[0].label}"
+    names = joined(dict.fromkeys(defense_label(one.arm) for one in focus))
+    return f"The federation with {names}, in {len(focus)} settings"
+
+
+def _alarms(focus: Arms) -> list[str]:
+    wrecks = [wreck_sentence(one) for one in focus if one.is_wrecked]
+    # One wreck among the settings of a sweep is part of the trade-off, and the advice names it.
+    is_general = len(wrecks) == len(focus) or all(one.arm.verdict == "pass" for one in focus)
+    broken = first_few(merged_lines(focus, _broken_controls), 1, "under Controls")
+    return [*wrecks[:1], *broken] if is_general else broken
+
+
+def _broken_controls(one: ArmSummary) -> list[str]:
+    broken = (control for control in one.arm.controls if not control.held)
+    return [f"The {each.kind} control for {each.question} did not hold." for each in broken]

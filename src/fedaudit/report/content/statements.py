@@ -1,0 +1,178 @@
+"""What each observer learns, in plain words for a reader who knows none of the metrics."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from fedaudit.federation.guarantee import OBSERVERS, Observer
+from fedaudit.questions.question import Phrases, Question
+from fedaudit.questions.results import AuditResult
+from fedaudit.report.content.arms import Arms, ArmSummary, worst_leak
+from fedaudit.report.content.leaks import (
+    Leak,
+    Level,
+    Measurement,
+    attacks_of,
+    gated_metrics,
+    limit_of,
+    missed_planted_leak,
+    surest,
+)
+from fedaudit.report.formatting import (
+    AGAINST_POLICY,
+    capitalised,
+    group_noun,
+    joined,
+    many,
+    observer_name,
+    of_100,
+    sentence,
+    style_of,
+    unit_noun,
+)
+from fedaudit.support.estimate import Estimate
+
+_PEOPLE = ("patient", "person", "people", "subject", "customer", "user", "participant")
+_FEW_TRIALS, _FEW_UNITS = 30, 100
+_DOUBTS = {
+    Level.POSSIBLE_LEAK: "With so many attacks tried, chance could explain that.",
+    Level.PARTLY_TESTED: "Part of the audit could not be done, so a leak is not ruled out.",
+    Level.NO_CHANCE_LEVEL_KNOWN: "So a leak is not ruled out.",
+}
+
+
+@dataclass(frozen=True)
+class Statement:
+    """What one observer learns, and any stronger ones who learn no more."""
+
+    observers: tuple[Observer, ...]
+    leak: Leak
+    summary: ArmSummary
+    sentences: list[str]
+    limit: float | None
+    """The policy's limit, on the scale of the figure in the first sentence."""
+    where: str = ""
+    """Which arm it is about, where the statements are about several."""
+
+    @property
+    def who(self) -> str:
+        return capitalised(joined(map(observer_name, self.observers)))
+
+    @property
+    def heading(self) -> str:
+        verdict = f", {AGAINST_POLICY[self.leak.verdict]}" if self.leak.verdict else ""
+        return f"{self.who}: {self.leak.level.words.lower()}{verdict}."
+
+    @property
+    def text(self) -> str:
+        return " ".join([f"Worst for {self.where}."] * bool(self.where) + self.sentences)
+
+
+def statements_of(result: AuditResult, arms: Arms, question: Question) -> list[Statement]:
+    """For each observer, about the worst of these arms."""
+    statements: list[Statement] = []
+    for observer in OBSERVERS:
+        if (worst := worst_leak(arms, question, observer)) is None:
+            continue
+        leak, one = worst
+        lines = _sentences(leak, one, result.group_name)
+        elsewhere = list(_higher_elsewhere(arms, leak, result.group_name))
+        last = statements[-1] if statements else None
+        if (
+            last
+            and last.summary is one
+            and replace(last.leak, observer=observer) == leak
+            and list(_higher_elsewhere(arms, last.leak, result.group_name)) == elsewhere
+        ):
+            statements[-1] = replace(last, observers=(*last.observers, observer))
+            continue
+        shown = leak.leading
+        limit = limit_of(result.policy, shown.metric) if shown and leak.verdict else None
+        if shown and limit is not None:
+            limit += shown.score.chance - shown.chance
+        statements.append(Statement((observer,), leak, one, lines + elsewhere, limit))
+    return statements
+
+
+def _sentences(leak: Leak, summary: ArmSummary, group_name: str | None) -> list[str]:
+    """The weightiest first."""
+    if leak.main is None or (leading := leak.leading) is None:
+        findings = attacks_of(summary.arm, leak.question, leak.observer)
+        if skipped := next((finding.skipped for finding in findings if finding.skipped), None):
+            return [sentence(f"No attack finished: {skipped}")]
+        return ["No attack gave a figure that can be set against guessing, so nothing is known."]
+    lines = [_phrase(leading, "statement", group_name, who=observer_name(leak.observer))]
+    if (leak.worst_client or leak.worst_class) and not leading.beats_chance():
+        where = "at one site" if leak.worst_client else "in one class"
+        lines[0] += f" That average hides a leak {where}."
+    plain = summary.undefended and summary.undefended.leak(leak.question, leak.observer)
+    before = plain.strongest.get(leading.metric.id) if plain else None
+    if before and (before.part is None) == (leading.part is None):
+        lines.append(f"With no defence it {_phrase(before, 'result', group_name)}.")
+    others = (leak.strongest.get(metric.id) for metric in leak.question.metrics)
+    lines += [_phrase(one, "statement", group_name) for one in others if one and one is not leading]
+    worst_parts = {"At the worst site": leak.worst_client, "In the worst class": leak.worst_class}
+    for where, worst in worst_parts.items():
+        if worst and worst.part:
+            name = ", ".join(filter(None, (worst.part.name, worst.part.vantage)))
+            whom = f", for whole {many(group_noun(group_name))}" * worst.part.of_groups
+            lines.append(f"{where}, {name}, it {_phrase(worst, 'full_result', group_name)}{whom}.")
+    if missed_planted_leak(summary.arm, leak.question) and leak.level is Level.NOT_TESTED:
+        lines.insert(0, "The audit missed a planted leak, so to find none here shows nothing.")
+    elif leak.level is Level.NOT_TESTED:
+        lines.insert(0, "Guessing does so well here that a leak could not show.")
+    return [*lines, *_doubts(leak, leak.too_wide or leak.main, group_name)]
+
+
+def _phrase(measured: Measurement, kind: str, group_name: str | None, who: str = "it") -> str:
+    """Fill in one of the metric's `Phrases`. Only a `result` goes without its interval."""
+    shown, metric, part = measured.score, measured.metric, measured.part
+    # The phrases of a lead speak of its score, so they do not fit where that is missing.
+    phrases = Phrases() if metric.lead_of and shown is measured else metric.phrases
+    estimate = Estimate(shown.value, None, None) if kind == "result" else shown.estimate
+    is_grouped = part is not None and (part.of_groups or part is measured.finding.groups)
+    units = many(group_noun(group_name) if is_grouped else "record")
+    target, is_known = measured.finding.target or "the site", metric.chance is not None
+    template: str = getattr(phrases, kind)
+    return template.format(
+        who=who,
+        title=metric.title,
+        units=units,
+        which="who" if units.startswith(_PEOPLE) else "that",
+        target=f"site {target}" if target.isdigit() else target,
+        value=style_of(metric).whole(estimate),
+        count=of_100(estimate),
+        chance=style_of(metric).value(shown.chance) if is_known else "an unknown figure",
+        chance_count=of_100(Estimate(shown.chance, None, None)),
+    )
+
+
+def _higher_elsewhere(arms: Arms, shown: Leak, group_name: str | None) -> Iterator[str]:
+    """The arm that is worst by the main metric need not be the worst by the others."""
+    leaks = [(one, leak) for one in arms if (leak := one.leak(shown.question, shown.observer))]
+    for metric in gated_metrics(shown.question)[:-1]:
+        found = [(one, own) for one, leak in leaks if (own := leak.strongest.get(metric.id))]
+        worst, here = surest(own for _, own in found), shown.strongest.get(metric.id)
+        if worst and worst.low > max(here.value if here else 0, worst.chance):
+            where = next(one.label for one, own in found if own is worst)
+            yield f"For {where}, it {_phrase(worst, 'full_result', group_name)}."
+
+
+def _doubts(leak: Leak, main: Measurement, group_name: str | None) -> Iterator[str]:
+    counted = main.part or main.finding
+    if leak.question.states_coverage and main.finding.covers:
+        yield sentence(f"This covers {main.finding.covers}")
+    if leak.level in _DOUBTS:
+        yield _DOUBTS[leak.level]
+    sides = [side for side in (counted.members, counted.non_members) if side is not None]
+    few = _FEW_TRIALS if main.finding.unit == "trial" else _FEW_UNITS
+    noun = many(unit_noun("group" if main.part else main.finding.unit, group_name))
+    if leak.level is Level.TOO_FEW_SAMPLES_TO_TELL or min(sides, default=few) < few:
+        size = "" if counted.members is None else f": {counted.members:,} {noun}"
+        out = f" in and {counted.non_members:,} out" if len(sides) == 2 else ""
+        yield f"The sample is small{size}{out}."
+    for metric in gated_metrics(leak.question):
+        if metric.phrases.if_unresolved and metric.id not in leak.strongest:
+            needs = counted.metrics[metric.id].needs if metric.id in counted.metrics else None
+            needed = metric.phrases.needed.format(units=noun)
+            more = f": that takes {needs:,} {needed}" if needs else ""
+            yield f"{metric.phrases.if_unresolved}{more}."

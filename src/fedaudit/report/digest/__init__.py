@@ -1,1 +1,0 @@
-"""What a report says, in words and tables, whatever the format that shows it."""
