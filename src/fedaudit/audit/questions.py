@@ -15,7 +15,8 @@ from fedaudit.questions.game import Game, Judgement
 from fedaudit.questions.membership.game import MembershipGame
 from fedaudit.questions.participation.game import ParticipationGame
 from fedaudit.questions.policy import Policy
-from fedaudit.questions.results import QUESTIONS, Question
+from fedaudit.questions.registry import QUESTIONS
+from fedaudit.questions.results import Question
 from fedaudit.questions.unlearning.game import UnlearningGame
 from fedaudit.support.errors import Fault, suggest
 

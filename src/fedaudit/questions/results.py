@@ -10,7 +10,6 @@ from fedaudit.support.exhibits import Exhibit, Plain
 
 Question = str
 """The name of a question, registered or not."""
-QUESTIONS: tuple[Question, ...] = ("membership", "participation", "unlearning")
 Verdict = Literal["pass", "fail", "inconclusive"]
 
 

@@ -15,7 +15,7 @@ from fedaudit.questions.learning import learning_exhibits, log_of
 from fedaudit.questions.membership.game import federations_of
 from fedaudit.questions.membership.positions import serving_nodes
 from fedaudit.questions.membership.training_job import Served, TrainingJob
-from fedaudit.questions.results import QUESTIONS
+from fedaudit.questions.registry import QUESTIONS
 from fedaudit.stats.rates import proportion
 from fedaudit.support.arrays import Bools, Ints
 from fedaudit.support.estimate import Estimate
