@@ -1,13 +1,17 @@
-"""Whatever a file holds, a reader gives a sound result or a refusal, and never a traceback."""
+"""Whatever a file holds, a reader gives a sound result or a refusal, and never a traceback.
+
+Each test also says which inputs must be read, so that refusing everything does not pass.
+"""
 
 import gzip
 import os
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from fedaudit.data.load import load_dataset
@@ -47,6 +51,10 @@ CELLS = st.text(max_size=6) | st.sampled_from(
     ["", "NA", "nan", "-inf", "1e999", "1e-999", "1,5", "1.234", "1,234", "(", "%", "1_0", "٣", "²",
      "yes", "0", "1", "label", "test", "2024-02-30", "0001-01-01", '"', ";", "\n", "9" * 400]
 )  # fmt: skip
+NUMBERS = {"0": 0, "1": 1, "1e-999": 0, "-2.5": -2.5}
+GAPS = ("", "NA", "nan")
+CELLS |= st.sampled_from([*NUMBERS, *GAPS])
+AGE, WEIGHT, BLOOD = 2, 3, 5
 
 
 def sound_or_refused(files, source, keys):
@@ -85,9 +93,12 @@ def damaged(content, rng):
 def test_damaged_files(reader):
     source, keys, name, make, others = READERS[reader]
     content, rng = make(), np.random.default_rng(0)
-    assert sound_or_refused({name: content, **others}, source, keys)
+    whole = sound_or_refused({name: content, **others}, source, keys)
+    assert whole
     for _ in range(TRIALS):
-        sound_or_refused({name: damaged(content, rng), **others}, source, keys)
+        data = sound_or_refused({name: damaged(content, rng), **others}, source, keys)
+        if data and reader in ("excel", "npz", "idx"):  # These have checksums.
+            assert data.fingerprint == whole.fingerprint
 
 
 @settings(max_examples=2 * TRIALS)
@@ -95,12 +106,20 @@ def test_damaged_files(reader):
     changes=st.lists(st.tuples(st.integers(1, 24), st.integers(0, 6), CELLS), max_size=3),
     separator=st.sampled_from(",;\t"),
 )
+@example(changes=[(1, AGE, "NA"), (2, WEIGHT, "-2.5"), (3, BLOOD, '";\n')], separator=";")
 def test_odd_cells_never_lose_a_row(changes, separator):
     rows = patient_rows()
     for row, column, cell in changes:
         rows[row][column] = cell
     text = as_csv(rows, delimiter=separator, lineterminator="\r\n")
     data = sound_or_refused({"t.csv": text}, "t.csv", ROLES)
+    if all(
+        cell in (*NUMBERS, *GAPS)
+        if column in (AGE, WEIGHT)
+        else column == BLOOD and "\0" not in cell
+        for _, column, cell in changes
+    ):
+        assert data
     assert data is None or len(data) == 24
 
 
@@ -111,21 +130,29 @@ def test_odd_cells_never_lose_a_row(changes, separator):
     values=st.lists(st.sampled_from([0, 1, -1, 0.5, 300, 1e300, np.nan]), min_size=1, max_size=3),
     keys=st.sampled_from([{}, {"standardize": True}, {"image_size": 3}, {"channels": 3}]),
 )
+@example(shape=[2], kinds=("f8", "i1"), values=[0, 1], keys={})
+@example(shape=[4, 4], kinds=("u1", "?"), values=[0, 1], keys={})
 def test_arrays_of_any_shape_and_type(shape, kinds, values, keys):
     with np.errstate(all="ignore"):
         arrays = np.resize(values, (6, *shape)).astype(kinds[0]), LABELS.astype(kinds[1])
     data = sound_or_refused({"d.npz": samples.as_npz(x=arrays[0], y=arrays[1])}, "d.npz", keys)
+    is_plain = 0 < len(shape) < 3 and all(shape) and not keys and set(values) <= {0, 1}
+    if is_plain and not {"c8", "U2"} & set(kinds):
+        assert data
     assert data is None or data.labels.tolist() == LABELS.tolist()
 
 
 @settings(max_examples=2 * TRIALS)
 @given(rows=st.lists(st.tuples(CELLS, st.sampled_from(["1", "no", "x"]), CELLS), max_size=2))
+@example(rows=[("-2.5", "no", "yes")])
 def test_odd_score_files(tmp_path_factory, rows):
     path = tmp_path_factory.getbasetemp() / "odd-scores.csv"
-    rows = [["score", "member", "group"], [1, 1, "a"], [2, 0, "b"], *rows]
-    path.write_bytes(as_csv(rows, lineterminator="\r\n").encode())
-    try:
+    start = [["score", "member", "group"], [1, 1, "a"], [2, 0, "b"]]
+    path.write_bytes(as_csv([*start, *rows], lineterminator="\r\n").encode())
+    if all(
+        s in NUMBERS and member != "x" and group in ("yes", *NUMBERS) for s, member, group in rows
+    ):
+        assert read_scores(path).scores.tolist() == [1, 2, *(NUMBERS[row[0]] for row in rows)]
+    with suppress(InputError):
         found = read_scores(path)
-    except InputError:
-        return
-    assert np.isfinite(found.scores).sum() == len(found.members) == len(rows) - 1
+        assert np.isfinite(found.scores).sum() == len(found.members) == len(rows) + 2

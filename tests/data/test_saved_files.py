@@ -107,3 +107,8 @@ def test_a_score_file(tmp_path, saved):
 def test_a_windows_path_in_a_spec_keeps_its_backslashes(tmp_path, line):
     write(tmp_path, {"s.toml": line.format(r'"runs\best.pt"')})
     assert read_toml(tmp_path / "s.toml") == {"model": {"weights": r"runs\best.pt"}}
+
+
+def test_a_spec_that_names_an_encoding_is_not_read_in_it(tmp_path):
+    write(tmp_path, {"s.toml": 'encoding = "cp1252"\nlabel = "Größe"\n'})
+    assert read_toml(tmp_path / "s.toml")["label"] == "Größe"

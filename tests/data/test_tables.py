@@ -183,6 +183,34 @@ def test_lines_that_are_not_read_are_counted(save, load):
     assert warned(data, "1 row repeating the header")
 
 
+@pytest.mark.parametrize(
+    ("encoding", "sites"),
+    [
+        ("cp1251", ("Казань", "Москва")),
+        ("gbk", ("上海", "北京医院")),
+        ("cp1252", ("décédé", "été")),
+    ],
+)
+def test_an_unclear_encoding_is_refused_until_it_is_named(tmp_path, load, refusal, encoding, sites):
+    rows = [["a", "label", "site"], *([n, n % 2, sites[n // 10]] for n in range(20))]
+    write(tmp_path, {"t.csv": as_csv(rows).encode(encoding)})
+    assert "data.encoding" in refusal("t.csv", site="site")
+    assert load("t.csv", site="site", encoding=encoding).site_names == sites
+    assert "not text in utf-8" in refusal("t.csv", encoding="utf-8")
+
+
+def test_an_encoding_that_was_guessed_is_named(tmp_path, load):
+    write(tmp_path, {"t.csv": as_csv(patient_rows()).encode("cp1252")})
+    assert warned(load("t.csv", **ROLES), "read as Windows-1252")
+    assert not warned(load("t.csv", **ROLES, encoding="cp1252"), "Windows-1252")
+
+
+@pytest.mark.parametrize("name", ["klingon", "base64", "a\0"])
+def test_an_unknown_encoding_is_refused(load, name):
+    with pytest.raises(ValueError, match="not an encoding"):
+        load("t.csv", encoding=name)
+
+
 def test_rows_swallowed_by_stray_quotes_are_pointed_out(tmp_path, load):
     write(tmp_path, {"t.csv": 'a,size,label\n1,"tall,0\n2,short",1\n3,x,0\n4,x,1\n5,x,0\n'})
     assert warned(load("t.csv"), "stray quotation marks")

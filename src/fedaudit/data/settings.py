@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from fedaudit.data.limits import MAX_IMAGE_SIZE
 from fedaudit.support.settings import Count, Settings
@@ -10,12 +10,20 @@ from fedaudit.support.settings import Count, Settings
 Name = Annotated[str, Field(min_length=1)]
 
 # The keys that only some sources have a use for.
-ROLE_KEYS = frozenset({"label", "id", "split", "sheet", "ignore"})
+ROLE_KEYS = frozenset({"label", "id", "split", "sheet", "encoding", "ignore"})
 PIXEL_KEYS = frozenset({"image_size", "channels", "window"})
 COLUMN_KEYS = frozenset(
     {"features", "categorical", "categories", "missing", "standardize", "decimal"}
 )
 SOURCE_KEYS = ROLE_KEYS | PIXEL_KEYS | COLUMN_KEYS | {"file", "slices"}
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f'{name!r} is not an encoding. Use a name such as "cp1251"') from None
+    return name
 
 
 class DataSettings(Settings):
@@ -65,6 +73,8 @@ class DataSettings(Settings):
     """Whether to centre and scale numeric columns. By default, yes for a table, no for arrays."""
     sheet: Name | None = None
     """The sheet of an Excel workbook that has several."""
+    encoding: Annotated[Name, AfterValidator(_text_encoding)] | None = None
+    """The encoding of a text table, such as `"cp1251"`. By default, Unicode or Windows-1252."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark, for a table whose numbers leave it in doubt."""
 

@@ -15,7 +15,7 @@ from fedaudit.data.settings import PIXEL_KEYS, DataSettings
 from fedaudit.data.sources.catalogue import Catalogue
 from fedaudit.data.sources.tree import reading
 from fedaudit.data.store import Store, check_decoded_size, digest_of
-from fedaudit.data.tables.preparing import standardized
+from fedaudit.data.tables.encoding import standardized
 from fedaudit.support.arrays import Array, Bools, Ints
 from fedaudit.support.errors import InputError
 

@@ -184,4 +184,5 @@ def _manifest(
 
 
 def _table(tree: Tree, name: str, settings: DataSettings) -> Table:
-    return read_table(tree.read(name), tree.place(name), wanted_columns(settings), settings.sheet)
+    wanted = wanted_columns(settings)
+    return read_table(tree.read(name), tree.place(name), wanted, settings.sheet, settings.encoding)

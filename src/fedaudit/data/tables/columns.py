@@ -11,8 +11,8 @@ from fedaudit.data.limits import MAX_CATEGORIES
 from fedaudit.data.naming import category_keys, fold, listing, name_categories
 from fedaudit.data.settings import COLUMN_KEYS, DataSettings
 from fedaudit.data.store import Store, check_decoded_size
+from fedaudit.data.tables.encoding import one_hot, standardized
 from fedaudit.data.tables.numbers import GAPS, NumberReader
-from fedaudit.data.tables.preparing import one_hot, standardized
 from fedaudit.data.tables.roles import (
     FEW_VALUES,
     GROUP_WORDS,

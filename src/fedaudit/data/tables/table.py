@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain, islice
 
 import numpy as np
@@ -39,7 +40,11 @@ class Table:
         return len(self.rows)
 
     def __getitem__(self, header: str) -> Array:
-        return self.cells[:, self.headers.index(header)]
+        return self.cells[:, self._positions[header]]
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {header: position for position, header in enumerate(self.headers)}
 
     def find(self, name: str) -> str | None:
         """The header that a name means, whatever its spacing and letter case."""
@@ -76,23 +81,23 @@ def build_table(
     place: str,
     rows: Iterable[Row],
     wanted: Collection[str],
-    *,
-    pad: bool = False,
-    has_semicolons: bool = False,
+    notes: list[str],
+    separator: str | None = None,
 ) -> Table:
-    """Find the header, which names the `wanted` columns, and gather the rows below it."""
+    """Find the header, which names the `wanted` columns, and gather the rows below it.
+
+    `separator` is that of a text file. A sheet has none, and its rows may end early.
+    """
     filled = (row for row in rows if any(map(str.strip, row[1])))
     head = list(islice(filled, HEAD_ROWS))
     if not head:
         raise InputError.at(place, "it is empty", "Save a header and a row for each record")
     start = _header_position([cells for _, cells in head], wanted)
     header = [tidy(cell) for cell in head[start][1]]
-    if all(_NUMBER.fullmatch(cell) for cell in header if cell) and not count_wanted(header, wanted):
-        cause = "it holds numbers, where the names of the columns should be"
-        raise InputError.at(rows_place(place, [head[start][0]]), cause, "Add a header above it")
-    notes = [f"{plural(start, 'line')} above the table's header: not read."] if start else []
-    numbers, cells, faults = _body(place, chain(head[start + 1 :], filled), header, pad)
-    repeats = _repeated_headers(cells, header)
+    notes += [f"{plural(start, 'line')} above the table's header: not read."] if start else []
+    numbers, cells, faults = _body(place, chain(head[start + 1 :], filled), header, not separator)
+    repeats = cells[:, 0] == head[start][1][0].strip()  # Joined files keep each one's header.
+    repeats[repeats] = (cells[repeats] == [cell.strip() for cell in head[start][1]]).all(axis=1)
     if repeats.any():
         notes.append(f"{plural(int(repeats.sum()), 'row')} repeating the header: not read.")
         numbers, cells = numbers[~repeats], cells[~repeats]
@@ -101,7 +106,7 @@ def build_table(
         remedy = "Add a header above it, with a name for every column"
         raise InputError.at(rows_place(place, [head[start][0]]), cause, remedy)
     table = named_table(place, header, cells, numbers)
-    return replace(table, has_semicolons=has_semicolons, notes=tuple(notes), faults=faults)
+    return replace(table, has_semicolons=separator == ";", notes=tuple(notes), faults=faults)
 
 
 def named_table(place: str, header: list[str], cells: Array, rows: Ints) -> Table:
@@ -110,14 +115,12 @@ def named_table(place: str, header: list[str], cells: Array, rows: Ints) -> Tabl
         raise InputError.at(place, "it has a header but no rows", "Save a row for each record")
     kept = [index for index, name in enumerate(header) if name or (cells[:, index] != "").any()]
     headers = tuple(header[index] or f"Unnamed: {index}" for index in kept)
-    counts = Counter(map(fold, headers))
     raise_faults(
         Fault(place, f"{count} columns are named '{name}'", "Give each a name of its own")
-        for name, count in counts.items()
+        for name, count in Counter(map(fold, headers)).items()
         if count > 1
     )
-    cells = cells if len(kept) == len(header) else cells[:, kept]
-    return Table(place, headers, cells, rows)
+    return Table(place, headers, cells if len(kept) == len(header) else cells[:, kept], rows)
 
 
 def _header_position(head: list[list[str]], wanted: Collection[str]) -> int:
@@ -133,10 +136,10 @@ def _header_position(head: list[list[str]], wanted: Collection[str]) -> int:
 
 
 def _is_record(header: list[str], cells: Array) -> bool:
-    """Numbers may name columns, but not beside a word that recurs in its own column."""
+    """Numbers may name columns, but not alone, nor beside a word that recurs in its column."""
     words = [index for index, name in enumerate(header) if name and not _NUMBER.fullmatch(name)]
     has_number = len(words) < sum(map(bool, header))
-    return has_number and any((cells[:, index] == header[index]).any() for index in words)
+    return not words or (has_number and bool((cells[:, words] == np.take(header, words)).any()))
 
 
 def _extent(cells: list[str]) -> int:
@@ -146,37 +149,23 @@ def _extent(cells: list[str]) -> int:
 def _body(
     place: str, rows: Iterator[Row], header: list[str], pad: bool
 ) -> tuple[Ints, Array, tuple[Fault, ...]]:
-    width, named = len(header), _extent(header)
+    width, least = len(header), 0 if pad else _extent(header)
     numbers: list[int] = []
     ragged: list[int] = []
-    blocks = [np.empty((0, width), dtype=TEXT)]
+    blocks, blank = [np.empty(0, dtype=TEXT)], [""] * width
     while batch := list(islice(rows, _BATCH_ROWS)):
-        check_cells(place, (len(numbers) + len(batch)) * width)
+        check_cells(place, (len(numbers) + len(ragged) + len(batch)) * width)
+        fitting = []
         for number, cells in batch:
-            numbers.append(number)
-            if len(cells) != width:
-                if _extent(cells) > width or (len(cells) < named and not pad):
-                    ragged.append(number)
-                cells[:] = cells[:width] + [""] * (width - len(cells))
-        blocks.append(np.strings.strip(np.array([cells for _, cells in batch], dtype=TEXT)))
-    found, body = np.array(numbers, dtype=np.int64), np.concatenate(blocks)
-    if not ragged:
-        return found, body, ()
+            is_ragged = any(map(str.strip, cells[width:])) or len(cells) < least
+            (ragged if is_ragged else numbers).append(number)
+            fitting += [] if is_ragged else (cells + blank)[:width]
+        blocks.append(np.strings.strip(np.array(fitting, dtype=TEXT)))
     fault = Fault(
         rows_place(place, ragged),
-        f"the cells do not match the header's {plural(named, 'column')}",
+        f"the cells do not match the header's {plural(_extent(header), 'column')}",
         "Remove notes and totals, and put quotes round any cell that holds the separator",
     )
-    if len(ragged) * 2 >= len(numbers):
+    if ragged and len(ragged) >= len(numbers):
         raise InputError(fault)  # The header itself is in doubt, and so is any other finding.
-    fits = ~np.isin(found, ragged)
-    return found[fits], body[fits], (fault,)
-
-
-def _repeated_headers(cells: Array, header: list[str]) -> Bools:
-    """Files that were joined end to end keep each one's header."""
-    last = _extent(header) - 1
-    repeats: Bools = cells[:, last] == header[last]
-    for row in np.flatnonzero(repeats):
-        repeats[row] = [tidy(cell) for cell in cells[row]] == header
-    return repeats
+    return np.array(numbers), np.concatenate(blocks).reshape(-1, width), (fault,) if ragged else ()
