@@ -12,7 +12,7 @@ from flwr.clientapp import ClientApp
 from torch import Tensor, nn
 
 from benchmarks.speed.workloads import BATCH_SIZE, LEARNING_RATE, SEED, Trial
-from fedaudit.federation.training import ClientTask
+from fedaudit.federation.training import ClientFit
 from fedaudit.support.seeding import derive_seed
 
 app = ClientApp()
@@ -41,7 +41,7 @@ def train(message: Message, context: Context) -> Message:
     model.load_state_dict(message.content["arrays"].to_torch_state_dict())
     inputs, labels = _tensors(trial, client)
     seed = derive_seed(SEED, "local", config["server-round"], client)
-    task = ClientTask(client, torch.empty(0), trial.shares[client], seed)
+    task = ClientFit(client, torch.empty(0), trial.shares[client], seed)
     for order in torch.from_numpy(task.epoch_orders(trial.workload.local_epochs)):
         for batch in order.split(BATCH_SIZE):
             optimizer.zero_grad()

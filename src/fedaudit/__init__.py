@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from fedaudit.report.report import Report
     from fedaudit.stats.metrics import evaluate_scores
     from fedaudit.support.errors import Fault, InputError
+    from fedaudit.tasks.task import Task, Utility
 
 __all__ = [
     "AggregationHook",
@@ -31,7 +32,9 @@ __all__ = [
     "RecordingWriter",
     "Report",
     "RoundAttack",
+    "Task",
     "Update",
+    "Utility",
     "__version__",
     "evaluate_scores",
     "load_spec",
@@ -52,7 +55,9 @@ _MODULES = {
     "RecordingWriter": "federation.recording.writer",
     "Report": "report.report",
     "RoundAttack": "attacks.membership.attack",
+    "Task": "tasks.task",
     "Update": "federation.recording.writer",
+    "Utility": "tasks.task",
     "evaluate_scores": "stats.metrics",
     "load_spec": "audit.loading",
     "run": "api",

@@ -7,9 +7,9 @@ import torch
 from torch.nn import functional
 
 from fedaudit.federation.layout import Layout
-from fedaudit.federation.plain import train_plain
+from fedaudit.federation.plain import PlainTrainer
 from fedaudit.federation.topology import Topology
-from fedaudit.federation.training import ClientTask
+from fedaudit.federation.training import ClientFit
 from tests.federation.support import simulator
 
 BATCH_NORM = {"name": "cnn", "channels": [3], "hidden": [5], "norm": "batch", "dropout": 0.3}
@@ -38,8 +38,8 @@ def test_fedprox_pulls_each_step_towards_the_global_model():
     w = x - 0.1 * gradient(federation, x, records)
     w = w - 0.1 * (gradient(federation, w, records) + 0.5 * (w - x))
     torch.testing.assert_close(next(iter(federation)).sent[0], w, atol=1e-6, rtol=0)
-    task = ClientTask(0, x, records, 0)
-    plain = train_plain(federation.network, federation.training, task)
+    task = ClientFit(0, x, records, 0)
+    plain = PlainTrainer()(federation.network, federation.training, task)
     torch.testing.assert_close(plain, w, atol=1e-6, rtol=0)
 
 

@@ -8,11 +8,12 @@ import pytest
 import torch
 
 from fedaudit.federation.network import Network
-from fedaudit.federation.plain import train_plain
+from fedaudit.federation.plain import PlainTrainer
 from fedaudit.federation.records import Records
-from fedaudit.federation.stacked import schedule, train
-from fedaudit.federation.stacked.train import can_stack, train_stacked
-from fedaudit.federation.training import ClientTask, LocalTraining
+from fedaudit.federation.simulator import choose_trainer, train_clients
+from fedaudit.federation.stacked import schedule, trainer
+from fedaudit.federation.stacked.trainer import StackedTrainer
+from fedaudit.federation.training import ClientFit, LocalTraining
 from fedaudit.models.factory import ModelFactory
 from fedaudit.models.settings import ModelSettings
 
@@ -33,7 +34,7 @@ def tasks_of(network, sizes=(9, 24, 1, 24, 13), dtype=np.uint8, own_starts=False
     source = (source * (np.iinfo(dtype).max if np.dtype(dtype).kind == "u" else 1)).astype(dtype)
     source.setflags(write=False)
     return [
-        ClientTask(
+        ClientFit(
             client,
             network.initial * (1 + client / 10) if own_starts else network.initial,
             Records(source, rng.permutation(80)[:size], rng.integers(CLASSES, size=size)),
@@ -45,10 +46,10 @@ def tasks_of(network, sizes=(9, 24, 1, 24, 13), dtype=np.uint8, own_starts=False
 
 def assert_paths_agree(network, training, tasks, tolerance=2e-4):
     """Each client's update may differ by this share of its length."""
-    assert can_stack(network, training)
-    stacked = train_stacked(network, training, tasks)
+    assert isinstance(choose_trainer(network, training), StackedTrainer)
+    stacked = train_clients(network, training, tasks)
     for row, task in zip(stacked, tasks, strict=True):
-        plain = train_plain(network, training, task)
+        plain = PlainTrainer()(network, training, task)
         assert (row - plain).norm() <= tolerance * (plain - task.start).norm()
 
 
@@ -116,7 +117,7 @@ def test_flat_patches_of_grey_images_tie_in_pooling_and_still_match(training):
 
 
 def test_several_stacks_and_blocks_of_records_match(monkeypatch):
-    monkeypatch.setattr(train, "CPU_STACK_BYTES", 60_000)
+    monkeypatch.setattr(trainer, "CPU_STACK_BYTES", 60_000)
     monkeypatch.setattr(schedule, "BLOCK_BYTES", 10_000)
     network = network_of(MLP)
     assert_paths_agree(network, SGD, tasks_of(network, (30, 0, 5, 12, 40, 8, 8, 21)))
@@ -127,16 +128,16 @@ def test_bfloat16_stays_near_the_plain_path_and_is_really_used(model):
     network = network_of(model)
     tasks, low = tasks_of(network, (16, 12)), replace(SGD, precision="bfloat16")
     assert_paths_agree(network, low, tasks, tolerance=0.15)
-    assert not train_stacked(network, low, tasks).equal(train_stacked(network, SGD, tasks))
+    assert not train_clients(network, low, tasks).equal(train_clients(network, SGD, tasks))
 
 
 @pytest.mark.parametrize("model", [MLP, CNN], ids=["mlp", "cnn"])
 def test_a_client_that_diverges_does_not_infect_the_others(model):
     network = network_of(model)
     tasks = tasks_of(network, (16, 11, 16))
-    healthy = train_stacked(network, SGD, tasks)
+    healthy = train_clients(network, SGD, tasks)
     tasks[1] = replace(tasks[1], start=torch.full_like(network.initial, torch.nan))
-    models = train_stacked(network, SGD, tasks)
+    models = train_clients(network, SGD, tasks)
     assert models[1].isnan().any()
     torch.testing.assert_close(models[[0, 2]], healthy[[0, 2]])
 
@@ -148,13 +149,13 @@ def test_clients_may_store_their_records_in_different_types():
 
 def test_no_clients_give_no_models():
     network = network_of(MLP)
-    assert train_stacked(network, SGD, []).shape == (0, network.layout.size)
+    assert train_clients(network, SGD, []).shape == (0, network.layout.size)
 
 
 def test_global_random_state_is_untouched_and_the_result_is_an_ordinary_tensor():
     network = network_of({**MLP, "dropout": 0.5})
     before = torch.get_rng_state()
-    models = train_stacked(network, SGD, tasks_of(network))
+    models = train_clients(network, SGD, tasks_of(network))
     assert torch.get_rng_state().equal(before)
     assert not models.is_inference()
 
@@ -166,22 +167,22 @@ def test_global_random_state_is_untouched_and_the_result_is_an_ordinary_tensor()
         ({**CNN, "norm": "group"}, SGD),
         ({"freeze": "backbone"}, SGD),
         ({"name": "resnet18", "norm": "none"}, SGD),
-        (MLP, replace(SGD, procedure=train_plain)),
+        (MLP, replace(SGD, procedure=PlainTrainer())),
     ],
 )
 def test_what_it_cannot_do_exactly_is_declined(model, training):
-    assert not can_stack(network_of(model), training)
+    assert not isinstance(choose_trainer(network_of(model), training), StackedTrainer)
 
 
 def test_memory_is_reused_only_when_no_part_of_it_is_held():
     network = network_of(MLP)
     tasks = tasks_of(network)
-    models = train_stacked(network, SGD, tasks)
+    models = train_clients(network, SGD, tasks)
     address, held = models.data_ptr(), models[1].numpy()
     expected = held.copy()
     del models
-    later = train_stacked(network, ADAM, tasks)
+    later = train_clients(network, ADAM, tasks)
     np.testing.assert_array_equal(held, expected)
     assert later.data_ptr() != address
     del held
-    assert train_stacked(network, SGD, tasks).data_ptr() == address
+    assert train_clients(network, SGD, tasks).data_ptr() == address

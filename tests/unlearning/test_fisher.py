@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch.nn import functional
 
-from fedaudit.federation.training import ClientTask, LocalTraining
+from fedaudit.federation.training import ClientFit, LocalTraining
 from fedaudit.unlearning.fisher import fisher_of
-from fedaudit.unlearning.preconditioned import train_one, train_preconditioned
+from fedaudit.unlearning.rapid_retrain import PreconditionedTrainer
 from tests.unlearning.federations import make_clients, make_network
 
 AWKWARD_MODEL = """
@@ -57,8 +57,8 @@ def test_the_first_step_is_the_mean_gradient_over_the_root_of_the_fisher():
     network, (records,) = make_network(), make_clients([12])
     gradients = single_gradients(network, network.initial, records)
     expected = -0.01 * gradients.mean(0) / (gradients.square().mean(0).sqrt() + 1e-8)
-    task = ClientTask(0, network.initial, records, seed=0)
-    trained = train_one(network, LocalTraining(1, 12, "adam", 0.01), task)
+    task = ClientFit(0, network.initial, records, seed=0)
+    trained = PreconditionedTrainer()(network, LocalTraining(1, 12, "adam", 0.01), task)
     torch.testing.assert_close(trained - network.initial, expected, rtol=1e-3, atol=1e-6)
 
 
@@ -67,14 +67,14 @@ def test_a_stack_of_unequal_clients_takes_the_steps_of_single_ones(class_weights
     network = make_network(hidden=[8, 6], normalize={"mean": 0.2, "std": 0.5})
     training = LocalTraining(2, 8, "adam", 0.01, class_weights=class_weights)
     clients = enumerate(make_clients([5, 21, 16]))
-    tasks = [ClientTask(client, network.initial, own, client) for client, own in clients]
-    singly = torch.stack([train_one(network, training, task) for task in tasks])
-    stacked = train_preconditioned(network, training, tasks)
+    tasks = [ClientFit(client, network.initial, own, client) for client, own in clients]
+    singly = torch.stack([PreconditionedTrainer()(network, training, task) for task in tasks])
+    stacked = PreconditionedTrainer().train(network, training, tasks)
     torch.testing.assert_close(stacked, singly, rtol=1e-3, atol=1e-5)
 
 
 def test_batch_norm_and_dropout_cannot_blow_a_step_up():
     network, (records,) = make_network(hidden=[32], norm="batch", dropout=0.5), make_clients([4])
-    task, end = ClientTask(0, network.initial, records, 0), network.layout.parameters
-    trained = train_one(network, LocalTraining(1, 4, "adam", 0.01), task)
+    task, end = ClientFit(0, network.initial, records, 0), network.layout.parameters
+    trained = PreconditionedTrainer()(network, LocalTraining(1, 4, "adam", 0.01), task)
     assert 0 < (trained - network.initial)[:end].abs().max() <= 0.0101

@@ -44,7 +44,7 @@ def sound_part(source: SpecSource) -> Spec | None:
     """The data and model of a faulty spec, if their tables are in order, to check them as well."""
     with suppress(InputError):
         document, base = _document(source)
-        for tables in (("data", "model"), ("data",)):
+        for tables in (("task", "data", "model"), ("task", "data")):
             with suppress(InputError):
                 return validated(Spec, _only(document, *tables)).relative_to(base)
     return None

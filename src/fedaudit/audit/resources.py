@@ -1,21 +1,20 @@
 """An audit's data, models and partitions, each made once however many arms share it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from fedaudit.audit.spec import Spec
 from fedaudit.data.dataset import Dataset
 from fedaudit.data.load import load_dataset
-from fedaudit.data.naming import listing, plural
 from fedaudit.data.partition import Partition, PartitionSettings, partition
-from fedaudit.federation.settings import FederationSettings
 from fedaudit.models.factory import ModelFactory
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
 from fedaudit.support.seeding import stream
+from fedaudit.tasks.registry import make_task
+from fedaudit.tasks.task import Task
 
 _Made = TypeVar("_Made")
-_TRIAL_BATCH = 4
 
 
 class Resources:
@@ -24,32 +23,35 @@ class Resources:
         self._made: dict[tuple[object, ...], Any] = {}
 
     def of(self, spec: Spec) -> tuple[Dataset, ModelFactory, Partition]:
-        dataset = self.dataset(spec)
-        faults = list(_training_faults(spec.federation, dataset))
+        task, dataset = self.task(spec)
+        faults: list[Fault] = []
+        if spec.federation.augment and not dataset.is_images:
+            faults.append(Fault("federation.augment", "the records are not images", "Remove it"))
+        with collect_into(faults):
+            task.weighted(spec.federation.class_weights, lambda: dataset.targets_of(dataset.test))
         for make in (self.model, self.partition):
             with collect_into(faults):
                 make(spec)
         raise_faults(faults)
         return dataset, self.model(spec), self.partition(spec)
 
-    def dataset(self, spec: Spec) -> Dataset:
-        return self._once(
+    def task(self, spec: Spec) -> tuple[Task, Dataset]:
+        loaded = self._once(
             ("data", spec.data.model_dump_json(), spec.seed),
             lambda: load_dataset(spec.data, spec.base, spec.seed, self._store),
         )
+        key = ("task", id(loaded), spec.task.model_dump_json())
+        return self._once(key, lambda: make_task(spec.task, spec.base, loaded))
+
+    def dataset(self, spec: Spec) -> Dataset:
+        return self.task(spec)[1]
 
     def model(self, spec: Spec) -> ModelFactory:
-        dataset = self.dataset(spec)
-
-        def make() -> ModelFactory:
-            model = ModelFactory.create(
-                spec.model, spec.base, dataset.input_shape, dataset.num_classes
-            )
-            raise_faults(model.check(dataset.inputs(dataset.train[:_TRIAL_BATCH])))
-            return model
-
-        shape = (dataset.input_shape, dataset.num_classes)
-        return self._once(("model", spec.model.model_dump_json(), shape), make)
+        task, dataset = self.task(spec)
+        return self._once(
+            ("model", spec.model.model_dump_json(), id(task)),
+            lambda: ModelFactory.for_data(spec.model, spec.base, dataset, task),
+        )
 
     def partition(self, spec: Spec) -> Partition:
         dataset = self.dataset(spec)
@@ -73,15 +75,3 @@ class Resources:
             raise self._made[key]
         made: _Made = self._made[key]
         return made
-
-
-def _training_faults(settings: FederationSettings, dataset: Dataset) -> Iterator[Fault]:
-    weights = settings.class_weights
-    if isinstance(weights, list) and len(weights) != dataset.num_classes:
-        yield Fault(
-            "federation.class_weights",
-            f"it has {plural(len(weights), 'number')}, for {plural(dataset.num_classes, 'class')}",
-            f"Give one for each of {listing(dataset.class_names, 20)}, in that order",
-        )
-    if settings.augment and not dataset.is_images:
-        yield Fault("federation.augment", "the records are not images", "Remove it")

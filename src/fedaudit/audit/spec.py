@@ -13,6 +13,7 @@ from fedaudit.questions.membership.settings import MembershipSettings
 from fedaudit.questions.participation.settings import ParticipationSettings
 from fedaudit.questions.policy import Policy
 from fedaudit.support.settings import Settings
+from fedaudit.tasks.registry import TaskSettings
 from fedaudit.unlearning.settings import UnlearningSettings
 
 
@@ -25,6 +26,7 @@ class Spec(Settings):
     """Decides every random draw."""
     repeats: Annotated[int, Field(ge=1, le=1000)] = 1
     """Independent target federations for each arm."""
+    task: TaskSettings = TaskSettings()
     data: DataSettings
     model: ModelSettings = ModelSettings()
     federation: FederationSettings = FederationSettings()

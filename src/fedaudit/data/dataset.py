@@ -1,14 +1,21 @@
 """The records of an audit, in the one form that the rest of the product reads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from fedaudit.data.store import map_array, mapped_file
+from fedaudit.data.store import digest_of, map_array, mapped_file
 from fedaudit.support.arrays import Array, Ints
+
+TargetKind = Literal["class", "flags", "numbers", "mask", "tokens"]
+"""What a task asks of the readers, and so what `Dataset.targets` holds for N records.
+
+class: None, as the targets are the `labels`. flags: (N, labels) float32 of 0 and 1, with NaN for
+unknown. numbers: (N, columns) float32. mask: (N, ...) class indices. tokens: (N, length) token ids.
+"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,9 +23,9 @@ class Dataset:
     """Records are addressed by their index. `train` and `test` share no record and no group."""
 
     features: Array
-    """Images (N, C, H, W) as uint8, uint16 or float32, or table rows (N, F) as float32."""
+    """(N, ...). Unsigned integers are pixels, signed ones are ids or codes, the rest is float32."""
     labels: Ints
-    """Indices into `class_names`."""
+    """Indices into `class_names`: the classes or, beside `targets`, the strata to report by."""
     class_names: tuple[str, ...]
     train: Ints
     test: Ints
@@ -32,6 +39,12 @@ class Dataset:
     """What the user should know about their data. It names no record, as it enters the report."""
     store: Path | None = None
     """The folder that `features` is mapped from, if any. Mapped arrays pickle as their paths."""
+    targets: Array | None = None
+    """What the model has to predict, unless that is the `labels`. See `TargetKind`."""
+    target_names: tuple[str, ...] = ()
+    """The columns of `targets`, or the classes of a mask."""
+    extra_features: tuple[Array, ...] = ()
+    """Further inputs of the model, such as the columns beside an image. Each is (N, ...)."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -46,16 +59,38 @@ class Dataset:
 
     @property
     def is_images(self) -> bool:
-        return self.features.ndim == 4
+        return self.features.ndim == 4 and self.features.dtype.kind != "i"
 
     @property
     def units(self) -> Ints:
         """Each record's independent unit: its group, or else itself."""
         return np.arange(len(self)) if self.groups is None else self.groups
 
-    def inputs(self, records: Ints) -> NDArray[np.float32]:
-        """What a model is given for these records: whole-number pixels are scaled to [0, 1]."""
+    def inputs(self, records: Ints) -> Array:
+        """A model's first input for these records."""
         return as_inputs(self.features[records])
+
+    def features_of(self, records: Ints) -> Array:
+        """These records as stored, with all their inputs."""
+        return packed([source[records] for source in (self.features, *self.extra_features)])
+
+    def targets_of(self, records: Ints) -> Array:
+        return np.asarray((self.labels if self.targets is None else self.targets)[records])
+
+    def made_up(self, features: Array, targets: Array, extra: Sequence[Array] = ()) -> "Dataset":
+        """Other records for the same task, all of them for training."""
+        rows, has_classes = np.arange(len(features)), self.targets is None
+        return Dataset(
+            features,
+            targets if has_classes else np.zeros_like(rows),
+            self.class_names if has_classes else ("all",),
+            train=rows,
+            test=rows[:0],
+            fingerprint=digest_of(self.fingerprint, features, targets, *extra),
+            targets=None if has_classes else targets,
+            target_names=self.target_names,
+            extra_features=tuple(extra),
+        )
 
     def in_memory(self) -> Self:
         """A copy that needs no file and pickles whole, for a cluster with no shared disk."""
@@ -75,8 +110,27 @@ class Dataset:
         return {name: path for name, value in vars(self).items() if (path := mapped_file(value))}
 
 
-def as_inputs(features: Array) -> NDArray[np.float32]:
+def as_inputs(features: Array) -> Array:
+    """A copy for a model: pixels scaled to [0, 1], ids as int64, and all else as float32."""
+    if features.dtype.kind == "i":
+        return np.array(features, dtype=np.int64)
     inputs = np.array(features, dtype=np.float32)
     if features.dtype.kind == "u":
         inputs /= np.iinfo(features.dtype).max
     return inputs
+
+
+def packed(inputs: Sequence[Array]) -> Array:
+    """Several inputs as one structured array, so that records can always be sliced and joined."""
+    if len(inputs) == 1:
+        return inputs[0]
+    fields = [(f"input{n}", part.dtype, part.shape[1:]) for n, part in enumerate(inputs)]
+    features = np.empty(len(inputs[0]), fields)
+    for whole, part in zip(separated(features), inputs, strict=True):
+        whole[...] = part
+    return features
+
+
+def separated(features: Array) -> list[Array]:
+    """The inputs in an array from `packed`."""
+    return [features[name] for name in features.dtype.names or ()] or [features]

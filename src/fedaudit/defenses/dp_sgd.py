@@ -77,7 +77,7 @@ class DPSGD(AccountedDefense):
         return caveats
 
     def in_training(self, training: LocalTraining, setup: Setup) -> LocalTraining:
-        from fedaudit.defenses.dp.private_training import ClientPlan, PrivateTraining
+        from fedaudit.defenses.dp.private_training import ClientPlan, PrivateTrainer
 
         plans = tuple(
             ClientPlan(
@@ -88,7 +88,7 @@ class DPSGD(AccountedDefense):
             )
             for size, releases in zip(setup.client_sizes, _releases(setup), strict=True)
         )
-        return replace(training, procedure=PrivateTraining(self.clip_norm, plans), hides_count=True)
+        return replace(training, procedure=PrivateTrainer(self.clip_norm, plans), hides_count=True)
 
 
 def _releases(setup: Setup) -> list[Releases]:

@@ -1,20 +1,26 @@
 """One module that stands in for every model of a federation, by taking on its weights."""
 
+import math
+from collections.abc import Callable, Iterator
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedaudit.data.dataset import as_inputs
 from fedaudit.federation.layout import Layout
-from fedaudit.federation.records import Records, chunks
+from fedaudit.federation.records import Positions, Records, chunks
 from fedaudit.models.factory import ModelFactory
 from fedaudit.models.settings import BUILT_IN
 from fedaudit.support.arrays import Array, Floats
+from fedaudit.tasks.task import Inputs
+
+Measure = Callable[[Tensor, Tensor], Tensor]
+"""From a batch's outputs and targets to a number, or a row, for each record: `task.signal`, say."""
 
 
 class Network:
     def __init__(self, factory: ModelFactory, seed: int, device: str = "cpu") -> None:
-        self.factory = factory
+        self.factory, self.task = factory, factory.task
         self.device = torch.device(device)
         self._module = factory.build(seed).to(self.device)
         self.layout = Layout.of_module(self._module)
@@ -32,25 +38,64 @@ class Network:
         """The module's weights as they are now."""
         return self.layout.pack(self._arrays())
 
+    def batch(self, records: Records, positions: Positions) -> tuple[Inputs, Tensor]:
+        """The inputs and the targets of some records, on the network's device."""
+        inputs = self.task.inputs(records.features(positions), self.device)
+        return inputs, self.task.targets(records.targets(positions), self.device)
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        """The loaded module's outputs, in the form that the task reads."""
+        return self.factory.forward(self._module, inputs)
+
+    def chunks(self, count: int) -> list[slice]:
+        """Slices of that many records, each small enough for one forward pass."""
+        return chunks(count, self.factory.input_shape, math.prod(self.factory.output_shape))
+
     def logits(self, weights: Tensor, records: Records | Array) -> Floats:
-        """Logits in float64 for records, or for features as stored.
+        """All the outputs in float64, for records or for features as stored.
 
         Dropout is off and running statistics stay as they are, so a query leaves no trace.
         """
-        module = self.load(weights)
-        read = records.features if isinstance(records, Records) else records.__getitem__
-        logits = np.empty((len(records), self.factory.num_classes))
-        with torch.no_grad():
-            for chunk in chunks(len(records), self.factory.input_shape):
-                inputs = torch.from_numpy(as_inputs(read(chunk))).to(self.device)
-                logits[chunk] = module(self._arranged(inputs)).float().cpu().numpy()
+        logits = np.empty((len(records), *self.factory.output_shape))
+        for chunk, outputs in self._outputs(weights, records):
+            logits[chunk] = outputs.cpu().numpy()
         return logits
 
-    def _arranged(self, inputs: Tensor) -> Tensor:
-        """Channels last is some three times as fast, but breaks `view` in a user's model."""
-        if inputs.ndim == 4 and self.factory.settings.kind in BUILT_IN:
-            return inputs.to(memory_format=torch.channels_last)
-        return inputs
+    def measure(self, measure: Measure, weights: Tensor, records: Records) -> Floats:
+        """(records, columns) in float64. Unlike `logits`, it keeps no outputs beyond a batch."""
+        return self._measured(measure, self._outputs(weights, records), records)
+
+    def measure_answers(
+        self, measure: Measure, query: Callable[[Array], Floats], records: Records
+    ) -> Floats:
+        """As `measure`, on what a served model answers."""
+        parts = self.chunks(len(records))
+        answers = ((part, torch.tensor(query(records.features(part)))) for part in parts)
+        return self._measured(measure, answers, records)
+
+    def _measured(
+        self, measure: Measure, batches: Iterator[tuple[slice, Tensor]], records: Records
+    ) -> Floats:
+        rows = [
+            measure(outputs, self.task.targets(records.targets(chunk), outputs.device))
+            for chunk, outputs in batches
+        ]
+        if not rows:
+            return np.empty((0, 1))
+        return torch.cat(rows).reshape(len(records), -1).numpy(force=True).astype(np.float64)
+
+    def _outputs(self, weights: Tensor, records: Records | Array) -> Iterator[tuple[slice, Tensor]]:
+        self.load(weights)
+        read = records.features if isinstance(records, Records) else records.__getitem__
+        # Channels last is some three times as fast, but breaks `view` in a user's model.
+        channels_last = self.factory.settings.kind in BUILT_IN
+        for chunk in self.chunks(len(records)):
+            inputs = self.task.inputs(read(chunk), self.device)
+            if channels_last and isinstance(inputs, Tensor) and inputs.ndim == 4:
+                inputs = inputs.to(memory_format=torch.channels_last)
+            with torch.no_grad():
+                outputs = self.forward(inputs)
+            yield chunk, outputs
 
     def _arrays(self) -> dict[str, Tensor]:
         # Looked up each time, since a layer may rebind a buffer instead of changing it in place.

@@ -1,46 +1,79 @@
-"""Local training of one client by the ordinary PyTorch loop, which suits any module."""
+"""The plain trainer: the ordinary PyTorch loop, which suits any module and any task."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedaudit.federation.augment import augmented
 from fedaudit.federation.network import Network
-from fedaudit.federation.training import ClientTask, LocalTraining
+from fedaudit.federation.settings import Augmentation
+from fedaudit.federation.training import ClientFit, LocalTraining, Trainer
+from fedaudit.support.arrays import Ints
 from fedaudit.support.seeding import derive_seed, stream
+from fedaudit.tasks.task import Inputs
+
+MAX_SHIFT = 1 / 8
+MAX_DEGREES = 15
 
 
-def train_plain(network: Network, training: LocalTraining, task: ClientTask) -> Tensor:
-    module = network.load(task.start).train()
-    parameters = trainable(module)
-    anchors = [p.detach().clone() for p in parameters] if training.proximal_mu else []
-    optimizer = make_optimizer(parameters, training)
-    loss_weights = training.loss_weights(task.records, network)
-    with seeded_layers(task.seed, network.device):
-        for inputs, labels in batches(network, training, task):
-            optimizer.zero_grad()
-            with _precision(network, training):
-                loss = functional.cross_entropy(module(inputs).float(), labels, loss_weights)
-            torch.autograd.backward(loss)
-            if anchors:
-                add_proximal_gradient(parameters, anchors, training.proximal_mu)
-            optimizer.step()
-    optimizer.zero_grad()
-    return network.read()
+class PlainTrainer(Trainer):
+    def __call__(self, network: Network, training: LocalTraining, fit: ClientFit) -> Tensor:
+        parameters = trainable(network.load(fit.start).train())
+        anchors = [p.detach().clone() for p in parameters] if training.proximal_mu else []
+        optimizer = make_optimizer(parameters, training)
+        task, narrow = training.task_of(network, fit.records), training.precision == "bfloat16"
+        with seeded_layers(fit.seed, network.device):
+            for inputs, targets in batches(network, training, fit):
+                optimizer.zero_grad()
+                with torch.autocast(network.device.type, torch.bfloat16, enabled=narrow):
+                    loss = task.loss(network.forward(inputs), targets)
+                torch.autograd.backward(loss)
+                if anchors:
+                    add_proximal_gradient(parameters, anchors, training.proximal_mu)
+                optimizer.step()
+        optimizer.zero_grad()
+        return network.read()
 
 
 def batches(
-    network: Network, training: LocalTraining, task: ClientTask
-) -> Iterator[tuple[Tensor, Tensor]]:
-    rng = stream(task.seed, "augment")
-    for order in task.epoch_orders(training.epochs):
-        for start in range(0, len(order), training.batch_size):
-            positions = order[start : start + training.batch_size]
-            inputs, labels = task.records.tensors(positions, network.device)
-            yield augmented(inputs, training.augment, rng), labels
+    network: Network, training: LocalTraining, fit: ClientFit, chosen: Iterable[Ints] | None = None
+) -> Iterator[tuple[Inputs, Tensor]]:
+    """Augmented inputs and their targets, for shuffled epochs or for the `chosen` positions."""
+    if chosen is None:
+        starts = range(0, len(fit.records), training.batch_size)
+        orders = fit.epoch_orders(training.epochs)
+        chosen = (order[at : at + training.batch_size] for order in orders for at in starts)
+    rng = stream(fit.seed, "augment")
+    for positions in chosen:
+        inputs, targets = network.batch(fit.records, positions)
+        if isinstance(inputs, Tensor):
+            yield augmented(inputs, training.augment, rng), targets
+        else:
+            yield (augmented(inputs[0], training.augment, rng), *inputs[1:]), targets
+
+
+def augmented(images: Tensor, kinds: Collection[Augmentation], rng: np.random.Generator) -> Tensor:
+    """Each image mirrored, shifted by whole pixels and turned on its own, with black edges."""
+    if not kinds or not len(images):
+        return images
+    count, _, height, width = images.shape
+    mirror = rng.choice([-1.0, 1.0], count) if "flip" in kinds else np.ones(count)
+    angle = np.radians(rng.uniform(-1, 1, count) * MAX_DEGREES * ("rotate" in kinds))
+    size = np.array([width, height])
+    reach = np.maximum(1, (size * MAX_SHIFT).astype(int)) * ("crop" in kinds)
+    shift = 2 * rng.integers(-reach, reach + 1, (count, 2)) / size
+    cos, sin = np.cos(angle), np.sin(angle)
+    # The grid runs from -1 to 1 along both sides, so a turn has to allow for their lengths.
+    rows = [
+        [mirror * cos, -sin * height / width, shift[:, 0]],
+        [mirror * sin * width / height, cos, shift[:, 1]],
+    ]
+    affine = torch.from_numpy(np.array(rows).transpose(2, 0, 1)).to(images)
+    grid = functional.affine_grid(affine, list(images.shape), align_corners=False)
+    return functional.grid_sample(images, grid, align_corners=False)
 
 
 def trainable(module: nn.Module) -> list[nn.Parameter]:
@@ -76,8 +109,3 @@ def seeded_layers(seed: int, device: torch.device) -> Iterator[None]:
             with torch.cuda.device(device):
                 torch.cuda.manual_seed(layers_seed)
         yield
-
-
-def _precision(network: Network, training: LocalTraining) -> torch.autocast:
-    enabled = training.precision == "bfloat16"
-    return torch.autocast(network.device.type, torch.bfloat16, enabled=enabled)

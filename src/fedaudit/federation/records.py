@@ -1,14 +1,14 @@
 """Some records of a data set, read a batch at a time so that memory does not grow with it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedaudit.data.dataset import Dataset, as_inputs
+from fedaudit.data.dataset import Dataset, as_inputs, packed
 from fedaudit.support.arrays import Array, Bools, Ints
 
 Positions = Ints | Bools | slice
@@ -17,12 +17,15 @@ ALL = slice(None)
 
 @dataclass(frozen=True, eq=False)
 class Records:
+    """Rows of a data set, whose arrays (the sources) are shared and never copied."""
+
     source: Array
-    """The features of the whole data set, which are shared and never copied."""
     rows: Ints
     labels: Ints
-    """One for each row. A planted record's label is not the data set's."""
+    """Each row's class, or its stratum. A planted record's class is not the data set's."""
     groups: Ints | None = None
+    target_source: Array | None = None
+    extra_sources: tuple[Array, ...] = ()
 
     @classmethod
     def of(cls, dataset: Dataset, rows: Ints, labels: Ints | None = None) -> Self:
@@ -31,17 +34,19 @@ class Records:
             rows,
             dataset.labels[rows] if labels is None else labels,
             None if dataset.groups is None else dataset.groups[rows],
+            None if dataset.targets is None else np.asarray(dataset.targets),
+            dataset.extra_features,
         )
 
-    @classmethod
-    def joined(cls, parts: Sequence["Records"]) -> Self:
+    @staticmethod
+    def joined(parts: Sequence["Records"]) -> "Records":
         """Records of one data set, one part after another."""
         groups = [part.groups for part in parts if part.groups is not None]
-        return cls(
-            parts[0].source,
-            np.concatenate([part.rows for part in parts]),
-            np.concatenate([part.labels for part in parts]),
-            np.concatenate(groups) if groups else None,
+        return replace(
+            parts[0],
+            rows=np.concatenate([part.rows for part in parts]),
+            labels=np.concatenate([part.labels for part in parts]),
+            groups=np.concatenate(groups) if groups else None,
         )
 
     def __len__(self) -> int:
@@ -49,15 +54,23 @@ class Records:
 
     def take(self, positions: Positions) -> "Records":
         groups = None if self.groups is None else self.groups[positions]
-        return Records(self.source, self.rows[positions], self.labels[positions], groups)
+        rows, labels = self.rows[positions], self.labels[positions]
+        return Records(self.source, rows, labels, groups, self.target_source, self.extra_sources)
 
     def features(self, positions: Positions = ALL) -> Array:
-        """The records as stored, such as 8-bit pixels."""
-        return self.source[self.rows[positions]]
+        """The records as stored, such as 8-bit pixels. Several inputs make a structured array."""
+        rows = self.rows[positions]
+        return packed([source[rows] for source in (self.source, *self.extra_sources)])
+
+    def targets(self, positions: Positions = ALL) -> Array:
+        """What the model has to predict, as stored."""
+        if self.target_source is None:
+            return self.labels[positions]
+        return self.target_source[self.rows[positions]]
 
     def tensors(self, positions: Positions, device: torch.device) -> tuple[Tensor, Tensor]:
-        """A model's inputs and their labels."""
-        inputs = torch.from_numpy(as_inputs(self.features(positions)))
+        """The first input and the labels, for code about classes. Train on `Network.batch`."""
+        inputs = torch.from_numpy(as_inputs(self.source[self.rows[positions]]))
         labels = torch.from_numpy(np.array(self.labels[positions], dtype=np.int64))
         return inputs.to(device), labels.to(device)
 
@@ -70,7 +83,10 @@ class Records:
         return [slice(start, start + size) for start in range(0, len(self), size)]
 
 
-def chunks(count: int, record_shape: tuple[int, ...]) -> list[slice]:
-    """Slices small enough that a network's activations for one stay near the processor's cache."""
-    size = int(np.clip(2**18 // np.prod(record_shape), 4, 2048))
+def chunks(count: int, record_shape: tuple[int, ...], outputs: int = 1) -> list[slice]:
+    """Slices small enough that a network's activations for one stay near the processor's cache.
+
+    With many `outputs` for each record, as for every pixel or token, they stay below 16 million.
+    """
+    size = min(int(np.clip(2**18 // np.prod(record_shape), 4, 2048)), max(1, 2**24 // outputs))
     return [slice(start, start + size) for start in range(0, count, size)]

@@ -1,6 +1,8 @@
 """A federation, trained round by round as its rounds are asked for."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,13 +10,34 @@ from torch import Tensor
 
 from fedaudit.federation.aggregation import AggregationHook, Aggregator, Updates, finite_rows
 from fedaudit.federation.defense import Defense, Setup
-from fedaudit.federation.local import train_clients
 from fedaudit.federation.network import Network
+from fedaudit.federation.plain import PlainTrainer
 from fedaudit.federation.records import Records
 from fedaudit.federation.round import Round
+from fedaudit.federation.stacked.trainer import StackedTrainer
 from fedaudit.federation.topology import Topology
-from fedaudit.federation.training import ClientTask, LocalTraining
+from fedaudit.federation.training import ClientFit, LocalTraining, Trainer
 from fedaudit.support.seeding import derive_seed, stream
+
+
+def choose_trainer(network: Network, training: LocalTraining) -> Trainer:
+    """The one place where a trainer is chosen: a defence's own, or else the fastest that fits."""
+    if isinstance(training.procedure, Trainer):
+        return training.procedure
+    if training.procedure:
+        return _ProcedureTrainer()
+    return StackedTrainer() if StackedTrainer.accepts(network, training) else PlainTrainer()
+
+
+def train_clients(network: Network, training: LocalTraining, fits: Sequence[ClientFit]) -> Tensor:
+    """The clients' models after training, a row for each."""
+    return choose_trainer(network, training).train(network, training, fits)
+
+
+class _ProcedureTrainer(Trainer):
+    def __call__(self, network: Network, training: LocalTraining, fit: ClientFit) -> Tensor:
+        assert training.procedure
+        return training.procedure(network, training, fit)
 
 
 class Simulator:
@@ -38,6 +61,7 @@ class Simulator:
             self.training = defense.in_training(self.training, setup)
         self.models = network.initial.expand(len(self.topology.circles), -1)
         """The current models, a row for each circle."""
+        self._states: dict[int, dict[str, Any]] = defaultdict(dict)
         self._seed = seed
         self._sampling_seed = seed if sampling_seed is None else sampling_seed
         self._planned_sizes = setup.client_sizes
@@ -60,18 +84,15 @@ class Simulator:
             drawn = np.sort(rng.permutation(size)[: int(self.settings.clients_per_round(size))])
         return [client for client in drawn.tolist() if len(self.clients[client])]
 
+    def fit_of(self, number: int, client: int) -> ClientFit:
+        """This client's part in the round, starting from its current model."""
+        start = self.models[self.topology.model_of[client]]
+        seed = derive_seed(self._seed, "local", number, client)
+        return ClientFit(client, start, self.clients[client], seed, number, self._states[client])
+
     def train(self, number: int, clients: Sequence[int]) -> Tensor:
-        starts = list(self.models)
-        tasks = [
-            ClientTask(
-                client,
-                starts[self.topology.model_of[client]],
-                self.clients[client],
-                derive_seed(self._seed, "local", number, client),
-            )
-            for client in clients
-        ]
-        return train_clients(self.network, self.training, tasks)
+        fits = [self.fit_of(number, client) for client in clients]
+        return train_clients(self.network, self.training, fits)
 
     def aggregate(self, number: int, clients: Sequence[int], sent: Tensor) -> Round:
         """Finish a round with the models that these clients sent, and move on to its result."""

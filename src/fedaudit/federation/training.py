@@ -1,11 +1,11 @@
-"""What a client is asked to do in a round, shared by every way of doing it."""
+"""Local training: its settings, a client's part in a round, and the interface of a trainer."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal, Self
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fedaudit.federation.network import Network
@@ -13,15 +13,22 @@ from fedaudit.federation.records import Records
 from fedaudit.federation.settings import Augmentation, FederationSettings
 from fedaudit.support.arrays import Ints
 from fedaudit.support.seeding import stream
+from fedaudit.tasks.task import Task
 
 
 @dataclass(frozen=True, eq=False)
-class ClientTask:
+class ClientFit:
+    """What one client trains from, and on, in one round."""
+
     client: int
     start: Tensor
     records: Records
     seed: int
     """For this client in this round."""
+    number: int = 1
+    """The round, counted from 1."""
+    state: dict[str, Any] = field(default_factory=dict)
+    """What the client keeps between rounds. A trainer changes it in place."""
 
     def epoch_orders(self, epochs: int) -> Ints:
         """The records' positions in each epoch, a row an epoch. Batches are consecutive runs."""
@@ -31,6 +38,8 @@ class ClientTask:
 
 @dataclass(frozen=True)
 class LocalTraining:
+    """The settings of a client's loop, which a defence may change."""
+
     epochs: int
     batch_size: int
     optimizer: Literal["sgd", "adam"]
@@ -41,8 +50,8 @@ class LocalTraining:
     class_weights: Literal["balanced"] | tuple[float, ...] | None = None
     augment: tuple[Augmentation, ...] = ()
     precision: Literal["float32", "bfloat16"] = "float32"
-    procedure: "Callable[[Network, LocalTraining, ClientTask], Tensor] | None" = None
-    """Replaces the ordinary loop, as DP-SGD does. It returns the client's new weights."""
+    procedure: "Callable[[Network, LocalTraining, ClientFit], Tensor] | None" = None
+    """Replaces the ordinary loop: a `Trainer`, or a function that returns the new weights."""
     hides_count: bool = False
     """Whether a client reports its planned size, as its true one would give a record away."""
 
@@ -62,13 +71,28 @@ class LocalTraining:
             precision=settings.precision,
         )
 
+    def task_of(self, network: Network, records: Records) -> Task:
+        """The network's task, with the class weights of the client that holds these records."""
+        return network.task.weighted(self.class_weights, records.targets)
+
     def loss_weights(self, records: Records, network: Network) -> Tensor | None:
-        """Each class's weight in this client's loss."""
+        """Each class's weight in this client's loss, for a loop that writes out its own."""
         if self.class_weights is None:
             return None
-        if self.class_weights == "balanced":
-            counts = np.bincount(records.labels, minlength=network.factory.num_classes)
-            weights = len(records) / (np.count_nonzero(counts) * np.maximum(counts, 1))
-        else:
-            weights = np.array(self.class_weights)
-        return torch.tensor(weights, dtype=torch.float32, device=network.device)
+        classes = network.task.targets(np.arange(network.task.num_outputs), network.device)
+        return self.task_of(network, records).record_weights(classes)
+
+
+class Trainer(ABC):
+    """What clients do in a round. `simulator.choose_trainer` decides which trainer runs."""
+
+    @abstractmethod
+    def __call__(self, network: Network, training: LocalTraining, fit: ClientFit) -> Tensor:
+        """One client's weights after training, as a flat vector."""
+
+    def train(self, network: Network, training: LocalTraining, fits: Sequence[ClientFit]) -> Tensor:
+        """A row of weights for each client. Override it to train several at once."""
+        trained = network.initial.new_empty((len(fits), network.layout.size))
+        for row, fit in zip(trained, fits, strict=True):
+            row.copy_(self(network, training, fit))
+        return trained

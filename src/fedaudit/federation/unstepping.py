@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fedaudit.federation.server_steps import SERVER_STEPS, State, adopt
+from fedaudit.federation.aggregation import SERVER_STEPS, State, adopt
 from fedaudit.federation.settings import FederationSettings
 
 _MOST_ITERATIONS = 16

@@ -1,7 +1,7 @@
 """From the `[model]` table to networks, in any process."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,24 +9,26 @@ from typing import Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from fedaudit.data.dataset import Dataset, separated
 from fedaudit.models import adapt
 from fedaudit.models.built_in import BuiltInNetwork
-from fedaudit.models.output_layer import find_output_layer
+from fedaudit.models.outputs import as_outputs, find_output_layer
 from fedaudit.models.own import OwnNetwork
 from fedaudit.models.settings import BACKBONE, TIMM_PREFIX, ModelSettings, Normalization
 from fedaudit.models.timm_network import TimmNetwork
-from fedaudit.models.trial import require_logits, try_batch
 from fedaudit.models.weights_file import fit_weights, read_weights
 from fedaudit.support.arrays import Array
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
 from fedaudit.support.randomness import seeded_globals
 from fedaudit.support.seeding import derive_seed
-from fedaudit.support.usercode import UserCode
+from fedaudit.support.usercode import UserCode, blaming_user_code
+from fedaudit.tasks.classification import Classification
+from fedaudit.tasks.task import Inputs, Task
 
-Network = BuiltInNetwork | OwnNetwork | TimmNetwork
+Builder = BuiltInNetwork | OwnNetwork | TimmNetwork
+_TRIAL_BATCH = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,9 +37,13 @@ class ModelFactory:
 
     settings: ModelSettings
     input_shape: tuple[int, ...]
-    num_classes: int
-    network: Network = field(repr=False)
+    task: Task
+    network: Builder = field(repr=False)
+    blanks: tuple[Array, Array] = field(repr=False)
+    """The features and the targets of one record as stored, all zero."""
     normalization: Normalization | None = None
+    takes_ids: tuple[bool, ...] = (False,)
+    """For each input that the network takes, whether whole numbers reach it as int64."""
     start: Mapping[str, Array] = field(default_factory=dict, repr=False)
     """Starting weights. The seed decides those that are not here."""
     frozen: frozenset[str] = field(default=frozenset(), repr=False)
@@ -45,18 +51,44 @@ class ModelFactory:
     """A digest of the settings, shapes, code and weights, and of no path."""
 
     @classmethod
+    def for_data(cls, settings: ModelSettings, base: Path, dataset: Dataset, task: Task) -> Self:
+        """The model of a task on this data, tried on a batch of it. Raises `InputError`."""
+        rows = dataset.train[:_TRIAL_BATCH]
+        features, targets = dataset.features_of(rows), dataset.targets_of(rows)
+        blanks = np.zeros_like(features[:1]), np.zeros_like(targets[:1])
+        factory = cls.create(settings, base, dataset.input_shape, task, blanks)
+        raise_faults(factory.check(features, targets))
+        return factory
+
+    @classmethod
     def create(
-        cls, settings: ModelSettings, base: Path, input_shape: tuple[int, ...], num_classes: int
+        cls,
+        settings: ModelSettings,
+        base: Path,
+        input_shape: tuple[int, ...],
+        task: Task | int,
+        blanks: tuple[Array, Array] | None = None,
     ) -> Self:
-        """Read the code and weights that `settings` name, relative to `base`."""
-        shape, classes = tuple(map(int, input_shape)), int(num_classes)
+        """Read the code and weights that `settings` name, relative to `base`.
+
+        A number as `task` is that many classes. With no `blanks`, records are floats with a class.
+        """
+        if not isinstance(task, Task):
+            task = Classification([str(label) for label in range(task)])
+        shape = tuple(map(int, input_shape))
+        blanks = blanks or (np.zeros((1, *shape), np.float32), np.zeros(1, np.int64))
         faults = list(_normalization_faults(settings.normalize, shape))
         saved: dict[str, Tensor] = {}
         if settings.weights:
             with collect_into(faults):
                 saved = read_weights(base / Path(settings.weights.replace("\\", "/")).expanduser())
         with collect_into(faults), seeded_globals(0):
-            factory = cls(settings, shape, classes, _network(settings, base, shape, classes))
+            factory = cls(
+                settings, shape, task, _network(settings, base, shape, task.num_outputs), blanks
+            )
+            if settings.kind == "own":
+                kinds = (part.dtype.kind == "i" for part in separated(blanks[0]))
+                factory = replace(factory, takes_ids=tuple(kinds))
             model = factory.network()
             with collect_into(faults):
                 factory = replace(factory, frozen=factory._frozen_tensors(model))
@@ -64,8 +96,17 @@ class ModelFactory:
         raise_faults(faults)
         return replace(factory, fingerprint=factory._digest(model))
 
+    @property
+    def num_classes(self) -> int:
+        """The width of the last layer."""
+        return self.task.num_outputs
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return self.task.output_shape(self.input_shape)
+
     def build(self, seed: int) -> nn.Module:
-        """A new network on the CPU, in training mode, that gives logits."""
+        """A new network on the CPU, in training mode, with its starting weights."""
         with seeded_globals(derive_seed(seed, "initial weights")):
             model = self.network()
         if self.start:
@@ -78,21 +119,65 @@ class ModelFactory:
         model.train()
         return model
 
-    def check(self, inputs: NDArray[np.float32]) -> list[Fault]:
-        """What goes wrong when the model answers and learns from this batch."""
+    def forward(self, module: Callable[..., object], inputs: Inputs) -> Tensor:
+        """A built network's outputs for a batch, as float32 in the shape that the task reads."""
+        batch = inputs if isinstance(inputs, tuple) else (inputs,)
+        batch = tuple(
+            x if ids else x.float() for x, ids in zip(batch, self.takes_ids, strict=False)
+        )
+        return as_outputs(module(*batch), (len(batch[0]), *self.output_shape))
+
+    def example(self, count: int) -> tuple[Inputs, Tensor]:
+        """A batch of made-up inputs and targets: floats are random, and all else is zero."""
+        features, targets = (blank.repeat(count, axis=0) for blank in self.blanks)
+        for part in separated(features):
+            if part.dtype.kind != "i":
+                brightest = np.iinfo(part.dtype).max if part.dtype.kind == "u" else 1
+                part[...] = brightest * np.random.default_rng(0).random(part.shape)
+        return self.task.inputs(features), self.task.targets(targets)
+
+    def check(self, features: Array, targets: Array | None = None) -> list[Fault]:
+        """What goes wrong when the model answers and learns from these records, as stored."""
         faults: list[Fault] = []
-        with collect_into(faults), seeded_globals(0), self._explaining(inputs.shape):
-            try_batch(self.build(0), torch.tensor(inputs), self.num_classes)
+        stored = self.blanks[1].repeat(len(features), axis=0) if targets is None else targets
+        with collect_into(faults), seeded_globals(0), self._explaining(len(features)):
+            self._try_batch(self.build(0), features, self.task.targets(stored))
         return faults
 
+    def _try_batch(self, model: nn.Module, features: Array, targets: Tensor) -> None:
+        def answer() -> Tensor:
+            outputs = self.forward(model, self.task.inputs(features))
+            if not outputs.isfinite().all():
+                remedy = "Make forward return logits, and look for a division by zero"
+                raise InputError.at("model.name", "the model's outputs are not finite", remedy)
+            self.task.check_outputs(outputs)
+            return outputs
+
+        model.eval()
+        if not torch.allclose(answer(), answer(), rtol=1e-4, atol=1e-6):
+            raise InputError.at(
+                "model.name",
+                "the model answers one query in different ways, even in eval mode",
+                "Use torch.nn.Dropout, or pass training=self.training to what is random",
+            )
+        model.train()
+        if not (outputs := answer()).requires_grad:
+            raise InputError.at(
+                "model",
+                "no trainable parameter affects the outputs, so nothing would be learnt",
+                "Freeze fewer layers, and do not detach the output",
+            )
+        with blaming_user_code():
+            torch.autograd.backward(self.task.loss(outputs, targets))
+
     @contextmanager
-    def _explaining(self, batch_shape: tuple[int, ...]) -> Iterator[None]:
+    def _explaining(self, records: int) -> Iterator[None]:
         try:
             yield
         except InputError:
             raise
         except Exception as error:
-            doing = f"running a float32 batch of shape {batch_shape}"
+            doing = f"running a batch of shape {(records, *self.input_shape)}"
             cause = f"{doing} failed: {error}"
             if isinstance(self.network, OwnNetwork):
                 cause = self.network.code.blame(error, doing).faults[0].cause
@@ -102,10 +187,8 @@ class ModelFactory:
             raise InputError.at("model.name", cause, remedy) from None
 
     def _output_tensors(self, model: nn.Module) -> set[str]:
-        example = torch.rand(2, *self.input_shape)
-        with self._explaining(tuple(example.shape)), torch.no_grad():
-            require_logits(model.eval()(example), len(example), self.num_classes)
-            layer = find_output_layer(model, example)
+        with self._explaining(2):
+            layer = find_output_layer(model, self.example(2)[0], self.forward)
         return {name for name, _ in model.get_submodule(layer).named_parameters(layer)}
 
     def _frozen_tensors(self, model: nn.Module) -> frozenset[str]:
@@ -137,20 +220,21 @@ class ModelFactory:
             built = {n: t for n, t in model.state_dict().items() if isinstance(t, Tensor)}
             arrays = {name: _as_array(tensor) for name, tensor in built.items()} | arrays
         settings = self.settings.model_dump_json(exclude={"name", "weights"})
-        described = (source, settings, self.normalization, self.input_shape, self.num_classes)
+        inputs = self.input_shape, self.blanks[0].dtype
+        described = (source, settings, self.normalization, inputs, self.task.fingerprint)
         digest = hashlib.sha256(repr(described).encode())
         for name, array in sorted(arrays.items()):
             digest.update(f"{name}{array.shape}".encode() + array.tobytes())
         return digest.hexdigest()
 
 
-def _network(settings: ModelSettings, base: Path, shape: tuple[int, ...], classes: int) -> Network:
+def _network(settings: ModelSettings, base: Path, shape: tuple[int, ...], outputs: int) -> Builder:
     if settings.kind == "own":
-        return OwnNetwork(UserCode.read(settings.name, base, "model.name"), shape, classes)
+        return OwnNetwork(UserCode.read(settings.name, base, "model.name"), shape, outputs)
     if settings.kind == "timm":
         name = settings.name.removeprefix(TIMM_PREFIX).strip()
-        return TimmNetwork(name, settings.dropout, shape, classes)
-    network = BuiltInNetwork(settings, shape, classes)
+        return TimmNetwork(name, settings.dropout, shape, outputs)
+    network = BuiltInNetwork(settings, shape, outputs)
     network.require_buildable()
     return network
 

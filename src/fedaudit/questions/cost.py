@@ -169,7 +169,7 @@ class _Trial:
         """A record's time in a defence's own loop, which cannot be shortened, only broken off."""
         client = int(np.argmax(self._recipe.client_sizes))
         whole = self._records(self._recipe.client_sizes[client])
-        records = _Stopwatch(whole.source, whole.rows, whole.labels, whole.groups, 2 * self._budget)
+        records = _Stopwatch(**vars(whole), budget=2 * self._budget)
         self._simulator.clients = [records] * len(self._simulator.clients)
         with suppress(_TimeIsUpError):
             while True:

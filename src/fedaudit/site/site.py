@@ -16,9 +16,8 @@ from fedaudit.site.model import FittedModel
 from fedaudit.site.recorded_simulation import simulated_site_records
 from fedaudit.site.records import load_site_records
 from fedaudit.site.spec import SiteSpec
-from fedaudit.support.errors import InputError, raise_faults
-
-_TRIAL_BATCH = 4
+from fedaudit.support.errors import InputError
+from fedaudit.tasks.registry import make_task
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,8 +42,8 @@ class Site:
         if dataset.num_classes < 2:
             cause = "the site's records have one class"
             raise InputError.at("site.classes", cause, "List the label of each of the outputs")
-        model = ModelFactory.create(spec.model, spec.base, dataset.input_shape, dataset.num_classes)
-        raise_faults(model.check(dataset.inputs(dataset.train[:_TRIAL_BATCH])))
+        task, dataset = make_task(spec.task, spec.base, dataset)
+        model = ModelFactory.for_data(spec.model, spec.base, dataset, task)
         return cls(spec, recording, index, dataset, FittedModel.of(model, recording))
 
     @property

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
 from fedaudit.models.settings import BUILT_IN
+from fedaudit.tasks.task import Inputs
 
 MOST_VALUES = 2**22
 """Single records' gradients are formed for about this many values at a time."""
@@ -20,8 +21,8 @@ Parameters = Mapping[str, Tensor]
 def fisher_of(network: Network, weights: Tensor, records: Records) -> dict[str, Tensor]:
     module = network.load(weights)
     total: dict[str, Tensor] = {}
-    for chunk in records.chunks():
-        squares = squared_gradients(network, module, *records.tensors(chunk, network.device))
+    for chunk in network.chunks(len(records)):
+        squares = squared_gradients(network, module, *network.batch(records, chunk))
         total = {name: total.get(name, 0) + value / len(records) for name, value in squares.items()}
     return total
 
@@ -29,8 +30,8 @@ def fisher_of(network: Network, weights: Tensor, records: Records) -> dict[str, 
 def squared_gradients(
     network: Network,
     module: nn.Module,
-    inputs: Tensor,
-    labels: Tensor,
+    inputs: Inputs,
+    targets: Tensor,
     scales: Tensor | None = None,
 ) -> dict[str, Tensor]:
     """For each trainable parameter, the sum over the records of (scale × gradient)².
@@ -38,21 +39,21 @@ def squared_gradients(
     The module has to be in eval mode: BatchNorm in training leaves no record a loss of its own.
     """
     parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
-    scales = torch.ones_like(labels, dtype=torch.float32) if scales is None else scales
+    scales = torch.ones(len(targets), device=network.device) if scales is None else scales
     # A user's model may share a linear layer, or give it several rows for one record.
     built_in = network.factory.settings.kind in BUILT_IN
-    squares = _of_linear_layers(module, inputs, labels, scales) if built_in else {}
+    squares = _of_linear_layers(network, module, inputs, targets, scales) if built_in else {}
     if others := {name: p for name, p in parameters.items() if name not in squares}:
-        squares |= _of_any_layers(module, others, inputs, labels, scales)
+        squares |= _of_any_layers(network, module, others, inputs, targets, scales)
     return {name: squares[name] for name in parameters}
 
 
 def _of_linear_layers(
-    module: nn.Module, inputs: Tensor, labels: Tensor, scales: Tensor
+    network: Network, module: nn.Module, inputs: Inputs, targets: Tensor, scales: Tensor
 ) -> dict[str, Tensor]:
     """A record's gradient is error × input, so the squares sum to one matrix product."""
     with _linear_calls(module) as calls:
-        loss = functional.cross_entropy(module(inputs), labels, reduction="none") @ scales
+        loss = network.task.record_losses(network.forward(inputs), targets) @ scales
     if not calls:
         return {}
     errors = torch.autograd.grad(loss, [output for _, _, output in calls])
@@ -81,19 +82,27 @@ def _linear_calls(module: nn.Module) -> Iterator[list[tuple[str, Tensor, Tensor]
 
 
 def _of_any_layers(
-    module: nn.Module, parameters: Parameters, inputs: Tensor, labels: Tensor, scales: Tensor
+    network: Network,
+    module: nn.Module,
+    parameters: Parameters,
+    inputs: Inputs,
+    targets: Tensor,
+    scales: Tensor,
 ) -> dict[str, Tensor]:
-    def loss(values: Parameters, record: Tensor, label: Tensor, scale: Tensor) -> Tensor:
-        logits = torch.func.functional_call(module, dict(values), (record[None],))
-        return scale * functional.cross_entropy(logits, label[None])
+    def loss(values: Parameters, target: Tensor, scale: Tensor, *record: Tensor) -> Tensor:
+        call = partial(torch.func.functional_call, module, dict(values))
+        outputs = network.factory.forward(lambda *x: call(x), tuple(x[None] for x in record))
+        return scale * network.task.record_losses(outputs, target[None])[0]
 
     values = {name: parameter.detach() for name, parameter in parameters.items()}
     squares = {name: torch.zeros_like(value) for name, value in values.items()}
     size = max(1, MOST_VALUES // sum(value.numel() for value in values.values()))
-    for batch in zip(*(torch.split(each, size) for each in (inputs, labels, scales)), strict=True):
+    columns = (targets, scales, *(inputs if isinstance(inputs, tuple) else [inputs]))
+    axes = (None, *[0] * len(columns))
+    for batch in zip(*(torch.split(each, size) for each in columns), strict=True):
         try:
             with torch.no_grad():
-                gradients = torch.vmap(torch.func.grad(loss), (None, 0, 0, 0))(values, *batch)
+                gradients = torch.vmap(torch.func.grad(loss), axes)(values, *batch)
         except RuntimeError:  # vmap cannot follow a branch on the data, or a recurrent layer.
             singles = [
                 torch.autograd.grad(

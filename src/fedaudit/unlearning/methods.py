@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from fedaudit.unlearning.federaser import federaser
 from fedaudit.unlearning.rapid_retrain import rapid_retrain
 from fedaudit.unlearning.requests import Request
-from fedaudit.unlearning.retrain import retrain
 from fedaudit.unlearning.settings import MethodName, MethodSettings
 from fedaudit.unlearning.sga_ewc import sga_ewc
-from fedaudit.unlearning.trained import Trained, Unlearned
+from fedaudit.unlearning.trained import Run, Trained, Unlearned
 
 
 @dataclass(frozen=True)
@@ -18,6 +17,12 @@ class Method:
     trainings: float
     """Roughly what one request costs, in trainings of the whole federation."""
     stores_updates: bool = False
+
+
+def retrain(trained: Trained, request: Request, settings: MethodSettings, seed: int) -> Unlearned:
+    """Train again from the same start without the data: the yardstick for the others."""
+    rounds = trained.simulator(request.remaining(trained.clients), seed)
+    return Unlearned(trained.run, Run.of(rounds, trained.watched))
 
 
 METHODS: Mapping[MethodName, Method] = {

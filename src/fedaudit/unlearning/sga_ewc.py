@@ -1,16 +1,15 @@
 """`sga-ewc` (Wu et al. 2022): gradient ascent on the forgotten records, held back by the Fisher."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from fedaudit.federation.network import Network
 from fedaudit.federation.plain import batches, make_optimizer, trainable
-from fedaudit.federation.simulator import Simulator
-from fedaudit.federation.training import ClientTask, LocalTraining
+from fedaudit.federation.simulator import Simulator, train_clients
+from fedaudit.federation.training import ClientFit, LocalTraining, Trainer
 from fedaudit.support.seeding import derive_seed, stream
 from fedaudit.unlearning.fisher import fisher_of
 from fedaudit.unlearning.requests import Request, joined
@@ -40,8 +39,8 @@ def sga_ewc(trained: Trained, request: Request, settings: MethodSettings, seed: 
         fisher = fisher_of(network, starts[client], kept)
         stiffness = {name: settings.ewc_strength * value for name, value in fisher.items()}
         forgotten = trained.clients[client].take(which)
-        task = ClientTask(client, starts[client], forgotten, derive_seed(seed, "ascent", client))
-        ascended[client] = ascend(network, training, task, stiffness)
+        fit = ClientFit(client, starts[client], forgotten, derive_seed(seed, "ascent", client))
+        ascended[client] = Ascent(stiffness)(network, training, fit)
 
     unchanged = dict(enumerate(starts))
     start = Models(trained.run.last.shared, unchanged)
@@ -51,42 +50,43 @@ def sga_ewc(trained: Trained, request: Request, settings: MethodSettings, seed: 
     return Unlearned(before, _average(trained, unchanged | ascended, seed))
 
 
-def ascend(
-    network: Network, training: LocalTraining, task: ClientTask, stiffness: Mapping[str, Tensor]
-) -> Tensor:
-    """Minimise −CE(records) + ½ Σ stiffness (θ − start)².
+@dataclass(frozen=True, eq=False)
+class Ascent(Trainer):
+    """Minimises −loss(records) + ½ Σ stiffness (θ − start)²."""
 
-    The model stays in eval mode, or the forgotten records would enter its running statistics.
-    """
-    if training.procedure:
-        return _ascend_privately(network, training, task, stiffness)
-    module = network.load(task.start)
-    parameters = trainable(module)
-    anchors = [parameter.detach().clone() for parameter in parameters]
-    optimizer = make_optimizer(parameters, training)
-    for inputs, labels in batches(network, training, task):
-        torch.autograd.backward(-functional.cross_entropy(module(inputs), labels))
-        for parameter, anchor, stiff in zip(parameters, anchors, stiffness.values(), strict=True):
-            if parameter.grad is not None:
-                parameter.grad.addcmul_(stiff, parameter.detach() - anchor)
-        optimizer.step()
-        optimizer.zero_grad()
-    return network.read()
+    stiffness: Mapping[str, Tensor]
 
+    def __call__(self, network: Network, training: LocalTraining, fit: ClientFit) -> Tensor:
+        if training.procedure:
+            return self._by_reversed_epochs(network, training, fit)
+        # The model stays in eval mode, or the forgotten records would enter its running statistics.
+        parameters = trainable(network.load(fit.start))
+        anchors = [parameter.detach().clone() for parameter in parameters]
+        optimizer = make_optimizer(parameters, training)
+        for inputs, targets in batches(network, training, fit):
+            torch.autograd.backward(-network.task.loss(network.forward(inputs), targets))
+            for value, anchor, stiff in zip(
+                parameters, anchors, self.stiffness.values(), strict=True
+            ):
+                if value.grad is not None:
+                    value.grad.addcmul_(stiff, value.detach() - anchor)
+            optimizer.step()
+            optimizer.zero_grad()
+        return network.read()
 
-def _ascend_privately(
-    network: Network, training: LocalTraining, task: ClientTask, stiffness: Mapping[str, Tensor]
-) -> Tensor:
-    """A defence's own loop, such as DP-SGD's, only descends: so each epoch's step is reversed."""
-    assert training.procedure
-    end, weights = network.layout.parameters, task.start.clone()
-    steps = -(-len(task.records) // training.batch_size)
-    pull = training.learning_rate * steps * torch.cat([s.flatten() for s in stiffness.values()])
-    for epoch in range(training.epochs):
-        one = replace(task, start=weights, seed=derive_seed(task.seed, epoch))
-        descent = training.procedure(network, replace(training, epochs=1), one) - weights
-        weights[:end] -= descent[:end] + pull * (weights - task.start)[:end]
-    return weights
+    def _by_reversed_epochs(
+        self, network: Network, training: LocalTraining, fit: ClientFit
+    ) -> Tensor:
+        """Another loop, such as DP-SGD's, only descends: so each epoch's step is reversed."""
+        end, weights = network.layout.parameters, fit.start.clone()
+        steps = -(-len(fit.records) // training.batch_size)
+        stiffness = torch.cat([values.flatten() for values in self.stiffness.values()])
+        pull = training.learning_rate * steps * stiffness
+        for epoch in range(training.epochs):
+            one = replace(fit, start=weights, seed=derive_seed(fit.seed, epoch))
+            descent = train_clients(network, replace(training, epochs=1), [one])[0] - weights
+            weights[:end] -= descent[:end] + pull * (weights - fit.start)[:end]
+        return weights
 
 
 def _average(trained: Trained, sent: Mapping[int, Tensor], seed: int) -> Run:

@@ -10,11 +10,10 @@ import torch
 from fedaudit.defenses.dp import private_training
 from fedaudit.defenses.dp.accounting import Releases, epsilon_of
 from fedaudit.defenses.dp_sgd import DPSGD
-from fedaudit.federation.local import train_clients
 from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
-from fedaudit.federation.simulator import Simulator
-from fedaudit.federation.training import ClientTask, LocalTraining
+from fedaudit.federation.simulator import Simulator, train_clients
+from fedaudit.federation.training import ClientFit, LocalTraining
 from fedaudit.models.factory import ModelFactory
 from fedaudit.models.settings import ModelSettings
 from tests.defenses.noise.support import setup_of
@@ -36,7 +35,7 @@ def update(defense, setup, held):
     network, training = Network(setup.model, 0), LocalTraining.of(setup.federation)
     if defense:
         training = defense.in_training(training, setup)
-    task = ClientTask(0, network.initial, held, seed=0)
+    task = ClientFit(0, network.initial, held, seed=0)
     return train_clients(network, training, [task])[0] - network.initial
 
 

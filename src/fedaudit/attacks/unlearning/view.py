@@ -9,7 +9,7 @@ from torch import Tensor
 from fedaudit.federation.layout import Slot
 from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
-from fedaudit.models.output_layer import find_output_layer
+from fedaudit.models.outputs import find_output_layer
 from fedaudit.support.errors import InputError
 
 

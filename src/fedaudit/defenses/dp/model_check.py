@@ -32,7 +32,9 @@ def model_faults(model: ModelFactory) -> list[Fault]:
         return faults
     inputs = torch.rand(_RECORDS, *model.input_shape, generator=torch.Generator().manual_seed(0))
     try:
-        return list(_forward_faults(module, inputs)) or list(_gradient_faults(module, inputs))
+        return list(_forward_faults(module, inputs)) or list(
+            _gradient_faults(model, module, inputs)
+        )
     except Exception as error:  # The model may be anybody's code, and Opacus raises all kinds.
         said = str(error).split(". ")[0].strip()
         cause = f"Opacus cannot take the gradient of single records in this model: {said}"
@@ -87,10 +89,11 @@ def _forward_faults(module: nn.Module, inputs: Tensor) -> Iterator[Fault]:
         yield Fault("", cause, "Compute nothing across a batch, or use central-dp")
 
 
-def _gradient_faults(module: nn.Module, inputs: Tensor) -> Iterator[Fault]:
+def _gradient_faults(model: ModelFactory, module: nn.Module, inputs: Tensor) -> Iterator[Fault]:
     """The records' own gradients have to add up to the batch's."""
+    targets = model.example(len(inputs))[1]
     with per_record_gradients(module), seeded_layers(0, inputs.device):
-        backward(module, inputs, torch.zeros(len(inputs), dtype=torch.int64))
+        backward(module, model.task, lambda: model.forward(module, inputs), targets)
         parameters = [parameter for parameter in trainable(module) if parameter.grad is not None]
         by_record = [vars(parameter)["grad_sample"] for parameter in parameters]
     if any(len(gradients) != len(inputs) for gradients in by_record):

@@ -1,28 +1,29 @@
-"""One client's round of DP-SGD, with Opacus's per-record gradients and its optimiser."""
+"""The private trainer: DP-SGD, with Opacus's per-record gradients and its optimiser."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from opacus.grad_sample import GradSampleHooks
 from opacus.optimizers import DPOptimizer
 from torch import Tensor, nn
-from torch.nn import functional
 
-from fedaudit.federation.augment import augmented
 from fedaudit.federation.network import Network
 from fedaudit.federation.plain import (
     add_proximal_gradient,
+    batches,
     make_optimizer,
     seeded_layers,
     trainable,
 )
-from fedaudit.federation.training import ClientTask, LocalTraining
+from fedaudit.federation.training import ClientFit, LocalTraining, Trainer
 from fedaudit.support.arrays import Ints
 from fedaudit.support.seeding import derive_seed, stream
+from fedaudit.tasks.task import Task
 
 _MOST_GRADIENT_VALUES = 2**25
 """A batch is cut into parts, so that its records' gradients never take much over 128 MB."""
@@ -40,43 +41,42 @@ class ClientPlan:
 
 
 @dataclass(frozen=True)
-class PrivateTraining:
+class PrivateTrainer(Trainer):
     clip_norm: float
     plans: tuple[ClientPlan, ...]
 
-    def __call__(self, network: Network, training: LocalTraining, task: ClientTask) -> Tensor:
-        plan = self.plans[task.client]
-        module = network.load(task.start).train()
-        loss_weights = training.loss_weights(task.records, network)
-        augment_rng = stream(task.seed, "augment")
-        part_size = max(1, _MOST_GRADIENT_VALUES // network.layout.parameters)
-        with per_record_gradients(module), seeded_layers(task.seed, network.device):
-            optimizer = self._optimizer(module, network, training, task)
-            for batch in poisson_batches(len(task.records), plan, task.seed):
-                # An empty batch is one empty part: it has to release its noise too.
-                for start in range(0, max(len(batch), 1), part_size):
-                    part = batch[start : start + part_size]
-                    inputs, labels = task.records.tensors(part, network.device)
-                    inputs = augmented(inputs, training.augment, augment_rng)
-                    optimizer.zero_grad(set_to_none=True)
-                    backward(module, inputs, labels, loss_weights)
-                    optimizer.signal_skip_step(start + part_size < len(batch))
-                    optimizer.step()
+    def __call__(self, network: Network, training: LocalTraining, fit: ClientFit) -> Tensor:
+        module, task = network.load(fit.start).train(), training.task_of(network, fit.records)
+        size = max(1, _MOST_GRADIENT_VALUES // network.layout.parameters)
+        # An empty batch is one empty part: it has to release its noise too.
+        parts = [
+            (batch[start : start + size], start + size < len(batch))
+            for batch in poisson_batches(len(fit.records), self.plans[fit.client], fit.seed)
+            for start in range(0, max(len(batch), 1), size)
+        ]
+        loaded = batches(network, training, fit, (positions for positions, _ in parts))
+        with per_record_gradients(module), seeded_layers(fit.seed, network.device):
+            optimizer = self._optimizer(module, network, training, fit)
+            for (inputs, targets), (_, more_follow) in zip(loaded, parts, strict=True):
+                optimizer.zero_grad(set_to_none=True)
+                backward(module, task, partial(network.forward, inputs), targets)
+                optimizer.signal_skip_step(more_follow)
+                optimizer.step()
             optimizer.zero_grad(set_to_none=True)
         # No noise covers the buffers, so whatever a layer wrote there stays with the client.
         end = network.layout.parameters
-        return torch.cat([network.read()[:end], task.start[end:]])
+        return torch.cat([network.read()[:end], fit.start[end:]])
 
     def _optimizer(
-        self, module: nn.Module, network: Network, training: LocalTraining, task: ClientTask
+        self, module: nn.Module, network: Network, training: LocalTraining, fit: ClientFit
     ) -> DPOptimizer:
-        plan, parameters = self.plans[task.client], trainable(module)
+        plan, parameters = self.plans[fit.client], trainable(module)
         optimizer = DPOptimizer(
             make_optimizer(parameters, training),
             noise_multiplier=plan.noise_multiplier,
             max_grad_norm=self.clip_norm,
             expected_batch_size=plan.expected_batch,
-            generator=torch.Generator(network.device).manual_seed(derive_seed(task.seed, "noise")),
+            generator=torch.Generator(network.device).manual_seed(derive_seed(fit.seed, "noise")),
         )
         if mu := training.proximal_mu:
             anchors = [parameter.detach().clone() for parameter in parameters]
@@ -108,18 +108,16 @@ def per_record_gradients(module: nn.Module) -> Iterator[None]:
         hooks.cleanup()
 
 
-def backward(
-    module: nn.Module, inputs: Tensor, labels: Tensor, loss_weights: Tensor | None = None
-) -> None:
-    if len(labels):
-        logits = module(inputs)
+def backward(module: nn.Module, task: Task, forward: Callable[[], Tensor], targets: Tensor) -> None:
+    """Fill every trainable parameter's `grad_sample`, also for a batch with no records."""
+    if len(targets):
         torch.autograd.backward(
-            functional.cross_entropy(logits, labels, loss_weights, reduction="sum")
+            task.record_losses(forward(), targets) @ task.record_weights(targets)
         )
     for parameter in trainable(module):
         gradients = vars(parameter)["grad_sample"]
         if gradients is None:
-            vars(parameter)["grad_sample"] = parameter.new_zeros((len(labels), *parameter.shape))
+            vars(parameter)["grad_sample"] = parameter.new_zeros((len(targets), *parameter.shape))
         elif not gradients.sum().isfinite():
             # A NaN would pass through clipping, and show that its record was in the batch.
             vars(parameter)["grad_sample"] = gradients.nan_to_num(0, 0, 0)

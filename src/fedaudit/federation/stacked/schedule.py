@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedaudit.federation.augment import augmented
 from fedaudit.federation.network import Network
-from fedaudit.federation.training import ClientTask, LocalTraining
+from fedaudit.federation.plain import augmented
+from fedaudit.federation.training import ClientFit, LocalTraining
 from fedaudit.support.seeding import stream
 
 BLOCK_BYTES = 2**21
@@ -32,29 +32,29 @@ class Step:
 
 
 class Schedule:
-    """Iterate over it for the steps. Tasks come largest first, so the last ones finish first."""
+    """Iterate over it for the steps. Clients come largest first, so the last ones finish first."""
 
-    def __init__(self, network: Network, training: LocalTraining, tasks: Sequence[ClientTask]):
+    def __init__(self, network: Network, training: LocalTraining, fits: Sequence[ClientFit]):
         self._device = network.device
         self._training = training
-        self._tasks = tasks
-        width = min(training.batch_size, len(tasks[0].records))
-        batches = [math.ceil(len(task.records) / width) for task in tasks]
-        shape = (len(tasks), training.epochs * batches[0], width)
+        self._fits = fits
+        width = min(training.batch_size, len(fits[0].records))
+        batches = [math.ceil(len(fit.records) / width) for fit in fits]
+        shape = (len(fits), training.epochs * batches[0], width)
         self._rows = np.zeros(shape, np.int64)
         labels, weights = np.zeros(shape, np.int64), np.zeros(shape, np.float32)
-        for client, (task, count) in enumerate(zip(tasks, batches, strict=True)):
-            records = task.records
+        for client, (fit, count) in enumerate(zip(fits, batches, strict=True)):
+            records = fit.records
             # Padding repeats a record of its own batch, so it cannot bring in a NaN.
             places = np.minimum(np.arange(count * width), len(records) - 1)
-            positions = task.epoch_orders(training.epochs)[:, places].reshape(-1, width)
+            positions = fit.epoch_orders(training.epochs)[:, places].reshape(-1, width)
             steps = len(positions)
             self._rows[client, :steps] = records.rows[positions]
             labels[client, :steps] = records.labels[positions]
             weights[client, :steps].reshape(training.epochs, -1)[:, : len(records)] = 1
         self._sizes: list[list[int]] = np.count_nonzero(weights, axis=2).T.tolist()
-        for client, task in enumerate(tasks):
-            if (by_class := training.loss_weights(task.records, network)) is not None:
+        for client, fit in enumerate(fits):
+            if (by_class := training.loss_weights(fit.records, network)) is not None:
                 weights[client] *= by_class.cpu().numpy()[labels[client]]
         totals = weights.sum(axis=2, keepdims=True)
         np.divide(weights, totals, out=weights, where=totals > 0)
@@ -64,8 +64,8 @@ class Schedule:
 
     def __iter__(self) -> Iterator[Step]:
         kinds = self._training.augment
-        rngs = [stream(task.seed, "augment") for task in self._tasks] if kinds else []
-        stored_type = self._tasks[0].records.source.dtype
+        rngs = [stream(fit.seed, "augment") for fit in self._fits] if kinds else []
+        stored_type = self._fits[0].records.source.dtype
         brightest = (
             torch.tensor(float(np.iinfo(stored_type).max)) if stored_type.kind == "u" else None
         )
@@ -86,12 +86,12 @@ class Schedule:
     def _stored(self) -> Iterator[Tensor]:
         """Each step's records as the data set holds them."""
         clients, steps, width = self._rows.shape
-        first = self._tasks[0].records.source
+        first = self._fits[0].records.source
         length = max(1, BLOCK_BYTES // (clients * width * first[0].nbytes))
         for start in range(0, steps, length):
             rows = self._rows[:, start : start + length]
             block = np.empty((*rows.shape, *first.shape[1:]), first.dtype.newbyteorder("="))
-            for client, task in enumerate(self._tasks):
+            for client, fit in enumerate(self._fits):
                 if self._sizes[start][client]:
-                    block[client] = task.records.source[rows[client]]
+                    block[client] = fit.records.source[rows[client]]
             yield from torch.from_numpy(block).to(self._device).unbind(1)

@@ -9,7 +9,7 @@ from fedaudit.federation.network import Network
 from fedaudit.federation.stacked import grey, layers
 from fedaudit.federation.stacked.optimizer import Optimizer, Parameter
 from fedaudit.federation.stacked.schedule import Step
-from fedaudit.federation.training import ClientTask, LocalTraining
+from fedaudit.federation.training import ClientFit, LocalTraining
 from fedaudit.support.seeding import derive_seed
 
 
@@ -20,9 +20,9 @@ def layer_names(network: Network, kind: str) -> list[str]:
 
 
 class Stack:
-    def __init__(self, network: Network, training: LocalTraining, tasks: Sequence[ClientTask]):
-        self._network, self._training, self._tasks = network, training, tasks
-        starts = [task.start for task in tasks]
+    def __init__(self, network: Network, training: LocalTraining, fits: Sequence[ClientFit]):
+        self._network, self._training, self._fits = network, training, fits
+        starts = [fit.start for fit in fits]
         shared = len({start.data_ptr() for start in starts}) == 1
         self._starts = starts[0][None] if shared else torch.stack(starts)
         self._parameters: list[Parameter] = []
@@ -32,7 +32,7 @@ class Stack:
         self._channels = self._add_convolutions()
         self._add_dense_layers()
         self._optimizer = Optimizer(self._parameters, training)
-        self._training_clients = len(tasks)
+        self._training_clients = len(fits)
         self._minus_one = network.initial.new_full((), -1)
         by, shape = network.factory.normalization, network.factory.input_shape
         self._mean_and_std = [
@@ -95,8 +95,8 @@ class Stack:
     def _add_dense_layers(self) -> None:
         rate = self._network.factory.settings.dropout
         generators = [
-            torch.Generator().manual_seed(derive_seed(task.seed, "layers"))
-            for task in (self._tasks if rate else ())
+            torch.Generator().manual_seed(derive_seed(fit.seed, "layers"))
+            for fit in (self._fits if rate else ())
         ]
         channels = self._channels
         for name in [*layer_names(self._network, "dense"), "output"]:
@@ -110,7 +110,7 @@ class Stack:
 
     def _parameter(self, name: str, shape: tuple[int, ...], channels: int = 0) -> Parameter:
         """The clients' starting values. Inputs that have `channels` are stored with those last."""
-        value = saved = self._network.initial.new_empty((len(self._tasks), *shape))
+        value = saved = self._network.initial.new_empty((len(self._fits), *shape))
         if channels:
             saved = value.view(len(value), shape[0], -1, channels).mT
         span = self._network.layout.by_name[name].span

@@ -14,11 +14,10 @@ from fedaudit.attacks.participation.registry import ATTACKS
 from fedaudit.attacks.participation.views import OutsiderView, ParticipantView, Probe
 from fedaudit.data.partition import Partition
 from fedaudit.federation.defense import Defense, Host, Query
-from fedaudit.federation.local import train_clients
 from fedaudit.federation.records import Records
 from fedaudit.federation.round import Round
-from fedaudit.federation.simulator import Simulator
-from fedaudit.federation.training import ClientTask
+from fedaudit.federation.simulator import Simulator, train_clients
+from fedaudit.federation.training import ClientFit
 from fedaudit.jobs.job import Effort, Job, Output
 from fedaudit.questions.participation.assignment import ClientAssignment
 from fedaudit.questions.participation.pairs import TargetPair
@@ -161,5 +160,5 @@ def signal_name(pair: TargetPair, attack: str) -> str:
 def _trained_aside(simulator: Simulator, round_: Round, client: int, seed: int) -> Tensor:
     """What a client that sent nothing would have sent."""
     local_seed = derive_seed(seed, "aside", round_.number)
-    task = ClientTask(client, round_.received_by(client), simulator.clients[client], local_seed)
+    task = ClientFit(client, round_.received_by(client), simulator.clients[client], local_seed)
     return train_clients(simulator.network, simulator.training, [task])[0]

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from fedaudit.models.output_layer import find_output_layer
+from fedaudit.models.outputs import find_output_layer
 from fedaudit.support.errors import InputError
 
 INPUTS = torch.linspace(-1, 1, 8).view(2, 4)

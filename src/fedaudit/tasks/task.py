@@ -1,0 +1,161 @@
+"""The base class of every task: the only place that knows what a model's outputs mean."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedaudit.data.dataset import Dataset, TargetKind, as_inputs, separated
+from fedaudit.data.store import digest_of
+from fedaudit.stats.bootstrap import bootstrap
+from fedaudit.support.arrays import Array, Floats, Ints
+from fedaudit.support.errors import InputError
+from fedaudit.support.estimate import Estimate
+from fedaudit.support.usercode import Pluggable
+
+Inputs = Tensor | tuple[Tensor, ...]
+"""A batch as a model takes it: a tuple where a record has several inputs."""
+ClassWeights = Literal["balanced"] | Sequence[float] | None
+
+
+@dataclass(frozen=True)
+class Utility:
+    """One figure for how good a model is, as a function of the rows of `Task.outcomes`."""
+
+    title: str
+    measure: Callable[[Floats], float]
+    """NaN where the records cannot give the figure."""
+    chance: float | Callable[[Floats], float] | None = None
+    """What a model that has learnt nothing reaches, where that is known."""
+    higher_is_better: bool = True
+
+
+class Task(Pluggable):
+    """What a model is trained to do. A subclass gives `name`, `utilities` and a loss.
+
+    Methods on tensors get one batch, with a row for each record. A task is sent to every worker,
+    so it keeps no records.
+
+    Args:
+        names: The data's target columns or, where it has none, its classes.
+    """
+
+    name: ClassVar[str]
+    reads: ClassVar[TargetKind] = "numbers"
+    """How the readers take the targets from the user's files."""
+    utilities: ClassVar[Mapping[str, Utility]]
+    """By name, with the default first."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = tuple(names)
+        self.utility = next(iter(self.utilities))
+        """The name of the figure that ranks defences."""
+
+    @classmethod
+    def for_data(cls, dataset: Dataset) -> Self:
+        """The task on this data. Raises `InputError` if the data does not suit it."""
+        return cls(dataset.target_names or dataset.class_names)
+
+    @property
+    def num_outputs(self) -> int:
+        """The width of the model's last layer, which a model's function is given."""
+        return len(self.names)
+
+    def output_shape(self, input_shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of the model's outputs for one record."""
+        return (self.num_outputs,)
+
+    def inputs(self, features: Array, device: torch.device | str = "cpu") -> Inputs:
+        """The model's inputs, from records as they are stored."""
+        parts = [torch.from_numpy(as_inputs(part)).to(device) for part in separated(features)]
+        return parts[0] if len(parts) == 1 else tuple(parts)
+
+    def targets(self, stored: Array, device: torch.device | str = "cpu") -> Tensor:
+        """The loss's targets, from those that are stored: float32, or int64 for whole numbers."""
+        kind = np.float32 if stored.dtype.kind == "f" else np.int64
+        return torch.from_numpy(np.array(stored, dtype=kind)).to(device)
+
+    def check_outputs(self, outputs: Tensor) -> None:
+        """Raise `InputError` for outputs of the right shape and the wrong kind."""
+
+    def record_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Each record's loss. A task whose loss belongs to a batch defines `loss` instead."""
+        raise NotImplementedError
+
+    @property
+    def has_record_losses(self) -> bool:
+        return type(self).record_losses is not Task.record_losses
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """What a training step minimises."""
+        return self.record_losses(outputs, targets).mean()
+
+    def weighted(self, class_weights: ClassWeights, targets: Callable[[], Array]) -> Self:
+        """The task with `federation.class_weights` in its loss, for a client with these targets."""
+        if class_weights is None:
+            return self
+        cause = f"the task '{self.name}' has no classes to weigh"
+        raise InputError.at("federation.class_weights", cause, "Remove it")
+
+    def record_weights(self, targets: Tensor) -> Tensor:
+        """The weight that `loss` gives to each of `record_losses`."""
+        return torch.ones(len(targets), device=targets.device)
+
+    def signal(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """What membership attacks read: a number for each record, or a row of several.
+
+        Each is calibrated on the references, and does best if it is near normal across models.
+        Attacks with no references take their mean, so they should rise with a better fit.
+        """
+        return -self.record_losses(outputs, targets).clamp(min=1e-30).log()
+
+    def outcomes(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The row that `utilities` need of each record: by default its outputs, then its targets.
+
+        A task with many outputs reduces them here, since the rows of all test records are kept.
+        """
+        return torch.cat([part.reshape(len(part), -1).double() for part in (outputs, targets)], 1)
+
+    def estimate(self, utility: str, outcomes: Floats, groups: Ints | None) -> Estimate:
+        """A utility's mean over several models, with its interval.
+
+        Args:
+            utility: A name among `utilities`.
+            outcomes: (models, records, columns).
+            groups: Each record's group, which is resampled whole.
+        """
+        measure = self.utilities[utility].measure
+        units = np.arange(outcomes.shape[1]) if groups is None else groups
+        return bootstrap(lambda rows: float(np.mean([measure(o[rows]) for o in outcomes])), units)
+
+    def strata(self, dataset: Dataset) -> tuple[Ints, tuple[str, ...]]:
+        """Each record's stratum, and their names: findings are given for each, as for a class."""
+        return dataset.labels, dataset.class_names
+
+    def random_targets(self, targets: Array, rng: np.random.Generator) -> Array:
+        """Targets in place of these that a model can fit only by memorising the records."""
+        return rng.permuted(targets, axis=0)
+
+    def canaries(self, dataset: Dataset, count: int, rng: np.random.Generator) -> Dataset:
+        """Records that are as unlike the data, and each other, as records can be.
+
+        Gaussian inputs have gradients that hardly hide each other.
+        """
+
+        def noise(like: Array) -> Array:
+            shape = (count, *like.shape[1:])
+            if like.dtype.kind == "i":
+                return rng.choice(np.unique(like[dataset.test]), shape)
+            return rng.standard_normal(shape, np.float32)
+
+        features, *extra = map(noise, (dataset.features, *dataset.extra_features))
+        targets = self.random_targets(dataset.targets_of(np.resize(dataset.test, count)), rng)
+        return dataset.made_up(features, targets, extra)
+
+    @property
+    def fingerprint(self) -> str:
+        code = self.origin.fingerprint if self.origin else type(self).__qualname__
+        return digest_of(code, self.names, self.utility)
