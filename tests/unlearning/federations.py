@@ -12,8 +12,7 @@ from fedaudit.federation.simulator import Simulator
 from fedaudit.models.factory import ModelFactory
 from fedaudit.models.settings import ModelSettings
 from fedaudit.unlearning.requests import Request
-from fedaudit.unlearning.stored_updates import StoredUpdates
-from fedaudit.unlearning.trained import Run, Trained
+from fedaudit.unlearning.trained import Run, StoredUpdates, Trained
 
 CLASSES = 4
 SHAPE = (1, 4, 4)

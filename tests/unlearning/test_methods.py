@@ -6,13 +6,14 @@ import torch
 
 from fedaudit.defenses.central_dp import CentralDP
 from fedaudit.defenses.dp_sgd import DPSGD
+from fedaudit.federation.records import Records
 from fedaudit.questions.unlearning.measures import accuracy, true_gradient
 from fedaudit.unlearning.federaser import replay
 from fedaudit.unlearning.fisher import fisher_of
 from fedaudit.unlearning.methods import METHODS
-from fedaudit.unlearning.requests import Request, joined
+from fedaudit.unlearning.requests import Request
 from fedaudit.unlearning.settings import MethodSettings
-from fedaudit.unlearning.stored_updates import array_norms
+from fedaudit.unlearning.trained import array_norms
 from tests.unlearning.federations import label_request, make_clients, train
 
 
@@ -48,7 +49,10 @@ def test_training_again_never_reads_a_forgotten_record(method):
 def test_each_method_can_forget_a_class_and_keep_the_rest(method, settings):
     trained, _ = train(rounds=12)
     request, network = label_request(trained, clients=range(3)), trained.network
-    gone, kept = request.forgotten(trained.clients), joined(request.remaining(trained.clients))
+    gone, kept = (
+        request.forgotten(trained.clients),
+        Records.joined(request.remaining(trained.clients)),
+    )
     after = unlearn(trained, request, method, **settings).last.shared[0]
     assert accuracy(network, trained.run.last.shared[0], gone) > 0.9
     assert accuracy(network, after, gone) < 0.1

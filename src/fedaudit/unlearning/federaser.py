@@ -11,8 +11,7 @@ from fedaudit.federation.layout import Layout
 from fedaudit.federation.round import Round
 from fedaudit.unlearning.requests import Request
 from fedaudit.unlearning.settings import MethodSettings
-from fedaudit.unlearning.stored_updates import array_norms
-from fedaudit.unlearning.trained import Run, Trained, Unlearned
+from fedaudit.unlearning.trained import Run, Trained, Unlearned, array_norms
 
 
 def federaser(trained: Trained, request: Request, settings: MethodSettings, seed: int) -> Unlearned:

@@ -28,12 +28,7 @@ class Request:
         ]
 
     def forgotten(self, clients: Sequence[Records]) -> Records:
-        return joined([clients[client].take(which) for client, which in self.forgets.items()])
-
-
-def joined(parts: Sequence[Records]) -> Records:
-    rows = np.concatenate([part.rows for part in parts])
-    return Records(parts[0].source, rows, np.concatenate([part.labels for part in parts]))
+        return Records.joined([clients[c].take(which) for c, which in self.forgets.items()])
 
 
 class Requests:

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from fedaudit.federation.network import Network
 from fedaudit.federation.plain import batches, make_optimizer, trainable
+from fedaudit.federation.records import Records
 from fedaudit.federation.simulator import Simulator, train_clients
 from fedaudit.federation.training import ClientFit, LocalTraining, Trainer
 from fedaudit.support.seeding import derive_seed, stream
 from fedaudit.unlearning.fisher import fisher_of
-from fedaudit.unlearning.requests import Request, joined
+from fedaudit.unlearning.requests import Request
 from fedaudit.unlearning.settings import MethodSettings
 from fedaudit.unlearning.trained import Models, Run, Trained, Unlearned
 
@@ -34,7 +35,7 @@ def sga_ewc(trained: Trained, request: Request, settings: MethodSettings, seed: 
     ascended = {}
     for client, which in request.forgets.items():
         # A client that keeps nothing has to be sent the Fisher by the others.
-        kept = remaining[client] if len(remaining[client]) else joined(remaining)
+        kept = remaining[client] if len(remaining[client]) else Records.joined(remaining)
         kept = kept.take(stream(seed, "fisher", client).permutation(len(kept))[:FISHER_RECORDS])
         fisher = fisher_of(network, starts[client], kept)
         stiffness = {name: settings.ewc_strength * value for name, value in fisher.items()}

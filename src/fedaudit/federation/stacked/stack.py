@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fedaudit.federation.network import Network
-from fedaudit.federation.stacked import grey, layers
+from fedaudit.federation.stacked import layers
 from fedaudit.federation.stacked.optimizer import Optimizer, Parameter
 from fedaudit.federation.stacked.schedule import Step
 from fedaudit.federation.training import ClientFit, LocalTraining
@@ -84,8 +84,8 @@ class Stack:
             bias = self._parameter(f"{name}.bias", (channels,))
             pool = name != names[-1] or self._network.factory.settings.pool_last is not False
             first, on_cpu = not self._layers, self._network.device.type == "cpu"
-            if first and pool and on_cpu and inputs == 1 and channels <= grey.MOST_CHANNELS:
-                self._layers.append(grey.GreyConvolution(weight, bias))
+            if first and pool and on_cpu and inputs == 1 and channels <= layers.MOST_GREY_CHANNELS:
+                self._layers.append(layers.GreyConvolution(weight, bias))
             else:
                 self._layers.append(layers.Convolution(weight, bias, pool=pool, first=first))
         if names:

@@ -13,8 +13,7 @@ from fedaudit.questions.recipe import Recipe
 from fedaudit.unlearning.methods import METHODS
 from fedaudit.unlearning.requests import Request
 from fedaudit.unlearning.settings import MethodSettings
-from fedaudit.unlearning.stored_updates import StoredUpdates
-from fedaudit.unlearning.trained import Models, Run, Trained, Unlearned
+from fedaudit.unlearning.trained import Models, Run, StoredUpdates, Trained, Unlearned
 
 
 @dataclass(frozen=True, eq=False)

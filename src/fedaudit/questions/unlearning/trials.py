@@ -18,7 +18,7 @@ from fedaudit.questions.unlearning.federation import Answer, TrainedFederation
 from fedaudit.support.arrays import Array, Floats, Ints
 from fedaudit.support.seeding import derive_seed, stream
 from fedaudit.unlearning.methods import METHODS
-from fedaudit.unlearning.requests import Request, joined
+from fedaudit.unlearning.requests import Request
 from fedaudit.unlearning.settings import MethodSettings
 
 CANDIDATES = 32
@@ -87,7 +87,9 @@ class UnlearningTrials(Job):
         answer = federation.answer(request, self.method, derive_seed(self.seed, "request", number))
         view = federation.view(request.requester, answer)
         forgotten = request.forgotten(federation.clients)
-        kept = _at_most(joined(request.remaining(federation.clients)), ACCURACY_RECORDS, rng)
+        kept = _at_most(
+            Records.joined(request.remaining(federation.clients)), ACCURACY_RECORDS, rng
+        )
         growth = measures.loss_growth(view, kept.take(slice(LOSS_RECORDS)))
         row = self._attacked(federation, request, answer, rng) if np.isfinite(growth) else None
         tables["answered"].append({"diverged": row is None or growth > measures.DIVERGED_LOSS})
@@ -148,7 +150,9 @@ class UnlearningTrials(Job):
             np.resize(rng.permutation(np.flatnonzero(strangers.labels == label)), count)
             for label, count in zip(*np.unique(members.labels, return_counts=True), strict=True)
         ]
-        return membership_signals(view, joined([members, strangers.take(np.concatenate(others))]))
+        return membership_signals(
+            view, Records.joined([members, strangers.take(np.concatenate(others))])
+        )
 
     def _yardstick(
         self, federation: TrainedFederation, answer: Answer, kept: Records, rng: np.random.Generator
@@ -161,7 +165,9 @@ class UnlearningTrials(Job):
             request.forgotten(federation.clients),
             self._records(self.recipe.dataset.test),
         )
-        gone = np.setdiff1d(forgotten.labels, joined(request.remaining(federation.clients)).labels)
+        gone = np.setdiff1d(
+            forgotten.labels, Records.joined(request.remaining(federation.clients)).labels
+        )
         parts = (
             _at_most(forgotten, ACCURACY_RECORDS, rng),
             kept,
