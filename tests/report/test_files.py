@@ -130,10 +130,12 @@ def test_a_notebook_gets_the_page_in_a_frame_of_its_own():
     assert len(repr(RESULT)) < 80
 
 
-def test_reporting_loads_no_heavy_library():
+def test_only_the_page_loads_matplotlib_and_nothing_loads_a_heavier_library():
     code = (
         "import sys, fedaudit.cli.compare; from fedaudit.report.report import Report;"
-        f"Report.read({str(STORED)!r}).to_html();"
-        "print({'torch', 'pandas', 'matplotlib', 'scipy', 'sklearn'} & set(sys.modules))"
+        f"stored = Report.read({str(STORED)!r}); stored.to_markdown();"
+        "heavy = {'torch', 'pandas', 'matplotlib', 'scipy', 'sklearn'};"
+        "print(heavy & set(sys.modules)); stored.to_html(); print(heavy & set(sys.modules))"
     )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert loaded == ["set()", "{'matplotlib'}"]

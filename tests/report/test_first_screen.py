@@ -19,7 +19,7 @@ from tests.report.results import (
     Page,
     about,
     arm,
-    fifty_arms,
+    full_arm,
     membership,
     part,
     participation,
@@ -241,7 +241,7 @@ def test_a_lower_bound_is_rounded_down_and_is_not_quoted_as_the_leak():
 
 
 def test_no_format_calls_a_system_safe():
-    result = fifty_arms()
+    result = report(full_arm("none", 0.8, 0.9), full_arm("central-dp", 0.52, 0.8, decides=True))
     for text in (Page(result.to_html()).text, result.to_markdown()):
         assert "It is no guarantee" in text or "Only an accounted ε" in text
         assert not re.search(r"\b(safe|anonymous|compliant)\b", text, re.IGNORECASE)

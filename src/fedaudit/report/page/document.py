@@ -25,15 +25,16 @@ from fedaudit.report.content.caveats import guarantees, untested
 from fedaudit.report.content.overview import PASS_MEANS, overview_of
 from fedaudit.report.content.tradeoff import at_equal_utility, tradeoffs, varied_keys
 from fedaudit.report.escaping import printable
-from fedaudit.report.page.chart import WIDTH
-from fedaudit.report.page.leak_charts import roc_chart, tradeoff_chart
-from fedaudit.report.page.plots import plot_chart
-from fedaudit.support.exhibits import Picture, Plot, Table
+from fedaudit.support.exhibits import Picture, Table
 
 _ARMS_UNFOLDED = 3
 
 
 def report_html(result: AuditResult) -> str:
+    # Imported here, since Matplotlib takes most of a second to load.
+    from fedaudit.report.page.canvas import drawing
+    from fedaudit.report.page.charts import arm_charts, tradeoff_chart
+
     arms = summarise_arms(result)
     focus, questions, panels = deciding_arms(arms), questions_asked(arms), tradeoffs(result, arms)
     with_broken = [one for one in arms if not all(each.held for each in one.arm.controls)]
@@ -45,6 +46,14 @@ def report_html(result: AuditResult) -> str:
     ]
     worst_off = (tables.worst_parts_table(result, arms, question) for question in questions)
     sections += [("Worst off", table) for table in worst_off if table]
+    with drawing() as canvas:
+        details = [_detail(result, one) | {"charts": arm_charts(canvas, one)} for one in arms]
+        tradeoff_charts = {
+            context: [
+                (tradeoff_chart(canvas, p, result.policy), at_equal_utility(p)) for p in found
+            ]
+            for context, found in panels.items()
+        }
     template = _environment().get_template("report.html.jinja")
     return template.render(
         result=result,
@@ -54,24 +63,21 @@ def report_html(result: AuditResult) -> str:
         main_definitions=_definitions(question.main_metric for question in questions),
         other_definitions=_definitions(one for asked in questions for one in asked.metrics[1:]),
         arms_table=tables.arms_table(result, arms),
-        tradeoffs={
-            context: [(tradeoff_chart(one, result.policy), at_equal_utility(one)) for one in found]
-            for context, found in panels.items()
-        },
+        tradeoffs=tradeoff_charts,
         varied_keys=varied_keys(panel for found in panels.values() for panel in found),
         sections=sections,
         guarantees=guarantees(arms),
         controls=[control for one in arms for control in one.arm.controls],
         controls_table=tables.controls_table(result, [*dict.fromkeys([*unfolded, *with_broken])]),
         untested=untested(result, arms),
-        details=[_detail(result, one) for one in arms],
+        details=details,
         open_arms=arms if len(arms) <= _ARMS_UNFOLDED else unfolded,
         spec_lines=tomli_w.dumps(_without_nulls(result.provenance.spec)).split("\n"),
     )
 
 
 def _detail(result: AuditResult, one: ArmSummary) -> dict[str, object]:
-    """All that is shown of one arm."""
+    """The tables and pictures of one arm."""
     arm, questions = one.arm, questions_asked([one])
     wide = [attack_tables.attacks_table(result, arm, question) for question in questions]
     if len(result.arms) > 1:
@@ -79,12 +85,9 @@ def _detail(result: AuditResult, one: ArmSummary) -> dict[str, object]:
         wide.append(tables.controls_table(result, [one]))
     small = [table for asked in questions for table in attack_tables.parts_tables(arm, asked)]
     small += [tables.exhibit_table(each) for each in arm.exhibits if isinstance(each, Table)]
-    charts = [chart for question in questions if (chart := roc_chart(arm, question))]
-    charts += [plot_chart(each) for each in arm.exhibits if isinstance(each, Plot)]
     return {
         "summary": one,
         "tables": [table for table in wide if table.rows],
-        "charts": charts,
         "small_tables": small,
         "pictures": [each for each in arm.exhibits if isinstance(each, Picture)],
     }
@@ -118,7 +121,9 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.globals.update(
-        NEVER_TESTED=NEVER_TESTED, PASS_MEANS=PASS_MEANS, words=formatting, CHART_WIDTH=WIDTH
+        NEVER_TESTED=NEVER_TESTED,
+        PASS_MEANS=PASS_MEANS,
+        words=formatting,
     )
     environment.filters["sentence"] = formatting.sentence
     return environment
