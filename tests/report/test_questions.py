@@ -25,6 +25,7 @@ from tests.report.results import (
     arm,
     full_arm,
     membership,
+    part,
     printed,
     report,
 )
@@ -88,6 +89,15 @@ def test_a_question_from_outside_appears_in_every_format(monkeypatch):
     assert "This is the blood Hit rate of the strongest attack" in text
     assert ",blood,server,peek,,client,north,hits,0.7," in findings_csv(result)
     assert json.loads(result.to_json())["arms"][0]["findings"][0]["question"] == "blood"
+
+
+def test_the_sites_of_two_questions_are_told_apart(monkeypatch):
+    monkeypatch.setitem(QUESTIONS, "blood", BLOOD)
+    findings = [*blood_report(0.7).arms[0].findings, membership(clients=[part("north", 0.6)])]
+    text = Page(report(arm(findings=findings)).to_html()).text
+    for name in ("membership", "blood"):
+        assert f"Each site ({name})" in text
+        assert f"Who is worst off ({name})" in text
 
 
 def test_its_own_chance_level_decides_what_is_a_leak(monkeypatch):

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 from xml.etree import ElementTree
 
 import matplotlib as mpl
@@ -36,7 +36,7 @@ _STYLE: Any = {
     "font.size": 12,
     "axes.grid": True,
     "axes.axisbelow": True,
-    "axes.titley": 1,
+    "axes.titley": 1,  # Spares a search for where a title would fit.
     "axes.spines.top": False,
     "axes.spines.right": False,
     "grid.color": "#e9ecf0",
@@ -103,11 +103,12 @@ class Canvas:
 
     def __init__(self) -> None:
         self._figure = Figure(dpi=72, frameon=False)
-        FigureCanvasSVG(self._figure)
+        FigureCanvasSVG(self._figure)  # Attaches itself, so that `savefig` need not make one.
         self.axes = self._figure.add_axes((0, 0, 1, 1), gid="plot_0")
         self._drawn = 0
 
     def start(self, x: Axis, y: Axis, height: float = 290) -> None:
+        """Begin a chart, which `finish` returns. Sizes are in pixels of a chart 420 wide."""
         axes, left = self.axes, 30 + _LETTER * max(map(len, y.ticks.values()), default=0)
         for artist in (*axes.lines, *axes.collections, *axes.patches, *axes.texts):
             artist.remove()
@@ -127,21 +128,21 @@ class Canvas:
         self._tips: dict[str, Sequence[str]] = {}
         self._legend: list[dict[str, object]] = []
 
-    def name(self, artist: Artist, kind: str, tips: Sequence[str] = ()) -> None:
+    def tag(self, artist: Artist, kind: str, tips: Sequence[str] = ()) -> None:
         """Give it a class in the SVG, and each of its shapes a tooltip."""
         artist.set_gid(gid := f"{kind}_{len(self._tips)}")
         self._tips[gid] = tips
 
     def line(self, series: int, xs: Any, ys: Any) -> None:
-        style = {"color": colour(series), "dashes": _DASHES[series % len(_DASHES)]}
-        self.name(self.axes.plot(xs, ys, linewidth=1.7, **style)[0], "line")  # type: ignore[arg-type]
+        dashes = _DASHES[series % len(_DASHES)]
+        self.tag(self.axes.plot(xs, ys, color=colour(series), dashes=dashes, lw=1.7)[0], "line")
 
     def markers(
         self, series: int, xs: Any, ys: Any, tips: Sequence[str] = (), *, is_hollow: bool = False
     ) -> None:
         marker, fill = _MARKERS[series % len(_MARKERS)], "white" if is_hollow else colour(series)
         (drawn,) = self.axes.plot(xs, ys, marker, ms=6.5, mfc=fill, mec=colour(series), zorder=3)
-        self.name(drawn, "hollow" if is_hollow else "markers", tips)
+        self.tag(drawn, "hollow" if is_hollow else "markers", tips)
         centres = self.axes.transData.transform(drawn.get_xydata())
         self._taken += [Bbox.from_bounds(x - 4, y - 4, 8, 8) for x, y in centres]
 
@@ -160,11 +161,10 @@ class Canvas:
                 fits = frame.x0 <= box.x0 <= _WIDTH - width and frame.y0 <= box.y0 <= frame.y1
                 if fits and not box.count_overlaps(self._taken):
                     self._taken.append(box)
-                    side: Literal["left", "right"] = "right" if dx < 0 else "left"
-                    drawn = self.axes.text(x + dx, y + dy, text, c=color, size=11, ha=side)
-                    drawn.set_transform(IdentityTransform())
-                    return self.name(drawn, "note")
-        return None
+                    drawn = self.axes.text(x + dx, y + dy, text, c=color, size=11)
+                    drawn.set(ha="right" if dx < 0 else "left", transform=IdentityTransform())
+                    self.tag(drawn, "note")
+                    return
 
     def legend(self, series: int, name: str, *, has_line: bool = True) -> None:
         marker = MarkerStyle(_MARKERS[series % len(_MARKERS)])
@@ -183,6 +183,7 @@ class Canvas:
         self._figure.savefig(text, format="svg", metadata={"Date": None})
         root = ElementTree.fromstring(text.getvalue())
         figure = root.findall("{*}g")[0]
+        # A page needs no namespaces, and Matplotlib's ids for groups would repeat in it.
         for element in list(figure.iter()):
             element.tag, element.tail = element.tag.rpartition("}")[2], None
             element.attrib = {key.rpartition("}")[2]: at for key, at in element.attrib.items()}

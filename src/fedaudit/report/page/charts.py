@@ -219,7 +219,7 @@ def _bars(canvas: Canvas, plot: Plot, values: Sequence[Floats], x: Axis) -> list
             # Thick lines, since they are one artist and `barh` makes one for each bar.
             drawn = canvas.axes.hlines(ys, max(x.low, 0), ends, colour(series), alpha=opacity)
             drawn.set_linewidth(0.72 * row_height / count)
-            canvas.name(drawn, "bars", tips)
+            canvas.tag(drawn, "bars", tips)
             canvas.axes.hlines(ys, lows, highs, INK, linewidth=1)
             if count > 1:
                 canvas.markers(series, ends, ys, tips)

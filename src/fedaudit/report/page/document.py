@@ -1,6 +1,6 @@
 """Puts the sentences, tables and charts of a report into the page's templates."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -9,7 +9,7 @@ import tomli_w
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from fedaudit.questions.question import Metric
+from fedaudit.questions.question import Metric, Question
 from fedaudit.questions.registry import NEVER_TESTED
 from fedaudit.questions.results import AuditResult
 from fedaudit.report import formatting
@@ -23,6 +23,7 @@ from fedaudit.report.content.arms import (
 )
 from fedaudit.report.content.caveats import guarantees, untested
 from fedaudit.report.content.overview import PASS_MEANS, overview_of
+from fedaudit.report.content.tables import TextTable
 from fedaudit.report.content.tradeoff import at_equal_utility, tradeoffs, varied_keys
 from fedaudit.report.escaping import printable
 from fedaudit.support.exhibits import Picture, Table
@@ -39,19 +40,12 @@ def report_html(result: AuditResult) -> str:
     focus, questions, panels = deciding_arms(arms), questions_asked(arms), tradeoffs(result, arms)
     with_broken = [one for one in arms if not all(each.held for each in one.arm.controls)]
     unfolded = focus if len(focus) <= _ARMS_UNFOLDED else focus[:1]
-    sections = [
-        (question.title, table)
-        for question in questions
-        if (table := attack_tables.breakdown_table(result, arms, question))
-    ]
-    worst_off = (tables.worst_parts_table(result, arms, question) for question in questions)
-    sections += [("Worst off", table) for table in worst_off if table]
+    breakdowns = {one.title: attack_tables.breakdown_table(result, arms, one) for one in questions}
+    worst_off = _titled({one: [tables.worst_parts_table(result, arms, one)] for one in questions})
     with drawing() as canvas:
         details = [_detail(result, one) | {"charts": arm_charts(canvas, one)} for one in arms]
         tradeoff_charts = {
-            context: [
-                (tradeoff_chart(canvas, p, result.policy), at_equal_utility(p)) for p in found
-            ]
+            context: [(tradeoff_chart(canvas, panel, result.policy), panel) for panel in found]
             for context, found in panels.items()
         }
     template = _environment().get_template("report.html.jinja")
@@ -64,8 +58,10 @@ def report_html(result: AuditResult) -> str:
         other_definitions=_definitions(one for asked in questions for one in asked.metrics[1:]),
         arms_table=tables.arms_table(result, arms),
         tradeoffs=tradeoff_charts,
+        at_equal_utility=at_equal_utility,
         varied_keys=varied_keys(panel for found in panels.values() for panel in found),
-        sections=sections,
+        sections=[(name, table) for name, table in breakdowns.items() if table]
+        + [("Worst off", table) for table in worst_off],
         guarantees=guarantees(arms),
         controls=[control for one in arms for control in one.arm.controls],
         controls_table=tables.controls_table(result, [*dict.fromkeys([*unfolded, *with_broken])]),
@@ -83,7 +79,7 @@ def _detail(result: AuditResult, one: ArmSummary) -> dict[str, object]:
     if len(result.arms) > 1:
         wide.insert(0, replace(tables.observers_table(result, [one]), title=""))
         wide.append(tables.controls_table(result, [one]))
-    small = [table for asked in questions for table in attack_tables.parts_tables(arm, asked)]
+    small = _titled({asked: attack_tables.parts_tables(arm, asked) for asked in questions})
     small += [tables.exhibit_table(each) for each in arm.exhibits if isinstance(each, Table)]
     return {
         "summary": one,
@@ -91,6 +87,13 @@ def _detail(result: AuditResult, one: ArmSummary) -> dict[str, object]:
         "small_tables": small,
         "pictures": [each for each in arm.exhibits if isinstance(each, Picture)],
     }
+
+
+def _titled(found: Mapping[Question, Iterable[TextTable | None]]) -> list[TextTable]:
+    """With the question in each title, if the tables are of more than one."""
+    pairs = [(question.name, table) for question, own in found.items() for table in own if table]
+    is_mixed = len({name for name, _ in pairs}) > 1
+    return [replace(table, title=table.title + f" ({name})" * is_mixed) for name, table in pairs]
 
 
 def _definitions(metrics: Iterable[Metric]) -> str:
@@ -120,10 +123,6 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(
-        NEVER_TESTED=NEVER_TESTED,
-        PASS_MEANS=PASS_MEANS,
-        words=formatting,
-    )
+    environment.globals.update(NEVER_TESTED=NEVER_TESTED, PASS_MEANS=PASS_MEANS, words=formatting)
     environment.filters["sentence"] = formatting.sentence
     return environment
