@@ -88,6 +88,29 @@ class Cell(Plain):
     """Null where the policy does not judge it."""
 
 
+class UtilityFigure(Plain):
+    """How good the served model is on the test records, with a 95% interval.
+
+    Without a server, it is the mean over the clients' models.
+    """
+
+    name: str
+    """As `task.utility` names it."""
+    title: str
+    value: float | None
+    low: float | None
+    high: float | None
+    chance: float | None = None
+    """What a model that has learnt nothing reaches."""
+    higher_is_better: bool = True
+    is_percentage: bool = False
+    """Whether it is a share that is shown in per cent."""
+
+    @property
+    def estimate(self) -> Estimate:
+        return Estimate(self.value, self.low, self.high)
+
+
 class ArmResult(Plain):
     """One defence at one point of the sweep; in the audit of a recording, one site."""
 
@@ -102,8 +125,11 @@ class ArmResult(Plain):
     decides: bool = False
     """Whether the policy's overall verdict rests on this arm."""
     cells: list[Cell] = Field(default_factory=list)
-    accuracy: Estimate
-    """On the test records, as served. Without a server, the mean of the clients' models."""
+    utility: UtilityFigure | None = None
+    """The figure that ranks defences. Where it is null, that is `accuracy`."""
+    other_utilities: list[UtilityFigure] = Field(default_factory=list)
+    accuracy: Estimate | None = None
+    """Null where the task has none."""
     guessing_accuracy: float | None = None
     """The share of the largest class among the test records."""
     guarantee: Guarantee | None = None

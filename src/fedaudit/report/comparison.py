@@ -242,11 +242,12 @@ def _earlier_attacks(figures: dict[_Key, list[Measurement]], new: _Key) -> list[
 def _arm_notes(label: str, old: ArmResult, new: ArmResult) -> Iterator[str]:
     if old.guarantee and str(old.guarantee) != str(new.guarantee):
         yield f"For {label}, the guarantee was {old.guarantee}, and is {new.guarantee or 'gone'}."
-    utility = utility_of(new)
-    before, after = utility_of(old).estimate, utility.estimate
-    if before.low is not None and after.high is not None and after.high < before.low:
-        values = " to ".join(utility.style.value(one.value) for one in (before, after))
-        yield f"For {label}, {utility.name} fell from {values}."
+    before, after = utility_of(old), utility_of(new)
+    if before.id != after.id:  # Such as accuracy and AUROC, for classes of unequal size.
+        before, after = (utility_of(arm.model_copy(update={"utility": None})) for arm in (old, new))
+    if after.is_worse(after.worst_and_best[1], before.worst_and_best[0]):
+        values = " to ".join(after.style.value(one.estimate.value) for one in (before, after))
+        yield f"For {label}, {after.name} {'fell' if after.sign > 0 else 'rose'} from {values}."
     if added := {one.question for one in new.findings} - {one.question for one in old.findings}:
         yield f"For {label}, newly asked and so not compared: {listing(sorted(added))}."
 

@@ -28,7 +28,8 @@ def columns_of(result: AuditResult) -> list[str]:
 def rows_of(result: AuditResult) -> Iterator[Row]:
     for arm in result.arms:
         about, utility = _about_arm(arm), utility_of(arm)
-        yield about | {"scope": "all"} | _figure(utility.id, utility.estimate)
+        figures = {utility.id: utility.estimate} | {f.name: f.estimate for f in arm.other_utilities}
+        yield from (about | {"scope": "all"} | _figure(*figure) for figure in figures.items())
         for finding in arm.findings:
             yield from (about | row for row in _finding_rows(finding))
 

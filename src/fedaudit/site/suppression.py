@@ -30,7 +30,8 @@ def for_sending(arm: ArmResult, min_cell: int) -> ArmResult:
         )
         for finding in arm.findings
     ]
-    return arm.model_copy(update={"findings": findings, "accuracy": _outward(arm.accuracy)})
+    accuracy = arm.accuracy and _outward(arm.accuracy)
+    return arm.model_copy(update={"findings": findings, "accuracy": accuracy})
 
 
 def _large(finding: Finding, min_cell: int) -> list[Part]:

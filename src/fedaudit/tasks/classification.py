@@ -38,7 +38,7 @@ class Classification(Task):
     name = "classification"
     reads = "class"
     utilities: ClassVar[Mapping[str, Utility]] = {
-        "accuracy": Utility("Accuracy", _accuracy, _largest_share),
+        "accuracy": Utility("accuracy", _accuracy, _largest_share, is_percentage=True),
     }
     _class_weights: Tensor | None = None
 

@@ -26,11 +26,13 @@ class Utility:
     """One figure for how good a model is, as a function of the rows of `Task.outcomes`."""
 
     title: str
+    """As it reads within a sentence."""
     measure: Callable[[Floats], float]
     """NaN where the records cannot give the figure."""
     chance: float | Callable[[Floats], float] | None = None
     """What a model that has learnt nothing reaches, where that is known."""
     higher_is_better: bool = True
+    is_percentage: bool = False
 
 
 class Task(Pluggable):

@@ -44,7 +44,7 @@ def cheapest(arms: Arms) -> ArmSummary | None:
             not _failing_settings(one, arms),
             one.arm.defense == UNDEFENDED,
             -(one.cost or 0),
-            one.utility.estimate.value or 0,
+            one.utility.sign * (one.utility.estimate.value or 0),
         ),
         default=None,
     )
@@ -117,7 +117,8 @@ def _wrecks(defended: Arms) -> list[str]:
         return list(map(wreck_sentence, wrecked))
     utility = wrecked[0].utility
     least = utility.style.difference(min(one.cost or 0 for one in wrecked))
-    return [f"The model is wrecked by {_names(wrecked)}: {utility.name} falls by {least} or more."]
+    change = f"{utility.name} {utility.worsens} by {least} or more"
+    return [f"The model is wrecked by {_names(wrecked)}: {change}."]
 
 
 def wreck_sentence(one: ArmSummary) -> str:
@@ -125,7 +126,7 @@ def wreck_sentence(one: ArmSummary) -> str:
     before = text(one.undefended.utility.estimate.value if one.undefended else None)
     beside = "" if utility.guessing is None else f", where guessing scores {text(utility.guessing)}"
     return (
-        f"The model is wrecked by {one.label}: {utility.name} falls from {before} to "
+        f"The model is wrecked by {one.label}: {utility.name} {utility.worsens} from {before} to "
         f"{text(utility.estimate.value)}{beside}."
     )
 

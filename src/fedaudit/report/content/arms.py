@@ -11,7 +11,7 @@ from fedaudit.questions.question import Question
 from fedaudit.questions.registry import QUESTIONS
 from fedaudit.questions.results import ArmResult, AuditResult
 from fedaudit.report.content.leaks import Leak, leaks_of, questions_of
-from fedaudit.report.formatting import PERCENT, SEVERITY, Style, setting
+from fedaudit.report.formatting import PERCENT, SEVERITY, Style, fitting_style, setting
 from fedaudit.support.estimate import Estimate
 
 UNDEFENDED = "none"
@@ -19,7 +19,7 @@ UNDEFENDED = "none"
 
 @dataclass(frozen=True)
 class Utility:
-    """The figure that defences are ranked by. A higher one means a better model."""
+    """The figure that defences are ranked by."""
 
     id: str
     name: str
@@ -27,14 +27,34 @@ class Utility:
     estimate: Estimate
     guessing: float | None
     style: Style
+    sign: int = 1
+    """−1 where a lower figure means a better model."""
 
     def __str__(self) -> str:
         return self.style.whole(self.estimate)
 
+    @property
+    def worsens(self) -> str:
+        return "falls" if self.sign > 0 else "rises"
+
+    def is_worse(self, value: float | None, than: float | None) -> bool:
+        return value is not None and than is not None and self.sign * value < self.sign * than
+
+    @property
+    def worst_and_best(self) -> tuple[float | None, float | None]:
+        """The ends of the interval."""
+        low, high = self.estimate.low, self.estimate.high
+        return (low, high) if self.sign > 0 else (high, low)
+
 
 def utility_of(arm: ArmResult) -> Utility:
     """The one place in a report that chooses that figure."""
-    return Utility("accuracy", "accuracy", arm.accuracy, arm.guessing_accuracy, PERCENT)
+    if (figure := arm.utility) is None:
+        accuracy = arm.accuracy or Estimate(None, None, None)
+        return Utility("accuracy", "accuracy", accuracy, arm.guessing_accuracy, PERCENT)
+    style = PERCENT if figure.is_percentage else fitting_style(figure.estimate)
+    sign = 1 if figure.higher_is_better else -1
+    return Utility(figure.name, figure.title, figure.estimate, figure.chance, style, sign)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +76,7 @@ class ArmSummary:
         """The utility lost to the defence."""
         before = self.undefended.utility.estimate.value if self.undefended else None
         after = self.utility.estimate.value
-        return None if before is None or after is None else before - after
+        return None if before is None or after is None else self.utility.sign * (before - after)
 
     @property
     def wrecked_below(self) -> float | None:
@@ -64,21 +84,22 @@ class ArmSummary:
         if self.undefended is None or self.undefended.damage:
             return None
         before = self.undefended.utility.estimate.value
-        return None if before is None else (before + (self.utility.guessing or 0)) / 2
+        if before is None or self.utility.guessing is None:
+            return before and before - self.utility.sign * abs(before) / 2
+        return (before + self.utility.guessing) / 2
 
     @property
     def is_wrecked(self) -> bool:
-        value, floor = self.utility.estimate.value, self.wrecked_below
-        return value is not None and floor is not None and value < floor
+        return self.utility.is_worse(self.utility.estimate.value, self.wrecked_below)
 
     @property
     def damage(self) -> str:
         """Why the model is of no use, or nothing if it may be."""
         if self.is_wrecked:
             return "wrecks the model"
-        low, guessing = self.utility.estimate.low, self.utility.guessing
-        only_guesses = low is not None and guessing is not None and low <= guessing
-        return "no better than guessing" if only_guesses else ""
+        worst, guessing = self.utility.worst_and_best[0], self.utility.guessing
+        is_known = worst is not None and guessing is not None
+        return "no better than guessing" * (is_known and not self.utility.is_worse(guessing, worst))
 
 
 Arms = Sequence[ArmSummary]

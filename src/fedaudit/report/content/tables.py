@@ -192,8 +192,8 @@ def _part(measured: Measurement | None, scope: Scope) -> Entry:
 def _utility(one: ArmSummary) -> Entry:
     style, change = one.utility.style, ""
     if one.cost is not None:
-        size = style.difference(abs(one.cost))
-        change = ("" if size == style.difference(0) else "−" if one.cost > 0 else "+") + size
+        size, fell = style.difference(abs(one.cost)), one.cost * one.utility.sign > 0
+        change = ("" if size == style.difference(0) else "−" if fell else "+") + size
     return replace(estimate_entry(one.utility.estimate, style, change), alarm=one.damage)
 
 

@@ -1,5 +1,6 @@
 """Utility against the strongest attack: a curve for each defence, compared at equal utility."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -62,9 +63,10 @@ class Panel:
 
     @property
     def wrecked_below(self) -> float | None:
-        """The utility under which every defence here counts as wrecking the model."""
+        """The utility beyond which every defence here counts as wrecking the model."""
         floors = (point.summary.wrecked_below for point in self.points)
-        return min((floor for floor in floors if floor is not None), default=None)
+        worst = min if self.utility.sign > 0 else max
+        return worst((floor for floor in floors if floor is not None), default=None)
 
 
 def tradeoffs(result: AuditResult, arms: Arms) -> dict[str, list[Panel]]:
@@ -83,10 +85,11 @@ def at_equal_utility(panel: Panel) -> TextTable | None:
     curves = [curve for curve in panel.curves if len(curve.points) > 1]
     if not panel.is_joined or len(curves) < 2:
         return None
-    spans = [[point.utility for point in curve.points] for curve in curves]
-    low = max(sorted(map(min, spans))[1], panel.wrecked_below or 0)
+    sign, floor = panel.utility.sign, panel.wrecked_below
+    spans = [[sign * point.utility for point in curve.points] for curve in curves]
+    low = max(sorted(map(min, spans))[1], -math.inf if floor is None else sign * floor)
     high = sorted(map(max, spans))[-2]
-    levels = dict.fromkeys(round(low + share * (high - low), 3) for share in (0.97, 0.85, 0.6))
+    levels = dict.fromkeys(sign * round(low + at * (high - low), 3) for at in (0.97, 0.85, 0.6))
     usable = [
         level
         for level in levels
