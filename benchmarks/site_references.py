@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import fedaudit
+from fedaudit.audit.spec import spec_model
 from fedaudit.jobs.cache import Cache
 from fedaudit.jobs.runner import Runner
 from fedaudit.site.audit import audit_site
@@ -31,7 +32,7 @@ def tables(source: Path, clients: int) -> dict[str, object]:
 def compare(source: Path, clients: int, folder: Path) -> None:
     """The best attack's mean AUC over some sites. The last column compares excesses over 0.5."""
     document, cache = tables(source, clients), Cache(folder / "cache")
-    spec = SiteSpec.model_validate(document)
+    spec = spec_model(SiteSpec).model_validate(document)
     simulated = fedaudit.run(document, cache=folder / "cache").arms[0].findings
     recording = record_spec(spec, folder / f"{clients} clients", cache.data_folder)
     names = recording.manifest.sites[:SITES_AUDITED]

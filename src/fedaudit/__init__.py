@@ -7,68 +7,122 @@ from fedaudit.version import __version__
 
 if TYPE_CHECKING:
     from fedaudit.api import run
-    from fedaudit.attacks.membership.attack import Evidence, QueryAttack, RoundAttack
+    from fedaudit.attacks.attack import Attack, Evidence, QueryAttack, RoundAttack
+    from fedaudit.attacks.participation.view import ParticipationView
     from fedaudit.attacks.unlearning.standalone import ulia
+    from fedaudit.attacks.unlearning.view import RequesterView, UnlearningAttack, UnlearningView
+    from fedaudit.attacks.views import QueryView, RoundView
     from fedaudit.audit.loading import load_spec
     from fedaudit.defenses.augmixcloak.cloak import Cloak
-    from fedaudit.federation.aggregation import AggregationHook
-    from fedaudit.federation.defense import Defense
-    from fedaudit.federation.guarantee import Guarantee
+    from fedaudit.federation.aggregation import AggregationHook, Updates
+    from fedaudit.federation.defense import Defense, Host, Setup
+    from fedaudit.federation.guarantee import Guarantee, NoGuarantee
+    from fedaudit.federation.network import Network
     from fedaudit.federation.recording.writer import RecordingWriter, Update
+    from fedaudit.federation.records import Records
+    from fedaudit.federation.training import LocalTraining
+    from fedaudit.federation.view import FederationProtocol, ObservedRound
+    from fedaudit.jobs.job import Effort, Job
+    from fedaudit.questions.arm import Arm
+    from fedaudit.questions.game import Game, Judgement
+    from fedaudit.questions.question import Limit, Metric, Question
+    from fedaudit.questions.registry import register_question
+    from fedaudit.questions.results import Finding
     from fedaudit.report.report import Report
     from fedaudit.stats.metrics import evaluate_scores
     from fedaudit.support.errors import Fault, InputError
+    from fedaudit.support.estimate import Estimate
+    from fedaudit.support.settings import Settings
     from fedaudit.tasks.task import Task, Utility
 
 __all__ = [
     "AggregationHook",
+    "Arm",
+    "Attack",
     "Cloak",
     "Defense",
+    "Effort",
+    "Estimate",
     "Evidence",
     "Fault",
+    "FederationProtocol",
+    "Finding",
+    "Game",
     "Guarantee",
+    "Host",
     "InputError",
+    "Job",
+    "Judgement",
+    "Limit",
+    "LocalTraining",
+    "Metric",
+    "Network",
+    "NoGuarantee",
+    "ObservedRound",
+    "ParticipationView",
     "QueryAttack",
+    "QueryView",
+    "Question",
     "RecordingWriter",
+    "Records",
     "Report",
+    "RequesterView",
     "RoundAttack",
+    "RoundView",
+    "Settings",
+    "Setup",
     "Task",
+    "UnlearningAttack",
+    "UnlearningView",
     "Update",
+    "Updates",
     "Utility",
     "__version__",
     "evaluate_scores",
     "load_spec",
+    "register_question",
     "run",
     "ulia",
 ]
 
 # Loaded on first use, so that `fedaudit --help` does not wait for PyTorch.
 _MODULES = {
-    "AggregationHook": "federation.aggregation",
-    "Cloak": "defenses.augmixcloak.cloak",
-    "Defense": "federation.defense",
-    "Evidence": "attacks.membership.attack",
-    "Fault": "support.errors",
-    "Guarantee": "federation.guarantee",
-    "InputError": "support.errors",
-    "QueryAttack": "attacks.membership.attack",
-    "RecordingWriter": "federation.recording.writer",
-    "Report": "report.report",
-    "RoundAttack": "attacks.membership.attack",
-    "Task": "tasks.task",
-    "Update": "federation.recording.writer",
-    "Utility": "tasks.task",
-    "evaluate_scores": "stats.metrics",
-    "load_spec": "audit.loading",
-    "run": "api",
-    "ulia": "attacks.unlearning.standalone",
+    "api": ["run"],
+    "attacks.attack": ["Attack", "Evidence", "QueryAttack", "RoundAttack"],
+    "attacks.participation.view": ["ParticipationView"],
+    "attacks.unlearning.standalone": ["ulia"],
+    "attacks.unlearning.view": ["RequesterView", "UnlearningAttack", "UnlearningView"],
+    "attacks.views": ["QueryView", "RoundView"],
+    "audit.loading": ["load_spec"],
+    "defenses.augmixcloak.cloak": ["Cloak"],
+    "federation.aggregation": ["AggregationHook", "Updates"],
+    "federation.defense": ["Defense", "Host", "Setup"],
+    "federation.guarantee": ["Guarantee", "NoGuarantee"],
+    "federation.network": ["Network"],
+    "federation.recording.writer": ["RecordingWriter", "Update"],
+    "federation.records": ["Records"],
+    "federation.training": ["LocalTraining"],
+    "federation.view": ["FederationProtocol", "ObservedRound"],
+    "jobs.job": ["Effort", "Job"],
+    "questions.arm": ["Arm"],
+    "questions.game": ["Game", "Judgement"],
+    "questions.question": ["Limit", "Metric", "Question"],
+    "questions.registry": ["register_question"],
+    "questions.results": ["Finding"],
+    "report.report": ["Report"],
+    "stats.metrics": ["evaluate_scores"],
+    "support.errors": ["Fault", "InputError"],
+    "support.estimate": ["Estimate"],
+    "support.settings": ["Settings"],
+    "tasks.task": ["Task", "Utility"],
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

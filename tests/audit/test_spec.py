@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedaudit import InputError, load_spec
-from fedaudit.audit.spec import Spec
+from fedaudit.audit.spec import Spec, spec_model
 from fedaudit.audit.sweep import arm_specs
 from fedaudit.support.documents import tables_of
 from tests.helpers import faults_of, plan, tiny_spec
@@ -162,13 +162,16 @@ VALUES = st.recursive(
     ),
     max_leaves=4,
 )
-KEYS = [(name,) for name in Spec.model_fields]
-KEYS += [(name, key) for name, table in tables_of(Spec).items() for key in table.model_fields]
+KEYS = [(name,) for name in spec_model(Spec).model_fields]
+KEYS += [
+    (name, key) for name, table in tables_of(spec_model(Spec)).items() for key in table.model_fields
+]
 
 
 @given(
     st.lists(
-        st.tuples(st.sampled_from(KEYS[: len(Spec.model_fields)] * 6 + KEYS), VALUES), max_size=3
+        st.tuples(st.sampled_from(KEYS[: len(spec_model(Spec).model_fields)] * 6 + KEYS), VALUES),
+        max_size=3,
     )
 )
 def test_any_document_is_a_spec_or_a_clear_refusal(changes):

@@ -10,12 +10,12 @@ from fedaudit.federation.guarantee import OBSERVERS
 from fedaudit.questions.game import CoverageGap, GatedMetric, Judgement
 from fedaudit.questions.membership.findings import Truth, judge_attack
 from fedaudit.questions.membership.positions import AttackAssignment, AttackerPosition
-from fedaudit.questions.policy import Policy
+from fedaudit.questions.policy import policy_model
 from fedaudit.questions.results import Control
 from fedaudit.support.estimate import Estimate
 
 CELLS = [("membership", observer) for observer in OBSERVERS]
-POLICY = Policy(max_auc=0.6)
+POLICY = policy_model()(max_auc=0.6)
 RECORDS = 20_000
 RNG = np.random.default_rng(0)
 COINS, HOLDERS = RNG.random(RECORDS) < 0.5, np.arange(RECORDS) % 10
@@ -77,30 +77,32 @@ def test_a_score_that_is_no_number_skips_the_attack_and_cannot_pass():
 
 def test_a_failure_is_corrected_for_the_comparisons():
     near = gauge(0.625)
-    assert decide(Judgement(gauges=[near]), POLICY, CELLS).verdict == "fail"
+    assert decide(Judgement(gated=[near]), POLICY, CELLS).verdict == "fail"
     assert (
-        decide(Judgement(gauges=[near, *[gauge(0.5)] * 20]), POLICY, CELLS).verdict
-        == "inconclusive"
+        decide(Judgement(gated=[near, *[gauge(0.5)] * 20]), POLICY, CELLS).verdict == "inconclusive"
     )
-    assert decide(Judgement(gauges=[near]), POLICY, CELLS, siblings=20).verdict == "inconclusive"
+    assert decide(Judgement(gated=[near]), POLICY, CELLS, siblings=20).verdict == "inconclusive"
 
 
 def test_an_open_interval_says_how_many_more_records_would_settle_it():
-    decision = decide(Judgement(gauges=[gauge(0.58, 0.04 / 1.96)]), POLICY, CELLS)
+    decision = decide(Judgement(gated=[gauge(0.58, 0.04 / 1.96)]), POLICY, CELLS)
     assert decision.verdict == "inconclusive"
     assert decision.reasons[0].endswith("About 3,000 more records would settle it.")
 
 
 def test_an_attack_counts_for_its_observer_and_the_stronger_ones():
-    judgement = Judgement(gauges=[gauge(0.5), gauge(0.9, observer="participant")])
+    judgement = Judgement(gated=[gauge(0.5), gauge(0.9, observer="participant")])
     assert [cell.verdict for cell in decide(judgement, POLICY, CELLS).cells] == [
         "pass",
         "fail",
         "fail",
     ]
-    outsider = decide(judgement, Policy(max_auc=0.6, observers=["outsider"]), CELLS)
+    outsider = decide(judgement, policy_model()(max_auc=0.6, observers=["outsider"]), CELLS)
     assert (outsider.verdict, [c.verdict for c in outsider.cells]) == ("pass", ["pass", None, None])
-    assert decide(judgement, Policy(max_auc=0.6, observers=["server"]), CELLS).verdict == "fail"
+    assert (
+        decide(judgement, policy_model()(max_auc=0.6, observers=["server"]), CELLS).verdict
+        == "fail"
+    )
 
 
 @pytest.mark.parametrize(
@@ -112,16 +114,16 @@ def test_an_attack_counts_for_its_observer_and_the_stronger_ones():
 )
 def test_a_gap_or_a_failed_control_stops_a_pass_and_excuses_no_leak(obstacle):
     assert (
-        decide(Judgement(gauges=[gauge(0.5)], **obstacle), POLICY, CELLS).verdict == "inconclusive"
+        decide(Judgement(gated=[gauge(0.5)], **obstacle), POLICY, CELLS).verdict == "inconclusive"
     )
-    assert decide(Judgement(gauges=[gauge(0.9)], **obstacle), POLICY, CELLS).verdict == "fail"
+    assert decide(Judgement(gated=[gauge(0.9)], **obstacle), POLICY, CELLS).verdict == "fail"
 
 
 def test_an_observer_with_no_finished_attack_cannot_pass():
-    decision = decide(Judgement(gauges=[gauge(0.5, observer="server")]), POLICY, CELLS)
+    decision = decide(Judgement(gated=[gauge(0.5, observer="server")]), POLICY, CELLS)
     assert decision.verdict == "inconclusive"
 
 
 def test_without_a_policy_only_a_refuted_guarantee_gives_a_verdict():
-    assert decide(Judgement(gauges=[gauge(0.9)]), None, CELLS).verdict is None
+    assert decide(Judgement(gated=[gauge(0.9)]), None, CELLS).verdict is None
     assert decide(Judgement(refutations=["ε is wrong."]), None, CELLS).verdict == "fail"

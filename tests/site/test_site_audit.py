@@ -6,8 +6,9 @@ from fedaudit.federation.recording.reader import Recording
 from fedaudit.federation.recording.share import export_share
 from fedaudit.jobs.cache import Cache
 from fedaudit.jobs.runner import Runner
-from fedaudit.questions.membership.game import federations_of
-from fedaudit.site.membership import SiteMembership
+from fedaudit.questions.membership.simulated import federations_of
+from fedaudit.site.inspection import Inspection
+from fedaudit.site.membership import SiteMembershipGame
 from fedaudit.support.errors import InputError
 from tests.helpers import auc, command, finding, plan, tiny_spec, write_spec
 from tests.site.sites import LOOSE, audit_at, mean, open_site, site_spec, train, verdicts
@@ -36,19 +37,21 @@ def test_a_simulated_run_and_its_recording_give_the_same_scores(capsys, tmp_path
     assert command(capsys, "record", spec, "--out", tmp_path / "recording")[0] == 0
     arm = plan(tables).arms[0].arm
     federations = federations_of(arm)
-    jobs = {w.attack.name: federations.score_job(w) for w in federations.watches}
+    jobs = {w.attack.name: federations.score_job(w) for w in federations.assignments}
     site = open_site(tmp_path / "recording", spec, arm.partition.names[1])
-    game = SiteMembership(site)
+    game = SiteMembershipGame(Inspection(site))
+    at_site = {own.attack.name: job for own, job in game.scores if not own.attack.min_references}
     with Runner(Cache(), 1, "cpu") as runner:
-        outputs = runner.run([jobs["loss"], jobs["update-alignment"]])
-    replayed = {watch.attack.name: results for watch, results in game.scores(outputs)}
-    at = pd.Index(federations.candidate_set.rows).get_indexer(game.candidate_set.rows)
+        outputs = runner.run([jobs["loss"], jobs["update-alignment"], *at_site.values()])
+    at = pd.Index(federations.candidate_set.rows).get_indexer(game.federations.candidate_set.rows)
     assert set(federations.candidate_set.holders[at]) == {1}
-    assert np.array_equal(game.truth.coins[0], federations.coins[0, at])
+    assert np.array_equal(game.truth(outputs).mask[0], federations.targets[0].mask[at])
     for attack in ("loss", "update-alignment"):
         simulated = outputs[jobs[attack]]["0/scores"][0, at]
         assert simulated.std() > 0
-        assert replayed[attack]["0/scores"][0] == pytest.approx(simulated, rel=1e-3, abs=1e-6)
+        assert outputs[at_site[attack]]["0/scores"][0] == pytest.approx(
+            simulated, rel=1e-3, abs=1e-6
+        )
 
 
 def test_a_whole_recording_can_pass_and_calls_its_references_an_approximation(

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedaudit.audit.questions import policy_faults
-from fedaudit.audit.spec import Spec
+from fedaudit.audit.spec import Spec, spec_model
 from fedaudit.audit.sweep import arm_specs, with_values
 from fedaudit.audit.toml_file import read_toml
 from fedaudit.support.documents import validated
@@ -30,13 +30,13 @@ def load_spec(source: SpecSource) -> Spec:
     document, base = _document(source)
     faults: list[Fault] = []
     with collect_into(faults):
-        spec = validated(Spec, document).relative_to(base)
+        spec = validated(spec_model(Spec), document).relative_to(base)
         raise_faults(policy_faults(spec, arm_specs(spec)))
         return spec
     if "defenses" in document:
         with collect_into(faults):
             own = {"data": {"source": "digits"}} | _only(document, "defenses", "sweep")
-            arm_specs(validated(Spec, own).relative_to(base))
+            arm_specs(validated(spec_model(Spec), own).relative_to(base))
     raise InputError(*dict.fromkeys(faults))
 
 
@@ -46,7 +46,7 @@ def sound_part(source: SpecSource) -> Spec | None:
         document, base = _document(source)
         for tables in (("task", "data", "model"), ("task", "data")):
             with suppress(InputError):
-                return validated(Spec, _only(document, *tables)).relative_to(base)
+                return validated(spec_model(Spec), _only(document, *tables)).relative_to(base)
     return None
 
 

@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 from fedaudit.audit.loading import SpecSource, load_spec, sound_part
-from fedaudit.audit.questions import GAMES, TUNINGS, Tuning, asked, deciding, policy_faults
+from fedaudit.audit.questions import asked, deciding, game_makers, policy_faults
 from fedaudit.audit.resources import Resources
 from fedaudit.audit.spec import Spec
 from fedaudit.audit.sweep import ArmSpec, arm_specs
 from fedaudit.jobs.job import Job
 from fedaudit.questions.arm import Arm
-from fedaudit.questions.game import Game
+from fedaudit.questions.game import Game, Tuning
 from fedaudit.questions.guarantees import guarantee_caveats
 from fedaudit.questions.utility import UtilityGame
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
@@ -25,23 +26,22 @@ class ArmPlan:
     utility: UtilityGame
     games: Sequence[Game]
     """The utility game first."""
-    tunings: Sequence[Tuning]
     decides: bool
 
     @classmethod
     def of(cls, arm: Arm, decides: bool) -> Self:
         faults: list[Fault] = []
         games: list[Game] = []
-        tunings: list[Tuning | None] = []
-        for make_games in GAMES:
+        for make_game in game_makers(arm):
             with collect_into(faults):
-                games += make_games(arm)
-        for make_tuning in TUNINGS:
-            with collect_into(faults):
-                tunings.append(make_tuning(arm))
+                games.append(make_game())
         raise_faults(faults)
         utility = UtilityGame(arm)
-        return cls(arm, utility, [utility, *games], list(filter(None, tunings)), decides)
+        return cls(arm, utility, [utility, *games], decides)
+
+    @cached_property
+    def tunings(self) -> list[Tuning]:
+        return [tuning for game in self.games if (tuning := game.tuning())]
 
     def jobs(self) -> list[Job]:
         return [job for game in self.games for job in game.jobs()]

@@ -1,63 +1,42 @@
 """Which games an arm plays, and whom and what a policy can judge in them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pkgutil import resolve_name
 
 from fedaudit.audit.spec import Spec
 from fedaudit.audit.sweep import ArmSpec
-from fedaudit.federation.guarantee import OBSERVERS, Observer
-from fedaudit.jobs.job import Job, Outputs
-from fedaudit.questions.arm import Arm
-from fedaudit.questions.cloak.game import cloak_games
-from fedaudit.questions.cloak.tuning import tuner_of
+from fedaudit.federation.guarantee import Observer
+from fedaudit.questions.arm import Arm, SpecTables
 from fedaudit.questions.epsilon.game import EpsilonGame
-from fedaudit.questions.game import Game, Judgement
-from fedaudit.questions.membership.game import MembershipGame
-from fedaudit.questions.participation.game import ParticipationGame
+from fedaudit.questions.game import Game
 from fedaudit.questions.policy import Policy
-from fedaudit.questions.registry import QUESTIONS
-from fedaudit.questions.results import Question
-from fedaudit.questions.unlearning.game import UnlearningGame
+from fedaudit.questions.question import Limit
+from fedaudit.questions.registry import DEFENSE_GAMES, QUESTIONS
 from fedaudit.support.errors import Fault, suggest
 
 
-class Tuning(Protocol):
-    """A stage before the games, which settles a defence's keys."""
-
-    def jobs(self) -> Sequence[Job]: ...
-
-    def settle(self, outputs: Outputs) -> tuple[Arm, Judgement]:
-        """The arm that plays the games, and what the report should show of the tuning."""
-
-
-GAMES: tuple[Callable[[Arm], Sequence[Game]], ...] = (
-    lambda arm: [MembershipGame(arm, arm.spec.membership)] if arm.spec.membership else [],
-    lambda arm: [ParticipationGame(arm)] if arm.spec.participation else [],
-    lambda arm: [UnlearningGame(arm, arm.spec.unlearning)] if arm.spec.unlearning else [],
-    lambda arm: [EpsilonGame(arm)],
-    cloak_games,
-)
-TUNINGS: tuple[Callable[[Arm], Tuning | None], ...] = (tuner_of,)
-
-_OBSERVERS_OF: Mapping[Question, tuple[Observer, ...]] = {
-    "membership": OBSERVERS,
-    "participation": ("outsider", "participant"),
-    "unlearning": ("participant", "server"),
-}
-_LIMITED_BY = {
-    "max_auc": ("membership", "participation"),
-    "max_tpr_at_1pct_fpr": ("membership",),
-    "max_asr_over_prior": ("unlearning",),
-}
+def game_makers(arm: Arm) -> Iterator[Callable[[], Game]]:
+    """For each question that is asked, for the test of ε, and for defences with checks."""
+    for name, question in QUESTIONS.items():
+        if (settings := getattr(arm.spec, name, None)) is not None:
+            game = question.game
+            yield partial(resolve_name(game) if isinstance(game, str) else game, arm, settings)
+    yield partial(EpsilonGame, arm)
+    for name, game in DEFENSE_GAMES.items():
+        for defense in arm.defenses:
+            if any(vars(kind).get("name") == name for kind in type(defense).mro()):
+                yield partial(resolve_name(game), arm, defense)
+                break
 
 
-def asked(spec: Spec) -> list[tuple[Question, Observer]]:
+def asked(spec: SpecTables) -> list[tuple[str, Observer]]:
     """Each question of the spec, with each observer who exists and does not know the answer."""
     return [
-        (question, observer)
-        for question in QUESTIONS
-        if getattr(spec, question, None) is not None
-        for observer in _OBSERVERS_OF[question]
+        (name, observer)
+        for name, question in QUESTIONS.items()
+        if getattr(spec, name, None) is not None
+        for observer in question.observers
         if observer != "server" or spec.federation.has_server
     ]
 
@@ -78,15 +57,18 @@ def policy_faults(spec: Spec, arms: Sequence[ArmSpec]) -> Iterator[Fault]:
         names = {arm.stack.name for arm in arms}
         yield Fault("policy.arm", f"no arm is '{policy.arm}'", suggest(str(policy.arm), names))
     questions = {question for question, _ in asked(spec)}
+    limited_by: dict[Limit, list[str]] = {}
+    for name, question in QUESTIONS.items():
+        for limit in filter(None, (metric.limit for metric in question.metrics)):
+            limited_by.setdefault(limit, []).append(name)
     idle = [
         Fault(
-            f"policy.{key}",
+            f"policy.{limit.key}",
             f"it limits {' and '.join(limited)}, which the spec does not ask about",
             f"Add a [{limited[0]}] table, or remove it",
         )
-        for key, limited in _LIMITED_BY.items()
-        if getattr(policy, key) not in (Policy.model_fields[key].default, 1)
-        and questions.isdisjoint(limited)
+        for limit, limited in limited_by.items()
+        if getattr(policy, limit.key) not in (limit.default, 1) and questions.isdisjoint(limited)
     ]
     yield from idle
     if not idle and not all(any(policy.judges(*cell) for cell in asked(arm.spec)) for arm in arms):

@@ -3,15 +3,17 @@
 import platform
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import Any
 
 from fedaudit.audit.plan import ArmPlan, Plan
 from fedaudit.audit.questions import asked
 from fedaudit.audit.verdict import decide, worst
-from fedaudit.federation.guarantee import NoGuarantee
+from fedaudit.federation.guarantee import Guarantee, NoGuarantee, Observer
 from fedaudit.jobs.job import Outputs
 from fedaudit.jobs.runner import Runner
 from fedaudit.questions.game import Judgement
 from fedaudit.questions.guarantees import arm_guarantees, defense_exhibits
+from fedaudit.questions.policy import Policy
 from fedaudit.questions.results import ArmResult, AuditResult, Provenance
 from fedaudit.support.usercode import blaming_user_code
 from fedaudit.version import __version__
@@ -70,33 +72,49 @@ def _judged(plan: ArmPlan, earlier: Judgement, outputs: Outputs, siblings: int) 
         judgement.extend(game.judge(outputs))
     judgement.extend(earlier)
     judgement.exhibits += defense_exhibits(arm)
-    decision = decide(judgement, arm.spec.policy, asked(arm.spec), siblings if plan.decides else 1)
-    claimed = arm_guarantees(arm)
-    guarantees = [] if isinstance(claimed, NoGuarantee) else list(claimed)
-    return ArmResult(
+    judgement.warnings += plan.warnings()
+    return arm_result(
+        judgement,
+        arm.spec.policy,
+        asked(arm.spec),
+        siblings if plan.decides else 1,
+        arm_guarantees(arm),
         defense=arm.name,
         settings=dict(arm.swept),
         defense_settings=[{"name": d.name, **d.model_dump(mode="json")} for d in arm.defenses],
-        verdict=decision.verdict,
-        reasons=decision.reasons,
         decides=plan.decides,
-        cells=decision.cells,
         accuracy=plan.utility.accuracy(outputs),
         guessing_accuracy=plan.utility.guessing_accuracy,
+    )
+
+
+def arm_result(
+    judgement: Judgement,
+    policy: Policy | None,
+    cells: Sequence[tuple[str, Observer]],
+    siblings: int,
+    claimed: Sequence[Guarantee] | NoGuarantee,
+    **description: Any,
+) -> ArmResult:
+    """Decide on an arm or a site. `description` holds the fields that do not rest on the games."""
+    decision = decide(judgement, policy, cells, siblings)
+    guarantees = [] if isinstance(claimed, NoGuarantee) else list(claimed)
+    questions = {question for question, _ in cells}
+    return ArmResult(
+        verdict=decision.verdict,
+        reasons=decision.reasons,
+        cells=decision.cells,
         guarantee=next(iter(guarantees), None),
         other_guarantees=guarantees[1:],
         refutations=judgement.refutations,
         no_guarantee=claimed.reason if isinstance(claimed, NoGuarantee) else None,
         findings=judgement.findings,
         controls=judgement.controls,
-        gaps=list(dict.fromkeys(g.reason for g in judgement.gaps if _is_asked(g.question, plan))),
-        warnings=list(dict.fromkeys([*judgement.warnings, *plan.warnings()])),
+        gaps=list(dict.fromkeys(gap.reason for gap in judgement.gaps if gap.question in questions)),
+        warnings=list(dict.fromkeys(judgement.warnings)),
         exhibits=judgement.exhibits,
+        **description,
     )
-
-
-def _is_asked(question: str, plan: ArmPlan) -> bool:
-    return any(question == own for own, _ in asked(plan.arm.spec))
 
 
 def _reasons(result: ArmResult, deciding: Sequence[ArmResult]) -> list[str]:

@@ -8,18 +8,12 @@ from itertools import product
 from typing import Any
 
 from fedaudit.audit.defense_stacks import DefenseStack, is_defense_key
-from fedaudit.audit.spec import Spec
+from fedaudit.audit.spec import Spec, spec_model
 from fedaudit.federation.defense import Defense
 from fedaudit.support.documents import tables_of, validated
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults, suggest
 
 MAX_ARMS = 1000
-_SWEEPABLE = {"seed", "repeats"} | {
-    f"{name}.{key}"
-    for name, table in tables_of(Spec).items()
-    for key in table.model_fields
-    if name != "policy"
-}
 
 
 @dataclass(frozen=True)
@@ -41,7 +35,7 @@ def arm_specs(spec: Spec) -> list[ArmSpec]:
     for point in _combinations(spec.sweep, [key for key in spec.sweep if not is_defense_key(key)]):
         swept_spec = spec
         with collect_into(faults):
-            swept_spec = validated(Spec, with_values(written, point)).relative_to(spec.base)
+            swept_spec = validated(type(spec), with_values(written, point)).relative_to(spec.base)
         for stack in stacks:
             for own in _combinations(spec.sweep, list(filter(stack.takes, spec.sweep))):
                 with collect_into(faults):
@@ -67,7 +61,7 @@ def read_stacks(spec: Spec) -> list[DefenseStack]:
 def with_values(document: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
     """A copy of a spec's tables, with those of the dotted keys set that a sweep can set."""
     document = deepcopy(dict(document))
-    for dotted in filter(_SWEEPABLE.__contains__, values):
+    for dotted in filter(_sweepable().__contains__, values):
         name, _, key = dotted.rpartition(".")
         if name and document.get(name) is None:
             document[name] = {}
@@ -78,13 +72,20 @@ def with_values(document: Mapping[str, Any], values: Mapping[str, Any]) -> dict[
     return document
 
 
+def _sweepable() -> set[str]:
+    tables = tables_of(spec_model(Spec))
+    del tables["policy"]
+    keys = {f"{name}.{key}" for name, table in tables.items() for key in table.model_fields}
+    return {"seed", "repeats", *keys}
+
+
 def _combinations(sweep: Mapping[str, Sequence[Any]], keys: list[str]) -> Iterator[dict[str, Any]]:
     for values in product(*(sweep[key] for key in keys)):
         yield dict(zip(keys, values, strict=True))
 
 
 def _check_sweep(spec: Spec, stacks: Sequence[DefenseStack]) -> None:
-    known = _SWEEPABLE.union(*(stack.sweepable() for stack in stacks))
+    known = _sweepable().union(*(stack.sweepable() for stack in stacks))
     faults = [
         Fault(f'sweep."{key}"', "it is no key that this spec can sweep", _remedy(key, known))
         for key in spec.sweep

@@ -47,7 +47,7 @@ def _setting(arm: Arm) -> Iterable[str]:
     return (
         f"{len(dataset.train):,} training and {len(dataset.test):,} test records{groups}, of shape "
         f"{' × '.join(map(str, dataset.input_shape))}, in {plural(dataset.num_classes, 'class')}.",
-        f"{plural(len(sizes), 'client')} of {held} records train {arm.spec.model.name} for "
+        f"{plural(len(sizes), 'client')} of {held} records train {arm.model.settings.name} for "
         f"{plural(federation.rounds, 'round')}, on the topology '{federation.topology}'.",
     )
 

@@ -48,10 +48,10 @@ def _report_schema() -> Schema:
 
 
 def _spec_schema() -> Schema:
-    from fedaudit.audit.spec import Spec
+    from fedaudit.audit.spec import Spec, spec_model
     from fedaudit.defenses.registry import DEFENSES
 
-    models: list[type[BaseModel]] = [Spec, *DEFENSES.values()]
+    models: list[type[BaseModel]] = [spec_model(Spec), *DEFENSES.values()]
     _, shared = models_json_schema(
         [(model, "validation") for model in models], schema_generator=_ForToml
     )

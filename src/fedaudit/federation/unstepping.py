@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fedaudit.federation.aggregation import SERVER_STEPS, State, adopt
+from fedaudit.federation.round import Round
 from fedaudit.federation.settings import FederationSettings
 
 _MOST_ITERATIONS = 16
@@ -20,9 +21,11 @@ class Unstepper:
         self._rule = SERVER_STEPS[settings.aggregator]
         self._state: State = {}
 
-    @property
-    def is_needed(self) -> bool:
-        return self._rule is not adopt
+    def of(self, round_: Round) -> Tensor | None:
+        """The round's aggregate; None where the global model is the aggregate, or there is none."""
+        if self._rule is adopt or not round_.topology.has_server:
+            return None
+        return self(round_.number, round_.before[0], round_.after[0])
 
     def __call__(self, number: int, before: Tensor, after: Tensor) -> Tensor:
         """The aggregate that leads from `before` to `after`.

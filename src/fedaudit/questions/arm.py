@@ -3,16 +3,36 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
 
 from fedaudit.data.dataset import Dataset
 from fedaudit.data.partition import Partition
 from fedaudit.federation.defense import Defense
+from fedaudit.federation.settings import FederationSettings
+from fedaudit.federation.view import FederationProtocol
 from fedaudit.models.factory import ModelFactory
+from fedaudit.questions.policy import Policy
 from fedaudit.questions.recipe import Recipe
+from fedaudit.support.settings import Settings
 
-if TYPE_CHECKING:
-    from fedaudit.audit.spec import Spec
+_Table = TypeVar("_Table", bound=Settings)
+
+
+class SpecTables(Protocol):
+    """What a game reads of a spec."""
+
+    @property
+    def seed(self) -> int: ...
+    @property
+    def repeats(self) -> int: ...
+    @property
+    def base(self) -> Path: ...
+    @property
+    def federation(self) -> FederationSettings: ...
+    @property
+    def policy(self) -> Policy | None: ...
+    def table(self, kind: type[_Table]) -> _Table | None: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +42,7 @@ class Arm:
     place: str
     """Where the spec describes its defence, such as `defenses[0]`, for errors."""
     swept: Mapping[str, Any]
-    spec: "Spec"
+    spec: SpecTables
     """With the swept keys set."""
     defenses: tuple[Defense, ...]
     dataset: Dataset
@@ -43,3 +63,11 @@ class Arm:
     @property
     def query_defenses(self) -> tuple[Defense, ...]:
         return tuple(defense for defense in self.defenses if defense.changes_answers)
+
+    @cached_property
+    def protocol(self) -> FederationProtocol:
+        return self.recipe.protocol(self.query_defenses)
+
+    def limits(self, question: str) -> dict[str, float]:
+        """The policy's limits on a question, by metric."""
+        return self.spec.policy.limits(question) if self.spec.policy else {}

@@ -9,13 +9,15 @@ from fedaudit.federation.guarantee import Guarantee, NoGuarantee
 from fedaudit.federation.training import LocalTraining
 from fedaudit.questions.arm import Arm
 from fedaudit.support.exhibits import Exhibit
+from fedaudit.unlearning.settings import UnlearningSettings
 
 _ONE_RETRAINING = "The ε covers training and one retraining. Each further request adds a run."
 
 
 def arm_guarantees(arm: Arm) -> Sequence[Guarantee] | NoGuarantee:
     """The guarantees of the arm, the main claim first, or why it has none."""
-    claims, unlearning = stack_guarantees(arm.defenses, arm.recipe.setup), arm.spec.unlearning
+    claims = stack_guarantees(arm.defenses, arm.recipe.setup)
+    unlearning = arm.spec.table(UnlearningSettings)
     if isinstance(claims, NoGuarantee) or unlearning is None:
         return claims
     if unlearning.unaccounted:

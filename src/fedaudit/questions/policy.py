@@ -1,37 +1,58 @@
 """The `[policy]` table: the limits that a verdict is given against."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from functools import cache
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, SerializeAsAny, create_model
 
 from fedaudit.federation.guarantee import OBSERVERS, Observer
-from fedaudit.questions.results import Question
-from fedaudit.support.settings import Probability, Settings
+from fedaudit.questions.question import Limit
+from fedaudit.questions.registry import QUESTIONS
+from fedaudit.support.settings import Settings
 
 
 class Policy(Settings):
     """What may leak, and to whom."""
 
-    max_auc: Annotated[float, Field(gt=0.5, le=1)] | None = None
-    """For membership, overall and for each client, and for participation."""
-    max_tpr_at_1pct_fpr: Annotated[float, Field(gt=0.01, le=1)] = 0.05
-    """For membership. Guessing reaches 0.01, and 1 switches the limit off."""
-    max_asr_over_prior: Probability | None = None
-    """For unlearning: by how much an attack may beat the best guess that looks at no model."""
     observers: Annotated[list[Observer], Field(min_length=1)] = list(OBSERVERS)
     """Whom the limits hold against."""
     arm: str | None = None
     """The defence whose verdict is the audit's. By default the first, or else `none`."""
 
-    def limits(self, question: Question) -> dict[str, float]:
-        """The limits in force on a question, by metric."""
-        every: dict[Question, dict[str, float | None]] = {
-            "membership": {"auc": self.max_auc, "tpr_at_1pct_fpr": self.max_tpr_at_1pct_fpr},
-            "participation": {"auc": self.max_auc},
-            "unlearning": {"asr_over_prior": self.max_asr_over_prior},
-        }
-        limits = every[question].items()
-        return {metric: limit for metric, limit in limits if limit is not None and limit < 1}
+    def limits(self, question: str) -> dict[str, float]:
+        """The limits in force on a question, by metric. A limit of 1 is none."""
+        metrics = QUESTIONS[question].metrics
+        values = {metric.id: getattr(self, metric.limit.key) for metric in metrics if metric.limit}
+        return {name: limit for name, limit in values.items() if limit is not None and limit < 1}
 
-    def judges(self, question: Question, observer: Observer) -> bool:
+    def judges(self, question: str, observer: Observer) -> bool:
         return observer in self.observers and bool(self.limits(question))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _policy_of, (self.model_dump(exclude_unset=True),)
+
+
+def policy_model() -> type[Policy]:
+    """`Policy`, with a key for each limit of the registered questions."""
+    metrics = (metric for question in QUESTIONS.values() for metric in question.metrics)
+    return _with_limits(tuple({m.limit: m.chance for m in metrics if m.limit}.items()))
+
+
+@cache
+def _with_limits(limits: tuple[tuple[Limit, float | None], ...]) -> type[Policy]:
+    keys: dict[str, Any] = {}
+    for limit, chance in limits:
+        # No attack stays below chance for sure, so such a limit could never be met.
+        value = Annotated[float, Field(gt=chance, le=1) if chance else Field(ge=0, le=1)]
+        kind = value | None if limit.default is None else value
+        keys[limit.key] = kind, Field(limit.default, description=limit.description)
+    return create_model("Policy", __base__=Policy, __doc__=Policy.__doc__, **keys)
+
+
+def _policy_of(keys: object) -> object:
+    return policy_model().model_validate(keys) if isinstance(keys, Mapping) else keys
+
+
+StoredPolicy = Annotated[SerializeAsAny[Policy], BeforeValidator(_policy_of)]
+"""The type of a field that holds a policy, with all its limits."""

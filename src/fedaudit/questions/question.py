@@ -97,7 +97,7 @@ class Breakdown:
 
 @dataclass(frozen=True)
 class Question:
-    """Something that an audit can ask. Add one with `registry.register`."""
+    """Something that an audit can ask. Add one with `fedaudit.register_question`."""
 
     name: str
     """The name of its table in a spec, and its id in a report."""

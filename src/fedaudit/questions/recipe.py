@@ -1,18 +1,20 @@
-"""How an arm's federations are trained, whoever their clients are."""
+"""How an arm's federations are trained and served, whoever their clients are."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
+from torch import Tensor
 
 from fedaudit.data.dataset import Dataset
-from fedaudit.federation.defense import Defense, Setup
+from fedaudit.federation.defense import Defense, Host, Query, Setup
 from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
 from fedaudit.federation.settings import FederationSettings
 from fedaudit.federation.simulator import Simulator
 from fedaudit.federation.topology import Topology
+from fedaudit.federation.view import FederationProtocol
 from fedaudit.models.factory import ModelFactory
 from fedaudit.questions.cost import RecipeCost
 from fedaudit.support.seeding import derive_seed
@@ -43,6 +45,16 @@ class Recipe:
     def cost(self) -> RecipeCost:
         return RecipeCost(self)
 
+    def protocol(self, query_defenses: tuple[Defense, ...] = ()) -> FederationProtocol:
+        clients = len(self.client_sizes)
+        return FederationProtocol(
+            self.federation,
+            clients,
+            query_defenses,
+            is_exact=not any(defense.changes_aggregation for defense in self.defenses),
+            has_lone_senders=self.federation.clients_per_round(clients) <= 1,
+        )
+
     def network(self, seed: int, device: str) -> Network:
         """The network whose initial weights start the federation with this seed."""
         return Network(self.model, derive_seed(seed, "initial model"), device)
@@ -52,3 +64,28 @@ class Recipe:
     ) -> Simulator:
         network = self.network(seed, device)
         return Simulator(network, self.setup, clients, seed, self.defenses, sampling_seed)
+
+
+@dataclass(frozen=True, eq=False)
+class Served:
+    """A trained federation's models, as outsiders meet them. A node of None is the server."""
+
+    recipe: Recipe
+    network: Network
+    models: Tensor
+    clients: Sequence[Records]
+    defenses: Sequence[Defense] = ()
+
+    def __call__(self, node: int | None) -> Query:
+        row = 0 if node is None else self.recipe.topology.model_of[node]
+        query: Query = partial(self.network.logits, self.models[row])
+        for defense in self.defenses:
+            query = defense.at_query(query, self.host(node))
+        return query
+
+    def host(self, node: int | None) -> Host:
+        classes = self.recipe.dataset.num_classes
+        if node is None:
+            return Host(Records.joined(self.clients), self.clients, classes)
+        group = [self.clients[client] for client in self.recipe.topology.circle(node)]
+        return Host(self.clients[node], group, classes)

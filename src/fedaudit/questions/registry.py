@@ -22,7 +22,7 @@ NEVER_TESTED = (
 """The risks that none of these questions covers. Every report lists them."""
 
 
-def register(question: Question) -> None:
+def register_question(question: Question) -> None:
     """Add a question. Specs that are loaded afterwards take its table and its policy keys."""
     if QUESTIONS.setdefault(question.name, question) is not question:
         raise ValueError(f"There is a question named '{question.name}' already")

@@ -10,11 +10,11 @@ from fedaudit.federation.defense import Defense
 from fedaudit.federation.records import Records
 from fedaudit.jobs.job import Effort, Job, Output, Outputs
 from fedaudit.questions.arm import Arm
-from fedaudit.questions.game import CoverageGap, Judgement
+from fedaudit.questions.game import CoverageGap, Game, Judgement
 from fedaudit.questions.learning import learning_exhibits, log_of
-from fedaudit.questions.membership.game import federations_of
+from fedaudit.questions.membership.jobs import FederationJob
 from fedaudit.questions.membership.positions import serving_nodes
-from fedaudit.questions.membership.training_job import Served, TrainingJob
+from fedaudit.questions.membership.simulated import federations_of
 from fedaudit.questions.registry import QUESTIONS
 from fedaudit.stats.rates import proportion
 from fedaudit.support.arrays import Bools, Ints
@@ -29,7 +29,7 @@ _MOST_CLIENTS_LISTED = 100
 class AccuracyJob(Job):
     """Gives which test records each served model gets `right`, and the training's log."""
 
-    training: TrainingJob
+    training: FederationJob
     defenses: tuple[Defense, ...]
 
     def needs(self) -> Sequence[Job]:
@@ -39,7 +39,7 @@ class AccuracyJob(Job):
         dataset = self.training.recipe.dataset
         test = Records.of(dataset, dataset.test)
         right, is_finite = [], True
-        for query in map(Served(self.training, inputs[0], self.defenses, device), self._nodes):
+        for query in map(self.training.served(inputs[0], self.defenses, device), self._nodes):
             answers = np.concatenate([query(test.features(part)) for part in test.blocks()])
             is_answered = np.isfinite(answers.max(axis=1))
             right.append(is_answered & (answers.argmax(axis=1) == test.labels))
@@ -61,7 +61,7 @@ class AccuracyJob(Job):
         return serving_nodes(self.training.recipe.topology, bool(self.defenses))
 
 
-class UtilityGame:
+class UtilityGame(Game):
     """Played in every arm, on the membership game's targets where there are any."""
 
     def __init__(self, arm: Arm) -> None:
@@ -72,12 +72,6 @@ class UtilityGame:
 
     def jobs(self) -> Sequence[Job]:
         return self._jobs
-
-    def summary(self) -> Sequence[str]:
-        return ()
-
-    def warnings(self) -> Sequence[str]:
-        return ()
 
     def accuracy(self, outputs: Outputs) -> Estimate:
         right = np.concatenate([outputs[job]["right"] for job in self._jobs])

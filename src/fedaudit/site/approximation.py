@@ -7,19 +7,19 @@ little is not enough for a pass: that takes a stronger attack that fails too, or
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from fedaudit.attacks.membership.attack import MembershipAttack
 from fedaudit.audit.verdict import CONFIDENCE, decide
 from fedaudit.federation.guarantee import BEYOND_SERVER, Observer
 from fedaudit.questions.game import CoverageGap, GatedMetric, Judgement
+from fedaudit.questions.membership.positions import AttackAssignment
+from fedaudit.questions.membership.question import MEMBERSHIP
 from fedaudit.questions.policy import Policy
-from fedaudit.site.playback import Playback
+from fedaudit.site.inspection import Inspection
 from fedaudit.site.site import Site
 from fedaudit.support.estimate import corrected
 
 REPLAYED = "replayed-"
 _UNDERSTATEMENT = 4
 """The factor by which a leak's excess over chance may be too low. docs/flower.md measures it."""
-_CHANCE = {"auc": 0.5, "tpr_at_1pct_fpr": 0.01}
 _CAVEAT = (
     "The reference models are an approximation, trained at the site without the other sites' "
     "records. An attacker with more data finds more, so read every figure as a floor."
@@ -27,13 +27,14 @@ _CAVEAT = (
 
 
 def approximation_of(
-    site: Site, seen: Playback, judged: Judgement, attacks: Sequence[MembershipAttack]
+    seen: Inspection, judged: Judgement, assignments: Sequence[AttackAssignment]
 ) -> Judgement:
-    observers = {REPLAYED + attack.name: attack.observer for attack in attacks}
+    site = seen.site
+    observers = {REPLAYED + own.attack.name: own.observer for own in assignments}
     replays = [
-        replace(gauge, observer=observers[gauge.attack])
-        for gauge in judged.gauges
-        if gauge.attack in observers
+        replace(figure, observer=observers[figure.attack])
+        for figure in judged.gated
+        if figure.attack in observers
     ]
     policy, gaps = site.spec.policy, list[CoverageGap]()
     if not replays and not seen.claim.masks_a_site:
@@ -41,7 +42,7 @@ def approximation_of(
     if policy and replays:
         gaps += _beside_replays(replays, judged, policy)
     elif policy:
-        gaps += _with_margin(judged.gauges, policy)
+        gaps += _with_margin(judged.gated, policy)
     return Judgement(gaps=gaps, warnings=[_CAVEAT])
 
 
@@ -51,7 +52,7 @@ def _beside_replays(
     """A replay knows the other sites' very steps. If it fails, a weaker observer would."""
     for observer in BEYOND_SERVER:
         if (
-            _verdict(judged.gauges, policy, observer)
+            _verdict(judged.gated, policy, observer)
             == "pass"
             != _verdict(replays, policy, observer)
         ):
@@ -75,16 +76,17 @@ def _of_peers(site: Site) -> Iterator[CoverageGap]:
         )
 
 
-def _with_margin(gauges: Sequence[GatedMetric], policy: Policy) -> Iterator[CoverageGap]:
+def _with_margin(figures: Sequence[GatedMetric], policy: Policy) -> Iterator[CoverageGap]:
     limits = policy.limits("membership")
-    gated = [gauge for gauge in gauges if gauge.metric in limits]
+    gated = [figure for figure in figures if figure.metric in limits]
     doubted: set[Observer] = set()
-    for gauge in gated:
-        found, chance = gauge.interval(corrected(CONFIDENCE, len(gated))), _CHANCE[gauge.metric]
+    for figure in gated:
+        found = figure.interval(corrected(CONFIDENCE, len(gated)))
+        chance = MEMBERSHIP.metric(figure.metric).chance or 0.0
         if found.value is None or found.low is None or found.low <= chance:
             continue
-        if found.value <= limits[gauge.metric] < chance + _UNDERSTATEMENT * (found.value - chance):
-            doubted.add(gauge.observer)
+        if found.value <= limits[figure.metric] < chance + _UNDERSTATEMENT * (found.value - chance):
+            doubted.add(figure.observer)
     for observer in sorted(doubted):
         yield CoverageGap(
             "membership",
@@ -94,6 +96,6 @@ def _with_margin(gauges: Sequence[GatedMetric], policy: Policy) -> Iterator[Cove
         )
 
 
-def _verdict(gauges: list[GatedMetric], policy: Policy, observer: Observer) -> str | None:
+def _verdict(figures: list[GatedMetric], policy: Policy, observer: Observer) -> str | None:
     anybody = policy.model_copy(update={"observers": [observer]})
-    return decide(Judgement(gauges=gauges), anybody, [("membership", observer)]).verdict
+    return decide(Judgement(gated=figures), anybody, [("membership", observer)]).verdict

@@ -4,13 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedaudit.audit.run import versions
-from fedaudit.audit.verdict import decide
+from fedaudit.audit.run import arm_result, versions
 from fedaudit.federation.guarantee import OBSERVERS, Guarantee, NoGuarantee, Observer
 from fedaudit.jobs.runner import Runner
 from fedaudit.questions.game import CoverageGap, Judgement
-from fedaudit.questions.results import ArmResult, Question
-from fedaudit.site.membership import SiteMembership
+from fedaudit.site.inspection import Inspection
+from fedaudit.site.membership import SiteMembershipGame
 from fedaudit.site.result import SiteResult
 from fedaudit.site.site import Site
 from fedaudit.site.suppression import for_sending
@@ -21,6 +20,7 @@ from fedaudit.support.usercode import blaming_user_code
 _READ_TABLES = {
     "spec_version",
     "seed",
+    "task",
     "data",
     "model",
     "federation",
@@ -41,39 +41,34 @@ class SiteAudit:
 
 def audit_site(site: Site, runner: Runner, device: str = "cpu") -> SiteAudit:
     with blaming_user_code():
-        game = SiteMembership(site, device)
+        seen = Inspection(site, device)
+        game = SiteMembershipGame(seen)
     outputs = runner.run(game.jobs())
     with blaming_user_code():
         judgement = game.judge(outputs)
-    seen, spec, manifest = game.seen, site.spec, site.recording.manifest
+    spec, manifest = site.spec, site.recording.manifest
     judgement.extend(seen.claim.judge())
-    asked: list[tuple[Question, Observer]] = [("membership", observer) for observer in OBSERVERS]
+    asked: list[tuple[str, Observer]] = [("membership", observer) for observer in OBSERVERS]
     if any(entry.unlearning == site.index for entry in site.recording.entries):
         asked += [("unlearning", "participant"), ("unlearning", "server")]
         judgement.extend(_unlearning(seen.rankings, spec.site.share_ranking))
-    decision = decide(judgement, spec.policy, asked, siblings=site.recording.site_count)
     claimed, dataset = seen.claim.guarantee(), site.dataset
     held_out = dataset.labels[dataset.test]
     groups = None if dataset.groups is None else dataset.groups[dataset.test]
     others = dataset.units[dataset.test][held_out != np.bincount(held_out).argmax()]
     is_cell_small = len(np.unique(others)) < spec.site.min_cell
-    arm = ArmResult(
+    judgement.warnings += _warnings(site, claimed)
+    arm = arm_result(
+        judgement,
+        spec.policy,
+        asked,
+        site.recording.site_count,
+        [claimed] if isinstance(claimed, Guarantee) else claimed,
         defense=manifest.claim.mechanism if manifest.claim else "none",
         settings={"site": site.name},
-        verdict=decision.verdict,
-        reasons=decision.reasons,
         decides=True,
-        cells=decision.cells,
         accuracy=proportion(seen.held_out_right, groups),
         guessing_accuracy=None if is_cell_small else round(1 - len(others) / len(held_out), 3),
-        guarantee=claimed if isinstance(claimed, Guarantee) else None,
-        no_guarantee=claimed.reason if isinstance(claimed, NoGuarantee) else None,
-        refutations=judgement.refutations,
-        findings=judgement.findings,
-        controls=judgement.controls,
-        gaps=list(dict.fromkeys(gap.reason for gap in judgement.gaps)),
-        warnings=[*judgement.warnings, *_warnings(site, claimed)],
-        exhibits=judgement.exhibits,
     )
     result = SiteResult(
         site=site.name,

@@ -1,186 +1,115 @@
 """The membership game at one site: the real split is the truth, and the recording the target."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from fedaudit.attacks.membership.attack import MembershipAttack, RoundAttack, Signals
+from fedaudit.attacks.attack import Attack, QueryAttack, RoundAttack
 from fedaudit.attacks.membership.probabilities import log_odds
 from fedaudit.attacks.membership.trajectory import PeerTrajectory
-from fedaudit.attacks.membership.views import Situation
-from fedaudit.data.naming import plural
-from fedaudit.federation.guarantee import Observer
 from fedaudit.jobs.job import Job, Outputs
 from fedaudit.questions.game import Judgement
-from fedaudit.questions.membership.candidates import CandidateSet
-from fedaudit.questions.membership.controls import PositiveControl, negative_control
-from fedaudit.questions.membership.findings import Truth, judge_attack, skipped
-from fedaudit.questions.membership.game import attacks_of
-from fedaudit.questions.membership.positions import AttackAssignment
-from fedaudit.questions.membership.scoring import score
+from fedaudit.questions.membership.controls import PositiveControl
+from fedaudit.questions.membership.findings import Truth, judge_attack
+from fedaudit.questions.membership.game import MembershipGame, attacks_of
 from fedaudit.site.approximation import REPLAYED, approximation_of
-from fedaudit.site.playback import play
-from fedaudit.site.references import References, draw_candidates, watches_on
-from fedaudit.site.site import Site
+from fedaudit.site.coverage import can_replay, gaps_of
+from fedaudit.site.federations import site_federations
+from fedaudit.site.inspection import Inspection
 from fedaudit.site.split import split_control
-from fedaudit.site.support import follows_on, gaps_of, holds_every_round
-from fedaudit.support.arrays import Array, Floats
+from fedaudit.support.arrays import Floats
 from fedaudit.support.errors import InputError
 from fedaudit.support.seeding import stream
 
-_OWN_SCOPE = "this site"
 
+class SiteMembershipGame(MembershipGame):
+    """Adds replayed references, and the checks that a split made by no coin calls for."""
 
-class SiteMembership:
-    """Making it reads the whole recording, so that a fault shows before anything trains."""
-
-    def __init__(self, site: Site, device: str = "cpu") -> None:
-        self._site, settings = site, site.spec.attacking
-        self.candidate_set = candidate_set = draw_candidates(site)
-        self.truth = _truth(site, candidate_set)
-        known = attacks_of(settings, site.spec.base)
-        self._wanted = [attack for attack in known if attack.observer_in(Situation(True, ()))]
-        self._attacks = [attack for attack in self._wanted if self._runs(attack)]
-        self.seen = play(site, candidate_set, self._attacks, device)
-        self._local, self._decoy = References.local(site, candidate_set, self._attacks)
-        calibrated = [a for a in self._local.attacks if not isinstance(a, PeerTrajectory)]
-        self._replayed = (
-            References.replayed(site, candidate_set, calibrated) if self._replays else None
+    def __init__(self, inspection: Inspection) -> None:
+        self._inspection = inspection
+        self._site = site = inspection.site
+        self.settings = site.spec.attacking
+        wanted = attacks_of(self.settings, site.spec.base)
+        running = tuple(
+            attack
+            for attack in wanted
+            if not self.why_skipped(attack)
+            and (site.sees_others or not isinstance(attack, PeerTrajectory))
+        )
+        recorded, self._local, replayed = site_federations(
+            site, running, is_exact=inspection.all_means
         )
         pool = np.concatenate([site.dataset.train, site.dataset.test])
-        self._positive = PositiveControl(
-            replace(site.dataset, train=pool), "server", site.spec.seed
+        positive = PositiveControl(replace(site.dataset, train=pool), "server", site.spec.seed)
+        super().__init__(recorded, wanted, self.settings, positive, calibrated_on=self._local)
+        self._truth = Truth.of(
+            recorded.targets, np.ones((1, len(recorded.candidate_set)), np.bool_)
         )
+        self._require_cells()
+        self._replays = [
+            recorded.score_job(assignment, replayed)
+            for assignment in recorded.assignments
+            if assignment.attack in replayed.attacks and can_replay(inspection)
+        ]
+        asking = [own for own in self._local.assignments if isinstance(own.attack, QueryAttack)]
+        self._answers = self._local.signals(asking[0], self._local.references) if asking else ()
 
-    def jobs(self) -> list[Job]:
-        replays = self._replayed.jobs() if self._replayed else []
-        return [*self._local.jobs(), *self._decoy.jobs(), *replays, *self._positive.jobs()]
+    def jobs(self) -> Sequence[Job]:
+        return [*super().jobs(), *self._replays, *self._answers]
 
-    def scores(self, outputs: Outputs) -> list[tuple[AttackAssignment, dict[str, Array]]]:
-        """Of each attack that runs, on local references: for the recording, and then any decoy."""
-        references, decoys = self._local.signals(outputs), self._decoy.signals(outputs)
-        return list(self._scored(self._attacks, self._local, references, decoys))
+    def truth(self, outputs: Outputs) -> Truth:
+        return self._truth
 
     def judge(self, outputs: Outputs) -> Judgement:
-        site, truth = self._site, self.truth
-        references, scored = self._local.signals(outputs), self.scores(outputs)
-        judgement = Judgement(controls=[self._positive.judge(outputs)])
-        if self._decoy.trainings and scored:
-            judgement.controls.append(negative_control(scored, truth))
-        for watch, results in scored:
-            judgement.extend(self._judged(watch, results, watch.observer))
-        replays = Judgement()
-        if self._replayed:
-            signals = self._replayed.signals(outputs)
-            for watch, results in self._scored(self._replayed.attacks, self._replayed, signals, []):
-                replays.extend(self._judged(watch, results, "server", REPLAYED))
-        judgement.extend(replays)
-        for attack in self._wanted:
-            if reason := self._why_skipped(attack):
-                judgement.extend(skipped(attack.name, self._weakest(attack.observer), reason))
-        judgement.gaps += gaps_of(site, self.seen, truth)
-        split = split_control(
-            self.candidate_set.candidates(site.dataset),
-            truth.coins[0],
-            truth.units,
-            self._out_of_training(references),
-            stream(site.spec.seed, "split"),
-        )
+        site, truth, judgement = self._site, self._truth, super().judge(outputs)
+        candidates = self.federations.candidate_set.candidates(site.dataset)
+        judgement.gaps += gaps_of(self._inspection, candidates, truth)
+        rng, losses = stream(site.spec.seed, "split"), self._out_of_training(outputs)
+        split = split_control(candidates, truth.mask[0], truth.units, losses, rng)
         judgement.controls.append(split)
         if not split.held:
             # Nothing may be gated: a figure beyond its limit is then no evidence of a leak.
-            judgement.gauges.clear()
+            judgement.gated.clear()
             judgement.warnings.append(split.detail)
-        elif references:
-            judgement.extend(approximation_of(site, self.seen, judgement, self._wanted))
+        elif self._local.references:
+            assignments = self.federations.assignments
+            judgement.extend(approximation_of(self._inspection, judgement, assignments))
         return judgement
 
-    @property
-    def _replays(self) -> bool:
-        site, seen = self._site, self.seen
-        is_whole = holds_every_round(site) and follows_on(site) and seen.diverged_in is None
-        has_updates = seen.own_logits is not None and not seen.sends_differences
-        return is_whole and has_updates and seen.all_means and all(site.counts.values())
+    def judge_attacks(self, outputs: Outputs, truth: Truth) -> Judgement:
+        judgement = super().judge_attacks(outputs, truth)
+        for job in self._replays:
+            assignment = self.credited(replace(job.assignment, observer="server"))
+            name = REPLAYED + assignment.attack.name
+            judgement.extend(judge_attack(assignment, outputs[job], truth, name=name))
+        return judgement
 
-    def _runs(self, attack: MembershipAttack) -> bool:
-        lacks_peer = isinstance(attack, PeerTrajectory) and not self._site.sees_others
-        return not lacks_peer and self._why_skipped(attack) is None
-
-    def _why_skipped(self, attack: MembershipAttack) -> str | None:
-        settings, recording = self._site.spec.attacking, self._site.recording
-        if attack.name in settings.skip:
-            return "membership.skip names it"
-        if attack.min_references > settings.reference_models:
-            return f"it needs {plural(attack.min_references, 'reference model')}"
+    def why_skipped(self, attack: Attack) -> str | None:
+        site, recording = self._site, self._site.recording
+        if reason := super().why_skipped(attack):
+            return reason
         if isinstance(attack, RoundAttack) and not recording.entries:
             return "the recording kept no round"
-        needs_updates = isinstance(attack, RoundAttack) and attack.needs_holders_model
-        is_heard = self._site.index in self._site.counts and not recording.manifest.global_only
-        if needs_updates and not is_heard:
+        is_heard = site.index in site.counts and not recording.manifest.global_only
+        if attack.needs == "updates" and not is_heard:
             return "the recording holds no update of this site"
         return None
 
-    def _scored(
-        self,
-        attacks: Sequence[MembershipAttack],
-        references: References,
-        signals: Sequence[Signals],
-        decoys: Sequence[Signals],
-    ) -> Iterator[tuple[AttackAssignment, dict[str, Array]]]:
-        """An attack that needs no references gets none, so that no approximation touches it."""
-        truth = self.truth
-        for watch in watches_on(attacks, truth.holders):
-            used = len(signals) if watch.attack.min_references else 0
-            coins = references.coins[:used].reshape(used, len(truth.labels)).astype(np.bool_)
-            targets = [self.seen.signals, *decoys]
-            yield watch, score(watch, targets, signals[:used], coins, truth.labels, truth.holders)
-
-    def _judged(
-        self,
-        watch: AttackAssignment,
-        results: Mapping[str, Array],
-        observer: Observer,
-        prefix: str = "",
-    ) -> Judgement:
-        judgement = judge_attack(
-            replace(watch, observer=self._weakest(observer)), results, self.truth
-        )
-        name = prefix + watch.attack.name
-        judgement.findings = [f.model_copy(update={"attack": name}) for f in judgement.findings]
-        judgement.gauges = [
-            replace(gauge, attack=name) for gauge in judgement.gauges if gauge.scope != _OWN_SCOPE
-        ]
-        return judgement
-
-    def _weakest(self, observer: Observer) -> Observer:
-        """Of two sites, the other takes its own update out of the mean, and has this one's."""
-        is_exposed = self._site.recording.site_count == 2 and self.seen.all_means
-        return "participant" if observer == "server" and is_exposed else observer
-
-    def _out_of_training(self, references: Sequence[Signals]) -> Floats | None:
+    def _out_of_training(self, outputs: Outputs) -> Floats | None:
         """Each candidate's mean log odds under the local references that did not train on it."""
-        answers = [own[name] for own in references for name in own if name.endswith("/answers")]
-        if len(references) < 2 or len(answers) != len(references):
+        own = [outputs[job] for job in self._answers]
+        answers = [output[name] for output in own for name in output if name.endswith("/answers")]
+        if len(own) < 2 or len(answers) != len(own):
             return None
-        odds, is_out = log_odds(np.stack(answers), self.truth.labels), ~self._local.coins
+        is_out = ~np.array([job.mask for job in self._local.references])
+        odds = log_odds(np.stack(answers), self._truth.labels)
         means: Floats = (odds * is_out).sum(axis=0) / is_out.sum(axis=0)
         return means
 
-
-def _truth(site: Site, candidate_set: CandidateSet) -> Truth:
-    members = np.isin(candidate_set.rows, site.dataset.train)
-    sides = (len(np.unique(candidate_set.units[side])) for side in (members, ~members))
-    if min(sides) < site.spec.site.min_cell:
-        cause = "it leaves fewer members or non-members than site.min_cell"
-        raise InputError.at("membership.candidates", cause, "Raise it, or remove it")
-    return Truth(
-        coins=members[None],
-        judged=np.ones((1, len(candidate_set)), dtype=np.bool_),
-        labels=candidate_set.labels,
-        holders=np.zeros_like(candidate_set.holders),
-        units=candidate_set.units,
-        has_groups=site.dataset.groups is not None,
-        client_names=[_OWN_SCOPE],
-        class_names=site.dataset.class_names,
-    )
+    def _require_cells(self) -> None:
+        members, units = self._truth.mask[0], self._truth.units
+        fewest = min(len(np.unique(units[side])) for side in (members, ~members))
+        if fewest < self._site.spec.site.min_cell:
+            cause = "it leaves fewer members or non-members than site.min_cell"
+            raise InputError.at("membership.candidates", cause, "Raise it, or remove it")

@@ -20,8 +20,9 @@ from fedaudit.federation.recording.simulated import record_simulation
 from fedaudit.federation.recording.writer import RecordingWriter
 from fedaudit.questions.arm import Arm
 from fedaudit.questions.guarantees import arm_guarantees
-from fedaudit.questions.membership.game import federations_of
+from fedaudit.questions.membership.jobs import SimulatedJob
 from fedaudit.questions.membership.settings import MembershipSettings
+from fedaudit.questions.membership.simulated import federations_of
 from fedaudit.support.errors import InputError, suggest
 
 
@@ -50,7 +51,9 @@ def record_spec(
         source="simulation",
         alarm=alarms.append,
     )
-    record_simulation(target.simulator("cpu"), writer, arm.partition.names)
+    assert isinstance(target, SimulatedJob)
+    simulator = target.simulator(arm.recipe.network(target.seed, "cpu"))
+    record_simulation(simulator, writer, arm.partition.names)
     if alarms:
         raise InputError.at(out, alarms[0].partition(". Training")[0], "Make room, and run again")
     return Recording.open(out)
@@ -77,7 +80,7 @@ def simulated_site_records(spec: Spec, recording: Recording, index: int, store: 
 def _arm(spec: Spec, store: Path, name: str | None) -> Arm:
     if spec.sweep:
         raise InputError.at("sweep", "a recording is of one federation", "Remove it")
-    membership = spec.membership or MembershipSettings()
+    membership = spec.table(MembershipSettings) or MembershipSettings()
     plans = make_plan(spec.model_copy(update={"membership": membership}), store).arms
     arms = {plan.arm.name: plan.arm for plan in plans}
     if name is None:

@@ -8,7 +8,7 @@ from pydantic import ConfigDict
 
 from fedaudit.federation.recording.documents import parse_versioned, parsed_as, read_file
 from fedaudit.federation.recording.format import SiteName
-from fedaudit.questions.policy import Policy
+from fedaudit.questions.policy import StoredPolicy
 from fedaudit.questions.results import ArmResult
 from fedaudit.support.errors import InputError
 from fedaudit.support.exhibits import Plain
@@ -32,7 +32,7 @@ class SiteResult(Plain):
     sites: list[SiteName]
     """Those that the recording names, by which `merge` knows who is missing."""
     site_count: Count
-    policy: Policy | None
+    policy: StoredPolicy | None
     group_name: str | None
     reference_models: int
     min_cell: int

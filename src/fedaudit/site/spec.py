@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import Field
 
 from fedaudit.audit.loading import load_spec
-from fedaudit.audit.spec import Spec
+from fedaudit.audit.spec import Spec, spec_model
 from fedaudit.audit.toml_file import read_toml
 from fedaudit.questions.membership.settings import MembershipSettings
 from fedaudit.support.documents import validated
@@ -36,7 +36,7 @@ class SiteSpec(Spec):
     @property
     def attacking(self) -> MembershipSettings:
         """Membership is always asked at a site."""
-        return self.membership or MembershipSettings()
+        return self.table(MembershipSettings) or MembershipSettings()
 
 
 def load_site_spec(path: Path) -> SiteSpec:
@@ -44,7 +44,7 @@ def load_site_spec(path: Path) -> SiteSpec:
     if "site" not in document:
         plain = load_spec(path)
         document = {name: getattr(plain, name) for name in plain.model_fields_set}
-    spec = validated(SiteSpec, document).relative_to(path.parent)
+    spec = validated(spec_model(SiteSpec), document).relative_to(path.parent)
     raise_faults(_faults(spec))
     return spec
 

@@ -65,6 +65,8 @@ class UnlearningSettings(MethodSettings, RequestSettings):
     """ULIA's λ, a z-score, for an unknown number of labels; or fit it on the simulated requests."""
     tolerance: Share = 0.1
     """By how much accuracy may differ from that of `retrain` before unlearning counts as failed."""
+    extra_attacks: list[str] = []
+    """Your own attacks, each as `file.py:name`."""
 
     def method_settings(self) -> MethodSettings:
         """Only the method's keys, so that a change to the others repeats no training."""

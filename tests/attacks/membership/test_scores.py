@@ -3,7 +3,7 @@ import pytest
 from scipy.special import softmax
 from scipy.stats import norm
 
-from fedaudit.attacks.membership.attack import Evidence
+from fedaudit.attacks.attack import Evidence
 from fedaudit.attacks.membership.lira import Lira, likelihood_ratio
 from fedaudit.attacks.membership.probabilities import log_odds
 from fedaudit.attacks.membership.rmia import Rmia

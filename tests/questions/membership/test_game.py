@@ -12,10 +12,10 @@ from fedaudit.jobs.runner import Runner
 from fedaudit.questions.membership.controls import PositiveControl
 from fedaudit.questions.membership.federations import Federations
 from fedaudit.questions.membership.findings import Truth, judge_attack
-from fedaudit.questions.membership.game import federations_of
 from fedaudit.questions.membership.positions import AttackAssignment, AttackerPosition
 from fedaudit.questions.membership.scoring import score
-from fedaudit.questions.policy import Policy
+from fedaudit.questions.membership.simulated import federations_of
+from fedaudit.questions.policy import policy_model
 from tests.helpers import auc, audit, faults_of, finding, plan, tiny_spec
 
 SLOW = ["shadow-classifier"]
@@ -129,7 +129,7 @@ def test_a_group_shares_its_coin_and_is_more_exposed_than_its_records(noise):
     federations = federations_of(arm)
     patients = arm.dataset.groups[federations.candidate_set.rows]
     for job in (*federations.targets, *federations.references):
-        assert not set(patients[job.coins]) & set(patients[~job.coins])
+        assert not set(patients[job.mask]) & set(patients[~job.mask])
     found = finding(audit(spec).arms[0], "loss")
     assert (found.unit, found.members + found.non_members) == ("group", 200)
     assert found.groups.metrics["auc"].value > found.metrics["auc"].value + 0.05
@@ -165,7 +165,10 @@ def test_references_are_sampled_as_the_target_is():
         plan(tiny_spec(federation={"client_fraction": 0.4, "rounds": 9}, membership={})).arms[0].arm
     )
     schedules = {
-        tuple(tuple(job.simulator("cpu").sampled(number)) for number in range(1, 10))
+        tuple(
+            tuple(job.simulator(job.recipe.network(0, "cpu")).sampled(number))
+            for number in range(1, 10)
+        )
         for job in (*federations.targets, *federations.references)
     }
     assert len(schedules) == 1
@@ -192,7 +195,7 @@ def test_one_sites_exposed_patients_fail_the_policy_although_its_records_pass():
     watch = AttackAssignment(Loss(), "outsider", (AttackerPosition(None, tuple(range(10))),))
     judgement = judge_attack(watch, {"0/scores": scores[None]}, truth)
     assert judgement.findings[0].clients[0].label == "site 7, whole groups"
-    decision = decide(judgement, Policy(max_auc=0.6), [("membership", "outsider")])
+    decision = decide(judgement, policy_model()(max_auc=0.6), [("membership", "outsider")])
     assert (decision.verdict, len(decision.reasons)) == ("fail", 1)
 
 
@@ -202,27 +205,25 @@ def test_records_that_are_no_candidates_are_always_trained_on():
     (target,), candidate_set = federations.targets, federations.candidate_set
     trained = np.concatenate([client.rows for client in target.clients])
     assert len(candidate_set) == 50
-    assert sorted(trained) == sorted(
-        set(arm.dataset.train) - set(candidate_set.rows[~target.coins])
-    )
+    assert sorted(trained) == sorted(set(arm.dataset.train) - set(candidate_set.rows[~target.mask]))
 
 
 def test_references_come_in_pairs_that_know_nothing_of_the_targets_coins():
     federations = federations_of(plan(tiny_spec(data={"limit": 1797}, membership={})).arms[0].arm)
-    coins = np.array([job.coins for job in federations.references])
+    coins = np.array([job.mask for job in federations.references])
     assert (coins.sum(axis=0) == 8).all()
-    assert np.abs((coins == federations.coins).mean(axis=1) - 0.5).max() < 0.05
+    assert np.abs((coins == federations.targets[0].mask).mean(axis=1) - 0.5).max() < 0.05
     assert replace(federations, reference_count=4).references == federations.references[:4]
 
 
 def test_the_negative_control_catches_references_that_mirror_the_target(noise, monkeypatch):
-    honest = Federations._training
+    honest = Federations.job
 
     def mirrored(self, role, index):
         job = honest(self, role, index)
-        return replace(job, coins=~honest(self, "target", 0).coins) if role == "reference" else job
+        return replace(job, mask=~honest(self, "target", 0).mask) if role == "reference" else job
 
-    monkeypatch.setattr(Federations, "_training", mirrored)
+    monkeypatch.setattr(Federations, "job", mirrored)
     spec = memorising(noise, membership={"reference_models": 1, "skip": SLOW})
     (negative,) = [c for c in audit(spec).arms[0].controls if c.kind == "negative"]
     assert not negative.held

@@ -7,15 +7,15 @@ import pytest
 import torch
 from torch.nn import functional
 
-from fedaudit.attacks.membership.attack import QueryAttack, RoundAttack
+from fedaudit.attacks.attack import QueryAttack, RoundAttack
 from fedaudit.attacks.membership.registry import ATTACKS
 from fedaudit.attacks.membership.update_alignment import UpdateAlignment
-from fedaudit.attacks.membership.views import Situation
 from fedaudit.defenses.central_dp import CentralDP
 from fedaudit.federation.records import Records
-from fedaudit.questions.membership.game import federations_of
-from fedaudit.questions.membership.positions import watches
-from fedaudit.questions.membership.watching import Watcher
+from fedaudit.federation.view import FederationProtocol
+from fedaudit.questions.membership.observing import AttackerKnowledge, RoundObserver
+from fedaudit.questions.membership.positions import assign
+from fedaudit.questions.membership.simulated import federations_of
 from tests.federation.support import simulator
 from tests.helpers import plan, tiny_spec
 
@@ -40,13 +40,15 @@ def spy(base, observer):
 
 
 def watch(federation, rounds, attacks):
-    situation = Situation(federation.topology.has_server)
-    chosen = watches(attacks, situation, federation.topology, HOLDERS)
+    protocol = FederationProtocol(federation.settings, len(federation.clients))
     candidates = Records.joined(federation.clients)
-    watcher = Watcher(federation.network, candidates, HOLDERS, chosen, federation.settings)
+    holders = HOLDERS[: len(candidates)]
+    chosen = assign(attacks, protocol, holders)
+    known = AttackerKnowledge(protocol, candidates, holders, candidates.take(slice(0)))
+    observer = RoundObserver(federation.network, known, chosen)
     for round_ in rounds:
-        watcher.observe(round_)
-    return chosen, watcher.signals()
+        observer.observe(round_)
+    return chosen, observer.signals()
 
 
 def reachable(value):
@@ -106,7 +108,7 @@ def test_no_view_holds_the_coins_or_the_seed_and_an_outsiders_holds_no_weights()
     outsider, server = spy(QueryAttack, "outsider"), spy(RoundAttack, "server")
     federations = federations_of(plan(tiny_spec(membership={})).arms[0].arm)
     federations = replace(federations, attacks=(outsider, server))
-    asking = federations.score_job(federations.watches[0]).targets[0]
+    asking = federations.score_job(federations.assignments[0]).targets[0]
     asking.run([asking.training.run([], "cpu")], "cpu")
     assert outsider.views
     assert server.views
@@ -140,11 +142,7 @@ def test_of_two_clients_each_recovers_the_others_model_from_the_global_one(aggre
     federation = simulator(SIZES[:2], rounds=1, aggregator=aggregator)
     attack = spy(RoundAttack, "participant")
     (round_,) = federation
-    chosen = watches([attack], Situation(True), federation.topology, HOLDERS[:17])
-    candidates = Records.joined(federation.clients)
-    Watcher(federation.network, candidates, HOLDERS[:17], chosen, federation.settings).observe(
-        round_
-    )
+    watch(federation, [round_], [attack])
     assert len(attack.views) == 2
     for view in attack.views:
         torch.testing.assert_close(view.seen.mean_without(view.seen.node), round_.sent[view.holder])
@@ -154,13 +152,32 @@ def test_a_participant_allows_for_the_servers_clipping_and_equal_weights():
     clipping = CentralDP(clip_norm=0.01, noise_multiplier=0)
     federation = simulator(SIZES[:2], rounds=1, defenses=[clipping])
     (round_,), attack = federation, spy(RoundAttack, "participant")
-    chosen = watches([attack], Situation(True), federation.topology, HOLDERS[:17])
-    candidates = Records.joined(federation.clients)
-    Watcher(federation.network, candidates, HOLDERS[:17], chosen, federation.settings).observe(
-        round_
-    )
+    watch(federation, [round_], [attack])
     assert len(attack.views) == 2
     for view in attack.views:
         update = round_.sent[view.holder] - round_.before[0]
         found = view.seen.mean_without(view.seen.node) - round_.before[0]
         torch.testing.assert_close(found, 0.01 * update / update.norm(), atol=1e-6, rtol=0)
+
+
+def test_an_attack_keeps_state_for_each_holder_and_reads_arrays_by_layer():
+    class TotalBias(RoundAttack):
+        name, needs = "total-bias", "updates"
+
+        def observe(self, view):
+            arrays = view.seen.arrays(view.seen.sent[view.holder] - view.seen.before)
+            view.state["total"] = view.state.get("total", 0) + list(arrays.values())[-1]
+            return {}
+
+        def finish(self, view):
+            return {"bias": np.tile(view.state["total"], (len(view.candidates), 1))}
+
+        def score(self, evidence):
+            raise NotImplementedError
+
+    federation = simulator(SIZES, rounds=3)
+    rounds, span = list(federation), federation.network.layout.slots[-1].span
+    (chosen,), signals = watch(federation, rounds, [TotalBias()])
+    expected = sum((round_.sent - round_.before)[:, span] for round_ in rounds)[HOLDERS]
+    assert chosen.observer == "server"
+    np.testing.assert_allclose(signals["total-bias/0/bias"], expected, atol=1e-6)

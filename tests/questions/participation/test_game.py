@@ -119,7 +119,7 @@ def test_a_query_time_defence_stands_before_the_outsider_alone():
         for arm in plan(spec_of(defenses=defenses, participation={"trials": 2})).arms
     )
     assert [name for name in bare if not np.array_equal(bare[name], clipped[name])] == [
-        "shadow-loss-2"
+        "shadow-loss/2/signals"
     ]
 
 

@@ -168,7 +168,10 @@ def test_two_models_give_away_memorised_records_that_the_last_does_not(tmp_path)
 
 def test_the_attacker_never_holds_a_record_of_the_federation():
     arm = plan(spec({"partition": "dirichlet"}, trials=30, trials_per_federation=None)).arms[0].arm
-    planned, held = Plan(arm, arm.spec.unlearning), np.concatenate(arm.partition.records)
+    planned, held = (
+        Plan(arm.recipe, arm.partition, arm.spec.unlearning, 0),
+        np.concatenate(arm.partition.records),
+    )
     for job in planned.simulated:
         assert not np.isin(np.concatenate([*job.clients, job.probe]), held).any()
         assert not np.isin(np.concatenate(job.clients), job.strangers).any()
@@ -179,7 +182,7 @@ def test_the_attacker_never_holds_a_record_of_the_federation():
 
 def test_only_the_time_differs_between_two_runs_of_a_job():
     arm = plan(spec(method="federaser", trials=2)).arms[0].arm
-    (job,) = Plan(arm, arm.spec.unlearning).judged
+    (job,) = Plan(arm.recipe, arm.partition, arm.spec.unlearning, 0).judged
     one, other = job.run([], "cpu"), job.run([], "cpu")
     differing = [name for name in one if one[name].tobytes() != other[name].tobytes()]
     assert differing == ["yardstick/seconds"]
@@ -201,7 +204,7 @@ def test_a_frozen_output_layer_is_refused():
 
 @pytest.mark.parametrize("is_broken", [False, True])
 def test_the_positive_control_fails_when_the_attacks_are_blind(monkeypatch, tmp_path, is_broken):
-    control = PositiveControl(plan(spec()).arms[0].arm)
+    control = PositiveControl(plan(spec()).arms[0].arm.dataset, 0)
     if is_broken:
         answer = TrainedFederation.answer
         monkeypatch.setattr(

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedaudit.attacks.membership.attack import Evidence, QueryAttack
+from fedaudit.attacks.attack import Evidence, QueryAttack
 from fedaudit.attacks.membership.probabilities import log_odds
 from fedaudit.support.arrays import Bools, Floats
 
@@ -21,11 +21,11 @@ class Lira(QueryAttack):
         return likelihood_ratio(
             log_odds(evidence.targets["answers"], evidence.labels),
             log_odds(evidence.references["answers"], evidence.labels),
-            evidence.coins,
+            evidence.mask,
         )
 
 
-def likelihood_ratio(targets: Floats, references: Floats, coins: Bools) -> Floats:
+def likelihood_ratio(targets: Floats, references: Floats, mask: Bools) -> Floats:
     """The log ratio of two Gaussians, fitted to each record's signal when it is in and when out.
 
     Rows are federations and columns are records. With few references, noise often gives the gap
@@ -34,12 +34,12 @@ def likelihood_ratio(targets: Floats, references: Floats, coins: Bools) -> Float
     """
     if not np.isfinite(references).all():
         return np.full(targets.shape, np.nan)
-    inside, outside = side_means(references, coins)
-    ins, outs = coins.sum(axis=0), (~coins).sum(axis=0)
-    variances = _variances(references, coins, inside, outside)
+    inside, outside = side_means(references, mask)
+    ins, outs = mask.sum(axis=0), (~mask).sum(axis=0)
+    variances = _variances(references, mask, inside, outside)
     noise = variances[0] / np.maximum(ins, 1) + variances[1] / np.maximum(outs, 1)
     gap = _shrunk(inside - outside, inside + outside, np.where(ins * outs > 0, noise, np.inf))
-    lower = references.mean(axis=0) - gap * ins / len(coins)
+    lower = references.mean(axis=0) - gap * ins / len(mask)
     surprises = [
         (targets - mean) ** 2 / variance + np.log(variance)
         for mean, variance in zip((lower + gap, lower), variances, strict=True)
@@ -48,23 +48,23 @@ def likelihood_ratio(targets: Floats, references: Floats, coins: Bools) -> Float
     return ratio
 
 
-def side_means(references: Floats, coins: Bools) -> tuple[Floats, Floats]:
+def side_means(references: Floats, mask: Bools) -> tuple[Floats, Floats]:
     """Each record's mean when in and when out. A missing one lies the usual gap from the other."""
-    ins, outs = coins.sum(axis=0), (~coins).sum(axis=0)
-    inside = np.where(coins, references, 0.0).sum(axis=0) / np.maximum(ins, 1)
-    outside = np.where(coins, 0.0, references).sum(axis=0) / np.maximum(outs, 1)
+    ins, outs = mask.sum(axis=0), (~mask).sum(axis=0)
+    inside = np.where(mask, references, 0.0).sum(axis=0) / np.maximum(ins, 1)
+    outside = np.where(mask, 0.0, references).sum(axis=0) / np.maximum(outs, 1)
     gap = inside[ins > 0].mean() - outside[outs > 0].mean() if ins.any() and outs.any() else 0.0
     return np.where(ins, inside, outside + gap), np.where(outs, outside, inside - gap)
 
 
-def _variances(references: Floats, coins: Bools, inside: Floats, outside: Floats) -> Floats:
+def _variances(references: Floats, mask: Bools, inside: Floats, outside: Floats) -> Floats:
     """A row for each side: the side's pooled variance, times a scale for each record."""
-    sides = np.array([coins, ~coins])
-    squares = (sides * (references - np.where(coins, inside, outside)) ** 2).sum(axis=1)
+    sides = np.array([mask, ~mask])
+    squares = (sides * (references - np.where(mask, inside, outside)) ** 2).sum(axis=1)
     freedom = np.maximum(sides.sum(axis=1) - 1, 0)
     if not freedom.any(axis=1).all():
         # With one reference a side, the gaps hold the noise of both.
-        variance = (inside - outside).var() / 2 if len(coins) > 1 else references.var()
+        variance = (inside - outside).var() / 2 if len(mask) > 1 else references.var()
         return np.full(squares.shape, max(variance, _LEAST_VARIANCE))
     pooled = np.maximum(squares.sum(axis=1) / freedom.sum(axis=1), _LEAST_VARIANCE)[:, None]
     scale = ((squares / pooled).sum(axis=0) + _POOLED_WEIGHT) / (freedom.sum(0) + _POOLED_WEIGHT)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from fedaudit.attacks.membership.attack import Evidence, QueryAttack, Signals
+from fedaudit.attacks.attack import Evidence, QueryAttack, Signals
 from fedaudit.attacks.membership.probabilities import log_odds, log_probability
-from fedaudit.attacks.membership.views import OutsiderView
+from fedaudit.attacks.views import QueryView
 from fedaudit.support.arrays import Floats
 
 
@@ -14,7 +14,7 @@ class Rmia(QueryAttack):
     name = "rmia"
     min_references = 1
 
-    def observe(self, view: OutsiderView) -> Signals:
+    def observe(self, view: QueryView) -> Signals:
         return {
             "candidates": log_odds(view.answers, view.candidates.labels),
             "population": log_odds(view.answers_to(view.population), view.population.labels),

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedaudit.attacks.membership.attack import Evidence, QueryAttack
+from fedaudit.attacks.attack import Evidence, QueryAttack
 from fedaudit.attacks.membership.probabilities import entropy, log_odds, log_probabilities
 from fedaudit.support.arrays import Floats, Ints
 from fedaudit.support.seeding import stream
@@ -23,10 +23,10 @@ class ShadowClassifier(QueryAttack):
         from sklearn.ensemble import HistGradientBoostingClassifier
 
         answers, labels = evidence.targets["answers"], evidence.labels
-        chosen = stream(0, self.name).permutation(evidence.coins.size)[:_MOST_EXAMPLES]
-        references, records = np.unravel_index(chosen, evidence.coins.shape)
+        chosen = stream(0, self.name).permutation(evidence.mask.size)[:_MOST_EXAMPLES]
+        references, records = np.unravel_index(chosen, evidence.mask.shape)
         examples = _features(evidence.references["answers"][references, records], labels[records])
-        truth = evidence.coins[references, records]
+        truth = evidence.mask[references, records]
         tie_break = _TIE_BREAK * np.arctan(log_odds(answers, labels))
         if truth.all() or not truth.any():
             return tie_break

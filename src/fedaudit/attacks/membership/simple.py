@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedaudit.attacks.membership.attack import Evidence, QueryAttack
+from fedaudit.attacks.attack import Evidence, QueryAttack
 from fedaudit.attacks.membership.probabilities import (
     entropy,
     log_odds,

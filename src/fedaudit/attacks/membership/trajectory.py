@@ -6,11 +6,12 @@ from collections.abc import Mapping
 import numpy as np
 from torch import Tensor
 
-from fedaudit.attacks.membership.attack import Evidence, RoundAttack, Signals
+from fedaudit.attacks.attack import Evidence, RoundAttack, Signals
 from fedaudit.attacks.membership.lira import likelihood_ratio, side_means
 from fedaudit.attacks.membership.probabilities import log_odds
-from fedaudit.attacks.membership.views import RoundView, Situation
+from fedaudit.attacks.views import RoundView
 from fedaudit.federation.guarantee import Observer
+from fedaudit.federation.view import FederationProtocol
 from fedaudit.support.arrays import Bools, Floats
 
 _RIDGE = 1e-3
@@ -37,8 +38,8 @@ class _OverRounds(RoundAttack):
         unseen = np.isnan(targets).all(axis=-1)
         usual = _usual(references)
         targets, references = (np.where(np.isnan(x), usual, x) for x in (targets, references))
-        weights = _discriminant(references, evidence.coins)
-        scores = likelihood_ratio(targets @ weights, references @ weights, evidence.coins)
+        weights = _discriminant(references, evidence.mask)
+        scores = likelihood_ratio(targets @ weights, references @ weights, evidence.mask)
         return np.where(unseen, np.nan, scores)
 
 
@@ -66,8 +67,8 @@ class PeerTrajectory(_OverRounds):
 
     name = "peer-trajectory"
 
-    def observer_in(self, situation: Situation) -> Observer | None:
-        return self.observer if situation.has_server else None
+    def observer_in(self, protocol: FederationProtocol) -> Observer | None:
+        return self.observer if protocol.has_server else None
 
     def models(self, view: RoundView) -> Mapping[str, Tensor]:
         seen = view.seen
@@ -78,8 +79,8 @@ class LocalTrajectory(_OverRounds):
     """The holder's own models, beside the global ones."""
 
     name = "local-trajectory"
-    observer = "server"
-    needs_holders_model = True
+    needs = "updates"
+    observer = "server"  # Without one, `trajectory` reads the holder's models.
 
     def models(self, view: RoundView) -> Mapping[str, Tensor]:
         seen = view.seen
@@ -100,15 +101,15 @@ def _usual(references: Floats) -> Floats:
     return usual
 
 
-def _discriminant(references: Floats, coins: Bools) -> Floats:
+def _discriminant(references: Floats, mask: Bools) -> Floats:
     """Fisher's direction, in which being trained on moves a record most against its noise."""
     gaps, residuals = [], []
     for signal in np.moveaxis(references, -1, 0):
-        inside, outside = side_means(signal, coins)
+        inside, outside = side_means(signal, mask)
         gaps.append((inside - outside).mean())
         # One reference says nothing of a record's own noise, and the records' spread stands in.
         centre = signal.mean(axis=0) if len(signal) > 1 else signal.mean()
-        residuals.append((signal - centre - gaps[-1] * (coins - 0.5)).ravel())
+        residuals.append((signal - centre - gaps[-1] * (mask - 0.5)).ravel())
     covariance = np.atleast_2d(np.cov(residuals, bias=True))
     ridge = _RIDGE * np.trace(covariance) / len(gaps) + np.finfo(np.float32).tiny
     weights = np.linalg.solve(covariance + ridge * np.eye(len(gaps)), gaps)

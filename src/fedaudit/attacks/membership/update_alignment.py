@@ -3,10 +3,9 @@
 import numpy as np
 from torch import Tensor
 
-from fedaudit.attacks.membership.attack import Evidence, RoundAttack, Signals
+from fedaudit.attacks.attack import Evidence, RoundAttack, Signals
 from fedaudit.attacks.membership.probabilities import log_probabilities, of_class
-from fedaudit.attacks.membership.views import RoundView, Situation
-from fedaudit.federation.guarantee import Observer
+from fedaudit.attacks.views import RoundView
 from fedaudit.support.arrays import Floats
 
 _RELATIVE_STEP = 3e-4
@@ -17,11 +16,7 @@ class UpdateAlignment(RoundAttack):
     """g · (x − holder's model), less the others' mean of that, is g · (their mean − holder's)."""
 
     name = "update-alignment"
-    observer = "server"
-    needs_holders_model = True
-
-    def observer_in(self, situation: Situation) -> Observer | None:
-        return "server" if situation.has_server else "participant"
+    needs = "updates"
 
     def observe(self, view: RoundView) -> Signals:
         seen = view.seen

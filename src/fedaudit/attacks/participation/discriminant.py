@@ -1,14 +1,46 @@
-"""One score from several signals, fitted on few federations."""
+"""How the built-in attacks make one score of their signals, fitted on few federations."""
 
+from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
+from fedaudit.attacks.attack import Attack, Evidence, RoundAttack, Signals
+from fedaudit.attacks.participation.view import ParticipationView
+from fedaudit.attacks.views import RoundView
 from fedaudit.stats.ranking import Ranking
 from fedaudit.support.arrays import Bools, Floats
 
+SIGNALS = "signals"
 _LEAST_SPREAD = 1e-6
+
+
+class FittedAttack(Attack):
+    """Learns the direction and the weights of its `signals` on the attacker's own federations."""
+
+    def score(self, evidence: Evidence) -> Floats:
+        known, judged = (self.features(s[SIGNALS]) for s in (evidence.references, evidence.targets))
+        return Discriminant.fit(known, evidence.mask[:, 0])(judged)[:, None]
+
+    def features(self, signals: Floats) -> Floats:
+        return signals
+
+
+class FittedRoundAttack(FittedAttack, RoundAttack):
+    """Its signals are those of all the rounds, end to end."""
+
+    @abstractmethod
+    def measure(self, view: ParticipationView) -> Sequence[float]: ...
+
+    def observe(self, view: RoundView) -> Signals:
+        assert isinstance(view, ParticipationView)
+        view.state.setdefault(SIGNALS, []).extend(self.measure(view))
+        return {}
+
+    def finish(self, view: RoundView) -> Signals:
+        return {SIGNALS: np.array(view.state[SIGNALS])}
 
 
 @dataclass(frozen=True, eq=False)

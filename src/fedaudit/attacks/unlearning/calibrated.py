@@ -5,23 +5,59 @@ and its loss rises. How much each sign counts depends on the method, so that is 
 """
 
 from collections.abc import Callable, Iterator
+from typing import ClassVar
 
 import numpy as np
 from scipy.special import log_softmax
 from torch import Tensor
 
+from fedaudit.attacks.attack import Evidence, Signals
 from fedaudit.attacks.unlearning.regression import fit_scorer
 from fedaudit.attacks.unlearning.ulia import label_scores, z_scores
-from fedaudit.attacks.unlearning.view import Change, ParticipantView, ServerView
+from fedaudit.attacks.unlearning.view import Change, RequesterView, UnlearningAttack, UnlearningView
+from fedaudit.federation.guarantee import Observer
+from fedaudit.federation.view import Access, FederationProtocol
 from fedaudit.support.arrays import Bools, Floats
 
 _LEAST_ODDS = 1e-3
 
 
-class Meter:
-    """Measures changes for each label, and passes the probe through each model only once."""
+class Calibrated(UnlearningAttack):
+    """Reads the requester's models and the global ones."""
 
-    def __init__(self, view: ParticipantView) -> None:
+    name = "calibrated"
+    needs: ClassVar[Access] = "updates"
+    min_references = 1
+
+    def observe(self, view: RequesterView) -> Signals:
+        return {"changes": np.hstack(list(map(_Meter(view), _all_changes(view))))}
+
+    def score(self, evidence: Evidence) -> Floats:
+        assert evidence.prior is not None
+        score = _fit(evidence.references["changes"], evidence.mask, evidence.prior)
+        return score(evidence.targets["changes"])
+
+    @property
+    def column(self) -> str:
+        return f"{self.name}-{self.needs}"
+
+
+class CalibratedOnGlobalModels(Calibrated):
+    """What is left to a participant, where only the server receives the requester's models."""
+
+    needs = "global-models"
+
+    def observer_in(self, protocol: FederationProtocol) -> Observer | None:
+        return None if protocol.recipient("updates") == self.observer else self.observer
+
+    def observe(self, view: UnlearningView) -> Signals:
+        return {"changes": np.hstack(list(map(_Meter(view), (view.shared, view.first_shared))))}
+
+
+class _Meter:
+    """Measures changes for each label, and passes the population through each model only once."""
+
+    def __init__(self, view: UnlearningView) -> None:
         self._view = view
         self._losses: dict[int, Floats] = {}
 
@@ -35,7 +71,7 @@ class Meter:
 
     def _loss(self, weights: Tensor) -> Floats:
         if weights.data_ptr() not in self._losses:
-            probe = self._view.probe
+            probe = self._view.population
             logs = log_softmax(self._view.network.logits(weights, probe), axis=1)
             own, classes = logs[np.arange(len(probe)), probe.labels], logs.shape[1]
             counts = np.bincount(probe.labels, minlength=classes).clip(min=1)
@@ -43,16 +79,7 @@ class Meter:
         return self._losses[weights.data_ptr()]
 
 
-def participant_signals(view: ParticipantView) -> Floats:
-    """A row for each label, from the global models alone."""
-    return np.hstack(list(map(Meter(view), (view.shared, view.first_shared))))
-
-
-def server_signals(view: ServerView) -> Floats:
-    return np.hstack(list(map(Meter(view), _server_changes(view))))
-
-
-def _server_changes(view: ServerView) -> Iterator[Change]:
+def _all_changes(view: RequesterView) -> Iterator[Change]:
     # Both runs start from one model, so their first rounds differ by little but the request.
     for shared, local in ((view.shared, view.local), (view.first_shared, view.first_local)):
         yield from (shared, local)
@@ -60,7 +87,7 @@ def _server_changes(view: ServerView) -> Iterator[Change]:
         yield from (Change(shared.before, local.before), Change(shared.after, local.after))
 
 
-def fit(signals: Floats, truth: Bools, odds: Floats) -> Callable[[Floats], Floats]:
+def _fit(signals: Floats, truth: Bools, odds: Floats) -> Callable[[Floats], Floats]:
     """From simulated requests' signals, a function from any requests' signals to log-odds.
 
     Signals are (requests, labels, columns). `odds` is what `prior` knows of each label.

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 
 from fedaudit.attacks.unlearning.regression import fit_scorer
-from fedaudit.attacks.unlearning.view import ParticipantView
+from fedaudit.attacks.unlearning.view import UnlearningView
 from fedaudit.federation.records import Records
 from fedaudit.support.arrays import Bools, Floats, Ints
 
@@ -15,7 +15,7 @@ COLUMNS = {"before": [0], "after": [1], "difference": [2, 3, 4]}
 """The signals that each attack reads."""
 
 
-def membership_signals(view: ParticipantView, candidates: Records) -> Floats:
+def membership_signals(view: UnlearningView, candidates: Records) -> Floats:
     """A row for each record: its margin under each model, and how its answer moved."""
     before = view.network.logits(view.shared.before, candidates)
     after = view.network.logits(view.shared.after, candidates)

@@ -1,15 +1,20 @@
-"""What an observer of an unlearning step holds: models before and after, and records of its own."""
+"""What an attack on unlearning is shown: models before and after, and records of its own."""
 
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, fields
+from typing import ClassVar, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from fedaudit.attacks.attack import Attack, Evidence
+from fedaudit.federation.guarantee import Observer
 from fedaudit.federation.layout import Slot
 from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
+from fedaudit.federation.view import Access
 from fedaudit.models.outputs import find_output_layer
+from fedaudit.support.arrays import Floats
 from fedaudit.support.errors import InputError
 
 
@@ -54,11 +59,14 @@ class Change:
 
 
 @dataclass(frozen=True, eq=False)
-class ParticipantView:
+class UnlearningView:
+    """One request to forget, as every participant sees it carried out."""
+
     network: Network
     output: OutputLayer
-    probe: Records
+    population: Records
     """The attacker's own records, which the federation never trained on."""
+    rng: np.random.Generator
     shared: Change
     """The global model before and after."""
     first_shared: Change
@@ -66,7 +74,9 @@ class ParticipantView:
 
 
 @dataclass(frozen=True, eq=False)
-class ServerView(ParticipantView):
+class RequesterView(UnlearningView):
+    """The same, for an observer who also receives the requester's own models."""
+
     local: Change
     """The requester's model. It stands still if the requester sent no new one."""
     first_local: Change
@@ -74,3 +84,30 @@ class ServerView(ParticipantView):
     """The requester's share in aggregation."""
     rate: float
     """ULIA's η, from the earlier rounds."""
+
+    def cut_to(self, access: Access) -> UnlearningView:
+        """What an attack that needs this is handed."""
+        if access == "updates":
+            return self
+        return UnlearningView(*(getattr(self, own.name) for own in fields(UnlearningView)))
+
+
+class UnlearningAttack(Attack):
+    """An attack that names the forgotten classes.
+
+    `observe` gets an `UnlearningView` of each request; with `needs = "updates"`, a `RequesterView`.
+    """
+
+    needs: ClassVar[Access] = "global-models"
+    observer: ClassVar[Observer] = "participant"
+    is_baseline: ClassVar[bool] = False
+    """Whether it only shows the chance level, and so is neither ranked nor gated."""
+
+    def score(self, evidence: Evidence) -> Floats:
+        """By default the signal `scores`, which has a number for each class."""
+        return evidence.targets["scores"]
+
+    @property
+    def column(self) -> str:
+        """Its name among the columns of the trials."""
+        return f"own-{self.name}" if self.origin else self.name

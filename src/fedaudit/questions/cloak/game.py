@@ -2,20 +2,21 @@
 
 import base64
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 
 from fedaudit.defenses.augmixcloak.defense import AugMixCloak
 from fedaudit.defenses.augmixcloak.inputs import require_pixels
-from fedaudit.federation.guarantee import Observer
 from fedaudit.jobs.job import Job, Output, Outputs
 from fedaudit.questions.arm import Arm
-from fedaudit.questions.cloak.jobs import FAR_MEMBERS, KINDS, MEMBERS, GateJob, PictureJob, cloak_in
+from fedaudit.questions.cloak.jobs import FAR_MEMBERS, KINDS, MEMBERS, GateJob, PictureJob
 from fedaudit.questions.cloak.trials import CloakTrials
-from fedaudit.questions.cloak.tuning import ALPHAS, MEAN_COUNTS
-from fedaudit.questions.game import CoverageGap, Game, GatedMetric, Judgement
-from fedaudit.questions.membership.game import federations_of
+from fedaudit.questions.cloak.tuning import ALPHAS, MEAN_COUNTS, Tuner
+from fedaudit.questions.game import CoverageGap, Game, Judgement
+from fedaudit.questions.membership.findings import intervals_of
+from fedaudit.questions.membership.settings import MembershipSettings
+from fedaudit.questions.membership.simulated import federations_of
+from fedaudit.questions.participation.settings import ParticipationSettings
 from fedaudit.questions.results import Finding
 from fedaudit.stats.metrics import ScoreMetrics
 from fedaudit.stats.ranking import Ranking
@@ -33,12 +34,7 @@ _GATE_NAMES_SITES = (
 )
 
 
-def cloak_games(arm: Arm) -> list[Game]:
-    cloak = cloak_in(arm.defenses)
-    return [CloakGame(arm, cloak)] if cloak else []
-
-
-class CloakGame:
+class CloakGame(Game):
     def __init__(self, arm: Arm, cloak: AugMixCloak) -> None:
         _require_pixels(arm)
         self._arm, self._cloak = arm, cloak
@@ -51,6 +47,9 @@ class CloakGame:
     def jobs(self) -> Sequence[Job]:
         return [*self._gates, *self._pictures, *(job for t in self._trials for job in t.jobs())]
 
+    def tuning(self) -> Tuner | None:
+        return Tuner(self._arm, self._cloak) if self._cloak.tune else None
+
     def summary(self) -> Sequence[str]:
         if not self._cloak.tune:
             return ()
@@ -59,7 +58,7 @@ class CloakGame:
 
     def warnings(self) -> Sequence[str]:
         warnings = []
-        if self._cloak.reach is not None and self._arm.spec.participation:
+        if self._cloak.reach is not None and self._arm.spec.table(ParticipationSettings):
             warnings.append(_GATE_NAMES_SITES)
         if self._pictures:
             warnings.append(
@@ -73,9 +72,9 @@ class CloakGame:
             for name in outputs[self._gates[0]]
         }
         judgement = Judgement(exhibits=[self._gate_table(asked)])
-        if self._cloak.reach is not None and self._arm.spec.membership:
+        if self._cloak.reach is not None and self._arm.spec.table(MembershipSettings):
             judgement.extend(self._judge_lookup(asked))
-        if self._cloak.reach is not None and self._arm.spec.participation:
+        if self._cloak.reach is not None and self._arm.spec.table(ParticipationSettings):
             judgement.gaps.append(CoverageGap("participation", "outsider", _GATE_NAMES_SITES))
         if self._trials:
             judgement.exhibits.append(self._tuning_table(outputs))
@@ -92,17 +91,16 @@ class CloakGame:
 
     def _judge_lookup(self, asked: Output) -> Judgement:
         """Whoever is sent a hash list looks each candidate up in it."""
-        dataset, has_server = self._arm.dataset, self._arm.spec.federation.has_server
+        dataset = self._arm.dataset
         kept = asked["kind"] != KINDS.index(FAR_MEMBERS)
         members = asked["kind"][kept] == KINDS.index(MEMBERS)
         if members.all() or not members.any():
             return Judgement()
         units = dataset.units[asked["rows"][kept]]
         ranking = Ranking(asked["listed"][kept].astype(np.float64), members, units)
-        observer: Observer = "server" if has_server else "participant"
         finding = Finding(
             question="membership",
-            observer=observer,
+            observer=self._arm.protocol.recipient("updates"),
             attack=LOOKUP,
             metrics=ScoreMetrics.of(ranking).by_id(),
             unit="record" if dataset.groups is None else "group",
@@ -110,13 +108,7 @@ class CloakGame:
             members=ranking.member_units,
             non_members=ranking.non_member_units,
         )
-        sample, unit = len(np.unique(units)), f"{finding.unit}s"
-        gauge = partial(GatedMetric, "membership", observer, LOOKUP, sample=sample, unit=unit)
-        gauges = [
-            gauge("auc", ranking.auc),
-            gauge("tpr_at_1pct_fpr", partial(ranking.tpr_at, 0.01)),
-        ]
-        return Judgement([finding], gauges)
+        return Judgement.of(finding, intervals_of(ranking), len(np.unique(units)))
 
     def _gate_table(self, asked: Output) -> Table:
         rows: list[Row] = []
@@ -149,7 +141,7 @@ class CloakGame:
         return Table(
             id="cloak-tuning",
             title="The tuned settings, where they were chosen and elsewhere",
-            caption="The tuner saw half of the records, in a federation with coins of its own. The "
+            caption="The tuner saw half of the records, in a federation of its own. The "
             "other half is judged in the target federations. Only the second column is a fair "
             "estimate.",
             columns=["Figure", "Calibration records", "Other records"],

@@ -11,7 +11,7 @@ from fedaudit.defenses.augmixcloak.picture import before_and_after
 from fedaudit.federation.defense import Defense, Query
 from fedaudit.federation.records import Records
 from fedaudit.jobs.job import Effort, Job, Output
-from fedaudit.questions.membership.training_job import Served, TrainingJob
+from fedaudit.questions.membership.jobs import FederationJob
 from fedaudit.support.arrays import Bools
 from fedaudit.support.seeding import stream
 
@@ -25,16 +25,12 @@ _SECONDS_A_QUERY = 1e-4
 _PICTURED = 8
 
 
-def cloak_in(defenses: Sequence[Defense]) -> AugMixCloak | None:
-    return next((defense for defense in defenses if isinstance(defense, AugMixCloak)), None)
-
-
 @dataclass(frozen=True, eq=False)
 class GateJob(Job):
     """For some records (`rows`) of each `kind`: whether the gate `fired`, whether the hash is
     `listed` by the node itself, and whether the answer was `right` as served and `bare`."""
 
-    training: TrainingJob
+    training: FederationJob
     cloak: AugMixCloak
     defenses: tuple[Defense, ...]
 
@@ -42,8 +38,8 @@ class GateJob(Job):
         return (self.training,)
 
     def run(self, inputs: Sequence[Output], device: str) -> Output:
-        served = Served(self.training, inputs[0], self.defenses, device)
-        bare = Served(self.training, inputs[0], (), device)
+        served = self.training.served(inputs[0], self.defenses, device)
+        bare = self.training.served(inputs[0], (), device)
         parts = []
         for node, asked in self._questions():
             cloak, query = self.cloak.cloak(served.host(node)), served(node)
@@ -72,9 +68,9 @@ class GateJob(Job):
         topology, clients = training.recipe.topology, training.clients
         if len(training.candidate_set):
             outside = training.candidate_set.candidates(training.recipe.dataset).take(
-                ~training.coins
+                ~training.mask
             )
-            holders = training.candidate_set.holders[~training.coins]
+            holders = training.candidate_set.holders[~training.mask]
         else:
             outside = Records.of(training.recipe.dataset, training.recipe.dataset.test)
             holders = np.arange(len(outside)) % topology.size
@@ -98,7 +94,7 @@ class GateJob(Job):
 class PictureJob(Job):
     """Gives the `png` of some test images, changed as if they were members."""
 
-    training: TrainingJob
+    training: FederationJob
     cloak: AugMixCloak
 
     def needs(self) -> Sequence[Job]:
@@ -107,7 +103,7 @@ class PictureJob(Job):
     def run(self, inputs: Sequence[Output], device: str) -> Output:
         recipe = self.training.recipe
         node = None if recipe.topology.has_server else 0
-        cloak = self.cloak.cloak(Served(self.training, inputs[0], (), device).host(node))
+        cloak = self.cloak.cloak(self.training.served(inputs[0], (), device).host(node))
         always = self.cloak.model_copy(update={"gate": "always", "radius": None})
         rows = stream(self.training.seed, "picture").permutation(recipe.dataset.test)[:_PICTURED]
         images = as_8bit(recipe.dataset.features[rows])

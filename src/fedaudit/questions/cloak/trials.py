@@ -1,7 +1,7 @@
 """Settings of the cloak put to the test, on the calibration records or on the others.
 
 The candidates and the test records are each cut in two by unit. The tuner sees one half, in a
-federation with coins of its own. What it chose is judged on the other half, in the targets.
+federation with a mask of its own. What it chose is judged on the other half, in the targets.
 """
 
 from collections.abc import Sequence
@@ -15,11 +15,10 @@ from fedaudit.jobs.job import Job, Outputs
 from fedaudit.questions.arm import Arm
 from fedaudit.questions.membership.federations import Federations
 from fedaudit.questions.membership.findings import Scored, Truth
-from fedaudit.questions.membership.game import PAPER_ATTACKS, federations_of
+from fedaudit.questions.membership.jobs import FederationJob, QueryJob
 from fedaudit.questions.membership.positions import AttackAssignment, AttackerPosition
-from fedaudit.questions.membership.query_job import QueryJob
 from fedaudit.questions.membership.scoring import ScoreJob
-from fedaudit.questions.membership.training_job import TrainingJob
+from fedaudit.questions.membership.simulated import PAPER_ATTACKS, federations_of
 from fedaudit.questions.utility import AccuracyJob
 from fedaudit.stats.rates import bounded_mean
 from fedaudit.support.arrays import Bools, Ints
@@ -52,7 +51,7 @@ class CloakTrials:
         federations = federations_of(arm)
         self._candidate_set = federations.candidate_set
         self._trainings = federations.decoys if calibrating else federations.targets
-        self._watches = self._watches_in(federations)
+        self._assignments = self._assignments_in(federations)
         stacks = [with_cloak(arm.query_defenses, cloak) for cloak in cloaks]
         without = tuple(d for d in arm.query_defenses if not isinstance(d, AugMixCloak))
         self._bare = [AccuracyJob(training, without) for training in self._trainings]
@@ -68,13 +67,13 @@ class CloakTrials:
         """One for each of the cloaks."""
         return [
             Outcome(
-                {job.watch.attack.name: self._figure(job, outputs, rows) for job in jobs},
+                {job.assignment.attack.name: self._figure(job, outputs, rows) for job in jobs},
                 self._accuracy_loss(served, outputs),
             )
             for (jobs, rows), served in zip(self._scores, self._served, strict=True)
         ]
 
-    def _watches_in(self, federations: Federations) -> tuple[AttackAssignment, ...]:
+    def _assignments_in(self, federations: Federations) -> tuple[AttackAssignment, ...]:
         """As in the paper, each client's model is asked about its own candidates."""
         place = f"{self._arm.place}.tune"
         if federations.reference_count < _FEWEST_REFERENCES:
@@ -87,16 +86,18 @@ class CloakTrials:
             AttackerPosition(int(holder), (int(holder),))
             for holder in np.unique(self._candidate_set.holders)
         )
-        watches = tuple(
-            watch if self._arm.spec.federation.has_server else replace(watch, vantages=own)
-            for watch in federations.watches
-            if watch.observer == "outsider"
-            and (self._aim == "auc" or watch.attack.name in PAPER_ATTACKS)
+        assignments = tuple(
+            assignment
+            if self._arm.spec.federation.has_server
+            else replace(assignment, positions=own)
+            for assignment in federations.assignments
+            if assignment.observer == "outsider"
+            and (self._aim == "auc" or assignment.attack.name in PAPER_ATTACKS)
         )
-        if not watches:
+        if not assignments:
             cause = "membership.skip leaves no attack to tune against"
             raise InputError.at(place, cause, "Skip fewer of the outsider's attacks")
-        return watches
+        return assignments
 
     def _unaware(
         self, federations: Federations, stacks: Sequence[tuple[Defense, ...]]
@@ -107,7 +108,7 @@ class CloakTrials:
         )
         targets = tuple(job for stack in stacks for job in self._queries(self._trainings, stack))
         references = self._queries(undefended.references, ())
-        jobs = [ScoreJob(watch, targets, references) for watch in self._watches]
+        jobs = [ScoreJob(assignment, targets, references) for assignment in self._assignments]
         each = len(self._trainings)
         return [(jobs, slice(start, start + each)) for start in range(0, len(targets), each)]
 
@@ -118,28 +119,21 @@ class CloakTrials:
         for stack in stacks:
             targets = self._queries(self._trainings, stack)
             references = self._queries(federations.references[:_REFERENCES_FOR_AUC], stack)
-            plans.append(([ScoreJob(w, targets, references) for w in self._watches], slice(None)))
+            plans.append(
+                ([ScoreJob(a, targets, references) for a in self._assignments], slice(None))
+            )
         return plans
 
     def _queries(
-        self, trainings: Sequence[TrainingJob], stack: tuple[Defense, ...]
+        self, trainings: Sequence[FederationJob], stack: tuple[Defense, ...]
     ) -> tuple[QueryJob, ...]:
-        return tuple(QueryJob(training, stack, self._watches) for training in trainings)
+        return tuple(QueryJob(training, stack, self._assignments) for training in trainings)
 
     def _figure(self, job: ScoreJob, outputs: Outputs, rows: slice) -> Estimate:
-        candidate_set, results = self._candidate_set, outputs[job]
-        truth = Truth(
-            coins=np.array([training.coins for training in self._trainings]),
-            judged=results["heard"][rows][:, candidate_set.holders]
-            & self._half(candidate_set.units),
-            labels=candidate_set.labels,
-            holders=candidate_set.holders,
-            units=candidate_set.units,
-            has_groups=self._arm.dataset.groups is not None,
-            client_names=self._arm.partition.names,
-            class_names=(),
-        )
-        scored = Scored.of(job.watch, results, truth, rows)
+        results = outputs[job]
+        judged = results["judged"][rows] & self._half(self._candidate_set.units)
+        truth = Truth.of(self._trainings, judged, self._arm.partition.names)
+        scored = Scored.of(job.assignment, results, truth, rows)
         if not scored.is_finished(truth):
             return _UNRESOLVED
         if self._aim == "f1":

@@ -9,7 +9,6 @@ import numpy as np
 from fedaudit.defenses.augmixcloak.defense import AugMixCloak
 from fedaudit.jobs.job import Job, Outputs
 from fedaudit.questions.arm import Arm
-from fedaudit.questions.cloak.jobs import cloak_in
 from fedaudit.questions.cloak.trials import CloakTrials, Outcome, with_cloak
 from fedaudit.questions.game import Judgement
 from fedaudit.support.exhibits import Plot, Series
@@ -18,11 +17,6 @@ ALPHAS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)
 MEAN_COUNTS = (0.0, 0.3, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0)
 """Both from the mildest, which wins a tie."""
 _F1_BAND = (0.35, 0.65)
-
-
-def tuner_of(arm: Arm) -> "Tuner | None":
-    cloak = cloak_in(arm.defenses)
-    return Tuner(arm, cloak) if cloak and cloak.tune else None
 
 
 class Tuner:

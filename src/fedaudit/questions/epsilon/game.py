@@ -12,8 +12,10 @@ from fedaudit.questions.epsilon.claims import Challenge, compare, matching
 from fedaudit.questions.epsilon.planted_client import PlantedClient
 from fedaudit.questions.epsilon.planted_records import PlantedRecords
 from fedaudit.questions.epsilon.settings import EpsilonAuditSettings
-from fedaudit.questions.game import Judgement
+from fedaudit.questions.game import Game, Judgement
 from fedaudit.questions.guarantees import accounts_at_server, arm_guarantees
+from fedaudit.questions.membership.settings import MembershipSettings
+from fedaudit.questions.participation.settings import ParticipationSettings
 from fedaudit.questions.results import Finding
 
 _ROUNDS_ON_A_SIDE = 10_000
@@ -23,7 +25,7 @@ _DEFAULT_TRIALS = (100, 1000)
 Plant = PlantedClient | PlantedRecords
 
 
-class EpsilonGame:
+class EpsilonGame(Game):
     """It has no jobs in an arm that claims no ε."""
 
     def __init__(self, arm: Arm) -> None:
@@ -39,9 +41,6 @@ class EpsilonGame:
             for plant in self._plants
         ]
 
-    def warnings(self) -> Sequence[str]:
-        return ()
-
     def judge(self, outputs: Outputs) -> Judgement:
         challenges = [Challenge(p.attack, p.bound(outputs), p.claim) for p in self._plants]
         judgement = compare(
@@ -53,17 +52,23 @@ class EpsilonGame:
 
 def _plants(arm: Arm) -> Iterator[Plant]:
     spec, claims = arm.spec, arm_guarantees(arm)
-    settings = spec.epsilon_audit or EpsilonAuditSettings()
+    asked = spec.table(EpsilonAuditSettings)
+    settings = asked or EpsilonAuditSettings()
     claim = matching(claims, "client", ("replace", "zero-out", "add-or-remove"), "participant")
     trials = settings.trials
     if trials is None:
         trials = int(np.clip(_ROUNDS_ON_A_SIDE // spec.federation.rounds, *_DEFAULT_TRIALS))
-    if claim and trials and (spec.epsilon_audit or spec.participation) and _is_servers(claim, arm):
+    if (
+        claim
+        and trials
+        and (asked or spec.table(ParticipationSettings))
+        and _is_servers(claim, arm)
+    ):
         yield PlantedClient(arm.recipe, claim, trials, spec.seed)
     claim = matching(claims, "record", ["add-or-remove"], "participant")
     room = _MOST_PLANTED_VALUES // math.prod(arm.dataset.input_shape)
     count = min(settings.records, room, *arm.recipe.client_sizes)
-    if claim and count and (spec.epsilon_audit or spec.membership):
+    if claim and count and (asked or spec.table(MembershipSettings)):
         yield PlantedRecords(arm.recipe, claim, count, spec.seed)
 
 

@@ -57,7 +57,7 @@ class PlantedRecords:
     def __init__(self, recipe: Recipe, claim: Guarantee, count: int, seed: int) -> None:
         self.claim, self.count = claim, count
         self.description = f"{count:,} planted records, in one run"
-        sees_updates = "server" in claim.observers or not recipe.federation.has_server
+        sees_updates = recipe.protocol().recipient("updates") in claim.observers
         self._runs = [
             PlantedRecordsRun(
                 recipe, count, sees_updates, derive_seed(seed, "planted records", use)

@@ -1,4 +1,4 @@
-"""Who would hold which record. Coins then decide which of the candidates are trained on."""
+"""The records in question and their holders. A random mask decides which are trained on."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -45,18 +45,18 @@ class CandidateSet:
     def unit_count(self) -> int:
         return int(self.units.max(initial=-1)) + 1
 
-    def toss(self, rng: np.random.Generator) -> Bools:
+    def draw_mask(self, rng: np.random.Generator) -> Bools:
         """A fair coin for each unit, independent of all others."""
         return (rng.random(self.unit_count) < 0.5)[self.units]
 
     def candidates(self, dataset: Dataset) -> Records:
         return Records.of(dataset, self.rows, self.labels)
 
-    def clients(self, dataset: Dataset, coins: Bools) -> list[Records]:
+    def clients(self, dataset: Dataset, mask: Bools) -> list[Records]:
         """What each client trains on."""
         clients = []
         for client, fixed in enumerate(self.always):
-            chosen = coins & (self.holders == client)
+            chosen = mask & (self.holders == client)
             rows = np.concatenate([fixed, self.rows[chosen]])
             labels = np.concatenate([dataset.labels[fixed], self.labels[chosen]])
             clients.append(Records.of(dataset, rows, labels))

@@ -2,97 +2,106 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar, Literal
 
-import numpy as np
-
-from fedaudit.attacks.membership.attack import MembershipAttack, QueryAttack, RoundAttack
-from fedaudit.attacks.membership.views import Situation
+from fedaudit.attacks.attack import Attack, QueryAttack, RoundAttack
 from fedaudit.federation.defense import Defense
+from fedaudit.federation.view import FederationProtocol
 from fedaudit.questions.membership.candidates import CandidateSet
-from fedaudit.questions.membership.positions import AttackAssignment, watches
-from fedaudit.questions.membership.query_job import QueryJob
+from fedaudit.questions.membership.jobs import FederationJob, QueryJob, SimulatedJob
+from fedaudit.questions.membership.positions import AttackAssignment, assign
 from fedaudit.questions.membership.scoring import ScoreJob
-from fedaudit.questions.membership.training_job import TrainingJob
 from fedaudit.questions.recipe import Recipe
-from fedaudit.support.arrays import Bools
 from fedaudit.support.seeding import derive_seed, stream
 
-_CALIBRATION_PAIR = 2
+Role = Literal["target", "decoy", "reference"]
 
 
 @dataclass(frozen=True, eq=False)
 class Federations:
-    """Seeds and coins do not depend on the recipe, so arms differ by their defences alone."""
+    """Simulated ones. A subclass takes its rounds from elsewhere, by overriding `job`.
+
+    Seeds and masks do not depend on the recipe, so arms differ by their defences alone.
+    """
 
     recipe: Recipe
     candidate_set: CandidateSet
     seed: int
     repeats: int = 1
     reference_count: int = 0
-    attacks: tuple[MembershipAttack, ...] = ()
+    attacks: tuple[Attack, ...] = ()
     query_defenses: tuple[Defense, ...] = ()
     has_decoy: bool = False
 
-    @cached_property
-    def watches(self) -> tuple[AttackAssignment, ...]:
-        situation = Situation(self.recipe.federation.has_server, self.query_defenses)
-        return watches(self.attacks, situation, self.recipe.topology, self.candidate_set.holders)
+    calibration_count: ClassVar[int] = 2
+    """The references that fit the direction and thresholds of an attack that needs none."""
 
     @cached_property
-    def targets(self) -> tuple[TrainingJob, ...]:
-        return tuple(self._training("target", index) for index in range(self.repeats))
+    def protocol(self) -> FederationProtocol:
+        return self.recipe.protocol(self.query_defenses)
 
     @cached_property
-    def decoys(self) -> tuple[TrainingJob, ...]:
-        """Trained like a target, on other coins. Its scores can know nothing of the targets'."""
-        return (self._training("decoy", 0),) if self.has_decoy else ()
+    def assignments(self) -> tuple[AttackAssignment, ...]:
+        return assign(self.attacks, self.protocol, self.candidate_set.holders)
 
     @cached_property
-    def references(self) -> tuple[TrainingJob, ...]:
-        return tuple(self._training("reference", index) for index in range(self.reference_count))
+    def targets(self) -> tuple[FederationJob, ...]:
+        return tuple(self.job("target", index) for index in range(self.repeats))
 
-    @property
-    def coins(self) -> Bools:
-        return np.array([target.coins for target in self.targets])
+    @cached_property
+    def decoys(self) -> tuple[FederationJob, ...]:
+        """Trained like a target, on another mask. Its scores can know nothing of the targets'."""
+        return (self.job("decoy", 0),) if self.has_decoy else ()
+
+    @cached_property
+    def references(self) -> tuple[FederationJob, ...]:
+        return tuple(self.job("reference", index) for index in range(self.reference_count))
 
     def score_job(
-        self, watch: AttackAssignment, calibrated_on: "Federations | None" = None
+        self, assignment: AttackAssignment, calibrated_on: "Federations | None" = None
     ) -> ScoreJob:
         """Scores for the targets and then the decoy, with the references of `calibrated_on`."""
         source = calibrated_on or self
         references = source.references
-        if not watch.attack.min_references:
-            references = references[:_CALIBRATION_PAIR]
+        if not assignment.attack.min_references:
+            references = references[: source.calibration_count]
+        decoys = self if self.has_decoy else source
         return ScoreJob(
-            watch,
-            tuple(self._signals(watch, job) for job in (*self.targets, *self.decoys)),
-            tuple(source._signals(watch, job) for job in references),
+            assignment,
+            (*self.signals(assignment, self.targets), *decoys.signals(assignment, decoys.decoys)),
+            source.signals(assignment, references),
         )
 
-    def _signals(self, watch: AttackAssignment, training: TrainingJob) -> TrainingJob | QueryJob:
-        if isinstance(watch.attack, RoundAttack):
-            return training
-        own = tuple(w for w in self.watches if isinstance(w.attack, QueryAttack))
-        # Another arm's watch may have other vantages, and then needs queries of its own.
-        return QueryJob(training, self.query_defenses, own if watch in own else (watch,))
+    def signals(
+        self, assignment: AttackAssignment, jobs: tuple[FederationJob, ...]
+    ) -> tuple[FederationJob | QueryJob, ...]:
+        """The jobs whose outputs hold an attack's signals on these federations."""
+        if isinstance(assignment.attack, RoundAttack):
+            return jobs
+        return tuple(
+            QueryJob(job, self.query_defenses, self.asked_with(assignment)) for job in jobs
+        )
 
-    def _training(self, role: str, index: int) -> TrainingJob:
+    def asked_with(self, assignment: AttackAssignment) -> tuple[AttackAssignment, ...]:
+        """The attacks that share a job of queries. Another arm's may ask from other positions."""
+        own = tuple(own for own in self.assignments if isinstance(own.attack, QueryAttack))
+        return own if assignment in own else (assignment,)
+
+    def job(self, role: Role, index: int) -> FederationJob:
         is_reference = role == "reference"
         # Each candidate is in exactly one reference of a pair.
-        coins = self.candidate_set.toss(
-            stream(self.seed, role, "coins", index // (1 + is_reference))
-        )
-        calibrates = not is_reference or index < _CALIBRATION_PAIR
-        return TrainingJob(
+        rng = stream(self.seed, role, "coins", index // (1 + is_reference))
+        mask = self.candidate_set.draw_mask(rng)
+        sees_all = not is_reference or index < self.calibration_count
+        return SimulatedJob(
             self.recipe,
             self.candidate_set,
-            ~coins if is_reference and index % 2 else coins,
+            ~mask if is_reference and index % 2 else mask,
             derive_seed(self.seed, role, index),
             tuple(
-                watch
-                for watch in self.watches
-                if isinstance(watch.attack, RoundAttack)
-                and (calibrates or watch.attack.min_references)
+                own
+                for own in self.assignments
+                if isinstance(own.attack, RoundAttack) and (sees_all or own.attack.min_references)
             ),
             keeps_log=role == "target",
             # An observer may know who was sampled when, and would train its references alike.

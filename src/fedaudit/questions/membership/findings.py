@@ -1,13 +1,14 @@
-"""From one attack's scores and the truth to its finding, and to the gauges that a policy reads."""
+"""From one attack's scores and the truth to its finding, and the figures that a policy reads."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
 import numpy as np
 
-from fedaudit.federation.guarantee import Observer
-from fedaudit.questions.game import CoverageGap, GatedMetric, Judgement
+from fedaudit.questions.game import Interval, Judgement, gated_metrics
+from fedaudit.questions.membership.jobs import FederationJob
 from fedaudit.questions.membership.positions import AttackAssignment
 from fedaudit.questions.membership.scoring import has_both_sides
 from fedaudit.questions.results import Finding, Part, RocCurve
@@ -22,59 +23,80 @@ _UNRESOLVED = Estimate(None, None, None)
 
 @dataclass(frozen=True, eq=False)
 class Truth:
-    """What only the judge knows. `coins` and `judged` have a row for each target."""
+    """What only the judge knows. `mask` and `judged` have a row for each target."""
 
-    coins: Bools
+    mask: Bools
     judged: Bools
     """False for the candidates of a client that was never heard, who cannot have been members."""
     labels: Ints
     holders: Ints
     units: Ints
-    has_groups: bool
-    client_names: Sequence[str]
-    class_names: Sequence[str]
+    has_groups: bool = False
+    client_names: Sequence[str] = ()
+    """Without them, the finding is not broken down by client."""
+    class_names: Sequence[str] = ()
+
+    @classmethod
+    def of(
+        cls,
+        targets: Sequence[FederationJob],
+        judged: Bools,
+        client_names: Sequence[str] = (),
+    ) -> Self:
+        candidates, dataset = targets[0].candidate_set, targets[0].recipe.dataset
+        return cls(
+            np.array([target.mask for target in targets]),
+            judged,
+            candidates.labels,
+            candidates.holders,
+            candidates.units,
+            dataset.groups is not None,
+            client_names,
+            dataset.class_names,
+        )
 
     def ranking(self, scores: Floats, chosen: Bools) -> Ranking | None:
         """Of the chosen candidates under all targets, which add no new sample."""
         kept = self.judged & chosen
-        if not has_both_sides(self.coins[kept]):
+        if not has_both_sides(self.mask[kept]):
             return None
-        return Ranking(scores[kept], self.coins[kept], self.clusters(kept))
+        return Ranking(scores[kept], self.mask[kept], self.clusters(kept))
 
     def clusters(self, kept: Bools) -> Ints | None:
-        is_plain = len(self.coins) == 1 and not self.has_groups
+        is_plain = len(self.mask) == 1 and not self.has_groups
         return None if is_plain else np.broadcast_to(self.units, kept.shape)[kept]
 
 
 @dataclass(frozen=True, eq=False)
 class Scored:
-    """An attack's results laid over all candidates, each from the best vantage on its holder."""
+    """An attack's results laid over all candidates, each from the best position on its holder."""
 
     scores: Floats
     guesses: Bools | None
     covered: Bools
-    by_vantage: list[Floats]
+    by_position: list[Floats]
 
     @classmethod
     def of(
-        cls, watch: AttackAssignment, results: Mapping[str, Array], truth: Truth, rows: slice
+        cls, assignment: AttackAssignment, results: Mapping[str, Array], truth: Truth, rows: slice
     ) -> "Scored":
         """From the results of `scoring.score`, for these of its targets."""
-        scores = np.full(truth.coins.shape, np.nan)
-        guesses = np.zeros(truth.coins.shape, dtype=np.bool_)
+        scores = np.full(truth.mask.shape, np.nan)
+        guesses = np.zeros(truth.mask.shape, dtype=np.bool_)
         best = np.full(len(truth.holders), -np.inf)
-        by_vantage, has_guesses = [], True
-        for index, vantage in enumerate(watch.vantages):
-            at = vantage.positions(truth.holders)
-            by_vantage.append(np.full_like(scores, np.nan))
-            by_vantage[-1][:, at] = results[f"{index}/scores"][rows]
-            merit = _merits(watch, index, results, len(truth.client_names))[truth.holders[at]]
+        by_position, has_guesses = [], True
+        clients = max(len(truth.client_names), int(truth.holders.max()) + 1)
+        for index, position in enumerate(assignment.positions):
+            at = position.select(truth.holders)
+            by_position.append(np.full_like(scores, np.nan))
+            by_position[-1][:, at] = results[f"{index}/scores"][rows]
+            merit = _merits(assignment, index, results, clients)[truth.holders[at]]
             better = merit > best[at]
             best[at[better]] = merit[better]
-            scores[:, at[better]] = by_vantage[-1][:, at[better]]
+            scores[:, at[better]] = by_position[-1][:, at[better]]
             if has_guesses := has_guesses and f"{index}/guesses" in results:
                 guesses[:, at[better]] = results[f"{index}/guesses"][rows][:, better]
-        return cls(scores, guesses if has_guesses else None, np.isfinite(best), by_vantage)
+        return cls(scores, guesses if has_guesses else None, np.isfinite(best), by_position)
 
     def is_finished(self, truth: Truth) -> bool:
         return not np.isnan(self.scores[truth.judged & self.covered]).any()
@@ -83,51 +105,39 @@ class Scored:
         if self.guesses is None:
             return _UNRESOLVED
         kept = truth.judged & self.covered
-        return f1(self.guesses[kept], truth.coins[kept], truth.clusters(kept))
+        return f1(self.guesses[kept], truth.mask[kept], truth.clusters(kept))
 
 
 def _merits(
-    watch: AttackAssignment, index: int, results: Mapping[str, Array], clients: int
+    assignment: AttackAssignment, index: int, results: Mapping[str, Array], clients: int
 ) -> Floats:
-    """How well a vantage does on each client: as on the references, or else by being near."""
-    vantage, merits = watch.vantages[index], np.zeros(clients)
-    gaps = np.abs(np.array(vantage.holders) - (vantage.node or 0))
+    """How well a position does on each client: as on the references, or else by being near."""
+    position, merits = assignment.positions[index], np.zeros(clients)
+    gaps = np.abs(np.array(position.holders) - (position.node or 0))
     nearness = -np.minimum(gaps, clients - gaps)
-    merits[list(vantage.holders)] = results.get(f"{index}/calibration", nearness)
+    merits[list(position.holders)] = results.get(f"{index}/calibration", nearness)
     return merits
 
 
-def skipped(attack: str, observer: Observer, reason: str) -> Judgement:
-    return Judgement(
-        findings=[Finding(question="membership", observer=observer, attack=attack, skipped=reason)],
-        gaps=[
-            CoverageGap("membership", observer, f"The attack {attack} did not finish: {reason}.")
-        ],
-    )
-
-
 def judge_attack(
-    watch: AttackAssignment,
+    assignment: AttackAssignment,
     results: Mapping[str, Array],
     truth: Truth,
     more_metrics: Mapping[str, Estimate] | None = None,
+    name: str | None = None,
 ) -> Judgement:
-    """The finding and gauges of one attack, from the results of `scoring.score`."""
-    name, observer = watch.attack.name, watch.observer
-    scored = Scored.of(watch, results, truth, slice(len(truth.coins)))
+    """The finding and the gated figures of one attack, from the results of `scoring.score`."""
+    name, observer = name or assignment.attack.name, assignment.observer
+    skipped = partial(Judgement.skipped, "membership", observer, name)
+    scored = Scored.of(assignment, results, truth, slice(len(truth.mask)))
     if not scored.is_finished(truth):
-        return skipped(name, observer, "some of its scores are not numbers, as after divergence")
+        return skipped("some of its scores are not numbers, as after divergence")
     if (overall := truth.ranking(scored.scores, scored.covered)) is None:
-        return skipped(name, observer, "its candidates were all in, or all out")
-    units = len(np.unique(truth.units[scored.covered]))
-    gauge = partial(_gauges, watch, "groups" if truth.has_groups else "records", units)
-    gauges = gauge(overall, "")
+        return skipped("its candidates were all in, or all out")
     groups = _group_ranking(scored.scores, scored.covered, truth) if truth.has_groups else None
-    if groups:
-        gauges += gauge(groups, "whole groups")
+    by_holder = list(_holders(assignment, scored, truth)) if truth.client_names else []
     clients: dict[str, Part] = {}
-    for part, ranking in _holders(watch, scored, truth):
-        gauges.append(gauge(ranking, part.label)[0])
+    for part, _ in by_holder:
         clients[part.name] = max(clients.get(part.name, part), part, key=_leak)
     classes = [
         _part(truth.class_names[label], truth.ranking(scored.scores, scored.covered & chosen))
@@ -159,21 +169,36 @@ def judge_attack(
             if key.startswith("details/") and np.isfinite(results[key])
         },
     )
-    return Judgement(findings=[finding], gauges=gauges)
+    # The sample is always the whole, since that is what a user can raise.
+    sample = len(np.unique(truth.units[scored.covered]))
+    judgement = Judgement.of(finding, intervals_of(overall), sample)
+    if groups:
+        judgement.gated += gated_metrics(finding, intervals_of(groups), sample, "whole groups")
+    for part, ranking in by_holder:
+        auc = ranking.auc if ranking else lambda _: _UNRESOLVED
+        judgement.gated += gated_metrics(finding, {"auc": auc}, sample, part.label)
+    return judgement
+
+
+def intervals_of(ranking: Ranking) -> dict[str, Interval]:
+    """The metrics of a ranking that a policy can limit."""
+    return {"auc": ranking.auc, "tpr_at_1pct_fpr": partial(ranking.tpr_at, 0.01)}
 
 
 def _holders(
-    watch: AttackAssignment, scored: Scored, truth: Truth
+    assignment: AttackAssignment, scored: Scored, truth: Truth
 ) -> Iterator[tuple[Part, Ranking | None]]:
-    """Each holder from each vantage on it: by record, and then by whole group."""
-    places = np.bincount([holder for vantage in watch.vantages for holder in vantage.holders])
-    names, way = truth.client_names, "asking" if watch.observer == "outsider" else "from"
-    for vantage, scores in zip(watch.vantages, scored.by_vantage, strict=True):
-        for holder in vantage.holders:
+    """Each holder from each position on it: by record, and then by whole group."""
+    places = np.bincount(
+        [holder for position in assignment.positions for holder in position.holders]
+    )
+    names, way = truth.client_names, "asking" if assignment.observer == "outsider" else "from"
+    for position, scores in zip(assignment.positions, scored.by_position, strict=True):
+        for holder in position.holders:
             own = truth.holders == holder
             if not truth.judged[:, own].any():
                 continue
-            node = vantage.node if places[holder] > 1 else None
+            node = position.node if places[holder] > 1 else None
             place = None if node is None else f"{way} {names[node]}"
             is_finished = not np.isnan(scores[truth.judged & own]).any()
             rankings = {False: truth.ranking(scores, own) if is_finished else None}
@@ -185,7 +210,7 @@ def _holders(
 
 
 def _repeats(scored: Scored, truth: Truth) -> list[Part]:
-    rows = np.arange(len(truth.coins))[:, None]
+    rows = np.arange(len(truth.mask))[:, None]
     return [
         _part(f"repeat {row + 1}", truth.ranking(scored.scores, scored.covered & (rows == row)))
         for row in range(len(rows) if len(rows) > 1 else 0)
@@ -200,28 +225,10 @@ def _group_ranking(scores: Floats, chosen: Bools, truth: Truth) -> Ranking | Non
     present, first, of_record = np.unique(cells, return_index=True, return_inverse=True)
     limit = np.finfo(np.float32).max
     totals = np.bincount(of_record, scores[kept].clip(-limit, limit))
-    members = truth.coins[kept][first]
+    members = truth.mask[kept][first]
     if not has_both_sides(members):
         return None
     return Ranking(totals / np.bincount(of_record), members, present % count)
-
-
-def _gauges(
-    watch: AttackAssignment, unit: str, sample: int, ranking: Ranking | None, scope: str
-) -> list[GatedMetric]:
-    """The AUC and then the TPR. The sample is the whole, since that is what a user can raise."""
-    gauge = partial(
-        GatedMetric,
-        "membership",
-        watch.observer,
-        watch.attack.name,
-        sample=sample,
-        unit=unit,
-        scope=scope,
-    )
-    if ranking is None:
-        return [gauge("auc", lambda _: _UNRESOLVED)]
-    return [gauge("auc", ranking.auc), gauge("tpr_at_1pct_fpr", partial(ranking.tpr_at, 0.01))]
 
 
 def _part(name: str, ranking: Ranking | None) -> Part:
@@ -243,5 +250,5 @@ def _leak(part: Part) -> float:
 
 def _covers(truth: Truth) -> str:
     unit = "groups" if truth.has_groups else "records"
-    models = "this model" if len(truth.coins) == 1 else f"these {len(truth.coins)} models"
+    models = "this model" if len(truth.mask) == 1 else f"these {len(truth.mask)} models"
     return f"the draw of {unit} for {models}, and not the training"

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedaudit.attacks.membership.attack import MembershipAttack, RoundAttack
-from fedaudit.attacks.membership.views import Situation
+from fedaudit.attacks.attack import Attack, QueryAttack
 from fedaudit.federation.guarantee import Observer
 from fedaudit.federation.topology import Topology
+from fedaudit.federation.view import FederationProtocol
 from fedaudit.support.arrays import Ints
 
 
@@ -18,7 +18,7 @@ class AttackerPosition:
     """The participant who attacks, or whose model the outsider asks. None is the server's place."""
     holders: tuple[int, ...]
 
-    def positions(self, holders: Ints) -> Ints:
+    def select(self, holders: Ints) -> Ints:
         """Which of the candidates with these holders it is judged on."""
         return np.flatnonzero(np.isin(holders, self.holders))
 
@@ -27,24 +27,31 @@ class AttackerPosition:
 class AttackAssignment:
     """An attack, and every place from which its observer runs it."""
 
-    attack: MembershipAttack
+    attack: Attack
     observer: Observer
-    vantages: tuple[AttackerPosition, ...]
+    positions: tuple[AttackerPosition, ...]
+
+    def prefix(self, position: int) -> str:
+        """How the names of its signals begin, among those of all attacks in a job's output."""
+        attack = self.attack
+        return (
+            f"{attack.signal_set if isinstance(attack, QueryAttack) else attack.name}/{position}/"
+        )
 
 
-def watches(
-    attacks: Sequence[MembershipAttack], situation: Situation, topology: Topology, holders: Ints
+def assign(
+    attacks: Sequence[Attack], protocol: FederationProtocol, holders: Ints
 ) -> tuple[AttackAssignment, ...]:
     """Those attacks that somebody can run against some of the candidates with these holders."""
-    sizes = np.bincount(holders, minlength=topology.size)
+    sizes = np.bincount(holders, minlength=protocol.clients)
     found = []
     for attack in attacks:
-        if (observer := attack.observer_in(situation)) is None:
+        if (observer := attack.observer_in(protocol)) is None:
             continue
-        vantages = _vantages(observer, situation, topology, sizes)
-        if isinstance(attack, RoundAttack) and attack.needs_holders_model:
-            vantages = [_in_sight(vantage, observer, topology) for vantage in vantages]
-        if judged := tuple(vantage for vantage in vantages if vantage.holders):
+        positions = _positions(observer, protocol, sizes)
+        if attack.needs == "updates":
+            positions = [_on_senders(position, observer, protocol) for position in positions]
+        if judged := tuple(position for position in positions if position.holders):
             found.append(AttackAssignment(attack, observer, judged))
     return tuple(found)
 
@@ -56,11 +63,11 @@ def serving_nodes(topology: Topology, is_defended: bool) -> list[int | None]:
     return list(range(topology.size))
 
 
-def _vantages(
-    observer: Observer, situation: Situation, topology: Topology, sizes: Ints
+def _positions(
+    observer: Observer, protocol: FederationProtocol, sizes: Ints
 ) -> list[AttackerPosition]:
     everybody = tuple(map(int, np.flatnonzero(sizes)))
-    is_shared = len(topology.circles) == 1
+    is_shared = len(protocol.topology.circles) == 1
     if observer == "server":
         return [AttackerPosition(None, everybody)]
     if observer == "outsider":
@@ -69,10 +76,10 @@ def _vantages(
             AttackerPosition(
                 node, tuple(h for h in everybody if not is_shared or node in (None, h))
             )
-            for node in serving_nodes(topology, bool(situation.defenses))
+            for node in serving_nodes(protocol.topology, bool(protocol.defenses))
         ]
     if not is_shared:
-        nodes = range(topology.size)
+        nodes = range(protocol.clients)
         return [AttackerPosition(node, tuple(h for h in everybody if h != node)) for node in nodes]
     # All receive the same models, and the largest can take the most out of them.
     largest, *others = map(int, np.argsort(-sizes, kind="stable"))
@@ -83,10 +90,8 @@ def _vantages(
     ]
 
 
-def _in_sight(
-    vantage: AttackerPosition, observer: Observer, topology: Topology
+def _on_senders(
+    position: AttackerPosition, observer: Observer, protocol: FederationProtocol
 ) -> AttackerPosition:
-    if observer == "server":
-        return vantage
-    seen = () if topology.has_server or vantage.node is None else topology.circle(vantage.node)
-    return replace(vantage, holders=tuple(h for h in vantage.holders if h in seen))
+    shown = set(protocol.updates_shown(observer, position.node))
+    return replace(position, holders=tuple(h for h in position.holders if h in shown))

@@ -5,115 +5,101 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedaudit.attacks.membership.attack import Evidence, MembershipAttack, Signals
+from fedaudit.attacks.attack import Attack, Evidence, Signals, scores_of, stacked
 from fedaudit.jobs.job import Effort, Job, Output
+from fedaudit.questions.membership.jobs import FederationJob, QueryJob
 from fedaudit.questions.membership.positions import AttackAssignment
-from fedaudit.questions.membership.query_job import QueryJob
-from fedaudit.questions.membership.signals import prefix, stacked
-from fedaudit.questions.membership.training_job import TrainingJob
 from fedaudit.stats.ranking import Ranking
 from fedaudit.stats.thresholds import class_thresholds
 from fedaudit.support.arrays import Array, Bools, Floats, Ints
-from fedaudit.support.errors import InputError
 
 _PAIR = 2
 _SECONDS_A_SCORE = 1e-6
 
 
 def score(
-    watch: AttackAssignment,
+    assignment: AttackAssignment,
     targets: Sequence[Signals],
     references: Sequence[Signals],
-    coins: Bools,
+    mask: Bools,
     labels: Ints,
     holders: Ints,
 ) -> dict[str, Array]:
-    """One attack's results, for each vantage `v`. `coins` has a row for each reference.
+    """One attack's results, for each position `p`. `mask` has a row for each reference.
 
-    `v/scores` has a row for each target and a column for each candidate of the vantage. Where the
-    references allow, `v/guesses` are the attack's yes and no, and `v/calibration` is its AUC on the
-    references for each of the vantage's holders. `details/NAME` are the attack's own figures.
+    `p/scores` has a row for each target and a column for each candidate of the position. Where the
+    references allow, `p/guesses` are the attack's yes and no, and `p/calibration` is its AUC on the
+    references for each of the position's holders. `details/NAME` are the attack's own figures.
     """
     results: dict[str, Array] = {}
     details: dict[str, list[float]] = {}
-    for index, vantage in enumerate(watch.vantages):
-        at = vantage.positions(holders)
-        signals = stacked([*targets, *references], prefix(watch.attack, index))
+    for index, position in enumerate(assignment.positions):
+        at = position.select(holders)
+        signals = stacked([*targets, *references], assignment.prefix(index))
         if not signals:
             results[f"{index}/scores"] = np.full((len(targets), len(at)), np.nan)
             continue
-        evidence = Evidence(*_split(signals, len(targets)), coins[:, at], labels[at])
+        evidence = Evidence(*_split(signals, len(targets)), mask[:, at], labels[at])
         # A model that diverged gives NaN, which the findings report.
         with np.errstate(all="ignore"):
-            scores = _scores(watch.attack, evidence, len(targets))
-            calibration = _calibrate(watch.attack, evidence, holders[at])
-            for name, value in watch.attack.details(evidence).items():
+            scores = scores_of(assignment.attack, evidence, len(targets))
+            calibration = _calibrate(assignment.attack, evidence, holders[at])
+            for name, value in assignment.attack.details(evidence).items():
                 details.setdefault(name, []).append(value)
         if calibration:
             scores = calibration.sign * scores
             results[f"{index}/guesses"] = scores >= calibration.thresholds()[labels[at]]
-            results[f"{index}/calibration"] = np.array(list(map(calibration.auc, vantage.holders)))
+            results[f"{index}/calibration"] = np.array(list(map(calibration.auc, position.holders)))
         results[f"{index}/scores"] = scores
     return results | {f"details/{name}": np.array(np.mean(x)) for name, x in details.items()}
 
 
 @dataclass(frozen=True, eq=False)
 class _Calibration:
-    """References that were scored as targets are, with their coins laid open."""
+    """References that were scored as targets are, with their masks known."""
 
     scores: Floats
-    coins: Bools
+    mask: Bools
     labels: Ints
     holders: Ints
     classes: int
     sign: int = 1
 
     def thresholds(self) -> Floats:
-        return class_thresholds(self.sign * self.scores, self.coins, self.labels, self.classes)
+        return class_thresholds(self.sign * self.scores, self.mask, self.labels, self.classes)
 
     def auc(self, holder: int) -> float:
         own = self.holders == holder
-        if not has_both_sides(self.coins[own]):
+        if not has_both_sides(self.mask[own]):
             return 0.5
-        return Ranking(self.sign * self.scores[own], self.coins[own]).auc().value or 0.0
+        return Ranking(self.sign * self.scores[own], self.mask[own]).auc().value or 0.0
 
 
 def has_both_sides(members: Bools) -> bool:
     return bool(members.any() and not members.all())
 
 
-def _calibrate(attack: MembershipAttack, evidence: Evidence, holders: Ints) -> _Calibration | None:
-    # A whole pair is held out, since a reference's coins mirror those of its twin.
-    held = min(_PAIR, len(evidence.coins))
-    if not held or len(evidence.coins) - held < attack.min_references:
+def _calibrate(attack: Attack, evidence: Evidence, holders: Ints) -> _Calibration | None:
+    # A whole pair is held out, since a reference's mask mirrors that of its twin.
+    held = min(_PAIR, len(evidence.mask))
+    if not held or len(evidence.mask) - held < attack.min_references:
         return None
-    rehearsal = Evidence(*_split(evidence.references, held), evidence.coins[held:], evidence.labels)
-    scores, coins = _scores(attack, rehearsal, held), evidence.coins[:held]
+    held_out = Evidence(*_split(evidence.references, held), evidence.mask[held:], evidence.labels)
+    scores, mask = scores_of(attack, held_out, held), evidence.mask[:held]
     known = ~np.isnan(scores)
-    if not has_both_sides(coins[known]):
+    if not has_both_sides(mask[known]):
         return None
     records = np.nonzero(known)[1]
     calibration = _Calibration(
         scores[known],
-        coins[known],
+        mask[known],
         evidence.labels[records],
         holders[records],
         int(evidence.labels.max()) + 1,
     )
     # Turned only on clear evidence, or noise would hide a leak that lies in the tail alone.
-    highest = Ranking(calibration.scores, calibration.coins, records).auc().high
+    highest = Ranking(calibration.scores, calibration.mask, records).auc().high
     return replace(calibration, sign=-1) if highest is not None and highest < 0.5 else calibration
-
-
-def _scores(attack: MembershipAttack, evidence: Evidence, targets: int) -> Floats:
-    scores = np.asarray(attack.score(evidence), dtype=np.float64)
-    if scores.shape != (expected := (targets, len(evidence.labels))):
-        raise InputError.at(
-            "membership.extra_attacks",
-            f"{attack.name} gave scores of shape {scores.shape}, and not {expected}",
-            "Make `score` give a row for each target and a column for each candidate",
-        )
-    return scores
 
 
 def _split(signals: Mapping[str, Array], first: int) -> tuple[Signals, Signals]:
@@ -125,34 +111,34 @@ def _split(signals: Mapping[str, Array], first: int) -> tuple[Signals, Signals]:
 
 @dataclass(frozen=True, eq=False)
 class ScoreJob(Job):
-    """Gives the results of `score`, and for each target which clients were `heard`."""
+    """Gives the results of `score`, and for each target which candidates can be `judged`."""
 
-    watch: AttackAssignment
-    targets: tuple[TrainingJob | QueryJob, ...]
-    references: tuple[TrainingJob | QueryJob, ...]
+    assignment: AttackAssignment
+    targets: tuple[FederationJob | QueryJob, ...]
+    references: tuple[FederationJob | QueryJob, ...]
 
     def needs(self) -> Sequence[Job]:
         return (*self.targets, *self.references)
 
     def run(self, inputs: Sequence[Output], device: str) -> Output:
-        candidate_set = _training(self.targets[0]).candidate_set
-        targets, references = inputs[: len(self.targets)], inputs[len(self.targets) :]
-        coins = np.zeros((len(references), len(candidate_set)), dtype=np.bool_)
-        for row, job, output in zip(coins, self.references, references, strict=True):
-            row[:] = _training(job).coins & (output["heard"] > 0)[candidate_set.holders]
+        candidate_set, first = _training(self.targets[0]).candidate_set, len(self.targets)
+        jobs = [_training(job) for job in (*self.targets, *self.references)]
+        judged = np.array([job.judged(out["heard"]) for job, out in zip(jobs, inputs, strict=True)])
+        mask = (judged & [job.mask for job in jobs])[first:]
+        labels, holders = candidate_set.labels, candidate_set.holders
         return {
-            **score(
-                self.watch, targets, references, coins, candidate_set.labels, candidate_set.holders
-            ),
-            "heard": np.array([output["heard"] > 0 for output in targets]),
+            **score(self.assignment, inputs[:first], inputs[first:], mask, labels, holders),
+            "judged": judged[:first],
             "left_out": np.array(sum(output["left_out"].sum() for output in inputs)),
         }
 
     def effort(self) -> Effort:
         training = _training(self.targets[0])
-        judged = sum(len(v.positions(training.candidate_set.holders)) for v in self.watch.vantages)
+        judged = sum(
+            len(p.select(training.candidate_set.holders)) for p in self.assignment.positions
+        )
         return Effort(training.recipe, seconds=judged * len(self.needs()) * _SECONDS_A_SCORE)
 
 
-def _training(job: TrainingJob | QueryJob) -> TrainingJob:
+def _training(job: FederationJob | QueryJob) -> FederationJob:
     return job.training if isinstance(job, QueryJob) else job

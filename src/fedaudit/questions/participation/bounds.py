@@ -12,7 +12,7 @@ from fedaudit.stats.epsilon import epsilon_from_trials
 
 def challenge(arm: Arm, played: Played, attacks: int) -> Challenge:
     """`attacks` counts all that are tried on the arm, over all targets."""
-    claim = matching(arm_guarantees(arm), "client", _relations(arm, played), played.attack.observer)
+    claim = matching(arm_guarantees(arm), "client", _relations(arm, played), played.observer)
     bound = epsilon_from_trials(
         played.calibration_scores,
         played.calibration_truth,

@@ -3,50 +3,39 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
+from fedaudit.attacks.attack import Signals
 from fedaudit.attacks.participation.registry import ATTACKS
 from fedaudit.data.dataset import Dataset
 from fedaudit.data.partition import partition
 from fedaudit.federation.guarantee import BEYOND_SERVER
 from fedaudit.federation.settings import FederationSettings
 from fedaudit.jobs.job import Job, Outputs
-from fedaudit.questions.membership.controls import memorising_model
+from fedaudit.questions.controls import memorising_model, negative_control, positive_control
 from fedaudit.questions.participation.assignment import ClientAssignment
 from fedaudit.questions.participation.pairs import TargetPair
 from fedaudit.questions.participation.sample import Played, Sample
 from fedaudit.questions.participation.trials import ParticipationTrials
 from fedaudit.questions.recipe import Recipe
 from fedaudit.questions.results import Control
-from fedaudit.support.arrays import Floats
 from fedaudit.support.estimate import corrected
 from fedaudit.support.seeding import stream
 
-_FALSE_ALARM = 0.01
-"""How often the negative control of a sound audit fails by chance."""
 _RECORDS = 180
 _TRIALS = 10
 
 
-def negative_control(games: Sequence[Played]) -> Control:
+def decoy_control(games: Sequence[Played]) -> Control:
     """The same fitting and judging, where the target is in none of the federations."""
-    confidence = corrected(1 - _FALSE_ALARM, len(games))
-    alarms = []
-    for played in games:
-        signals, calibration = (_absent_only(rows) for rows in (played.signals, played.calibration))
-        auc = replace(played, signals=signals, calibration=calibration).ranking.auc(confidence)
-        if auc.low is not None and auc.high is not None and not auc.low <= 0.5 <= auc.high:
-            alarms.append(f"{played.attack.name} (AUC {auc.value:.2f})")
-    who = ", ".join(alarms) or f"None of {len(ATTACKS)} attacks"
-    detail = f"{who} told apart two halves of the federations without the target."
-    return Control(question="participation", kind="negative", held=not alarms, detail=detail)
+    decoys = (
+        replace(p, judged=_absent_only(p.judged), calibration=_absent_only(p.calibration))
+        for p in games
+    )
+    feat = "told apart two halves of the federations without the target"
+    return negative_control("participation", [(d.attack.name, d.ranking) for d in decoys], feat)
 
 
 class PositiveControl:
-    """A client with mislabelled records, in a small undefended federation of its own.
-
-    It is not the user's federation, since one that hides its clients is no fault of the audit.
-    """
+    """A client with mislabelled records, in a small undefended federation of its own."""
 
     def __init__(self, dataset: Dataset, seed: int) -> None:
         rng = stream(seed, "participation control")
@@ -69,16 +58,14 @@ class PositiveControl:
         return self._sample.jobs()
 
     def judge(self, outputs: Outputs) -> Control:
-        lows = dict.fromkeys(BEYOND_SERVER, 0.0)
+        found = dict.fromkeys(BEYOND_SERVER, False)
         for played in self._sample.played(outputs):
-            low = played.ranking.auc(corrected(0.95, len(ATTACKS))).low or 0.0
-            lows[played.attack.observer] = max(lows[played.attack.observer], low)
-        missed = [observer for observer, low in lows.items() if low <= 0.5]
-        outcome = f"The {' and the '.join(missed)} missed" if missed else "Both observers found"
-        detail = f"{outcome} a client with mislabelled records in a small undefended federation."
-        return Control(question="participation", kind="positive", held=not missed, detail=detail)
+            auc = played.ranking and played.ranking.auc(corrected(0.95, len(ATTACKS)))
+            found[played.observer] |= bool(auc and (auc.low or 0) > 0.5)
+        plant = "a client with mislabelled records in a small undefended federation"
+        return positive_control("participation", found, plant)
 
 
-def _absent_only(rows: Floats) -> Floats:
-    without = np.split(rows, 2)[1]
+def _absent_only(trials: Sequence[Signals]) -> Sequence[Signals]:
+    without = trials[len(trials) // 2 :]
     return without[: len(without) // 2 * 2]

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedaudit.attacks.participation.loss_gap import LossGap
+from fedaudit.attacks.participation.discriminant import SIGNALS
+from fedaudit.attacks.participation.losses import LossGap
 from fedaudit.questions.participation.pairs import TargetPair
 from fedaudit.questions.participation.sample import Played
 from fedaudit.stats.rates import mean
@@ -28,7 +29,7 @@ def loss_gap_table(games: Sequence[Played], names: Sequence[str]) -> Table:
     rows: list[list[str | int | float | Estimate | None]] = []
     for played in games:
         if isinstance(played.attack, LossGap):
-            present, absent = np.split(played.signals[:, 0], 2)
+            present, absent = np.split(np.array([own[SIGNALS][0] for own in played.judged]), 2)
             means = map(_finite_mean, (present, absent, present - absent))
             rows.append([names[played.pair.target], *means])
     return Table(

@@ -5,28 +5,31 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from fedaudit.attacks.attack import Attack, QueryAttack, RoundAttack, place_of
 from fedaudit.attacks.participation.registry import ATTACKS
 from fedaudit.data.naming import listing, plural
 from fedaudit.jobs.job import Job, Outputs
 from fedaudit.questions.arm import Arm
 from fedaudit.questions.epsilon.claims import Challenge, compare
-from fedaudit.questions.game import CoverageGap, GatedMetric, Judgement
+from fedaudit.questions.game import CoverageGap, Game, Judgement
+from fedaudit.questions.own_attacks import with_own_attacks
 from fedaudit.questions.participation.assignment import ClientAssignment
 from fedaudit.questions.participation.bounds import challenge
-from fedaudit.questions.participation.controls import PositiveControl, negative_control
+from fedaudit.questions.participation.controls import PositiveControl, decoy_control
 from fedaudit.questions.participation.exhibits import game_table, loss_gap_table
 from fedaudit.questions.participation.pairs import TargetPair, target_pairs
 from fedaudit.questions.participation.sample import Played, Sample
+from fedaudit.questions.participation.settings import ParticipationSettings
 from fedaudit.questions.participation.trials import ParticipationTrials
 from fedaudit.questions.results import Finding, RocCurve
 from fedaudit.stats.ranking import Ranking
+from fedaudit.support.errors import Fault, raise_faults
 from fedaudit.support.estimate import growth_to_settle
 
 
-class ParticipationGame:
-    def __init__(self, arm: Arm) -> None:
-        settings = arm.spec.participation
-        assert settings is not None
+class ParticipationGame(Game):
+    def __init__(self, arm: Arm, settings: ParticipationSettings) -> None:
+        self._attacks = _attacks_of(arm, settings)
         self._arm, self._settings, self._names = arm, settings, arm.partition.names
         self._assignment = ClientAssignment(arm.dataset, arm.spec.federation, arm.partition)
         self._pairs = target_pairs(settings, arm.partition, arm.recipe.topology, self._assignment)
@@ -37,6 +40,7 @@ class ParticipationGame:
             tuple(self._pairs),
             settings.shadow_fraction,
             arm.spec.seed,
+            self._attacks,
         )
         self._sample = Sample(pattern, settings.trials, settings.calibration)
         self._control = PositiveControl(arm.dataset, arm.spec.seed)
@@ -50,14 +54,14 @@ class ParticipationGame:
             f"Participation: {listing([self._scope(pair) for pair in self._pairs])}; "
             f"{plural(self._settings.trials, 'trial')} with the target and as many without, "
             f"{self._settings.calibration:,} more for calibration, "
-            f"{plural(len(ATTACKS), 'attack')}. "
+            f"{plural(len(self._attacks), 'attack')}. "
             f"An AUC near 0.5 will be known to ±{(auc.high or 1) - 0.5:.3f}."
         ]
 
     def warnings(self) -> Sequence[str]:
         warnings = []
-        policy, trials = self._arm.spec.policy, self._settings.trials
-        if limit := policy and policy.limits("participation").get("auc"):
+        trials = self._settings.trials
+        if limit := self._arm.limits("participation").get("auc"):
             growth = growth_to_settle(_at_chance(trials).auc(), limit) or 1
             if growth > 1:
                 warnings.append(
@@ -76,59 +80,51 @@ class ParticipationGame:
 
     def judge(self, outputs: Outputs) -> Judgement:
         games = self._sample.played(outputs)
-        challenges = [challenge(self._arm, played, len(games)) for played in games]
+        challenges = {p: challenge(self._arm, p, len(games)) for p in games if p.ranking}
         judgement = Judgement(
-            controls=[negative_control(games), self._control.judge(outputs)],
+            controls=[decoy_control(games), self._control.judge(outputs)],
             gaps=[gap for pair in self._pairs for gap in self._gaps(pair)],
             exhibits=[game_table(self._pairs, self._names), loss_gap_table(games, self._names)],
         )
-        for played, bound in zip(games, challenges, strict=True):
-            judgement.extend(self._judge_attack(played, bound))
+        for played in games:
+            judgement.extend(self._judge_attack(played, challenges.get(played)))
         title = "The claimed ε against the participation attacks"
-        judgement.extend(compare(challenges, "epsilon-participation", title))
+        judgement.extend(compare(list(challenges.values()), "epsilon-participation", title))
         return judgement
 
-    def _judge_attack(self, played: Played, bound: Challenge) -> Judgement:
-        attack, pair, trials = played.attack, played.pair, self._settings.trials
+    def _judge_attack(self, played: Played, bound: Challenge | None) -> Judgement:
+        name, observer, trials = played.attack.name, played.observer, self._settings.trials
+        target, ranking = self._names[played.pair.target], played.ranking
+        if played.unreadable == 2 * trials or ranking is None or bound is None:
+            reason = "it had no numbers to read, as after divergence"
+            about = {"target": target, "unit": "trial"}
+            return Judgement.skipped("participation", observer, name, reason, **about)
+        fpr, tpr = ranking.curve()
+        drawn = "" if self._assignment.real_sites else " and the draw of the clients' records"
         finding = Finding(
             question="participation",
-            observer=attack.observer,
-            attack=attack.name,
-            target=self._names[pair.target],
+            observer=observer,
+            attack=name,
+            target=target,
+            metrics={"auc": ranking.auc(), **bound.metrics},
             unit="trial",
+            covers=f"the training{drawn}, in the game {played.pair.game}",
+            members=trials,
+            non_members=trials,
+            roc=RocCurve(fpr=fpr.tolist(), tpr=tpr.tolist()),
+            details=bound.details,
         )
-        judgement = Judgement()
+        judgement = Judgement.of(finding, {"auc": ranking.auc}, trials, self._scope(played.pair))
         if played.unreadable:
             reason = (
                 f"Training diverged in {played.unreadable:,} of {2 * trials:,} federations, where "
-                f"{attack.name} had no numbers to read."
+                f"{name} had no numbers to read."
             )
-            judgement.gaps.append(CoverageGap("participation", attack.observer, reason))
-            if played.unreadable == 2 * trials:
-                judgement.findings.append(finding.model_copy(update={"skipped": reason}))
-                return judgement
-        fpr, tpr = played.ranking.curve()
-        drawn = "" if self._assignment.real_sites else " and the draw of the clients' records"
-        figures = {
-            "metrics": {"auc": played.ranking.auc(), **bound.metrics},
-            "covers": f"the training{drawn}, in the game {pair.game}",
-            "members": trials,
-            "non_members": trials,
-            "roc": RocCurve(fpr=fpr.tolist(), tpr=tpr.tolist()),
-            "details": bound.details,
-        }
-        judgement.findings.append(finding.model_copy(update=figures))
-        auc, scope = played.ranking.auc, self._scope(pair)
-        judgement.gauges.append(
-            GatedMetric(
-                "participation", attack.observer, attack.name, "auc", auc, trials, "trials", scope
-            )
-        )
+            judgement.gaps.append(CoverageGap("participation", observer, reason))
         return judgement
 
     def _gaps(self, pair: TargetPair) -> Iterator[CoverageGap]:
-        topology = self._arm.recipe.topology
-        if topology.has_server:
+        if self._arm.protocol.has_server:
             return
         target, attacker = self._names[pair.target], self._names[pair.attacker]
         if not pair.stand_in:
@@ -137,7 +133,7 @@ class ParticipationGame:
                 "Only a game against a stand-in can pass."
             )
             yield CoverageGap("participation", "participant", reason)
-        if pair.target not in topology.circle(pair.attacker):
+        if pair.target not in self._arm.protocol.updates_shown("participant", pair.attacker):
             reason = (
                 f"Only the models of {attacker} were attacked, and the neighbours of {target} get "
                 "more of it. Remove participation.attacker to try them."
@@ -146,6 +142,22 @@ class ParticipationGame:
 
     def _scope(self, pair: TargetPair) -> str:
         return f"{self._names[pair.target]} {pair.game}"
+
+
+def _attacks_of(arm: Arm, settings: ParticipationSettings) -> tuple[Attack, ...]:
+    kinds: tuple[type[Attack], ...] = (QueryAttack, RoundAttack)
+    extra, base = settings.extra_attacks, arm.spec.base
+    attacks = with_own_attacks("participation", ATTACKS, extra, base, kinds)
+    raise_faults(
+        Fault(
+            place_of(attack),
+            f"'{attack.name}' needs the server's view, and the server knows who took part",
+            'Let it read the global models, with needs = "global-models"',
+        )
+        for attack in attacks
+        if attack.observer_in(arm.protocol) == "server"
+    )
+    return attacks
 
 
 def _at_chance(trials: int) -> Ranking:

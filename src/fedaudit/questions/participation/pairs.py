@@ -1,4 +1,4 @@
-"""Who is asked about, who asks, and what becomes of the target's place."""
+"""Pairs each target client with the participant that attacks it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,15 +1,16 @@
 """Many trials as jobs, and their outputs as scores."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from fedaudit.attacks.participation.attack import ParticipationAttack
-from fedaudit.attacks.participation.registry import ATTACKS
+from fedaudit.attacks.attack import Attack, Evidence, Signals, scores_of, stacked
+from fedaudit.federation.guarantee import Observer
 from fedaudit.jobs.job import Job, Outputs
 from fedaudit.questions.participation.pairs import TargetPair
-from fedaudit.questions.participation.trials import ParticipationTrials, signal_name
+from fedaudit.questions.participation.trials import ParticipationTrials, signal_prefix
 from fedaudit.questions.recipe import Recipe
 from fedaudit.stats.ranking import Ranking
 from fedaudit.support.arrays import Bools, Floats
@@ -23,15 +24,16 @@ _COST_BESIDE_MLP = 50
 class Played:
     """One attack on one target."""
 
-    attack: ParticipationAttack
+    attack: Attack
+    observer: Observer
     pair: TargetPair
-    signals: Floats
-    """A row for each trial with the target, then one for each without, in the same order."""
-    calibration: Floats
+    judged: Sequence[Signals]
+    """Of each trial with the target, and then of each without, in the same order."""
+    calibration: Sequence[Signals]
 
     @property
     def truth(self) -> Bools:
-        return _first_half(len(self.signals))
+        return _first_half(len(self.judged))
 
     @property
     def calibration_truth(self) -> Bools:
@@ -39,27 +41,35 @@ class Played:
 
     @cached_property
     def scores(self) -> Floats:
-        return self.attack.scores(self.signals, self.calibration, self.calibration_truth)
+        return self._scores_of(self.judged)
 
     @property
     def calibration_scores(self) -> Floats:
-        return self.attack.scores(self.calibration, self.calibration, self.calibration_truth)
+        return self._scores_of(self.calibration)
 
     @cached_property
-    def ranking(self) -> Ranking:
-        return Ranking(self.scores, self.truth)
+    def ranking(self) -> Ranking | None:
+        """None if the attack has no score for some trial."""
+        return None if np.isnan(self.scores).any() else Ranking(self.scores, self.truth)
 
     @property
     def unreadable(self) -> int:
         """The judged federations that gave a signal which is no number."""
-        return int(np.count_nonzero(~np.isfinite(self.signals).all(axis=1)))
+        return sum(not all(np.isfinite(s).all() for s in own.values()) for own in self.judged)
+
+    def _scores_of(self, trials: Sequence[Signals]) -> Floats:
+        if not (targets := stacked(trials)):
+            return np.full(len(trials), np.nan)
+        known, mask = stacked(self.calibration), self.calibration_truth[:, None]
+        evidence = Evidence(targets, known, mask, np.zeros(1, dtype=np.int64))
+        return scores_of(self.attack, evidence, len(trials))[:, 0]
 
 
 class Sample:
     """Trials like `pattern`: some to judge, and others on which the attacks are fitted."""
 
     def __init__(self, pattern: ParticipationTrials, judged: int, calibration: int) -> None:
-        self._pairs = pattern.pairs
+        self._pattern = pattern
         self._parts = _Part(pattern, range(judged)), _Part(pattern, range(-1, -1 - calibration, -1))
 
     def jobs(self) -> list[Job]:
@@ -67,9 +77,10 @@ class Sample:
 
     def played(self, outputs: Outputs) -> list[Played]:
         return [
-            Played(attack, pair, *(part.signals(outputs, pair, attack) for part in self._parts))
-            for pair in self._pairs
-            for attack in ATTACKS
+            Played(attack, observer, pair, *(p.signals(outputs, pair, attack) for p in self._parts))
+            for pair in self._pattern.pairs
+            for attack in self._pattern.attacks
+            if (observer := attack.observer_in(self._pattern.protocol))
         ]
 
 
@@ -90,9 +101,13 @@ class _Part:
     def jobs(self) -> list[ParticipationTrials]:
         return [job for jobs in (self._present, *self._absent.values()) for job in jobs]
 
-    def signals(self, outputs: Outputs, pair: TargetPair, attack: ParticipationAttack) -> Floats:
-        jobs = self._present + self._absent[pair]
-        return np.concatenate([outputs[job][signal_name(pair, attack.name)] for job in jobs])
+    def signals(self, outputs: Outputs, pair: TargetPair, attack: Attack) -> list[Signals]:
+        prefix, trials = signal_prefix(pair, attack), list[Signals]()
+        for job in self._present + self._absent[pair]:
+            output = outputs[job]
+            own = {n.removeprefix(prefix): output[n] for n in output if n.startswith(prefix)}
+            trials += [{n: rows[row] for n, rows in own.items()} for row in range(len(job.numbers))]
+        return trials
 
 
 def _first_half(count: int) -> Bools:

@@ -24,6 +24,8 @@ class ParticipationSettings(Settings):
     """Whether another client takes the absent target's place. By default, if records are spare."""
     shadow_fraction: Share = 0.1
     """The share of the target's training records that the attacker holds."""
+    extra_attacks: list[str] = []
+    """Your own attacks, each as `file.py:name`."""
 
     @field_validator("target", "attacker", mode="before")
     @classmethod

@@ -1,37 +1,38 @@
-"""The job of the participation game: train some federations, and let the attacks watch."""
+"""The job of the participation game: train some federations, and let the attacks observe."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
 
-from fedaudit.attacks.participation.attack import QueryAttack, RoundAttack
+from fedaudit.attacks.attack import Attack, AttackRun, QueryAttack, RoundAttack, Signals, stacked
 from fedaudit.attacks.participation.registry import ATTACKS
-from fedaudit.attacks.participation.views import OutsiderView, ParticipantView, Probe
+from fedaudit.attacks.participation.view import ParticipationView
+from fedaudit.attacks.views import QueryView
 from fedaudit.data.partition import Partition
-from fedaudit.federation.defense import Defense, Host, Query
+from fedaudit.federation.defense import Defense
 from fedaudit.federation.records import Records
 from fedaudit.federation.round import Round
 from fedaudit.federation.simulator import Simulator, train_clients
 from fedaudit.federation.training import ClientFit
+from fedaudit.federation.unstepping import Unstepper
+from fedaudit.federation.view import FederationProtocol, RoundViews
 from fedaudit.jobs.job import Effort, Job, Output
 from fedaudit.questions.participation.assignment import ClientAssignment
 from fedaudit.questions.participation.pairs import TargetPair
-from fedaudit.questions.recipe import Recipe
+from fedaudit.questions.recipe import Recipe, Served
 from fedaudit.support.arrays import Ints
 from fedaudit.support.seeding import derive_seed, stream
 
 _TEST_RECORDS = 500
-_WATCHING_SECONDS = 0.002
+_OBSERVING_SECONDS = 0.002
 
 
 @dataclass(frozen=True, eq=False)
 class ParticipationTrials(Job):
-    """One side of some trials. The output has a row of signals for each, by `signal_name`.
+    """One side of some trials. The output has a row of signals for each, by `signal_prefix`.
 
     The two sides of a trial share its initial model, its records and its random numbers.
     """
@@ -42,6 +43,7 @@ class ParticipationTrials(Job):
     pairs: tuple[TargetPair, ...]
     shadow_fraction: float
     seed: int
+    attacks: tuple[Attack, ...] = ATTACKS
     mislabels_target: bool = False
     """Whether the target puts all its records in the rarest class, as a control."""
     absent: bool = False
@@ -52,8 +54,7 @@ class ParticipationTrials(Job):
     def run(self, inputs: Sequence[Output], device: str) -> Output:
         assignment = ClientAssignment(self.recipe.dataset, self.recipe.federation, self.partition)
         seeds = (derive_seed(self.seed, "participation", number) for number in self.numbers)
-        played = [self._play(assignment, seed, device) for seed in seeds]
-        return {name: np.array([signals[name] for signals in played]) for name in played[0]}
+        return stacked([self._play(assignment, seed, device) for seed in seeds])
 
     def effort(self) -> Effort:
         sizes, rounds = self.recipe.client_sizes, self.recipe.federation.rounds
@@ -64,28 +65,59 @@ class ParticipationTrials(Job):
             self.recipe,
             federations=trials,
             queries=trials * probed * (rounds + 3),
-            seconds=trials * rounds * len(self.pairs) * _WATCHING_SECONDS,
+            seconds=trials * rounds * len(self.pairs) * _OBSERVING_SECONDS,
         )
 
-    def _play(self, assignment: ClientAssignment, seed: int, device: str) -> dict[str, list[float]]:
-        held = assignment.draw(stream(seed, "records"))
+    @property
+    def protocol(self) -> FederationProtocol:
+        protocol = self.recipe.protocol(self.query_defenses)
+        return replace(protocol, planned_counts=self.recipe.client_sizes)
+
+    def _play(self, assignment: ClientAssignment, seed: int, device: str) -> Signals:
+        held, dataset = assignment.draw(stream(seed, "records")), self.recipe.dataset
         # A real site has one set of records, so the attacker has one shadow set to calibrate on.
         shadow_seed = self.seed if assignment.real_sites else seed
-        probes = {pair: self._probe(held[pair.target], shadow_seed) for pair in self.pairs}
+        shadows = {pair: self._shadow_set(held[pair.target], shadow_seed) for pair in self.pairs}
+        rows = stream(self.seed, "participation test set").permutation(dataset.test)
+        test = Records.of(dataset, rows[:_TEST_RECORDS])
         simulator = self.recipe.simulator(self._clients(assignment, held, seed), seed, device)
-        signals: dict[str, list[float]] = defaultdict(list)
-        for round_ in simulator:
-            for pair, probe in probes.items():
-                view = self._participant_view(simulator, round_, pair, probe)
-                for attack in ATTACKS:
-                    if isinstance(attack, RoundAttack):
-                        signals[signal_name(pair, attack.name)] += attack.observe(view)
-        for pair, probe in probes.items():
-            answers = OutsiderView(probe.losses(self._served(simulator, pair.attacker)))
-            for attack in ATTACKS:
+        observed = self._follow_rounds(simulator, shadows, test)
+        served = Served(
+            self.recipe, simulator.network, simulator.models, simulator.clients, self.query_defenses
+        )
+        for pair, shadow in shadows.items():
+            query = served(None if self.recipe.federation.has_server else pair.attacker)
+            for attack in self.attacks:
                 if isinstance(attack, QueryAttack):
-                    signals[signal_name(pair, attack.name)] += attack.observe(answers)
-        return signals
+                    rng = stream(0, attack.name)
+                    view = QueryView(query, shadow, test, self.protocol, rng, shadow)
+                    observed[signal_prefix(pair, attack)] = attack.observe(view)
+        return {
+            prefix + name: np.asarray(signal)
+            for prefix, signals in observed.items()
+            for name, signal in signals.items()
+        }
+
+    def _follow_rounds(
+        self, simulator: Simulator, shadows: dict[TargetPair, Records], test: Records
+    ) -> dict[str, Signals]:
+        network, protocol = simulator.network, self.protocol
+        attacks = [attack for attack in self.attacks if isinstance(attack, RoundAttack)]
+        runs = {pair: {signal_prefix(pair, a): AttackRun(a) for a in attacks} for pair in shadows}
+        unstepper = Unstepper(protocol.settings, network.layout.parameters)
+        # Undoing a server optimiser's step is slow, and the built-in attacks read the step itself.
+        is_undone = any(attack.origin for attack in attacks)
+        for round_ in simulator:
+            aggregate = unstepper.of(round_) if is_undone else None
+            views = RoundViews(round_, protocol, network.layout, aggregate)
+            for pair, shadow in shadows.items():
+                seen = views.shown_to("participant", pair.attacker)
+                if (own := seen.sent.get(pair.attacker)) is None:
+                    own = _trained_aside(simulator, round_, pair.attacker, self.seed)
+                given = seen, pair.target, shadow, test, protocol, network
+                for run in runs[pair].values():
+                    run.observe(ParticipationView(*given, run.state, own=own))
+        return {prefix: run.signals() for own in runs.values() for prefix, run in own.items()}
 
     def _clients(
         self, assignment: ClientAssignment, held: Sequence[Ints], seed: int
@@ -107,54 +139,14 @@ class ParticipationTrials(Job):
         rarest = np.bincount(dataset.labels, minlength=dataset.num_classes).argmin()
         return Records.of(dataset, rows, np.full(len(rows), rarest))
 
-    def _probe(self, targets_rows: Ints, seed: int) -> Probe:
-        dataset = self.recipe.dataset
+    def _shadow_set(self, targets_rows: Ints, seed: int) -> Records:
+        """The target's records that the attacker holds, whether or not the target takes part."""
         count = math.ceil(self.shadow_fraction * len(targets_rows))
-        shadow = stream(seed, "shadow set").permutation(targets_rows)[:count]
-        test = stream(self.seed, "participation test set").permutation(dataset.test)[:_TEST_RECORDS]
-        return Probe(self._targets_records(shadow), Records.of(dataset, test))
-
-    def _served(self, simulator: Simulator, node: int) -> Query:
-        """The server's model, or else that of the attacker's node, as an outsider meets it."""
-        topology, clients = simulator.topology, simulator.clients
-        query: Query = partial(simulator.network.logits, simulator.models[topology.model_of[node]])
-        own = Records.joined(clients) if topology.has_server else clients[node]
-        host = Host(
-            own, [clients[c] for c in topology.circle(node)], self.recipe.dataset.num_classes
-        )
-        for defense in self.query_defenses:
-            query = defense.at_query(query, host)
-        return query
-
-    def _participant_view(
-        self, simulator: Simulator, round_: Round, pair: TargetPair, probe: Probe
-    ) -> ParticipantView:
-        topology, network, federation = round_.topology, simulator.network, self.recipe.federation
-        circle, before = topology.circle(pair.attacker), round_.received_by(pair.attacker)
-        own, weight = round_.sent_by(pair.attacker), 0.0
-        if own is None:
-            own = _trained_aside(simulator, round_, pair.attacker, self.seed)
-        else:
-            # From the planned sizes: the real total would give the answer away.
-            sizes = self.recipe.client_sizes
-            total = federation.client_fraction * sum(sizes[client] for client in circle)
-            weight = sizes[pair.attacker] / total
-        is_neighbour = not topology.has_server and pair.target in circle
-        return ParticipantView(
-            number=round_.number,
-            rounds=federation.rounds,
-            before=before,
-            after=round_.after[topology.model_of[pair.attacker]],
-            own=own,
-            own_weight=weight,
-            neighbour=round_.sent_by(pair.target) if is_neighbour else None,
-            parameters=network.layout.parameters,
-            losses=lambda model: probe.losses(partial(network.logits, model)),
-        )
+        return self._targets_records(stream(seed, "shadow set").permutation(targets_rows)[:count])
 
 
-def signal_name(pair: TargetPair, attack: str) -> str:
-    return f"{attack}-{pair.target}"
+def signal_prefix(pair: TargetPair, attack: Attack) -> str:
+    return f"{attack.name}/{pair.target}/"
 
 
 def _trained_aside(simulator: Simulator, round_: Round, client: int, seed: int) -> Tensor:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedaudit.attacks.unlearning import calibrated
+from fedaudit.attacks.attack import Evidence, scores_of
 from fedaudit.attacks.unlearning.membership import COLUMNS, fit_membership
 from fedaudit.attacks.unlearning.ulia import PAPER_THRESHOLD, standing_out
+from fedaudit.attacks.unlearning.view import UnlearningAttack
 from fedaudit.jobs.job import Effort, Job, Output
 from fedaudit.questions.unlearning.trials import CANDIDATES, UnlearningTrials, table
 from fedaudit.stats.overlap import overlap
@@ -22,9 +23,9 @@ Columns = Mapping[str, Array]
 
 @dataclass(frozen=True, eq=False)
 class Calibration(Job):
-    """Adds columns to the tables `trial` and `control`, and gives each attack's best `threshold`.
+    """Adds each attack's scores to the tables `trial` and `control`, and its best `threshold`.
 
-    Whatever it fits, it fits on the simulated trials alone. Without any, its output is empty.
+    Whatever it fits, it fits on the simulated trials alone. Without any, it fits nothing.
     """
 
     judged: Sequence[UnlearningTrials]
@@ -38,24 +39,38 @@ class Calibration(Job):
         return Effort(self.judged[0].recipe, seconds=0.3)
 
     def run(self, inputs: Sequence[Output], device: str) -> Output:
-        simulated = table(inputs[len(self.judged) :], "trial")
-        if not simulated:
-            return {}
-        judged = {name: table(inputs[: len(self.judged)], name) for name in ("trial", "control")}
+        first = len(self.judged)
+        tables = {name: table(inputs[:first], name) for name in ("trial", "control")}
+        tables["simulated"] = simulated = table(inputs[first:], "trial")
         output: dict[str, Array] = {}
-        for observer in ("server", "participant"):
-            column, signals = f"calibrated-{observer}", f"{observer}-signals"
-            score = calibrated.fit(simulated[signals], simulated["truth"], self.odds)
-            simulated[column] = score(simulated[signals])
-            output |= {f"{n}/{column}": score(rows[signals]) for n, rows in judged.items() if rows}
-        for column, scores in simulated.items():
-            if scores.shape == simulated["truth"].shape and column != "truth":
-                output[f"threshold/{column}"] = np.array(
-                    [best_threshold(scores, simulated["truth"])]
-                )
-        if judged["trial"]:
-            output |= _membership_aucs(simulated["membership"], judged["trial"]["membership"])
+        for attack in self.judged[0].attacks:
+            if attack.min_references > len(simulated.get("truth", ())):
+                continue
+            scores = self._scores(attack, {name: rows for name, rows in tables.items() if rows})
+            if simulated:
+                best = best_threshold(scores.pop("simulated"), simulated["truth"])
+                output[f"threshold/{attack.column}"] = np.array([best])
+            output |= {f"{name}/{attack.column}": rows for name, rows in scores.items()}
+        if simulated and tables["trial"]:
+            output |= _membership_aucs(simulated["membership"], tables["trial"]["membership"])
         return output
+
+    def _scores(self, attack: UnlearningAttack, tables: Mapping[str, Columns]) -> dict[str, Floats]:
+        """For all the tables at once, so that the attack is fitted once."""
+        if not tables:
+            return {}
+        prefix, classes = f"{attack.column}/", len(self.odds)
+        names = [name for name in next(iter(tables.values())) if name.startswith(prefix)]
+        targets = {
+            name.removeprefix(prefix): np.concatenate([rows[name] for rows in tables.values()])
+            for name in names
+        }
+        ends = np.cumsum([len(rows["truth"]) for rows in tables.values()])
+        mask = tables.get("simulated", {}).get("truth", np.zeros((0, classes), dtype=np.bool_))
+        references = {name: rows[ends[-1] - len(mask) :] for name, rows in targets.items()}
+        evidence = Evidence(targets, references, mask, np.arange(classes), self.odds)
+        scores = scores_of(attack, evidence, int(ends[-1]))
+        return dict(zip(tables, np.split(scores, ends[:-1]), strict=True))
 
 
 def best_threshold(scores: Floats, truth: Bools) -> float:

@@ -6,7 +6,7 @@ import numpy as np
 
 from fedaudit.attacks.unlearning.ulia import z_scores
 from fedaudit.questions.results import Control
-from fedaudit.questions.unlearning.outcomes import Attack, Outcomes
+from fedaudit.questions.unlearning.outcomes import Attempt, Outcomes
 from fedaudit.stats.overlap import top_overlap
 from fedaudit.support.arrays import Floats
 from fedaudit.support.estimate import Estimate, corrected
@@ -80,13 +80,13 @@ def threshold_plot(trials: Outcomes, used: float, fitted: float | None) -> Plot:
     )
 
 
-def example_plot(trials: Outcomes, attacks: Sequence[Attack], class_names: Sequence[str]) -> Plot:
+def example_plot(trials: Outcomes, attacks: Sequence[Attempt], class_names: Sequence[str]) -> Plot:
     """The first trial, so that nobody picks a flattering one."""
     truth = trials["truth"][0]
     scores = {
         attack.title: z_scores(trials[attack.column][0])
         for attack in attacks
-        if attack.name in ("ulia", "calibrated") and attack.column in trials
+        if attack.attack.name in ("ulia", "calibrated") and attack.column in trials
     }
     interest = np.where(truth, np.inf, np.max(list(scores.values()), axis=0))
     shown = np.sort(np.argsort(-interest, kind="stable")[:MOST_BARS])
@@ -109,7 +109,7 @@ def example_plot(trials: Outcomes, attacks: Sequence[Attack], class_names: Seque
     )
 
 
-def control_table(trials: Outcomes, control: Outcomes, attacks: Sequence[Attack]) -> Table:
+def control_table(trials: Outcomes, control: Outcomes, attacks: Sequence[Attempt]) -> Table:
     return Table(
         id="nothing-to-forget",
         title="The same procedure with nothing to forget",
@@ -128,11 +128,11 @@ def control_table(trials: Outcomes, control: Outcomes, attacks: Sequence[Attack]
 
 
 def negative_control(
-    control: Outcomes, attacks: Sequence[Attack], odds: Sequence[Floats]
+    control: Outcomes, attacks: Sequence[Attempt], odds: Sequence[Floats]
 ) -> Control:
     """`odds` are for each trial's own requester, whose mix of labels any of its models shows."""
     chance = np.array(list(map(top_overlap, odds, control["truth"])))
-    tested = [a for a in attacks if not a.is_baseline and a.column in control]
+    tested = [a for a in attacks if not a.attack.is_baseline and a.column in control]
     confidence = corrected(0.95, len(tested))
     above = [
         attack.title

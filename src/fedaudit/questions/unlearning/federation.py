@@ -5,8 +5,10 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from fedaudit.attacks.unlearning.ulia import estimate_rate, step_ratio
-from fedaudit.attacks.unlearning.view import Change, OutputLayer, ServerView
+from fedaudit.attacks.unlearning.view import Change, OutputLayer, RequesterView
 from fedaudit.federation.records import Records
 from fedaudit.federation.round import Round
 from fedaudit.questions.recipe import Recipe
@@ -54,16 +56,17 @@ class TrainedFederation:
         unlearned = METHODS[settings.method].unlearn(self._trained, request, settings, seed)
         return Answer(unlearned, time.perf_counter() - start)
 
-    def view(self, requester: int, answer: Answer) -> ServerView:
+    def view(self, requester: int, answer: Answer, rng: np.random.Generator) -> RequesterView:
         row = self._topology.model_of[self._observers[requester]]
         before, after = answer.unlearned.before, answer.unlearned.after
         shared, local = _changes(before.last, after.last, row, requester)
         first_shared, first_local = _changes(before.first, after.first, row, requester)
         total = sum(len(self.clients[client]) for client in self._topology.circles[row])
-        return ServerView(
+        return RequesterView(
             self.network,
             self._output,
             self._probe,
+            rng,
             shared,
             first_shared,
             local,

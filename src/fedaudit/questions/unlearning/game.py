@@ -6,14 +6,17 @@ from functools import partial
 
 import numpy as np
 
+from fedaudit.attacks.unlearning.registry import ATTACKS
 from fedaudit.attacks.unlearning.ulia import PAPER_THRESHOLD
+from fedaudit.attacks.unlearning.view import UnlearningAttack
 from fedaudit.data.naming import plural
 from fedaudit.jobs.job import Job, Output, Outputs
 from fedaudit.questions.arm import Arm
-from fedaudit.questions.game import CoverageGap, GatedMetric, Judgement
+from fedaudit.questions.game import CoverageGap, Game, Judgement
+from fedaudit.questions.own_attacks import with_own_attacks
 from fedaudit.questions.results import Finding
 from fedaudit.questions.unlearning import checks, forgetting
-from fedaudit.questions.unlearning.outcomes import Attack, Outcomes, attacks
+from fedaudit.questions.unlearning.outcomes import Attempt, Outcomes
 from fedaudit.questions.unlearning.plan import Plan
 from fedaudit.questions.unlearning.positive_control import PositiveControl
 from fedaudit.questions.unlearning.trials import table
@@ -27,15 +30,15 @@ LEAST_ROOM = 0.05
 """With less than this between `prior` and a perfect guess, no attack can show anything."""
 
 
-class UnlearningGame:
+class UnlearningGame(Game):
     def __init__(self, arm: Arm, settings: UnlearningSettings) -> None:
         self._arm, self._settings = arm, settings
-        self._plan = Plan(arm, self._settings)
-        self._attacks = attacks(has_server=arm.spec.federation.has_server)
-        limits = arm.spec.policy.limits("unlearning") if arm.spec.policy else {}
-        self._limit = limits.get("asr_over_prior")
+        spec, kinds = arm.spec, [UnlearningAttack]
+        attacks = with_own_attacks("unlearning", ATTACKS, settings.extra_attacks, spec.base, kinds)
+        self._plan = Plan(arm.recipe, arm.partition, settings, spec.seed, spec.repeats, attacks)
+        self._limit = arm.limits("unlearning").get("asr_over_prior")
         self._chance = self._planned_prior()
-        self._control = PositiveControl(arm)
+        self._control = PositiveControl(arm.dataset, arm.spec.seed)
 
     def jobs(self) -> Sequence[Job]:
         return [*self._plan.judged, self._plan.calibration, *self._control.jobs()]
@@ -58,8 +61,7 @@ class UnlearningGame:
             [outputs[job] for job in self._plan.judged],
             outputs[self._plan.calibration],
         )
-        odds = self._plan.calibration.odds
-        trials, control = (Outcomes.of(name, judged, fitted, odds) for name in ("trial", "control"))
+        trials, control = (Outcomes.of(name, judged, fitted) for name in ("trial", "control"))
         yardstick = table(judged, "yardstick")
         failures = list(self._failures(table(judged, "answered")["diverged"], yardstick))
         judgement = Judgement(
@@ -74,36 +76,30 @@ class UnlearningGame:
                 forgetting.time_table(yardstick, self._settings),
             ],
         )
-        for attack in self._attacks:
-            judgement.extend(self._judge_attack(attack, trials, fitted))
+        for attempt in self._plan.attempts:
+            judgement.extend(self._judge_attack(attempt, trials, fitted))
         if trials:
             judgement.extend(self._checks(trials, control, fitted))
         return judgement
 
-    def _judge_attack(self, attack: Attack, trials: Outcomes, fitted: Output) -> Judgement:
-        finding = partial(
-            Finding,
-            question="unlearning",
-            observer=attack.observer,
-            attack=attack.name,
-            unit="trial",
-            is_baseline=attack.is_baseline,
-        )
+    def _judge_attack(self, attempt: Attempt, trials: Outcomes, fitted: Output) -> Judgement:
+        attack, column = attempt.attack, attempt.column
+        who = "unlearning", attempt.observer, attack.name
+        skipped = partial(Judgement.skipped, *who, unit="trial", is_baseline=attack.is_baseline)
         if not trials:
-            return Judgement([finding(skipped="Unlearning diverged in every trial.")])
-        if attack.column not in trials:
-            why = (
-                "The attacker could not simulate requests: the spare and test records lack their "
-                "classes, or unlearning diverged on them."
+            return skipped("unlearning diverged in every trial")
+        if column not in trials:
+            return skipped(
+                "the attacker could not simulate requests, as the spare and test records lack "
+                "their classes, or unlearning diverged on them"
             )
-            return Judgement(
-                [finding(skipped=why)], gaps=[CoverageGap("unlearning", attack.observer, why)]
-            )
-        known, threshold = trials.known_count(attack.column), self._threshold(attack, fitted)
+        if np.isnan(trials[column]).any():
+            return skipped("some of its scores are not numbers")
+        known, threshold = trials.known_count(column), self._threshold(attempt, fitted)
         over_prior = partial(trials.mean, known - trials.prior, -trials.prior.max())
         metrics = {
             "asr": trials.mean(known),
-            "asr_unknown_count": trials.mean(trials.unknown_count(attack.column, threshold)),
+            "asr_unknown_count": trials.mean(trials.unknown_count(column, threshold)),
             "asr_over_prior": over_prior(),
         }
         details = {} if attack.name == "prior" else {"threshold": threshold}
@@ -113,30 +109,31 @@ class UnlearningGame:
         if len(np.unique(trials["federation"])) > 1:
             covers += " and new training runs"
         covers += ", with these clients' records"
-        result = finding(metrics=metrics, details=details, members=len(trials), covers=covers)
-        gauge = GatedMetric(
-            "unlearning",
-            attack.observer,
-            attack.name,
-            "asr_over_prior",
-            over_prior,
-            len(trials),
-            "trials",
+        finding = Finding(
+            question="unlearning",
+            observer=attempt.observer,
+            attack=attack.name,
+            metrics=metrics,
+            unit="trial",
+            covers=covers,
+            members=len(trials),
+            details=details,
+            is_baseline=attack.is_baseline,
         )
-        return Judgement([result], [] if attack.is_baseline else [gauge])
+        return Judgement.of(finding, {"asr_over_prior": over_prior}, len(trials))
 
-    def _threshold(self, attack: Attack, fitted: Output) -> float:
-        if attack.name != "calibrated" and self._settings.threshold != "calibrated":
+    def _threshold(self, attempt: Attempt, fitted: Output) -> float:
+        if not attempt.attack.min_references and self._settings.threshold != "calibrated":
             return self._settings.threshold
-        best = _fitted_threshold(attack, fitted)
+        best = _fitted_threshold(attempt, fitted)
         return PAPER_THRESHOLD if best is None else best
 
     def _checks(self, trials: Outcomes, control: Outcomes, fitted: Output) -> Judgement:
-        ulia, aucs = self._attacks[0], forgetting.membership_aucs(trials)
+        ulia, aucs = self._plan.attempts[0], forgetting.membership_aucs(trials)
         judgement = Judgement(
             warnings=list(forgetting.membership_warnings(aucs)),
             exhibits=[
-                checks.example_plot(trials, self._attacks, self._arm.dataset.class_names),
+                checks.example_plot(trials, self._plan.attempts, self._arm.dataset.class_names),
                 checks.gradient_table(trials, control),
                 checks.threshold_plot(
                     trials, self._threshold(ulia, fitted), _fitted_threshold(ulia, fitted)
@@ -148,8 +145,8 @@ class UnlearningGame:
             judgement.exhibits.append(forgetting.membership_table(aucs, strangers_are_spare=spare))
         if control:
             odds = [self._plan.requests.odds(requester) for requester in control["requester"]]
-            judgement.controls.append(checks.negative_control(control, self._attacks, odds))
-            judgement.exhibits.append(checks.control_table(trials, control, self._attacks))
+            judgement.controls.append(checks.negative_control(control, self._plan.attempts, odds))
+            judgement.exhibits.append(checks.control_table(trials, control, self._plan.attempts))
         else:
             why = "The control with nothing to forget diverged."
             judgement.gaps.append(CoverageGap("unlearning", "participant", why))
@@ -216,6 +213,6 @@ class UnlearningGame:
             )
 
 
-def _fitted_threshold(attack: Attack, fitted: Output) -> float | None:
-    threshold = fitted.get(f"threshold/{attack.column}")
+def _fitted_threshold(attempt: Attempt, fitted: Output) -> float | None:
+    threshold = fitted.get(f"threshold/{attempt.column}")
     return None if threshold is None else float(threshold[0])

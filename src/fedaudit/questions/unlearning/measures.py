@@ -8,7 +8,7 @@ from scipy.special import log_softmax
 from torch import Tensor
 from torch.nn import functional
 
-from fedaudit.attacks.unlearning.view import ServerView
+from fedaudit.attacks.unlearning.view import RequesterView
 from fedaudit.federation.network import Network
 from fedaudit.federation.plain import trainable
 from fedaudit.federation.records import Records
@@ -49,7 +49,7 @@ def accuracy(network: Network, weights: Tensor, records: Records) -> float:
     return ratio(int(right.sum()), len(records))
 
 
-def loss_growth(view: ServerView, kept: Records) -> float:
+def loss_growth(view: RequesterView, kept: Records) -> float:
     """The loss on kept records after unlearning, over that before or that of guessing."""
     before, after = (_loss(view.network, m, kept) for m in (view.shared.before, view.shared.after))
     return after / max(before, math.log(view.network.factory.num_classes))

@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from fedaudit.attacks.unlearning.ulia import standing_out
+from fedaudit.attacks.unlearning.view import UnlearningAttack
 from fedaudit.federation.guarantee import Observer
 from fedaudit.jobs.job import Output
 from fedaudit.questions.unlearning.trials import table
@@ -18,30 +19,20 @@ from fedaudit.support.estimate import Estimate
 
 
 @dataclass(frozen=True)
-class Attack:
-    name: str
+class Attempt:
+    """An attack, with the weakest observer who can run it in this federation."""
+
+    attack: UnlearningAttack
     observer: Observer
-    column: str
-    is_baseline: bool = False
+
+    @property
+    def column(self) -> str:
+        return self.attack.column
 
     @property
     def title(self) -> str:
-        return f"{self.name} ({self.observer})" if self.name == "calibrated" else self.name
-
-
-def attacks(*, has_server: bool) -> list[Attack]:
-    """Without a server, a neighbour is sent the requester's models, as a server would be."""
-    receiver: Observer = "server" if has_server else "participant"
-    weaker = [Attack("calibrated", "participant", "calibrated-participant")] if has_server else []
-    return [
-        Attack("ulia", receiver, "ulia"),
-        Attack("calibrated", receiver, "calibrated-server"),
-        *weaker,
-        Attack("local-only", receiver, "local-only"),
-        Attack("global-only", "participant", "global-only"),
-        Attack("random-direction", "participant", "random-direction", is_baseline=True),
-        Attack("prior", "participant", "prior", is_baseline=True),
-    ]
+        name = self.attack.name
+        return f"{name} ({self.observer})" if name == "calibrated" else name
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,11 +42,10 @@ class Outcomes:
     columns: Mapping[str, Array]
 
     @classmethod
-    def of(cls, name: str, outputs: Sequence[Output], fitted: Output, odds: Floats) -> Self:
+    def of(cls, name: str, outputs: Sequence[Output], fitted: Output) -> Self:
         if not (columns := table(outputs, name)):
             return cls({})
-        prior = np.broadcast_to(odds, columns["truth"].shape)
-        return cls(table([fitted], name) | columns | {"prior": prior})
+        return cls(table([fitted], name) | columns)
 
     def __len__(self) -> int:
         return len(self.columns.get("truth", ()))

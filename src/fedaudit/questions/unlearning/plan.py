@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
-from fedaudit.attacks.unlearning.view import OutputLayer
+from fedaudit.attacks.unlearning.registry import ATTACKS
+from fedaudit.attacks.unlearning.view import OutputLayer, UnlearningAttack
+from fedaudit.data.partition import Partition
 from fedaudit.federation.records import Records
-from fedaudit.questions.arm import Arm
+from fedaudit.questions.recipe import Recipe
 from fedaudit.questions.unlearning.attacker_records import AttackerRecords
 from fedaudit.questions.unlearning.calibration import Calibration
+from fedaudit.questions.unlearning.outcomes import Attempt
 from fedaudit.questions.unlearning.trials import UnlearningTrials
 from fedaudit.support.arrays import Ints
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
@@ -22,22 +25,32 @@ FEWEST_FEDERATIONS = 10
 class Plan:
     """Every arm, whatever its defence and method, gets the same requests."""
 
-    def __init__(self, arm: Arm, settings: UnlearningSettings) -> None:
-        self._arm, self._settings = arm, settings
-        self._seed = derive_seed(arm.spec.seed, "unlearning")
-        clients, faults = arm.partition.records, list[Fault]()
+    def __init__(
+        self,
+        recipe: Recipe,
+        partition: Partition,
+        settings: UnlearningSettings,
+        seed: int,
+        repeats: int = 1,
+        attacks: Sequence[UnlearningAttack] = ATTACKS,
+    ) -> None:
+        self._recipe, self._partition, self._settings = recipe, partition, settings
+        self._seed = derive_seed(seed, "unlearning")
+        protocol, dataset = recipe.protocol(), recipe.dataset
+        self.attempts = [
+            Attempt(attack, observer)
+            for attack in attacks
+            if (observer := attack.observer_in(protocol))
+        ]
+        clients, faults = partition.records, list[Fault]()
         with collect_into(faults):
             self.requests = self._requests(clients)
         with collect_into(faults):
-            OutputLayer.of(arm.recipe.network(0, "cpu"), Records.of(arm.dataset, arm.dataset.train))
+            OutputLayer.of(recipe.network(0, "cpu"), Records.of(dataset, dataset.train))
         raise_faults(faults)
-        self.records = AttackerRecords.of(
-            arm.dataset, arm.partition, stream(self._seed, "attacker")
-        )
+        self.records = AttackerRecords.of(dataset, partition, stream(self._seed, "attacker"))
         usual = min(TRIALS_PER_FEDERATION, settings.trials // FEWEST_FEDERATIONS)
-        each = max(
-            1, min(settings.trials_per_federation or usual, settings.trials // arm.spec.repeats)
-        )
+        each = max(1, min(settings.trials_per_federation or usual, settings.trials // repeats))
         self.judged = [
             self._trials(clients, self.requests, count, number, judged=True)
             for number, count in enumerate(_blocks(settings.trials, each))
@@ -51,7 +64,7 @@ class Plan:
         each = max(TRIALS_PER_FEDERATION, settings.trials_per_federation or 0)
         for number, count in enumerate(_blocks(settings.calibration_trials, each)):
             rng = stream(self._seed, "simulated clients", number)
-            clients = self.records.like(self._arm.partition.records, rng)
+            clients = self.records.like(self._partition.records, rng)
             if not all(map(len, clients)):
                 return []
             try:
@@ -62,9 +75,9 @@ class Plan:
         return jobs
 
     def _requests(self, clients: Sequence[Ints]) -> Requests:
-        dataset = self._arm.dataset
+        dataset = self._recipe.dataset
         records = [Records.of(dataset, own) for own in clients]
-        return Requests(self._settings, records, dataset.class_names, self._arm.partition.names)
+        return Requests(self._settings, records, dataset.class_names, self._partition.names)
 
     def _trials(
         self, clients: Sequence[Ints], requests: Requests, count: int, number: int, *, judged: bool
@@ -72,10 +85,11 @@ class Plan:
         seed = derive_seed(self._seed, "judged" if judged else "simulated", number)
         rng = stream(seed, "requests")
         return UnlearningTrials(
-            self._arm.recipe,
+            self._recipe,
             clients,
             [requests.draw(rng) for _ in range(count)],
             self._settings.method_settings(),
+            tuple(attempt.attack for attempt in self.attempts),
             self.records.probe,
             self.records.strangers if judged else self.records.probe,
             seed,

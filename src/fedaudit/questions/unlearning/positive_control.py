@@ -4,14 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from fedaudit.data.dataset import Dataset
 from fedaudit.data.partition import partition
 from fedaudit.data.store import digest_of
+from fedaudit.federation.guarantee import Observer
 from fedaudit.federation.settings import FederationSettings
 from fedaudit.jobs.job import Job, Outputs
-from fedaudit.questions.arm import Arm
-from fedaudit.questions.membership.controls import memorising_model
+from fedaudit.questions.controls import memorising_model, positive_control
+from fedaudit.questions.recipe import Recipe
 from fedaudit.questions.results import Control
-from fedaudit.questions.unlearning.outcomes import Outcomes, attacks
+from fedaudit.questions.unlearning.outcomes import Outcomes
 from fedaudit.questions.unlearning.plan import Plan
 from fedaudit.stats.rates import bounded_mean
 from fedaudit.support.seeding import stream
@@ -24,13 +26,10 @@ _REQUESTS = UnlearningSettings(
 
 
 class PositiveControl:
-    """One step of gradient ascent, in a small undefended federation of its own.
+    """One step of gradient ascent, in a small undefended federation of its own."""
 
-    It is not the user's federation, since one that hides its requests is no fault of the audit.
-    """
-
-    def __init__(self, arm: Arm) -> None:
-        rng, source = stream(arm.spec.seed, "unlearning control"), arm.dataset
+    def __init__(self, source: Dataset, seed: int) -> None:
+        rng = stream(seed, "unlearning control")
         train = rng.permutation(source.train)
         commonest = np.argsort(-np.bincount(source.labels[train]), kind="stable")[:_CLASSES]
         pool = np.concatenate(
@@ -44,29 +43,22 @@ class PositiveControl:
             optimizer="sgd",
             learning_rate=0.01,
         )
-        own = replace(
-            arm,
-            spec=arm.spec.model_copy(update={"federation": federation, "repeats": 1}),
-            defenses=(),
-            dataset=dataset,
-            model=memorising_model(dataset, pool),
-            partition=partition(dataset, federation, rng, pool),
-        )
-        self._plan = Plan(own, _REQUESTS)
+        shares = partition(dataset, federation, rng, pool)
+        sizes = tuple(map(len, shares.records))
+        recipe = Recipe(dataset, memorising_model(dataset, pool), federation, sizes)
+        self._plan = Plan(recipe, shares, _REQUESTS, seed)
 
     def jobs(self) -> list[Job]:
         return [*self._plan.judged, self._plan.calibration]
 
     def judge(self, outputs: Outputs) -> Control:
-        calibration = self._plan.calibration
         judged = [outputs[job] for job in self._plan.judged]
-        trials = Outcomes.of("trial", judged, outputs[calibration], calibration.odds)
-        missed = dict.fromkeys(("participant", "server"))
-        for attack in attacks(has_server=True):
-            if attack.column in trials and not attack.is_baseline:
-                lead = trials.known_count(attack.column) - trials.prior
-                if (bounded_mean(lead, (-trials.prior.max(), 1)).low or 0) > 0:
-                    missed.pop(attack.observer, None)
-        outcome = f"The {' and the '.join(missed)} missed" if missed else "Both observers named"
-        detail = f"{outcome} the labels of gradient ascent in a small undefended federation."
-        return Control(question="unlearning", kind="positive", held=not missed, detail=detail)
+        trials = Outcomes.of("trial", judged, outputs[self._plan.calibration])
+        found: dict[Observer, bool] = {"participant": False, "server": False}
+        for attempt in self._plan.attempts:
+            if attempt.column in trials and not attempt.attack.is_baseline:
+                lead = trials.known_count(attempt.column) - trials.prior
+                low = bounded_mean(lead, (-trials.prior.max(), 1)).low
+                found[attempt.observer] |= (low or 0) > 0
+        plant = "the labels of gradient ascent in a small undefended federation"
+        return positive_control("unlearning", found, plant)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedaudit.attacks.unlearning import calibrated, magnitudes
+from fedaudit.attacks.unlearning import magnitudes
 from fedaudit.attacks.unlearning.membership import SIGNALS, membership_signals
 from fedaudit.attacks.unlearning.ulia import label_scores
-from fedaudit.attacks.unlearning.view import ServerView
+from fedaudit.attacks.unlearning.view import RequesterView, UnlearningAttack
 from fedaudit.federation.records import Records
 from fedaudit.jobs.job import Effort, Job, Output
 from fedaudit.questions.recipe import Recipe
@@ -42,6 +42,7 @@ class UnlearningTrials(Job):
     clients: Sequence[Ints]
     requests: Sequence[Request]
     method: MethodSettings
+    attacks: tuple[UnlearningAttack, ...]
     probe: Ints
     strangers: Ints
     seed: int
@@ -85,7 +86,7 @@ class UnlearningTrials(Job):
     ) -> None:
         request, rng = self.requests[number], stream(self.seed, "measures", number)
         answer = federation.answer(request, self.method, derive_seed(self.seed, "request", number))
-        view = federation.view(request.requester, answer)
+        view = federation.view(request.requester, answer, rng)
         forgotten = request.forgotten(federation.clients)
         kept = _at_most(
             Records.joined(request.remaining(federation.clients)), ACCURACY_RECORDS, rng
@@ -108,16 +109,14 @@ class UnlearningTrials(Job):
         rng: np.random.Generator,
     ) -> Row | None:
         """The true labels and what each attack makes of the answer, unless that is not finite."""
-        view = federation.view(request.requester, answer)
+        view = federation.view(request.requester, answer, rng)
         observed = {
-            "ulia": magnitudes.ulia(view),
-            "ulia-without-history": magnitudes.ulia(view, history=False),
-            "local-only": magnitudes.local_only(view),
-            "global-only": magnitudes.global_only(view),
-            "random-direction": magnitudes.random_direction(view, rng),
-            "server-signals": calibrated.server_signals(view),
-            "participant-signals": calibrated.participant_signals(view),
+            f"{attack.column}/{name}": np.asarray(signal)
+            for attack in self.attacks
+            for name, signal in attack.observe(view.cut_to(attack.needs)).items()
         }
+        without_history = view.output.rows(magnitudes.gradient(view, history=False))
+        observed["ulia-without-history"] = label_scores(without_history)
         runs = answer.unlearned.before, answer.unlearned.after
         if not all(r.finite for r in runs) or not all(
             np.isfinite(v).all() for v in observed.values()
@@ -139,7 +138,9 @@ class UnlearningTrials(Job):
         rows = (self._attacked(federation, request, answer, rng) for request in self.requests)
         return [row for row in rows if row is not None]
 
-    def _membership(self, view: ServerView, forgotten: Records, rng: np.random.Generator) -> Floats:
+    def _membership(
+        self, view: RequesterView, forgotten: Records, rng: np.random.Generator
+    ) -> Floats:
         """Signals of forgotten records, then of strangers with the same labels; NaN without any."""
         strangers = self._records(self.strangers)
         matched = np.flatnonzero(np.isin(forgotten.labels, strangers.labels))
@@ -173,7 +174,9 @@ class UnlearningTrials(Job):
             kept,
             _at_most(test.take(~np.isin(test.labels, gone)), ACCURACY_RECORDS, rng),
         )
-        own, plain = (federation.view(request.requester, a).shared for a in (answer, retrained))
+        own, plain = (
+            federation.view(request.requester, a, rng).shared for a in (answer, retrained)
+        )
         models, end = (own.before, own.after, plain.after), federation.network.layout.parameters
         scale = measures.size(own.before[:end])
         return {
@@ -190,7 +193,7 @@ class UnlearningTrials(Job):
         return Records.of(self.recipe.dataset, rows)
 
 
-def _checks(view: ServerView, forgotten: Records) -> Row:
+def _checks(view: RequesterView, forgotten: Records) -> Row:
     """How well G estimates the forgotten records' gradient at the global model before."""
     true = measures.true_gradient(view.network, view.shared.before, forgotten)
     estimate, end = magnitudes.gradient(view), len(true)

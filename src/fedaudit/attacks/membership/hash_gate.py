@@ -1,6 +1,7 @@
-"""The copies of the candidates with which an outsider probes a gate on perceptual hashes.
+"""Attacks on a defence that gates its queries by their perceptual hashes.
 
-They are made from the candidates and the defence's public settings. No hash list is read.
+They ask about slightly changed copies of the candidates, made from the candidates and the
+defence's public settings. No hash list is read.
 """
 
 from abc import abstractmethod
@@ -12,14 +13,17 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from fedaudit.attacks.membership.attack import Evidence, QueryAttack, Signals
+from fedaudit.attacks.attack import Evidence, QueryAttack, Signals
 from fedaudit.attacks.membership.hash_search import Search
-from fedaudit.attacks.membership.views import OutsiderView, Situation
+from fedaudit.attacks.membership.lira import likelihood_ratio
+from fedaudit.attacks.membership.probabilities import log_odds, log_probabilities
+from fedaudit.attacks.views import QueryView
 from fedaudit.data.hash_index import HashIndex
 from fedaudit.data.phash import Hashes, Pixels, as_8bit, from_8bit, phash
 from fedaudit.federation.defense import Query
 from fedaudit.federation.guarantee import Observer
 from fedaudit.federation.records import Records
+from fedaudit.federation.view import FederationProtocol
 from fedaudit.support.arrays import Array, Bools, Floats, Ints
 from fedaudit.support.memo import Memo
 from fedaudit.support.seeding import stream
@@ -57,14 +61,14 @@ class Copies:
 class GateAttack(QueryAttack):
     """An attack that exists only against a hash gate."""
 
-    def observer_in(self, situation: Situation) -> Observer | None:
-        return self.observer if _gates(situation) else None
+    def observer_in(self, protocol: FederationProtocol) -> Observer | None:
+        return self.observer if _gates(protocol) else None
 
     @abstractmethod
     def ask(self, query: Query, copies: Copies, labels: Ints) -> Floats:
         """One number for each candidate of a block."""
 
-    def observe(self, view: OutsiderView) -> Signals:
+    def observe(self, view: QueryView) -> Signals:
         blocks = [
             {"signal": self.ask(view.query, copies, view.candidates.labels[block]), **copies.effort}
             for block, copies in zip(view.candidates.blocks(), copies_of(view), strict=True)
@@ -80,12 +84,39 @@ class GateAttack(QueryAttack):
         }
 
 
+class HashEvasion(GateAttack):
+    """Slips a changed copy past the gate, and runs LiRA with references asked the same way."""
+
+    name = "hash-evasion"
+    min_references = 1
+
+    def ask(self, query: Query, copies: Copies, labels: Ints) -> Floats:
+        return log_odds(query(copies.outside), labels)
+
+    def score(self, evidence: Evidence) -> Floats:
+        targets, references = evidence.targets["signal"], evidence.references["signal"]
+        return likelihood_ratio(targets, references, evidence.mask)
+
+
+class TwoQuery(GateAttack):
+    """Two near-equal images, one on each side of the gate, get unlike answers only for a member."""
+
+    name = "two-query"
+
+    def ask(self, query: Query, copies: Copies, labels: Ints) -> Floats:
+        gap = log_probabilities(query(copies.inside)) - log_probabilities(query(copies.outside))
+        return np.asarray(np.linalg.norm(gap, axis=1))
+
+    def score(self, evidence: Evidence) -> Floats:
+        return evidence.targets["signal"]
+
+
 _copies: Memo[list[Copies]] = Memo(1 << 28)
 
 
-def copies_of(view: OutsiderView) -> Iterable[Copies]:
+def copies_of(view: QueryView) -> Iterable[Copies]:
     """For each block of candidates. They are the same for every federation, so some are kept."""
-    gate, candidates = _gates(view.situation)[0], view.candidates
+    gate, candidates = _gates(view.protocol)[0], view.candidates
     copies = map(_Copier(gate, view.suspects).copy, _blocks(candidates))
     if (size := 2 * len(candidates) * candidates.source[0].nbytes) > _copies.most_bytes:
         return copies
@@ -100,8 +131,8 @@ def _blocks(records: Records) -> Iterator[Array]:
     return map(records.features, records.blocks())
 
 
-def _gates(situation: Situation) -> list[HashGate]:
-    return [defense for defense in situation.defenses if isinstance(defense, HashGate)]
+def _gates(protocol: FederationProtocol) -> list[HashGate]:
+    return [defense for defense in protocol.defenses if isinstance(defense, HashGate)]
 
 
 class _Copier:

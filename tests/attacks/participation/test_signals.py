@@ -1,38 +1,48 @@
 """Each attack's signal, on a round that is worked out by hand."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from fedaudit.attacks.participation.discriminant import Discriminant
-from fedaudit.attacks.participation.loss_gap import LossGap
-from fedaudit.attacks.participation.noise_scale import NoiseScale
-from fedaudit.attacks.participation.trajectory import others_model
-from fedaudit.attacks.participation.update_norm import UpdateNorm
-from fedaudit.attacks.participation.views import Losses, ParticipantView, Probe
+from fedaudit.attacks.participation.losses import Losses, LossGap, others_model
+from fedaudit.attacks.participation.steps import NoiseScale, UpdateNorm
+from fedaudit.attacks.participation.view import ParticipationView
+from fedaudit.federation.layout import Layout
 from fedaudit.federation.records import Records
+from fedaudit.federation.topology import Topology
+from fedaudit.federation.view import ObservedRound
 from fedaudit.stats.ranking import Ranking
 
 
-def view(after, own, weight=0.25, number=1):
+def part(labels):
+    return Records(np.zeros((4, 1)), np.arange(len(labels)), np.array(labels))
+
+
+def view(after, own, number=1):
+    """The attacker has a quarter of the records. Every model's two losses are 2 and 1.5."""
     after, own = torch.tensor(after), torch.tensor(own)
-    losses = Losses(shadow=2.0, test=1.5, test_like_shadow=1.8)
-    return ParticipantView(
-        number, 2, 0 * after, after, own, weight, None, len(after), lambda _: losses
-    )
+    layout, topology = Layout.of_arrays({"w": after}), Topology("server", 4)
+    seen = ObservedRound(number, 2, topology, 0, 0 * after, after, {0: own}, {0: 1}, 4, layout)
+    chances = np.exp([-2.0, -1.5])
+    answer = np.log([*chances, 1 - chances.sum()])
+    network = SimpleNamespace(logits=lambda _, x: np.tile(answer, (len(x), 1)))
+    return ParticipationView(seen, 1, part([0]), part([1]), None, network, own=own)
 
 
 def test_the_loss_gap_is_the_papers_on_the_last_model():
-    assert [LossGap().observe(view([1.0], [1.0], number=n)) for n in (1, 2)] == [[], [25]]
+    assert LossGap().measure(view([1.0], [1.0], number=1)) == []
+    assert LossGap().measure(view([1.0], [1.0], number=2)) == pytest.approx([25])
 
 
 def test_the_noise_is_read_where_the_attackers_own_update_is_smallest():
     seen = view([9.0, 3, -9, -3], own=[1.0, 0.1, -2, 0])
-    assert NoiseScale().observe(seen) == pytest.approx([math.log(3)])
-    assert UpdateNorm().observe(seen) == pytest.approx([math.log(45) / 2])
-    assert math.isfinite(NoiseScale().observe(view([0.0, 0], [0.0, 0]))[0])
+    assert NoiseScale().measure(seen) == pytest.approx([math.log(3)])
+    assert UpdateNorm().measure(seen) == pytest.approx([math.log(45) / 2])
+    assert math.isfinite(NoiseScale().measure(view([0.0, 0], [0.0, 0]))[0])
 
 
 @pytest.mark.parametrize("own", [[4.0, 0], [400.0, 0]])
@@ -41,13 +51,10 @@ def test_the_attackers_own_update_is_taken_out_even_if_it_was_clipped(own):
 
 
 def test_losses_are_matched_to_the_shadow_sets_classes_and_stay_finite():
-    def part(labels):
-        return Records(np.zeros((4, 1)), np.arange(len(labels)), np.array(labels))
-
-    probe = Probe(shadow=part([1, 1]), test=part([0, 0, 0, 1]))
-    losses = probe.losses(lambda x: np.log([[0.8, 0.2]] * len(x)))
+    shadow, test = part([1, 1]), part([0, 0, 0, 1])
+    losses = Losses.of(lambda x: np.log([[0.8, 0.2]] * len(x)), shadow, test)
     assert losses.gaps == pytest.approx([-0.75 * math.log(4), 0])
-    certain = probe.losses(lambda x: np.array([[0, -np.inf]] * len(x)))
+    certain = Losses.of(lambda x: np.array([[0, -np.inf]] * len(x)), shadow, test)
     assert np.isfinite(certain.gaps).all()
 
 

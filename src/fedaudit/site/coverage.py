@@ -8,9 +8,10 @@ import numpy as np
 
 from fedaudit.attacks.membership.probabilities import log_odds, log_probabilities
 from fedaudit.data.twins import twin_warning
+from fedaudit.federation.records import Records
 from fedaudit.questions.game import CoverageGap
 from fedaudit.questions.membership.findings import Truth
-from fedaudit.site.playback import Playback
+from fedaudit.site.inspection import Inspection
 from fedaudit.site.site import Site
 from fedaudit.stats.ranking import Ranking
 from fedaudit.support.arrays import Floats
@@ -24,15 +25,24 @@ _COUNT_TOLERANCE = 1.05
 _gap = partial(CoverageGap, "membership")
 
 
-def gaps_of(site: Site, seen: Playback, truth: Truth) -> list[CoverageGap]:
-    return [*_of_recording(site), *_of_rounds(site, seen), *_of_records(site, seen, truth)]
+def gaps_of(seen: Inspection, candidates: Records, truth: Truth) -> list[CoverageGap]:
+    site = seen.site
+    return [*_of_recording(site), *_of_rounds(site, seen), *_of_records(seen, candidates, truth)]
 
 
-def holds_every_round(site: Site) -> bool:
+def can_replay(seen: Inspection) -> bool:
+    """Whether the site's updates can be swapped for others in every round."""
+    site = seen.site
+    is_whole = _holds_every_round(site) and _follows_on(site) and seen.diverged_in is None
+    has_updates = seen.last_sent is not None and not seen.sends_differences
+    return is_whole and has_updates and seen.all_means and all(site.counts.values())
+
+
+def _holds_every_round(site: Site) -> bool:
     return len(site.recording.entries) == site.recording.manifest.rounds_run
 
 
-def follows_on(site: Site) -> bool:
+def _follows_on(site: Site) -> bool:
     """Whether each round starts from the model that the one before it released."""
     return all(
         one.after == other.before or one.number + 1 < other.number
@@ -52,7 +62,7 @@ def _of_recording(site: Site) -> Iterator[CoverageGap]:
         yield _gap(
             "outsider", "The recorder failed before the end, so the final model is not recorded."
         )
-    if not holds_every_round(site):
+    if not _holds_every_round(site):
         yield _gap(
             "participant",
             f"The recording holds {len(recording.entries):,} of {manifest.rounds_run:,} rounds, "
@@ -60,7 +70,7 @@ def _of_recording(site: Site) -> Iterator[CoverageGap]:
         )
     if manifest.global_only:
         yield _gap("server", "The recording holds no updates, and the server saw them all.")
-    if not follows_on(site):
+    if not _follows_on(site):
         yield _gap(
             "outsider",
             "A round starts from another model than the one recorded before it, so the recording "
@@ -68,7 +78,7 @@ def _of_recording(site: Site) -> Iterator[CoverageGap]:
         )
 
 
-def _of_rounds(site: Site, seen: Playback) -> Iterator[CoverageGap]:
+def _of_rounds(site: Site, seen: Inspection) -> Iterator[CoverageGap]:
     if seen.diverged_in is not None:
         yield _gap(
             "outsider",
@@ -97,7 +107,8 @@ def _of_rounds(site: Site, seen: Playback) -> Iterator[CoverageGap]:
         )
 
 
-def _of_records(site: Site, seen: Playback, truth: Truth) -> Iterator[CoverageGap]:
+def _of_records(seen: Inspection, candidates: Records, truth: Truth) -> Iterator[CoverageGap]:
+    site, network = seen.site, seen.network
     dataset, reported = site.dataset, site.counts.get(site.index, 0)
     if site.spec.site.counts_records and 0 < reported * _COUNT_TOLERANCE < len(dataset.train):
         yield _gap(
@@ -106,14 +117,14 @@ def _of_records(site: Site, seen: Playback, truth: Truth) -> Iterator[CoverageGa
             "the run. Records that were not trained on hide a leak. If it reported something "
             "else, such as batches, set site.counts_records = false.",
         )
-    models = [logits for logits in (seen.final_logits, seen.own_logits) if logits is not None]
-    if not any(_knows_the_classes(logits, truth) for logits in models):
+    models = [model for model in (seen.final, seen.last_sent) if model is not None]
+    if not any(_knows_the_classes(network.logits(model, candidates), truth) for model in models):
         yield _gap(
             "outsider",
             "The recorded models do not tell the classes of the site's own training records "
             "apart. They learnt nothing, or the inputs or site.classes are not as in the run.",
         )
-    odds = log_odds(seen.first_logits, truth.labels)
+    odds = log_odds(network.logits(network.initial, candidates), truth.labels)
     if np.isfinite(odds).all() and _ranks_members_higher_in_their_class(odds, truth):
         yield _gap(
             "outsider",
@@ -130,7 +141,7 @@ def _of_records(site: Site, seen: Playback, truth: Truth) -> Iterator[CoverageGa
 
 def _knows_the_classes(logits: Floats, truth: Truth) -> bool:
     """By ranking, since accuracy says little where one class is most of the records."""
-    members = truth.coins[0]
+    members = truth.mask[0]
     labels, chances = truth.labels[members], log_probabilities(logits[members])
     if np.isnan(chances).any():
         return False
@@ -147,5 +158,5 @@ def _knows_the_classes(logits: Floats, truth: Truth) -> bool:
 
 def _ranks_members_higher_in_their_class(odds: Floats, truth: Truth) -> bool:
     means = np.bincount(truth.labels, odds) / np.maximum(np.bincount(truth.labels), 1)
-    ranking = Ranking(odds - means[truth.labels], truth.coins[0], truth.units)
+    ranking = Ranking(odds - means[truth.labels], truth.mask[0], truth.units)
     return (ranking.auc(_SURE).low or 0) > 0.5

@@ -1,0 +1,179 @@
+"""The one shape of an attack on any question: it observes federations, and then scores."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from fedaudit.attacks.views import QueryView, RoundView
+from fedaudit.federation.guarantee import OBSERVERS, Observer
+from fedaudit.federation.view import Access, FederationProtocol
+from fedaudit.support.arrays import Array, Bools, Floats, Ints
+from fedaudit.support.errors import InputError
+from fedaudit.support.usercode import Pluggable
+
+Signals = Mapping[str, Array]
+"""The named arrays that an attack keeps of one federation."""
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """The signals of several federations, stacked along a new first axis.
+
+    The candidates are records for membership, the one target client for participation, and the
+    classes for unlearning.
+    """
+
+    targets: Signals
+    """Of the federations to be judged, whose truth is secret."""
+    references: Signals
+    """Of the attacker's own federations."""
+    coins: Bools
+    """The membership mask: a row for each reference, true for the candidates that were in."""
+    labels: Ints
+    """Each candidate's class."""
+    prior: Floats | None = None
+    """How likely each candidate is to be in before any model is seen, if not all are alike."""
+
+    @property
+    def mask(self) -> Bools:
+        """Another name for `coins`."""
+        return self.coins
+
+
+class Attack(Pluggable, ABC):
+    """The base of every attack. One instance serves many federations, so keep nothing on it."""
+
+    name: ClassVar[str]
+    needs: ClassVar[Access]
+    """What it reads. That decides who can run it, and what its view holds."""
+    observer: ClassVar[Observer] = "outsider"
+    """Set it to keep the attack from weaker observers who are shown what it needs."""
+    min_references: ClassVar[int] = 0
+    """The fewest reference federations that `score` can do with."""
+
+    def observer_in(self, protocol: FederationProtocol) -> Observer | None:
+        """The weakest observer who can run it in this federation, if anybody can."""
+        observer = max(protocol.recipient(self.needs), self.observer, key=OBSERVERS.index)
+        return observer if protocol.has_server or observer != "server" else None
+
+    @abstractmethod
+    def observe(self, view: Any) -> Signals:
+        """Turn what the observer is shown of one federation into named arrays."""
+
+    @abstractmethod
+    def score(self, evidence: Evidence) -> Floats:
+        """A row for each target and a column for each candidate. Higher means "it was in"."""
+
+    def details(self, evidence: Evidence) -> Mapping[str, float]:
+        """Further figures for the report."""
+        return {}
+
+    @property
+    def fingerprint(self) -> str:
+        return self.origin.fingerprint if self.origin else type(self).__qualname__ + self.name
+
+
+class QueryAttack(Attack):
+    """An attack on the answers of the served model."""
+
+    needs: ClassVar[Access] = "answers"
+
+    def observe(self, view: QueryView) -> Signals:
+        """By default the plain `answers`, which are asked for once and shared among attacks."""
+        return {"answers": view.answers}
+
+    @property
+    def signal_set(self) -> str:
+        return "answers" if type(self).observe is QueryAttack.observe else self.name
+
+
+class RoundAttack(Attack):
+    """An attack on the models that pass during training."""
+
+    needs: ClassVar[Access] = "global-models"
+    observer: ClassVar[Observer] = "participant"
+    needs_holders_model: ClassVar[bool] = False
+    """Another way to write `needs = "updates"`."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if cls.needs_holders_model:
+            cls.needs = "updates"
+
+    @abstractmethod
+    def observe(self, view: RoundView) -> Signals:
+        """The signals of one round; none, if the round shows nothing.
+
+        `score` gets each name's mean over the rounds, with NaN where there never was a number.
+        """
+
+    def finish(self, view: RoundView) -> Signals:
+        """Further signals after the last round, from `view.state`. `seen.sent` is empty now."""
+        return {}
+
+
+class AttackRun:
+    """One attack following the rounds of one federation, against one holder."""
+
+    def __init__(self, attack: RoundAttack) -> None:
+        self._attack = attack
+        self.state: dict[str, Any] = {}
+        self._totals: dict[str, Floats] = {}
+        """For each signal, its sums and its counts."""
+        self._last: RoundView | None = None
+
+    def observe(self, view: RoundView) -> None:
+        for name, signal in self._attack.observe(view).items():
+            values = np.asarray(signal)
+            if name not in self._totals:
+                self._totals[name] = np.zeros((2, *values.shape))
+            if values.shape != self._totals[name].shape[1:]:
+                cause = f"its signal {name} changes its shape from round to round"
+                raise InputError.at(place_of(self._attack), cause, "Give one shape for a name")
+            known = np.isfinite(values)
+            self._totals[name][0] += np.where(known, values, 0.0)
+            self._totals[name][1] += known
+        if type(self._attack).finish is not RoundAttack.finish:
+            # Without the clients' models, or those of two rounds would be held at once.
+            self._last = replace(view, seen=replace(view.seen, sent={}), known_logits={})
+
+    def signals(self) -> dict[str, Array]:
+        means = {
+            name: np.where(counts > 0, sums / np.maximum(counts, 1), np.nan)
+            for name, (sums, counts) in self._totals.items()
+        }
+        final = self._attack.finish(self._last) if self._last else {}
+        return means | {name: np.asarray(signal) for name, signal in final.items()}
+
+
+def scores_of(attack: Attack, evidence: Evidence, targets: int) -> Floats:
+    """The attack's scores for so many targets, with their shape checked."""
+    scores = np.asarray(attack.score(evidence), dtype=np.float64)
+    if scores.shape != (expected := (targets, len(evidence.labels))):
+        raise InputError.at(
+            place_of(attack),
+            f"{attack.name} gave scores of shape {scores.shape}, and not {expected}",
+            "Make `score` give a row for each target and a column for each candidate",
+        )
+    return scores
+
+
+def stacked(federations: Sequence[Signals], prefix: str = "") -> dict[str, Array]:
+    """The signals under one prefix, a row for each federation; NaN where one lacks a signal."""
+    own = [
+        {name.removeprefix(prefix): signals[name] for name in signals if name.startswith(prefix)}
+        for signals in federations
+    ]
+    shapes = {name: array.shape for signals in own for name, array in signals.items()}
+    return {
+        name: np.stack([s[name] if name in s else np.full(shape, np.nan) for s in own])
+        for name, shape in shapes.items()
+    }
+
+
+def place_of(attack: Attack) -> str:
+    """Where the spec names an attack, for an error message."""
+    return attack.origin.place if attack.origin else attack.name

@@ -1,0 +1,194 @@
+"""Who is shown what. Every question, simulated or recorded, takes its observers from here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from torch import Tensor
+
+from fedaudit.federation.defense import Defense
+from fedaudit.federation.guarantee import Observer
+from fedaudit.federation.layout import Layout
+from fedaudit.federation.round import Round
+from fedaudit.federation.settings import FederationSettings
+from fedaudit.federation.topology import Topology
+
+Access = Literal["answers", "global-models", "updates"]
+"""What an attack reads: the served model's answers, each round's model, or single clients'."""
+
+PERIODS = 5
+
+
+@dataclass(frozen=True)
+class FederationProtocol:
+    """The public rules of a federation, which decide what each observer learns."""
+
+    settings: FederationSettings
+    clients: int
+    defenses: tuple[Defense, ...] = ()
+    """Those at query time. They hold settings and no secret, and attackers know them."""
+    is_exact: bool = True
+    """Whether a round's model follows from the updates alone, with no clipping or noise."""
+    has_lone_senders: bool = False
+    """Whether a client is usually the only one to send in its rounds."""
+    planned_counts: tuple[int, ...] | None = None
+    """Shown in place of the clients' real counts, where those would tell who took part."""
+
+    @cached_property
+    def topology(self) -> Topology:
+        return Topology(self.settings.topology, self.clients)
+
+    @property
+    def has_server(self) -> bool:
+        return self.settings.has_server
+
+    def recipient(self, access: Access) -> Observer:
+        """The weakest observer to whom this is sent."""
+        if access == "answers":
+            return "outsider"
+        return "server" if access == "updates" and self.has_server else "participant"
+
+    def updates_shown(self, observer: Observer, node: int | None) -> tuple[int, ...]:
+        """The clients whose own models reach an observer. `node` is the client, if it is one."""
+        if observer == "server":
+            return tuple(range(self.clients))
+        if observer == "outsider" or node is None:
+            return ()
+        return (node,) if self.has_server else self.topology.circle(node)
+
+    def credited(self, observer: Observer) -> Observer:
+        """The weakest observer who can work out all that this one is shown.
+
+        Of two clients, each takes its own update out of the mean and has the other's. Where one
+        client sends in a round, the global model is that client's model.
+        """
+        is_exposed = self.clients == 2 or (self.clients > 1 and self.has_lone_senders)
+        return "participant" if observer == "server" and is_exposed and self.is_exact else observer
+
+
+@dataclass(frozen=True, eq=False)
+class ObservedRound:
+    """One round, as far as one observer saw it. Models are flat vectors, to be left unchanged."""
+
+    number: int
+    """Counted from 1."""
+    rounds: int
+    topology: Topology
+    node: int | None
+    """The observer, if it is a known client."""
+    before: Tensor
+    """The model that the observer held at the start."""
+    after: Tensor
+    sent: Mapping[int, Tensor]
+    """The clients' models that reached it, its own included."""
+    counts: Mapping[int, int]
+    total_count: float
+    """The records behind `after`."""
+    layout: Layout
+    aggregate: Tensor | None = None
+    """What a server optimiser stepped towards, as far as the global models give it away."""
+    clip_norm: float | None = None
+    """The length to which the server cuts each update, which it publishes."""
+    weight: float | None = None
+    """Each model's share in the mean, where the server weighs all alike."""
+
+    @property
+    def parameters(self) -> int:
+        """The length of a vector's trainable part."""
+        return self.layout.parameters
+
+    @property
+    def period(self) -> int:
+        """Which fifth of the training this is, so that signals do not grow with the rounds."""
+        return (self.number - 1) * PERIODS // self.rounds
+
+    @property
+    def mean(self) -> Tensor:
+        """The clients' mean, with any noise."""
+        return self.after if self.aggregate is None else self.aggregate
+
+    def arrays(self, weights: Tensor) -> dict[str, Tensor]:
+        """A model, or a difference of models, by layer: named and shaped as in a state dict."""
+        return self.layout.views(weights)
+
+    def mean_without(self, client: int) -> Tensor:
+        """The mean of the other clients' models. If none was seen, it comes from the step."""
+        if client not in self.sent:
+            return self.mean
+        if len(self.sent) > 1:
+            return (self._sum - self.sent[client]) / (len(self.sent) - 1)
+        share = self.weight or self.counts[client] / self.total_count
+        if share >= 1:
+            return self.before
+        own = self.sent[client]
+        if self.clip_norm and (length := float((own - self.before).norm())) > self.clip_norm:
+            own = self.before + (own - self.before) * (self.clip_norm / length)
+        return (self.mean - share * own) / (1 - share)
+
+    def holds(self, weights: Tensor) -> bool:
+        """Whether this is one of the round's own tensors, and not one computed from them."""
+        return id(weights) in self._ids
+
+    @cached_property
+    def _ids(self) -> set[int]:
+        return {id(model) for model in (self.before, self.after, *self.sent.values())}
+
+    @cached_property
+    def _sum(self) -> Tensor:
+        total = self.before.new_zeros(self.before.shape)
+        for model in self.sent.values():
+            total += model
+        return total
+
+
+class RoundViews:
+    """One round as each observer sees it. `aggregate` is what an `Unstepper` made of it."""
+
+    def __init__(
+        self,
+        round_: Round,
+        protocol: FederationProtocol,
+        layout: Layout,
+        aggregate: Tensor | None = None,
+    ) -> None:
+        self._round, self._protocol, self._layout = round_, protocol, layout
+        self._aggregate = aggregate
+        self._shown: dict[tuple[Observer, int | None], ObservedRound] = {}
+        self._copies: dict[tuple[str, int], Tensor] = {}
+
+    def shown_to(self, observer: Observer, node: int | None) -> ObservedRound:
+        if (observer, node) in self._shown:
+            return self._shown[observer, node]
+        round_, topology = self._round, self._round.topology
+        visible = set(self._protocol.updates_shown(observer, node))
+        rows = {client: row for row, client in enumerate(round_.senders) if client in visible}
+        counts = {client: round_.counts[row] for client, row in rows.items()}
+        total: float = round_.total_count if topology.has_server else sum(counts.values())
+        own = 0 if node is None else topology.model_of[node]
+        if planned := self._protocol.planned_counts:
+            counts = {client: planned[client] for client in rows}
+            total = sum(planned[client] for client in topology.circles[own])
+            total *= self._protocol.settings.client_fraction
+        self._shown[observer, node] = ObservedRound(
+            number=round_.number,
+            rounds=self._protocol.settings.rounds,
+            topology=topology,
+            node=node,
+            before=self._copy("before", own),
+            after=self._copy("after", own),
+            sent={client: self._copy("sent", row) for client, row in rows.items()},
+            counts=counts,
+            total_count=total,
+            layout=self._layout,
+            aggregate=self._aggregate,
+            clip_norm=round_.notes.get("clip_norm"),
+            weight=round_.notes.get("weight"),
+        )
+        return self._shown[observer, node]
+
+    def _copy(self, kind: str, row: int) -> Tensor:
+        # A row's storage would lead to the rows of the others.
+        if (kind, row) not in self._copies:
+            self._copies[kind, row] = getattr(self._round, kind)[row].clone()
+        return self._copies[kind, row]

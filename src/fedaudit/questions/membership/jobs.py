@@ -1,0 +1,154 @@
+"""The jobs that put one federation in front of the attacks, wherever its rounds come from."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedaudit.federation.defense import Defense
+from fedaudit.federation.network import Network
+from fedaudit.federation.records import Records
+from fedaudit.federation.round import Round
+from fedaudit.federation.simulator import Simulator
+from fedaudit.federation.view import FederationProtocol
+from fedaudit.jobs.job import Effort, Job, Output
+from fedaudit.questions.learning import LearningLog
+from fedaudit.questions.membership.candidates import CandidateSet
+from fedaudit.questions.membership.observing import AttackerKnowledge, RoundObserver, query_signals
+from fedaudit.questions.membership.positions import AttackAssignment
+from fedaudit.questions.recipe import Recipe, Served
+from fedaudit.support.arrays import Bools, Ints
+from fedaudit.support.seeding import stream
+
+_POPULATION = 1000
+_SECONDS_A_DEFENDED_QUERY = 1e-4
+
+
+@dataclass(frozen=True, eq=False)
+class FederationJob(Job):
+    """Gives the final `models`, which clients were `heard` and `left_out`, and round signals."""
+
+    recipe: Recipe
+    candidate_set: CandidateSet
+    mask: Bools
+    """Which of the candidates are trained on."""
+    seed: int
+    assignments: tuple[AttackAssignment, ...] = ()
+    keeps_log: bool = False
+    """Whether to record learning curves and the defences' notes too."""
+
+    @abstractmethod
+    def play(self, network: Network, show: Callable[[Round], None]) -> Tensor:
+        """Show each round in turn, and give the final models."""
+
+    def run(self, inputs: Sequence[Output], device: str) -> Output:
+        network, known = self.recipe.network(self.seed, device), self.attacker_knowledge()
+        observer = RoundObserver(network, known, self.assignments)
+        log = LearningLog(network, self.recipe.dataset, self.clients) if self.keeps_log else None
+        heard, left_out = np.zeros((2, known.protocol.clients), dtype=np.int64)
+
+        def show(round_: Round) -> None:
+            heard[list(round_.senders)] += 1
+            left_out[list(round_.left_out)] += 1
+            observer.observe(round_)
+            if log:
+                log.observe(round_)
+
+        return {
+            "models": self.play(network, show).cpu().numpy(),
+            "heard": heard,
+            "left_out": left_out,
+            **observer.signals(),
+            **(log.arrays() if log else {}),
+        }
+
+    def effort(self) -> Effort:
+        observed = sum(
+            len(position.select(self.candidate_set.holders))
+            for assignment in self.assignments
+            for position in assignment.positions
+        )
+        logged = LearningLog.queries(self.recipe.dataset) if self.keeps_log else 0
+        queries = self.recipe.federation.rounds * (observed + logged)
+        return Effort(self.recipe, self.trained_share, queries)
+
+    @property
+    def trained_share(self) -> float:
+        """How much of the recipe's training it carries out."""
+        return 1 - int(np.count_nonzero(~self.mask)) / sum(self.recipe.client_sizes)
+
+    @property
+    def clients(self) -> list[Records]:
+        return self.candidate_set.clients(self.recipe.dataset, self.mask)
+
+    def protocol(self, query_defenses: tuple[Defense, ...] = ()) -> FederationProtocol:
+        return self.recipe.protocol(query_defenses)
+
+    def attacker_knowledge(self, query_defenses: tuple[Defense, ...] = ()) -> AttackerKnowledge:
+        dataset = self.recipe.dataset
+        return AttackerKnowledge(
+            self.protocol(query_defenses),
+            self.candidate_set.candidates(dataset),
+            self.candidate_set.holders,
+            Records.of(dataset, stream(0, "population").permutation(dataset.test)[:_POPULATION]),
+        )
+
+    def served(self, output: Output, defenses: Sequence[Defense], device: str) -> Served:
+        network = self.recipe.network(self.seed, device)
+        models = torch.tensor(output["models"], device=network.device)
+        return Served(self.recipe, network, models, self.clients, defenses)
+
+    def judged(self, heard: Ints) -> Bools:
+        """The candidates that had a chance to be trained on, from its output `heard`."""
+        # A client with every candidate left out is silent too, and that is a leak to judge.
+        is_emptied = np.array([not len(own) for own in self.clients])
+        judged: Bools = ((heard > 0) | is_emptied)[self.candidate_set.holders]
+        return judged
+
+
+@dataclass(frozen=True, eq=False)
+class SimulatedJob(FederationJob):
+    sampling_seed: int | None = None
+    """Decides which clients train in which round, in place of `seed`."""
+
+    def play(self, network: Network, show: Callable[[Round], None]) -> Tensor:
+        simulator = self.simulator(network)
+        for round_ in simulator:
+            show(round_)
+            del round_  # Or the clients' models of two rounds would be held at once.
+        return simulator.models
+
+    def simulator(self, network: Network) -> Simulator:
+        setup, defenses = self.recipe.setup, self.recipe.defenses
+        return Simulator(network, setup, self.clients, self.seed, defenses, self.sampling_seed)
+
+
+@dataclass(frozen=True, eq=False)
+class QueryJob(Job):
+    """Gives the signals of the outsider's queries to one federation, through these defences."""
+
+    training: FederationJob
+    defenses: tuple[Defense, ...]
+    assignments: tuple[AttackAssignment, ...]
+
+    def needs(self) -> Sequence[Job]:
+        return (self.training,)
+
+    def run(self, inputs: Sequence[Output], device: str) -> Output:
+        served = self.training.served(inputs[0], self.defenses, device)
+        known = self.training.attacker_knowledge(self.defenses)
+        signals = query_signals(served, known, self.assignments)
+        return {**signals, "heard": inputs[0]["heard"], "left_out": inputs[0]["left_out"]}
+
+    def effort(self) -> Effort:
+        asked = {
+            assignment.prefix(index): len(position.select(self.training.candidate_set.holders))
+            for assignment in self.assignments
+            for index, position in enumerate(assignment.positions)
+        }
+        queries = sum(asked.values())
+        seconds = queries * _SECONDS_A_DEFENDED_QUERY if self.defenses else 0.0
+        return Effort(self.training.recipe, queries=queries, seconds=seconds)

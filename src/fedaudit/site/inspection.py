@@ -1,0 +1,64 @@
+"""What a recording says of its run: the server's claim, faults, and the models' answers."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedaudit.federation.network import Network
+from fedaudit.federation.recording.format import RoundEntry
+from fedaudit.federation.records import Records
+from fedaudit.federation.round import Round
+from fedaudit.questions.game import Judgement
+from fedaudit.site.claims import ClaimCheck
+from fedaudit.site.federations import RecordedRun
+from fedaudit.site.forgetting import ranking_of
+from fedaudit.site.site import Site
+from fedaudit.support.arrays import Bools
+
+
+@dataclass
+class Inspection:
+    """Making one reads the whole recording, so that a fault shows before anything trains."""
+
+    site: Site
+    device: str = "cpu"
+    rankings: Judgement = field(default_factory=Judgement)
+    all_means: bool = True
+    """Whether every round released the plain mean of the updates."""
+    lost_updates: int = 0
+    sends_differences: bool = False
+    diverged_in: int | None = None
+    last_sent: Tensor | None = None
+    """The last model that the site sent."""
+
+    def __post_init__(self) -> None:
+        site, recording = self.site, self.site.recording
+        self.network = Network(site.model.factory, 0, self.device)
+        self.claim = ClaimCheck(recording, site.model.layout, sees_all=site.sees_others)
+        self._run, self._rounds = RecordedRun.of(site), 0
+        self.final = self._run.read(self.network, self._note)
+        if self._rounds < len(recording.entries):
+            self.diverged_in = recording.entries[self._rounds].number
+        elif not self._run.latest(self.network).isfinite().all():
+            self.diverged_in = recording.latest.round
+
+    @property
+    def held_out_right(self) -> Bools:
+        dataset = self.site.dataset
+        answers = self.network.logits(self.final, Records.of(dataset, dataset.test))
+        return np.asarray(answers.argmax(axis=1) == dataset.labels[dataset.test])
+
+    def _note(self, entry: RoundEntry, played: Round) -> None:
+        site, end = self.site, self.network.layout.parameters
+        self._rounds += 1
+        self.all_means &= self._run.was_mean(entry, played)
+        self.lost_updates += site.index in played.left_out
+        self.claim.observe(played)
+        if (own := played.sent_by(site.index)) is not None:
+            distance = torch.dist(own[:end], played.before[0, :end])
+            self.sends_differences |= bool(2 * own[:end].norm() < distance)
+            self.last_sent = own.clone()
+        if entry.unlearning == site.index:
+            self.rankings.extend(ranking_of(site, self.network, played))
