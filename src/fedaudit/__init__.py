@@ -7,7 +7,7 @@ from fedaudit.version import __version__
 
 if TYPE_CHECKING:
     from fedaudit.api import run
-    from fedaudit.attacks.attack import Attack, Evidence, QueryAttack, RoundAttack
+    from fedaudit.attacks.attack import Attack, Evidence, QueryAttack, RoundAttack, SignalAttack
     from fedaudit.attacks.participation.view import ParticipationView
     from fedaudit.attacks.unlearning.standalone import ulia
     from fedaudit.attacks.unlearning.view import RequesterView, UnlearningAttack, UnlearningView
@@ -71,6 +71,7 @@ __all__ = [
     "RoundView",
     "Settings",
     "Setup",
+    "SignalAttack",
     "Task",
     "UnlearningAttack",
     "UnlearningView",
@@ -88,7 +89,7 @@ __all__ = [
 # Loaded on first use, so that `fedaudit --help` does not wait for PyTorch.
 _MODULES = {
     "api": ["run"],
-    "attacks.attack": ["Attack", "Evidence", "QueryAttack", "RoundAttack"],
+    "attacks.attack": ["Attack", "Evidence", "QueryAttack", "RoundAttack", "SignalAttack"],
     "attacks.participation.view": ["ParticipationView"],
     "attacks.unlearning.standalone": ["ulia"],
     "attacks.unlearning.view": ["RequesterView", "UnlearningAttack", "UnlearningView"],

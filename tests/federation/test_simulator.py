@@ -44,23 +44,23 @@ def test_fedprox_pulls_each_step_towards_the_global_model():
 
 
 @pytest.mark.parametrize(
-    ("name", "circles"),
+    ("name", "groups"),
     [
         ("full", [(0, 1, 2, 3)] * 4),
         ("ring", [(0, 1, 3), (0, 1, 2), (1, 2, 3), (0, 2, 3)]),
         ("star", [(0, 1, 2, 3), (0, 1), (0, 2), (0, 3)]),
     ],
 )
-def test_without_a_server_each_averages_its_own_model_with_its_neighbours(name, circles):
+def test_without_a_server_each_averages_its_own_model_with_its_neighbours(name, groups):
     sizes = (30, 12, 5, 18)
     first, second = simulator(sizes, topology=name, rounds=2)
-    for client, circle in enumerate(circles):
-        expected = sum(sizes[c] * first.sent[c] for c in circle) / sum(sizes[c] for c in circle)
+    for client, group in enumerate(groups):
+        expected = sum(sizes[c] * first.sent[c] for c in group) / sum(sizes[c] for c in group)
         torch.testing.assert_close(second.received_by(client), expected, atol=1e-6, rtol=0)
 
 
 def test_a_small_ring_is_fully_connected():
-    assert Topology("ring", 3).circles == ((0, 1, 2),)
+    assert Topology("ring", 3).aggregation_groups == ((0, 1, 2),)
     assert Topology("ring", 2).model_of == (0, 0)
 
 

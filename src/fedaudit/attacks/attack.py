@@ -13,6 +13,7 @@ from fedaudit.federation.view import Access, FederationProtocol
 from fedaudit.support.arrays import Array, Bools, Floats, Ints
 from fedaudit.support.errors import InputError
 from fedaudit.support.usercode import Pluggable
+from fedaudit.tasks.task import Task
 
 Signals = Mapping[str, Array]
 """The named arrays that an attack keeps of one federation."""
@@ -33,7 +34,7 @@ class Evidence:
     coins: Bools
     """The membership mask: a row for each reference, true for the candidates that were in."""
     labels: Ints
-    """Each candidate's class."""
+    """Each candidate's class or, where the task has none, its stratum."""
     prior: Floats | None = None
     """How likely each candidate is to be in before any model is seen, if not all are alike."""
 
@@ -53,6 +54,12 @@ class Attack(Pluggable, ABC):
     """Set it to keep the attack from weaker observers who are shown what it needs."""
     min_references: ClassVar[int] = 0
     """The fewest reference federations that `score` can do with."""
+    needs_classes: ClassVar[bool] = False
+    """Whether it reads the outputs as the logits of one class."""
+
+    def suits(self, task: Task) -> bool:
+        """Whether it has a meaning for this task. If not, it is left out."""
+        return task.has_classes or not self.needs_classes
 
     def observer_in(self, protocol: FederationProtocol) -> Observer | None:
         """The weakest observer who can run it in this federation, if anybody can."""
@@ -88,6 +95,18 @@ class QueryAttack(Attack):
     @property
     def signal_set(self) -> str:
         return "answers" if type(self).observe is QueryAttack.observe else self.name
+
+
+class SignalAttack(QueryAttack):
+    """An attack on the task's membership signal, which suits every task."""
+
+    def observe(self, view: QueryView) -> Signals:
+        """The `signal`, with a row for each candidate. Its first column rises with a better fit."""
+        return {"signal": view.signal}
+
+    @property
+    def signal_set(self) -> str:
+        return "signal" if type(self).observe is SignalAttack.observe else self.name
 
 
 class RoundAttack(Attack):
@@ -138,7 +157,7 @@ class AttackRun:
             self._totals[name][1] += known
         if type(self._attack).finish is not RoundAttack.finish:
             # Without the clients' models, or those of two rounds would be held at once.
-            self._last = replace(view, seen=replace(view.seen, sent={}), known_logits={})
+            self._last = replace(view, seen=replace(view.seen, sent={}), known={})
 
     def signals(self) -> dict[str, Array]:
         means = {

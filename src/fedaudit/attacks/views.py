@@ -1,17 +1,21 @@
 """What an attack is handed. No view holds a federation's seed, or the answer to the question."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fedaudit.federation.defense import Query
-from fedaudit.federation.network import Network
+from fedaudit.federation.network import Network, measure_answers
 from fedaudit.federation.records import Records
 from fedaudit.federation.view import FederationProtocol, ObservedRound
+from fedaudit.models.factory import ModelFactory
 from fedaudit.support.arrays import Floats
+from fedaudit.tasks.task import Measure, Task
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +32,8 @@ class QueryView:
     """The attacker's own. It draws the same numbers against every federation."""
     suspects: Records
     """All the candidates, also those that this model is not judged on."""
+    model: ModelFactory
+    """What is public of the model: its task, its layers and any pretrained weights."""
 
     @cached_property
     def answers(self) -> Floats:
@@ -36,6 +42,20 @@ class QueryView:
 
     def answers_to(self, records: Records) -> Floats:
         return np.concatenate([self.query(records.features(part)) for part in records.blocks()])
+
+    @cached_property
+    def signal(self) -> Floats:
+        """The task's membership signal for the candidates: (records, columns)."""
+        task = self.model.task
+        if not task.has_classes:
+            return self.measure(task.signal, self.candidates)
+        # Other attacks read the logits of classes too, so they are asked for once.
+        signal = task.signal(torch.tensor(self.answers), task.targets(self.candidates.targets()))
+        return signal.reshape(len(signal), -1).double().numpy()
+
+    def measure(self, measure: Measure, records: Records) -> Floats:
+        """A function of the served outputs and the targets, a batch at a time: a row a record."""
+        return measure_answers(self.model, measure, self.query, records)
 
     @property
     def situation(self) -> FederationProtocol:
@@ -58,14 +78,32 @@ class RoundView:
     """`network.load(weights)` gives the differentiable module with any weights."""
     state: dict[str, Any] = field(default_factory=dict)
     """The attack's own, kept from round to round for this holder in this federation."""
-    known_logits: dict[int, Floats] = field(default_factory=dict, repr=False)
+    known: dict[tuple[str, int], Floats] = field(default_factory=dict, repr=False)
     """Shared among attacks, so that each of the round's models is run once."""
 
     def logits(self, weights: Tensor) -> Floats:
-        """The candidates' logits under any weights."""
-        if id(weights) in self.known_logits:
-            return self.known_logits[id(weights)].copy()
-        logits = self.network.logits(self.seen.layout.made_valid(weights), self.candidates)
+        """The candidates' outputs under any weights. `signal` needs far less memory."""
+        return self._once("logits", weights, self.network.logits)
+
+    def signal(self, weights: Tensor) -> Floats:
+        """The task's membership signal for the candidates under any weights: (records, columns)."""
+        return self._once("signal", weights, partial(self.network.measure, self.task.signal))
+
+    def losses(self, weights: Tensor) -> Floats:
+        """Each candidate's loss under any weights."""
+        read = partial(self.network.measure, self.task.attack_losses)
+        return self._once("losses", weights, read)[:, 0]
+
+    @property
+    def task(self) -> Task:
+        return self.network.task
+
+    def _once(
+        self, name: str, weights: Tensor, read: Callable[[Tensor, Records], Floats]
+    ) -> Floats:
+        if (key := (name, id(weights))) in self.known:
+            return self.known[key].copy()
+        values = read(self.seen.layout.made_valid(weights), self.candidates)
         if self.seen.holds(weights):
-            self.known_logits[id(weights)] = logits.copy()
-        return logits
+            self.known[key] = values.copy()
+        return values

@@ -40,8 +40,11 @@ class Resources:
             ("data", spec.data.model_dump_json(), spec.seed),
             lambda: load_dataset(spec.data, spec.base, spec.seed, self._store),
         )
-        key = ("task", id(loaded), spec.task.model_dump_json())
-        return self._once(key, lambda: make_task(spec.task, spec.base, loaded))
+        from_scratch = spec.model.kind != "own" and not spec.model.weights
+        return self._once(
+            ("task", id(loaded), spec.task.model_dump_json(), from_scratch),
+            lambda: make_task(spec.task, spec.base, loaded, from_scratch=from_scratch),
+        )
 
     def dataset(self, spec: Spec) -> Dataset:
         return self.task(spec)[1]

@@ -83,8 +83,7 @@ def _judged(plan: ArmPlan, earlier: Judgement, outputs: Outputs, siblings: int) 
         settings=dict(arm.swept),
         defense_settings=[{"name": d.name, **d.model_dump(mode="json")} for d in arm.defenses],
         decides=plan.decides,
-        accuracy=plan.utility.accuracy(outputs),
-        guessing_accuracy=plan.utility.guessing_accuracy,
+        **plan.utility.fields(outputs),
     )
 
 

@@ -13,7 +13,7 @@ from fedaudit.questions.epsilon.settings import EpsilonAuditSettings
 from fedaudit.questions.policy import Policy, policy_model
 from fedaudit.questions.registry import QUESTIONS
 from fedaudit.support.settings import Settings
-from fedaudit.tasks.registry import TaskSettings
+from fedaudit.tasks.settings import TaskSettings
 
 _Table = TypeVar("_Table", bound=Settings)
 _Spec = TypeVar("_Spec", bound="Spec")

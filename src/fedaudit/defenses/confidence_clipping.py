@@ -24,6 +24,8 @@ class ConfidenceClipping(Defense):
     """The highest probability that is served."""
 
     def faults(self, setup: Setup) -> list[Fault]:
+        if faults := setup.model.task.class_faults("", self.name, "Use a defence such as dp-sgd"):
+            return faults
         classes = setup.model.num_classes
         if self.max_confidence * classes > 1:
             return []

@@ -45,6 +45,11 @@ class Host:
     """The training records of each client whose model it averages, its own included."""
     num_classes: int
 
+    @property
+    def aggregation_group(self) -> Sequence[Records]:
+        """Another name for `circle`."""
+        return self.circle
+
 
 class Defense(Pluggable, Settings):
     """The base of every defence. Its fields are its keys in the spec. Override what it needs."""

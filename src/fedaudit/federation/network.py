@@ -12,10 +12,7 @@ from fedaudit.federation.records import Positions, Records, chunks
 from fedaudit.models.factory import ModelFactory
 from fedaudit.models.settings import BUILT_IN
 from fedaudit.support.arrays import Array, Floats
-from fedaudit.tasks.task import Inputs
-
-Measure = Callable[[Tensor, Tensor], Tensor]
-"""From a batch's outputs and targets to a number, or a row, for each record: `task.signal`, say."""
+from fedaudit.tasks.task import Inputs, Measure, Task
 
 
 class Network:
@@ -63,26 +60,7 @@ class Network:
 
     def measure(self, measure: Measure, weights: Tensor, records: Records) -> Floats:
         """(records, columns) in float64. Unlike `logits`, it keeps no outputs beyond a batch."""
-        return self._measured(measure, self._outputs(weights, records), records)
-
-    def measure_answers(
-        self, measure: Measure, query: Callable[[Array], Floats], records: Records
-    ) -> Floats:
-        """As `measure`, on what a served model answers."""
-        parts = self.chunks(len(records))
-        answers = ((part, torch.tensor(query(records.features(part)))) for part in parts)
-        return self._measured(measure, answers, records)
-
-    def _measured(
-        self, measure: Measure, batches: Iterator[tuple[slice, Tensor]], records: Records
-    ) -> Floats:
-        rows = [
-            measure(outputs, self.task.targets(records.targets(chunk), outputs.device))
-            for chunk, outputs in batches
-        ]
-        if not rows:
-            return np.empty((0, 1))
-        return torch.cat(rows).reshape(len(records), -1).numpy(force=True).astype(np.float64)
+        return _measured(self.task, measure, self._outputs(weights, records), records)
 
     def _outputs(self, weights: Tensor, records: Records | Array) -> Iterator[tuple[slice, Tensor]]:
         self.load(weights)
@@ -100,3 +78,28 @@ class Network:
     def _arrays(self) -> dict[str, Tensor]:
         # Looked up each time, since a layer may rebind a buffer instead of changing it in place.
         return dict(self._module.named_parameters()) | dict(self._module.named_buffers())
+
+
+def measure_answers(
+    model: ModelFactory, measure: Measure, query: Callable[[Array], Floats], records: Records
+) -> Floats:
+    """As `Network.measure`, on what a served model answers."""
+    # A defence may answer probabilities so near 1 that float32 would round them.
+    kind = torch.float64 if model.task.has_classes else torch.float32
+    answers = (
+        (part, torch.tensor(query(records.features(part)), dtype=kind))
+        for part in records.blocks(math.prod(model.output_shape))
+    )
+    return _measured(model.task, measure, answers, records)
+
+
+def _measured(
+    task: Task, measure: Measure, batches: Iterator[tuple[slice, Tensor]], records: Records
+) -> Floats:
+    rows = [
+        measure(outputs, task.targets(records.targets(chunk), outputs.device))
+        for chunk, outputs in batches
+    ]
+    if not rows:
+        return np.empty((0, 1))
+    return torch.cat(rows).reshape(len(records), -1).numpy(force=True).astype(np.float64)

@@ -77,9 +77,9 @@ class Records:
     def chunks(self) -> list[slice]:
         return chunks(len(self), self.source.shape[1:])
 
-    def blocks(self) -> list[slice]:
+    def blocks(self, outputs: int = 1) -> list[slice]:
         """Larger slices, for reading features without a network: some 16 million values each."""
-        size = max(1, 2**24 // int(np.prod(self.source.shape[1:])))
+        size = max(1, 2**24 // max(int(np.prod(self.source.shape[1:])), 4 * outputs))
         return [slice(start, start + size) for start in range(0, len(self), size)]
 
 

@@ -16,7 +16,7 @@ class Round:
     """Counted from 1."""
     topology: Topology
     before: Tensor
-    """The models at the start, a row for each circle. With a server, the one global model."""
+    """The models at the start, a row for each aggregation group. With a server there is one."""
     after: Tensor
     """The same after aggregation, with any noise that the server adds."""
     senders: tuple[int, ...]

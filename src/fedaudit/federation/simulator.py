@@ -59,15 +59,15 @@ class Simulator:
         self.training = LocalTraining.of(self.settings)
         for defense in defenses:
             self.training = defense.in_training(self.training, setup)
-        self.models = network.initial.expand(len(self.topology.circles), -1)
-        """The current models, a row for each circle."""
+        self.models = network.initial.expand(len(self.topology.aggregation_groups), -1)
+        """The current models, a row for each aggregation group."""
         self._states: dict[int, dict[str, Any]] = defaultdict(dict)
         self._seed = seed
         self._sampling_seed = seed if sampling_seed is None else sampling_seed
         self._planned_sizes = setup.client_sizes
         self._aggregators = [
-            Aggregator(self.settings, _hooks(defenses, setup, derive_seed(seed, "circle", circle)))
-            for circle in range(len(self.topology.circles))
+            Aggregator(self.settings, _hooks(defenses, setup, derive_seed(seed, "circle", group)))
+            for group in range(len(self.topology.aggregation_groups))
         ]
 
     def __iter__(self) -> Iterator[Round]:
@@ -101,10 +101,10 @@ class Simulator:
         sent = _rows(sent, [row for row, client in enumerate(clients) if finite[client]])
         counts = tuple(map(self._count, senders))
         after, notes = [], {}
-        for start, circle, aggregator in zip(
-            self.models, map(set, self.topology.circles), self._aggregators, strict=True
+        for start, group, aggregator in zip(
+            self.models, map(set, self.topology.aggregation_groups), self._aggregators, strict=True
         ):
-            rows = [row for row, client in enumerate(senders) if client in circle]
+            rows = [row for row, client in enumerate(senders) if client in group]
             updates = Updates.by_count(
                 number,
                 self.network.layout,

@@ -8,9 +8,9 @@ from fedaudit.federation.settings import TopologyName
 
 @dataclass(frozen=True)
 class Topology:
-    """Clients that average over the same circle of clients hold the same model.
+    """Clients that average over the same aggregation group hold the same model.
 
-    So a federation has one model for each distinct circle: a single one with a server or on `full`.
+    So a federation has one model for each distinct group: a single one with a server or on `full`.
     """
 
     name: TopologyName
@@ -29,23 +29,27 @@ class Topology:
             return 2
         return min(gap, 1)
 
-    def circle(self, client: int) -> tuple[int, ...]:
+    def aggregation_group(self, client: int) -> tuple[int, ...]:
         """The clients whose models enter this client's next one, itself included."""
         return tuple(other for other in range(self.size) if self.distance(client, other) <= 1)
 
+    def circle(self, client: int) -> tuple[int, ...]:
+        """Another name for `aggregation_group`."""
+        return self.aggregation_group(client)
+
     @cached_property
-    def circles(self) -> tuple[tuple[int, ...], ...]:
-        return tuple(dict.fromkeys(self._circle_of))
+    def aggregation_groups(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(dict.fromkeys(self._group_of))
 
     @cached_property
     def model_of(self) -> tuple[int, ...]:
-        """For each client, the index of its circle, which is its row among a round's models."""
-        if len(self.circles) == 1:
+        """For each client, the index of its group, which is its row among a round's models."""
+        if len(self.aggregation_groups) == 1:
             return (0,) * self.size
-        return tuple(map(self.circles.index, self._circle_of))
+        return tuple(map(self.aggregation_groups.index, self._group_of))
 
     @cached_property
-    def _circle_of(self) -> list[tuple[int, ...]]:
+    def _group_of(self) -> list[tuple[int, ...]]:
         if self.name in ("server", "full"):
-            return [self.circle(0)] * self.size
-        return [self.circle(client) for client in range(self.size)]
+            return [self.aggregation_group(0)] * self.size
+        return [self.aggregation_group(client) for client in range(self.size)]

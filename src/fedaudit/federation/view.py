@@ -55,7 +55,7 @@ class FederationProtocol:
             return tuple(range(self.clients))
         if observer == "outsider" or node is None:
             return ()
-        return (node,) if self.has_server else self.topology.circle(node)
+        return (node,) if self.has_server else self.topology.aggregation_group(node)
 
     def credited(self, observer: Observer) -> Observer:
         """The weakest observer who can work out all that this one is shown.
@@ -168,7 +168,7 @@ class RoundViews:
         own = 0 if node is None else topology.model_of[node]
         if planned := self._protocol.planned_counts:
             counts = {client: planned[client] for client in rows}
-            total = sum(planned[client] for client in topology.circles[own])
+            total = sum(planned[client] for client in topology.aggregation_groups[own])
             total *= self._protocol.settings.client_fraction
         self._shown[observer, node] = ObservedRound(
             number=round_.number,

@@ -5,8 +5,10 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from fedaudit.support.errors import suggest
-from fedaudit.support.settings import BelowOne, Count, Positive, Settings
+from fedaudit.support.settings import BelowOne, Count, Settings
 from fedaudit.support.usercode import is_code_reference
+from fedaudit.tasks.settings import Normalization as Normalization
+from fedaudit.tasks.settings import listed
 
 Norm = Literal["none", "batch", "group"]
 
@@ -24,21 +26,7 @@ _KINDS_WITH_KEY = {
 }
 
 
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str | int | float) else value
-
-
-_NUMBERS = BeforeValidator(_listed, json_schema_input_type=float | list[float])
-_NAMES = BeforeValidator(_listed, json_schema_input_type=str | list[str])
-
-
-class Normalization(Settings):
-    """Inputs become (x − mean) / std. Whole-number pixels have been scaled to [0, 1] before."""
-
-    mean: Annotated[list[float], Field(min_length=1), _NUMBERS]
-    """One number for all channels or columns, or one for each."""
-    std: Annotated[list[Positive], Field(min_length=1), _NUMBERS]
-    """One number for all channels or columns, or one for each."""
+_NAMES = BeforeValidator(listed, json_schema_input_type=str | list[str])
 
 
 class ModelSettings(Settings):

@@ -12,13 +12,14 @@ from fedaudit.jobs.job import Output
 from fedaudit.support.arrays import Array
 from fedaudit.support.exhibits import Exhibit, Plot, Series, Table
 from fedaudit.support.seeding import stream
+from fedaudit.tasks.task import Utility
 
 _SAMPLE = 500
 _CURVE, _NOTE = "curve/", "note/"
 
 
 class LearningLog:
-    """The accuracy on a fixed sample of the training and test records, and the defences' notes."""
+    """The utility on a fixed sample of the training and test records, and the defences' notes."""
 
     def __init__(self, network: Network, dataset: Dataset, clients: Sequence[Records]) -> None:
         self._network = network
@@ -35,14 +36,18 @@ class LearningLog:
         return min(_SAMPLE, len(dataset.train)) + min(_SAMPLE, len(dataset.test))
 
     def observe(self, round_: Round) -> None:
+        network, task = self._network, self._network.task
+        measure = task.utilities[task.utility].measure
         entry = {_NOTE + name: value for name, value in round_.notes.items()}
         for name, sample in self._samples.items():
             # Several models share the sample, which estimates their mean at the cost of one.
-            right = 0
-            for index, model in enumerate(round_.after):
-                share = sample.take(slice(index, None, len(round_.after)))
-                right += int((self._network.logits(model, share).argmax(1) == share.labels).sum())
-            entry[_CURVE + name] = right / len(sample)
+            models = round_.after[: len(sample)]
+            outcomes = [
+                network.measure(task.outcomes, model, sample.take(slice(at, None, len(models))))
+                for at, model in enumerate(models)
+            ]
+            with np.errstate(all="ignore"):
+                entry[_CURVE + name] = measure(np.concatenate(outcomes))
         self._rounds.append(entry)
 
     def arrays(self) -> dict[str, Array]:
@@ -54,16 +59,17 @@ def log_of(output: Output) -> dict[str, Array]:
     return {name: output[name] for name in output if name.startswith((_CURVE, _NOTE))}
 
 
-def learning_exhibits(logs: Sequence[Output]) -> list[Exhibit]:
+def learning_exhibits(logs: Sequence[Output], utility: Utility) -> list[Exhibit]:
     """From the logs of an arm's target federations."""
-    curves = [
-        Series(
-            name=f"{name.removeprefix(_CURVE)} records",
-            x=[float(number) for number in range(1, len(logs[0][name]) + 1)],
-            y=np.mean([log[name] for log in logs if name in log], axis=0).tolist(),
-        )
+    means = {
+        name.removeprefix(_CURVE): np.mean([log[name] for log in logs if name in log], axis=0)
         for name in logs[0]
         if name.startswith(_CURVE)
+    }
+    curves = [
+        Series(name=f"{name} records", x=(known + 1.0).tolist(), y=values[known].tolist())
+        for name, values in means.items()
+        if len(known := np.flatnonzero(np.isfinite(values)))
     ]
     exhibits: list[Exhibit] = [
         Plot(
@@ -72,10 +78,10 @@ def learning_exhibits(logs: Sequence[Output]) -> list[Exhibit]:
             caption=f"On up to {_SAMPLE} records of each kind. A gap between the curves means "
             "that the model has memorised, though it can leak without one.",
             x_label="Round",
-            y_label="Accuracy",
+            y_label=utility.heading,
             series=curves,
         )
-    ]
+    ] * bool(curves)
     if notes := sorted(name for name in logs[0] if name.startswith(_NOTE)):
         values = np.column_stack([logs[0][name] for name in notes])
         exhibits.append(

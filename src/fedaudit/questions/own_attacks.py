@@ -31,7 +31,7 @@ def with_own_attacks(
                 raise InputError.at(place, cause, "Write file.py:name")
             attack = load_subclass(UserCode.read(reference, base, place), *kinds)()
             _require_observer(attack, question, place)
-            if attack.name in {"answers", *(other.name for other in attacks)}:
+            if attack.name in {"answers", "signal", *(other.name for other in attacks)}:
                 raise InputError.at(place, f"the name '{attack.name}' is taken", "Choose another")
             attacks.append(attack)
     raise_faults(faults)

@@ -87,5 +87,5 @@ class Served:
         classes = self.recipe.dataset.num_classes
         if node is None:
             return Host(Records.joined(self.clients), self.clients, classes)
-        group = [self.clients[client] for client in self.recipe.topology.circle(node)]
+        group = [self.clients[client] for client in self.recipe.topology.aggregation_group(node)]
         return Host(self.clients[node], group, classes)

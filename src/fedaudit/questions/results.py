@@ -110,6 +110,13 @@ class UtilityFigure(Plain):
     def estimate(self) -> Estimate:
         return Estimate(self.value, self.low, self.high)
 
+    @property
+    def beats_chance(self) -> bool:
+        """Whether the whole interval is better than a model that has learnt nothing."""
+        if self.chance is None or self.low is None or self.high is None:
+            return False
+        return self.low > self.chance if self.higher_is_better else self.high < self.chance
+
 
 class ArmResult(Plain):
     """One defence at one point of the sweep; in the audit of a recording, one site."""

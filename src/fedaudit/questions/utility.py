@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from fedaudit.data.naming import plural
 from fedaudit.federation.defense import Defense
-from fedaudit.federation.records import Records
+from fedaudit.federation.network import measure_answers
+from fedaudit.federation.records import ALL, Positions, Records
 from fedaudit.jobs.job import Effort, Job, Output, Outputs
 from fedaudit.questions.arm import Arm
 from fedaudit.questions.game import CoverageGap, Game, Judgement
@@ -16,18 +19,50 @@ from fedaudit.questions.membership.jobs import FederationJob
 from fedaudit.questions.membership.positions import serving_nodes
 from fedaudit.questions.membership.simulated import federations_of
 from fedaudit.questions.registry import QUESTIONS
-from fedaudit.stats.rates import proportion
-from fedaudit.support.arrays import Bools, Ints
+from fedaudit.questions.results import UtilityFigure
+from fedaudit.support.arrays import Floats, Ints
 from fedaudit.support.estimate import Estimate
 from fedaudit.support.exhibits import Table
 from fedaudit.support.seeding import stream
+from fedaudit.support.usercode import blaming_user_code
+from fedaudit.tasks.task import Task
 
 _MOST_CLIENTS_LISTED = 100
 
 
+def utility_figure(task: Task, name: str, outcomes: Floats, groups: Ints | None) -> UtilityFigure:
+    """One of the task's figures, from `outcomes` of shape (models, records, columns)."""
+    utility = task.utilities[name]
+    with blaming_user_code(), np.errstate(all="ignore"):
+        estimate, chance = task.estimate(name, outcomes, groups), task.chance(name, outcomes[0])
+    return UtilityFigure(
+        name=name,
+        title=utility.title,
+        value=estimate.value,
+        low=estimate.low,
+        high=estimate.high,
+        chance=chance,
+        higher_is_better=utility.higher_is_better,
+        is_percentage=utility.is_percentage,
+    )
+
+
+def utility_fields(task: Task, outcomes: Floats, groups: Ints | None) -> dict[str, Any]:
+    """What an `ArmResult` says of a model's use."""
+    names = [name for name in task.figures if name in (task.utility, "accuracy")]
+    figures = {name: utility_figure(task, name, outcomes, groups) for name in names}
+    accuracy = figures.get("accuracy")
+    return {
+        "utility": figures.pop(task.utility),
+        "other_utilities": list(figures.values()),
+        "accuracy": accuracy and accuracy.estimate,
+        "guessing_accuracy": accuracy and accuracy.chance,
+    }
+
+
 @dataclass(frozen=True, eq=False)
-class AccuracyJob(Job):
-    """Gives which test records each served model gets `right`, and the training's log."""
+class UtilityJob(Job):
+    """Gives each served model's `outcomes` on the test records, and the training's log."""
 
     training: FederationJob
     defenses: tuple[Defense, ...]
@@ -36,17 +71,18 @@ class AccuracyJob(Job):
         return (self.training,)
 
     def run(self, inputs: Sequence[Output], device: str) -> Output:
-        dataset = self.training.recipe.dataset
-        test = Records.of(dataset, dataset.test)
-        right, is_finite = [], True
-        for query in map(self.training.served(inputs[0], self.defenses, device), self._nodes):
-            answers = np.concatenate([query(test.features(part)) for part in test.blocks()])
-            is_answered = np.isfinite(answers.max(axis=1))
-            right.append(is_answered & (answers.argmax(axis=1) == test.labels))
-            is_finite &= bool(is_answered.all())
+        dataset, model = self.training.recipe.dataset, self.training.recipe.model
+        test, finite = Records.of(dataset, dataset.test), []
+
+        def outcomes(outputs: Tensor, targets: Tensor) -> Tensor:
+            # The largest, since a defence may answer the logarithm of 0 for the others.
+            finite.append(bool(outputs.reshape(len(outputs), -1).amax(dim=1).isfinite().all()))
+            return model.task.outcomes(outputs, targets)
+
+        queries = map(self.training.served(inputs[0], self.defenses, device), self._nodes)
         return {
-            "right": np.array(right),
-            "is_finite": np.array(is_finite),
+            "outcomes": np.array([measure_answers(model, outcomes, q, test) for q in queries]),
+            "is_finite": np.array(all(finite)),
             "heard": inputs[0]["heard"],
             "left_out": inputs[0]["left_out"],
             **log_of(inputs[0]),
@@ -65,21 +101,23 @@ class UtilityGame(Game):
     """Played in every arm, on the membership game's targets where there are any."""
 
     def __init__(self, arm: Arm) -> None:
-        self._arm = arm
-        self._jobs = [AccuracyJob(job, arm.query_defenses) for job in federations_of(arm).targets]
-        self._labels = arm.dataset.labels[arm.dataset.test]
-        self.guessing_accuracy = float(np.bincount(self._labels).max() / len(self._labels))
+        self._arm, self._task = arm, arm.model.task
+        self._utility = self._task.utilities[self._task.utility]
+        self._jobs = [UtilityJob(job, arm.query_defenses) for job in federations_of(arm).targets]
+        dataset = arm.dataset
+        self._labels = dataset.labels[dataset.test]
+        self._groups = None if dataset.groups is None else dataset.groups[dataset.test]
 
     def jobs(self) -> Sequence[Job]:
         return self._jobs
 
-    def accuracy(self, outputs: Outputs) -> Estimate:
-        right = np.concatenate([outputs[job]["right"] for job in self._jobs])
-        return self._share(right, np.arange(len(self._labels)))
+    def fields(self, outputs: Outputs) -> dict[str, Any]:
+        return utility_fields(self._task, self._outcomes(outputs), self._groups)
 
     def judge(self, outputs: Outputs) -> Judgement:
         results = [outputs[job] for job in self._jobs]
-        judgement = Judgement(exhibits=[*learning_exhibits(results), self._clients(results)])
+        curves = learning_exhibits(results, self._utility)
+        judgement = Judgement(exhibits=[*curves, self._clients(results)])
         left_out = sum(int(result["left_out"].sum()) for result in results)
         if left_out or not all(result["is_finite"] for result in results):
             sign = (
@@ -90,18 +128,25 @@ class UtilityGame(Game):
             reason = f"Training diverged: {sign}. Lower the learning rate."
             judgement.warnings.append(reason)
             judgement.gaps += [CoverageGap(question, "outsider", reason) for question in QUESTIONS]
-        accuracy = self.accuracy(outputs)
-        if (accuracy.low or 0.0) <= self.guessing_accuracy:
+        figure = utility_figure(
+            self._task, self._task.utility, self._outcomes(outputs), self._groups
+        )
+        if figure.value is not None and figure.chance is not None and not figure.beats_chance:
+            guess = "guessing" + " the largest class" * (figure.name == "accuracy")
             judgement.warnings.append(
-                f"The model's accuracy, {accuracy.value:.1%}, is not clearly better than guessing "
-                f"the largest class, {self.guessing_accuracy:.1%}. A model that has learnt more "
-                "may leak more."
+                f"The model's {figure.title}, {self._utility.text(figure.value)}, is not clearly "
+                f"better than {guess}, {self._utility.text(figure.chance)}. A model that has "
+                "learnt more may leak more."
             )
         return judgement
 
+    def _outcomes(self, outputs: Outputs) -> Floats:
+        return np.concatenate([outputs[job]["outcomes"] for job in self._jobs])
+
     def _clients(self, results: Sequence[Output]) -> Table:
-        right = np.array([result["right"] for result in results])
-        everything = np.arange(len(self._labels))
+        utility = self._utility
+        by_node = np.stack([result["outcomes"] for result in results], axis=1)
+        overall = [self._estimate(outcomes, ALL) for outcomes in by_node]
         trained = np.array(
             [
                 [len(records) for records in job.training.clients] * (result["heard"] > 0)
@@ -110,28 +155,33 @@ class UtilityGame(Game):
         ).mean(axis=0)
         rows: list[list[str | int | float | Estimate | None]] = []
         for client, name in enumerate(self._arm.partition.names[:_MOST_CLIENTS_LISTED]):
-            served = right[:, client if right.shape[1] > 1 else 0]
-            like_own = self._share(served, self._test_records_like(client))
+            node = client if len(by_node) > 1 else 0
+            like_own = self._estimate(by_node[node], self._test_records_like(client))
             held = self._arm.recipe.client_sizes[client]
-            rows.append(
-                [name, held, round(trained[client]), self._share(served, everything), like_own]
-            )
+            rows.append([name, held, round(trained[client]), overall[node], like_own])
         caption = (
             f"{round(trained.sum()):,} of the clients' {sum(self._arm.recipe.client_sizes):,} "
             "records were trained on. Records like a client's own are its site's, or else a "
-            "sample with its mix of classes."
+            f"sample with its mix of {'classes' if self._task.has_classes else 'targets'}."
         )
-        if right.shape[1] > 1:
-            means = right.mean(axis=(0, 2))
-            worst = self._arm.partition.names[int(means.argmin())]
+        values = {node: own.value for node, own in enumerate(overall) if own.value is not None}
+        if len(values) > 1:
+            node = (min if utility.higher_is_better else max)(values, key=values.__getitem__)
             caption += (
-                f" Each serves its own model, and that of {worst} is worst: {means.min():.1%}."
+                f" Each serves its own model, and that of {self._arm.partition.names[node]} is "
+                f"worst: {utility.text(values[node])}."
             )
         return Table(
             id="clients",
-            title="Records and accuracy for each client",
+            title=f"Records and {utility.title} for each client",
             caption=caption,
-            columns=["Client", "Holds", "Trained on", "Test accuracy", "On records like its own"],
+            columns=[
+                "Client",
+                "Holds",
+                "Trained on",
+                f"Test {utility.title}",
+                "On records like its own",
+            ],
             rows=rows,
         )
 
@@ -148,10 +198,8 @@ class UtilityGame(Game):
         counts = np.round(wanted * scale).astype(np.int64)
         return np.concatenate([order[self._labels[order] == c][:n] for c, n in enumerate(counts)])
 
-    def _share(self, right: Bools, positions: Ints) -> Estimate:
-        """Over models (rows) and the test records at these positions."""
-        dataset = self._arm.dataset
-        if len(right) == 1 and dataset.groups is None:
-            return proportion(right[0, positions])
-        units = dataset.units[dataset.test[positions]]
-        return proportion(right[:, positions].ravel(), np.tile(units, len(right)))
+    def _estimate(self, outcomes: Floats, positions: Positions) -> Estimate:
+        """Over models (the first axis) and the test records at these positions."""
+        groups = None if self._groups is None else self._groups[positions]
+        with np.errstate(all="ignore"):
+            return self._task.estimate(self._task.utility, outcomes[:, positions], groups)

@@ -8,12 +8,12 @@ from fedaudit.audit.run import arm_result, versions
 from fedaudit.federation.guarantee import OBSERVERS, Guarantee, NoGuarantee, Observer
 from fedaudit.jobs.runner import Runner
 from fedaudit.questions.game import CoverageGap, Judgement
+from fedaudit.questions.utility import utility_fields
 from fedaudit.site.inspection import Inspection
 from fedaudit.site.membership import SiteMembershipGame
 from fedaudit.site.result import SiteResult
 from fedaudit.site.site import Site
 from fedaudit.site.suppression import for_sending
-from fedaudit.stats.rates import proportion
 from fedaudit.support.exhibits import Table
 from fedaudit.support.usercode import blaming_user_code
 
@@ -56,7 +56,7 @@ def audit_site(site: Site, runner: Runner, device: str = "cpu") -> SiteAudit:
     held_out = dataset.labels[dataset.test]
     groups = None if dataset.groups is None else dataset.groups[dataset.test]
     others = dataset.units[dataset.test][held_out != np.bincount(held_out).argmax()]
-    is_cell_small = len(np.unique(others)) < spec.site.min_cell
+    is_cell_small = seen.network.task.has_classes and len(np.unique(others)) < spec.site.min_cell
     judgement.warnings += _warnings(site, claimed)
     arm = arm_result(
         judgement,
@@ -67,8 +67,7 @@ def audit_site(site: Site, runner: Runner, device: str = "cpu") -> SiteAudit:
         defense=manifest.claim.mechanism if manifest.claim else "none",
         settings={"site": site.name},
         decides=True,
-        accuracy=proportion(seen.held_out_right, groups),
-        guessing_accuracy=None if is_cell_small else round(1 - len(others) / len(held_out), 3),
+        **utility_fields(seen.network.task, seen.held_out_outcomes[None], groups),
     )
     result = SiteResult(
         site=site.name,
@@ -82,7 +81,7 @@ def audit_site(site: Site, runner: Runner, device: str = "cpu") -> SiteAudit:
         reference_models=spec.attacking.reference_models,
         min_cell=spec.site.min_cell,
         versions=versions(),
-        audit=for_sending(arm, spec.site.min_cell),
+        audit=for_sending(arm, spec.site.min_cell, hides_chance=is_cell_small),
     )
     shown = [*seen.claim.judge().exhibits, *seen.rankings.exhibits]
     tables = [exhibit for exhibit in shown if isinstance(exhibit, Table)]

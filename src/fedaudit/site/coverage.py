@@ -5,12 +5,15 @@ from functools import partial
 from itertools import pairwise
 
 import numpy as np
+from torch import Tensor
 
-from fedaudit.attacks.membership.probabilities import log_odds, log_probabilities
+from fedaudit.attacks.membership.probabilities import log_probabilities
 from fedaudit.data.twins import twin_warning
+from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
 from fedaudit.questions.game import CoverageGap
 from fedaudit.questions.membership.findings import Truth
+from fedaudit.questions.utility import utility_figure
 from fedaudit.site.inspection import Inspection
 from fedaudit.site.site import Site
 from fedaudit.stats.ranking import Ranking
@@ -118,13 +121,20 @@ def _of_records(seen: Inspection, candidates: Records, truth: Truth) -> Iterator
             "else, such as batches, set site.counts_records = false.",
         )
     models = [model for model in (seen.final, seen.last_sent) if model is not None]
-    if not any(_knows_the_classes(network.logits(model, candidates), truth) for model in models):
+    if not network.task.has_classes:
+        if not any(_beats_chance(network, model, candidates, truth) for model in models):
+            yield _gap(
+                "outsider",
+                "The recorded models do no better than guessing on the site's own training "
+                "records. They learnt nothing, or the inputs or targets are not as in the run.",
+            )
+    elif not any(_knows_the_classes(network.logits(model, candidates), truth) for model in models):
         yield _gap(
             "outsider",
             "The recorded models do not tell the classes of the site's own training records "
             "apart. They learnt nothing, or the inputs or site.classes are not as in the run.",
         )
-    odds = log_odds(network.logits(network.initial, candidates), truth.labels)
+    odds = network.measure(network.task.signal, network.initial, candidates)[:, 0]
     if np.isfinite(odds).all() and _ranks_members_higher_in_their_class(odds, truth):
         yield _gap(
             "outsider",
@@ -137,6 +147,13 @@ def _of_records(seen: Inspection, candidates: Records, truth: Truth) -> Iterator
             "Many held-out records have a near twin among the training records, which hides a "
             "leak. Hold out whole patients, and name them in data.group.",
         )
+
+
+def _beats_chance(network: Network, model: Tensor, candidates: Records, truth: Truth) -> bool:
+    task, members = network.task, candidates.take(truth.mask[0])
+    outcomes = network.measure(task.outcomes, model, members)
+    figure = utility_figure(task, task.utility, outcomes[None], members.groups)
+    return figure.beats_chance or (figure.chance is None and figure.value is not None)
 
 
 def _knows_the_classes(logits: Floats, truth: Truth) -> bool:

@@ -6,7 +6,7 @@ from fedaudit.federation.round import Round
 from fedaudit.models.outputs import find_output_layer
 from fedaudit.questions.game import Judgement
 from fedaudit.site.site import Site
-from fedaudit.support.errors import InputError
+from fedaudit.support.errors import InputError, raise_faults
 from fedaudit.support.exhibits import Table
 
 _MOST_LABELS = 20
@@ -17,6 +17,7 @@ def ranking_of(site: Site, network: Network, played: Round) -> Judgement:
     dataset, unpack, own = site.dataset, network.layout.unpack, played.sent_by(site.index)
     before, after = unpack(played.before[0]), unpack(played.after[0])
     try:
+        raise_faults(network.task.class_faults("task.name", "it", ""))
         layer = find_output_layer(network.load(network.initial), dataset.inputs(dataset.train[:2]))
         server, participant = (
             ulia(before, sent, before, after, layer=layer, class_names=dataset.class_names)

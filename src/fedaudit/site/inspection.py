@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +14,7 @@ from fedaudit.site.claims import ClaimCheck
 from fedaudit.site.federations import RecordedRun
 from fedaudit.site.forgetting import ranking_of
 from fedaudit.site.site import Site
-from fedaudit.support.arrays import Bools
+from fedaudit.support.arrays import Floats
 
 
 @dataclass
@@ -45,10 +44,9 @@ class Inspection:
             self.diverged_in = recording.latest.round
 
     @property
-    def held_out_right(self) -> Bools:
-        dataset = self.site.dataset
-        answers = self.network.logits(self.final, Records.of(dataset, dataset.test))
-        return np.asarray(answers.argmax(axis=1) == dataset.labels[dataset.test])
+    def held_out_outcomes(self) -> Floats:
+        dataset, network = self.site.dataset, self.network
+        return network.measure(network.task.outcomes, self.final, Records.of(dataset, dataset.test))
 
     def _note(self, entry: RoundEntry, played: Round) -> None:
         site, end = self.site, self.network.layout.parameters

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from fedaudit.attacks.attack import Attack, QueryAttack, RoundAttack
-from fedaudit.attacks.membership.probabilities import log_odds
 from fedaudit.attacks.membership.trajectory import PeerTrajectory
 from fedaudit.jobs.job import Job, Outputs
 from fedaudit.questions.game import Judgement
@@ -30,7 +29,8 @@ class SiteMembershipGame(MembershipGame):
         self._inspection = inspection
         self._site = site = inspection.site
         self.settings = site.spec.attacking
-        wanted = attacks_of(self.settings, site.spec.base)
+        task = site.model.factory.task
+        wanted = attacks_of(self.settings, site.spec.base, task)
         running = tuple(
             attack
             for attack in wanted
@@ -41,7 +41,9 @@ class SiteMembershipGame(MembershipGame):
             site, running, is_exact=inspection.all_means
         )
         pool = np.concatenate([site.dataset.train, site.dataset.test])
-        positive = PositiveControl(replace(site.dataset, train=pool), "server", site.spec.seed)
+        positive = PositiveControl(
+            replace(site.dataset, train=pool), task, "server", site.spec.seed
+        )
         super().__init__(recorded, wanted, self.settings, positive, calibrated_on=self._local)
         self._truth = Truth.of(
             recorded.targets, np.ones((1, len(recorded.candidate_set)), np.bool_)
@@ -97,14 +99,13 @@ class SiteMembershipGame(MembershipGame):
         return None
 
     def _out_of_training(self, outputs: Outputs) -> Floats | None:
-        """Each candidate's mean log odds under the local references that did not train on it."""
+        """Each candidate's mean signal under the local references that did not train on it."""
         own = [outputs[job] for job in self._answers]
-        answers = [output[name] for output in own for name in output if name.endswith("/answers")]
-        if len(own) < 2 or len(answers) != len(own):
+        signals = [output[name] for output in own for name in output if name.startswith("signal/")]
+        if len(own) < 2 or len(signals) != len(own):
             return None
         is_out = ~np.array([job.mask for job in self._local.references])
-        odds = log_odds(np.stack(answers), self._truth.labels)
-        means: Floats = (odds * is_out).sum(axis=0) / is_out.sum(axis=0)
+        means: Floats = (np.stack(signals)[..., 0] * is_out).sum(axis=0) / is_out.sum(axis=0)
         return means
 
     def _require_cells(self) -> None:

@@ -39,7 +39,7 @@ class Site:
         else:
             dataset = load_site_records(spec, recording.manifest.sites[index], store)
         _require_cells(dataset, spec.site.min_cell)
-        if dataset.num_classes < 2:
+        if dataset.targets is None and dataset.num_classes < 2:
             cause = "the site's records have one class"
             raise InputError.at("site.classes", cause, "List the label of each of the outputs")
         task, dataset = make_task(spec.task, spec.base, dataset)

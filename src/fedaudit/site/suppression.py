@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from fedaudit.questions.results import ArmResult, Finding, Part
+from fedaudit.questions.results import ArmResult, Finding, Part, UtilityFigure
 from fedaudit.support.estimate import Estimate
 
 _SCALE = 1000
@@ -11,8 +11,11 @@ _METRICS = ("auc", "tpr_at_1pct_fpr", "tpr_at_0.1pct_fpr")
 """Not F1, whose threshold would come from references on another scale."""
 
 
-def for_sending(arm: ArmResult, min_cell: int) -> ArmResult:
-    """No curve, whose steps are single records. Classes for each observer's best attack only."""
+def for_sending(arm: ArmResult, min_cell: int, *, hides_chance: bool = False) -> ArmResult:
+    """No curve, whose steps are single records. Classes for each observer's best attack only.
+
+    `hides_chance` is for a site where what guessing reaches would count a few records.
+    """
     by_strength = sorted(arm.findings, key=_strength)
     strongest = {finding.observer: finding for finding in by_strength}
     findings = [
@@ -30,8 +33,24 @@ def for_sending(arm: ArmResult, min_cell: int) -> ArmResult:
         )
         for finding in arm.findings
     ]
-    accuracy = arm.accuracy and _outward(arm.accuracy)
-    return arm.model_copy(update={"findings": findings, "accuracy": accuracy})
+
+    def chance(value: float | None) -> float | None:
+        return None if value is None or hides_chance else round(value * _SCALE) / _SCALE
+
+    def rounded(figure: UtilityFigure) -> UtilityFigure:
+        near = _outward(figure.estimate)
+        ends = {"value": near.value, "low": near.low, "high": near.high}
+        return figure.model_copy(update={**ends, "chance": chance(figure.chance)})
+
+    return arm.model_copy(
+        update={
+            "findings": findings,
+            "utility": arm.utility and rounded(arm.utility),
+            "other_utilities": list(map(rounded, arm.other_utilities)),
+            "accuracy": arm.accuracy and _outward(arm.accuracy),
+            "guessing_accuracy": chance(arm.guessing_accuracy),
+        }
+    )
 
 
 def _large(finding: Finding, min_cell: int) -> list[Part]:

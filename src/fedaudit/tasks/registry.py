@@ -1,41 +1,31 @@
-"""The `[task]` table, and the tasks that it can name."""
+"""From the `[task]` table to a task."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from pydantic import field_validator
-
 from fedaudit.data.dataset import Dataset
 from fedaudit.data.store import digest_of
 from fedaudit.support.errors import InputError, suggest
-from fedaudit.support.settings import Settings
-from fedaudit.support.usercode import UserCode, is_code_reference, load_subclass
+from fedaudit.support.usercode import UserCode, blaming_user_code, is_code_reference, load_subclass
 from fedaudit.tasks.classification import Classification
+from fedaudit.tasks.multi_label import MultiLabel
+from fedaudit.tasks.regression import Regression
+from fedaudit.tasks.settings import TaskSettings
 from fedaudit.tasks.task import Task
 
-TASKS: Mapping[str, type[Task]] = {task.name: task for task in (Classification,)}
-
-
-class TaskSettings(Settings):
-    """What the model is trained to do."""
-
-    name: str = Classification.name
-    """A built-in task, or file.py:Name for a subclass of fedaudit.Task."""
-
-    @field_validator("name")
-    @classmethod
-    def _is_known(cls, name: str) -> str:
-        if name not in TASKS and not is_code_reference(name):
-            remedy = suggest(name, [*TASKS, "file.py:Name"])
-            raise ValueError(f"there is no task '{name}'. {remedy}")
-        return name
+TASKS: Mapping[str, type[Task]] = {
+    task.name: task for task in (Classification, MultiLabel, Regression)
+}
 
 
 def task_class(settings: TaskSettings, base: Path) -> type[Task]:
     """The class that the table names. A user's file is read relative to `base`."""
     if settings.name in TASKS:
         return TASKS[settings.name]
+    if not is_code_reference(settings.name):
+        remedy = suggest(settings.name, [*TASKS, "file.py:Name"])
+        raise InputError.at("task.name", f"there is no task '{settings.name}'", remedy)
     code = UserCode.read(settings.name, base, "task.name")
     found = load_subclass(code, Task)
     if found.loss is Task.loss and found.record_losses is Task.record_losses:
@@ -49,10 +39,26 @@ def task_class(settings: TaskSettings, base: Path) -> type[Task]:
     raise InputError.at(code.place, f"'{code.name}' lacks {lacking}", "Define it")
 
 
-def make_task(settings: TaskSettings, base: Path, dataset: Dataset) -> tuple[Task, Dataset]:
-    """The task on this data, and the data with the task's strata as its `labels`."""
-    task = task_class(settings, base).for_data(dataset)
-    labels, names = task.strata(dataset)
+def make_task(
+    settings: TaskSettings, base: Path, dataset: Dataset, *, from_scratch: bool = False
+) -> tuple[Task, Dataset]:
+    """The task on this data, and the data with the task's strata as its `labels`.
+
+    `from_scratch` says that no code or weights of the user's have fixed the outputs' scale.
+    """
+    with blaming_user_code():
+        task = task_class(settings, base).for_data(dataset)
+        labels, names = task.strata(dataset)
+    if settings.utility is not None:
+        task.utility = settings.utility
+        if task.utility not in task.figures:
+            cause = f"the task '{task.name}' has no figure '{settings.utility}' on this data"
+            raise InputError.at("task.utility", cause, f"Use one of: {', '.join(task.figures)}")
+    if isinstance(task, Regression):
+        if by := from_scratch if settings.normalize is None else settings.normalize:
+            task.normalize(None if by is True else by, dataset)
+    elif settings.normalize:
+        raise InputError.at("task.normalize", "only a regression scales its targets", "Remove it")
     if labels is not dataset.labels:
         dataset = replace(
             dataset,

@@ -12,12 +12,14 @@ from fedaudit.data.dataset import Dataset, TargetKind, as_inputs, separated
 from fedaudit.data.store import digest_of
 from fedaudit.stats.bootstrap import bootstrap
 from fedaudit.support.arrays import Array, Floats, Ints
-from fedaudit.support.errors import InputError
+from fedaudit.support.errors import Fault, InputError
 from fedaudit.support.estimate import Estimate
 from fedaudit.support.usercode import Pluggable
 
 Inputs = Tensor | tuple[Tensor, ...]
 """A batch as a model takes it: a tuple where a record has several inputs."""
+Measure = Callable[[Tensor, Tensor], Tensor]
+"""From a batch's outputs and targets to a number, or a row, for each record: `task.signal`, say."""
 ClassWeights = Literal["balanced"] | Sequence[float] | None
 
 
@@ -34,6 +36,13 @@ class Utility:
     higher_is_better: bool = True
     is_percentage: bool = False
 
+    @property
+    def heading(self) -> str:
+        return self.title[:1].upper() + self.title[1:]
+
+    def text(self, value: float) -> str:
+        return f"{value:.1%}" if self.is_percentage else f"{value:.3g}"
+
 
 class Task(Pluggable):
     """What a model is trained to do. A subclass gives `name`, `utilities` and a loss.
@@ -48,7 +57,9 @@ class Task(Pluggable):
     name: ClassVar[str]
     reads: ClassVar[TargetKind] = "numbers"
     """How the readers take the targets from the user's files."""
-    utilities: ClassVar[Mapping[str, Utility]]
+    has_classes: ClassVar[bool] = False
+    """Whether the outputs are the logits of one class, as some attacks and defences require."""
+    utilities: Mapping[str, Utility]
     """By name, with the default first."""
 
     def __init__(self, names: Sequence[str]) -> None:
@@ -60,6 +71,11 @@ class Task(Pluggable):
     def for_data(cls, dataset: Dataset) -> Self:
         """The task on this data. Raises `InputError` if the data does not suit it."""
         return cls(dataset.target_names or dataset.class_names)
+
+    @property
+    def figures(self) -> list[str]:
+        """The names of those `utilities` that this data has."""
+        return list(self.utilities)
 
     @property
     def num_outputs(self) -> int:
@@ -109,10 +125,16 @@ class Task(Pluggable):
     def signal(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """What membership attacks read: a number for each record, or a row of several.
 
+        The first has to rise with a better fit, and is all that attacks with no references read.
         Each is calibrated on the references, and does best if it is near normal across models.
-        Attacks with no references take their mean, so they should rise with a better fit.
         """
         return -self.record_losses(outputs, targets).clamp(min=1e-30).log()
+
+    def attack_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Each record's loss as attacks compare it. Where a record has none, minus its signal."""
+        if self.has_record_losses:
+            return self.record_losses(outputs, targets)
+        return -self.signal(outputs, targets).reshape(len(outputs), -1)[:, 0]
 
     def outcomes(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The row that `utilities` need of each record: by default its outputs, then its targets.
@@ -157,7 +179,24 @@ class Task(Pluggable):
         targets = self.random_targets(dataset.targets_of(np.resize(dataset.test, count)), rng)
         return dataset.made_up(features, targets, extra)
 
+    def canary_gains(self, change: Callable[[Measure], Floats], targets: Array) -> Floats:
+        """How far an update favoured each canary, given how it changed any measure of them."""
+        gains = -change(self.attack_losses)[:, 0]
+        return np.asarray(gains - gains.mean())
+
+    def chance(self, utility: str, outcomes: Floats) -> float | None:
+        """What a model that has learnt nothing reaches on the records with these outcomes."""
+        chance = self.utilities[utility].chance
+        value = chance(outcomes) if callable(chance) else chance
+        return value if value is not None and np.isfinite(value) else None
+
+    def class_faults(self, place: str, method: str, remedy: str) -> list[Fault]:
+        """The refusal of a method that reads classes, unless the task has them."""
+        cause = f"{method} works on classes, and the task '{self.name}' predicts none"
+        return [] if self.has_classes else [Fault(place, cause, remedy)]
+
     @property
     def fingerprint(self) -> str:
         code = self.origin.fingerprint if self.origin else type(self).__qualname__
-        return digest_of(code, self.names, self.utility)
+        plain = {k: v for k, v in vars(self).items() if isinstance(v, str | int | float | tuple)}
+        return digest_of(code, repr(sorted(plain.items())))

@@ -24,7 +24,7 @@ FISHER_RECORDS = 1000
 def sga_ewc(trained: Trained, request: Request, settings: MethodSettings, seed: int) -> Unlearned:
     network, remaining = trained.network, request.remaining(trained.clients)
     federation = trained.simulator(trained.clients, seed)
-    starts = [trained.run.last.shared[circle] for circle in federation.topology.model_of]
+    starts = [trained.run.last.shared[group] for group in federation.topology.model_of]
     training = LocalTraining(
         settings.epochs,
         federation.training.batch_size,

@@ -5,12 +5,12 @@ from scipy.stats import norm
 
 from fedaudit.attacks.attack import Evidence
 from fedaudit.attacks.membership.lira import Lira, likelihood_ratio
-from fedaudit.attacks.membership.probabilities import log_odds
 from fedaudit.attacks.membership.rmia import Rmia
 from fedaudit.attacks.membership.shadow_classifier import ShadowClassifier
 from fedaudit.attacks.membership.simple import Confidence, Entropy, Loss, ModifiedEntropy
 from fedaudit.attacks.membership.trajectory import Trajectory
 from fedaudit.stats.metrics import evaluate_scores
+from fedaudit.tasks.classification import log_odds
 
 ON_ANSWERS = [Loss(), Confidence(), Entropy(), ModifiedEntropy(), ShadowClassifier(), Lira()]
 
@@ -24,10 +24,14 @@ def auc(scores, members):
     return evaluate_scores(scores.ravel(), members.ravel()).auc.value
 
 
+def answered(logits, labels):
+    return {"answers": logits, "signal": log_odds(logits, labels)[..., None]}
+
+
 def test_the_formulas_match_their_definitions():
     rng = np.random.default_rng(0)
     logits, labels = 3 * rng.normal(size=(2, 50, 4)), rng.integers(4, size=50)
-    evidence = Evidence({"answers": logits}, {}, np.zeros((0, 50), bool), labels)
+    evidence = Evidence(answered(logits, labels), {}, np.zeros((0, 50), bool), labels)
     p = softmax(logits, axis=-1)
     true = p[:, np.arange(50), labels]
     others = (p * np.log(1 - p)).sum(-1) - true * np.log(1 - true)
@@ -53,7 +57,11 @@ def saturated(first, second):
 def test_answers_that_round_to_probability_one_stay_apart(attack):
     *answers, coins, labels = saturated([40, 0, 0], [60, 0, 0])
     signals = [
-        {"answers": a, "candidates": log_odds(a, labels), "population": np.ones((len(a), 5))}
+        {
+            **answered(a, labels),
+            "candidates": log_odds(a, labels),
+            "population": np.ones((len(a), 5)),
+        }
         for a in answers
     ]
     ((low, high),) = attack.score(Evidence(*signals, coins, labels))
@@ -64,7 +72,9 @@ def test_answers_that_round_to_probability_one_stay_apart(attack):
 @pytest.mark.parametrize("attack", ON_ANSWERS, ids=lambda attack: attack.name)
 def test_an_answer_of_probability_zero_has_a_finite_score(attack):
     targets, references, coins, labels = saturated([0, -np.inf, -np.inf], [-np.inf, 0, -np.inf])
-    scores = attack.score(Evidence({"answers": targets}, {"answers": references}, coins, labels))
+    scores = attack.score(
+        Evidence(answered(targets, labels), answered(references, labels), coins, labels)
+    )
     assert np.isfinite(scores).all()
 
 
@@ -123,7 +133,9 @@ def test_the_shadow_classifier_learns_a_mark_that_no_formula_reads():
     answers = rng.normal(size=(3, 600, 3))
     answers[..., 1:] += np.where(coins[..., None], [2, -2], [-2, 2])
     labels = np.zeros(600, int)
-    evidence = Evidence({"answers": answers[:1]}, {"answers": answers[1:]}, coins[1:], labels)
+    evidence = Evidence(
+        answered(answers[:1], labels), answered(answers[1:], labels), coins[1:], labels
+    )
     assert auc(ShadowClassifier().score(evidence), coins[0]) > 0.95
     assert abs(auc(Loss().score(evidence), coins[0]) - 0.5) < 0.07
 
@@ -137,6 +149,7 @@ def test_trajectory_finds_a_leak_in_one_early_period_despite_gaps():
     for signal in periods.values():
         signal[0, 0] = np.nan
     parts = [{name: a[rows] for name, a in periods.items()} for rows in (slice(1), slice(1, 9))]
+    parts = [{name: signal[..., None] for name, signal in part.items()} for part in parts]
     (scores,) = Trajectory().score(Evidence(*parts, coins[1:], np.zeros(800, int)))
     assert np.isnan(scores[0])
     assert auc(scores[1:], coins[0, 1:]) > 0.95

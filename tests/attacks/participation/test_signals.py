@@ -16,6 +16,7 @@ from fedaudit.federation.records import Records
 from fedaudit.federation.topology import Topology
 from fedaudit.federation.view import ObservedRound
 from fedaudit.stats.ranking import Ranking
+from fedaudit.tasks.classification import Classification
 
 
 def part(labels):
@@ -52,9 +53,16 @@ def test_the_attackers_own_update_is_taken_out_even_if_it_was_clipped(own):
 
 def test_losses_are_matched_to_the_shadow_sets_classes_and_stay_finite():
     shadow, test = part([1, 1]), part([0, 0, 0, 1])
-    losses = Losses.of(lambda x: np.log([[0.8, 0.2]] * len(x)), shadow, test)
+
+    def answering(logits):
+        def losses(records):
+            outputs = torch.tensor([logits] * len(records), dtype=torch.float64)
+            return Classification("ab").attack_losses(outputs, torch.tensor(records.labels))
+
+        return Losses.of(lambda records: losses(records).numpy()[:, None], shadow, test)
+
+    losses, certain = answering([math.log(0.8), math.log(0.2)]), answering([0, -math.inf])
     assert losses.gaps == pytest.approx([-0.75 * math.log(4), 0])
-    certain = Losses.of(lambda x: np.array([[0, -np.inf]] * len(x)), shadow, test)
     assert np.isfinite(certain.gaps).all()
 
 

@@ -16,6 +16,7 @@ from fedaudit.questions.membership.positions import AttackAssignment, AttackerPo
 from fedaudit.questions.membership.scoring import score
 from fedaudit.questions.membership.simulated import federations_of
 from fedaudit.questions.policy import policy_model
+from fedaudit.tasks.classification import Classification
 from tests.helpers import auc, audit, faults_of, finding, plan, tiny_spec
 
 SLOW = ["shadow-classifier"]
@@ -236,7 +237,7 @@ def test_the_positive_control_fails_when_training_is_broken(monkeypatch, tmp_pat
         "fedaudit.federation.simulator.Simulator.train",
         lambda self, number, clients: self.models.expand(len(clients), -1).clone(),
     )
-    control = PositiveControl(dataset, "server", 0)
+    control = PositiveControl(dataset, Classification(dataset.class_names), "server", 0)
     with Runner(Cache(tmp_path), 1) as runner:
         assert not control.judge(runner.run(control.jobs())).held
 
@@ -281,7 +282,7 @@ def test_the_positive_control_holds_on_images_that_are_all_alike(tmp_path):
     images = head + rng.integers(0, 6, (300, 32, 32))
     np.savez(tmp_path / "scans.npz", x=images.astype(np.uint8), y=np.arange(300) % 2)
     dataset = plan(tiny_spec(data={"source": str(tmp_path / "scans.npz")})).arms[0].arm.dataset
-    control = PositiveControl(dataset, "server", 0, SLOW)
+    control = PositiveControl(dataset, Classification(dataset.class_names), "server", 0, SLOW)
     with Runner(Cache(), 1) as runner:
         assert control.judge(runner.run(control.jobs())).held
 

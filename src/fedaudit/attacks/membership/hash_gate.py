@@ -16,7 +16,7 @@ import numpy as np
 from fedaudit.attacks.attack import Evidence, QueryAttack, Signals
 from fedaudit.attacks.membership.hash_search import Search
 from fedaudit.attacks.membership.lira import likelihood_ratio
-from fedaudit.attacks.membership.probabilities import log_odds, log_probabilities
+from fedaudit.attacks.membership.probabilities import log_probabilities
 from fedaudit.attacks.views import QueryView
 from fedaudit.data.hash_index import HashIndex
 from fedaudit.data.phash import Hashes, Pixels, as_8bit, from_8bit, phash
@@ -27,6 +27,7 @@ from fedaudit.federation.view import FederationProtocol
 from fedaudit.support.arrays import Array, Bools, Floats, Ints
 from fedaudit.support.memo import Memo
 from fedaudit.support.seeding import stream
+from fedaudit.tasks.classification import log_odds
 
 _NOISE_LEVELS = (1, 2)
 _ATTEMPTS = 40
@@ -60,6 +61,8 @@ class Copies:
 
 class GateAttack(QueryAttack):
     """An attack that exists only against a hash gate."""
+
+    needs_classes = True
 
     def observer_in(self, protocol: FederationProtocol) -> Observer | None:
         return self.observer if _gates(protocol) else None

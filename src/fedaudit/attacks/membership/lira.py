@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from fedaudit.attacks.attack import Evidence, QueryAttack
-from fedaudit.attacks.membership.probabilities import log_odds
+from fedaudit.attacks.attack import Evidence, SignalAttack
 from fedaudit.support.arrays import Bools, Floats
 
 _POOLED_WEIGHT = 16
@@ -13,16 +12,19 @@ _MOST_TERMS = 4
 _LEAST_VARIANCE = 1e-12
 
 
-class Lira(QueryAttack):
+class Lira(SignalAttack):
     name = "lira"
     min_references = 1
 
     def score(self, evidence: Evidence) -> Floats:
-        return likelihood_ratio(
-            log_odds(evidence.targets["answers"], evidence.labels),
-            log_odds(evidence.references["answers"], evidence.labels),
-            evidence.mask,
-        )
+        targets, references = evidence.targets["signal"], evidence.references["signal"]
+        return joined_ratio(targets, references, evidence.mask)
+
+
+def joined_ratio(targets: Floats, references: Floats, mask: Bools) -> Floats:
+    """The log ratio of a signal with several columns, along its last axis, taken as independent."""
+    columns = zip(np.moveaxis(targets, -1, 0), np.moveaxis(references, -1, 0), strict=True)
+    return np.asarray(np.sum([likelihood_ratio(*column, mask) for column in columns], axis=0))
 
 
 def likelihood_ratio(targets: Floats, references: Floats, mask: Bools) -> Floats:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedaudit.support.arrays import Floats, Ints
+from fedaudit.support.arrays import Floats
 
 _NEVER = -1e30
 """Stands for the logarithm of 0, which a defence may answer."""
@@ -18,16 +18,6 @@ def log_probabilities(logits: Floats) -> Floats:
     return result
 
 
-def log_odds(logits: Floats, labels: Ints) -> Floats:
-    """ln(p / (1 − p)) of the given class."""
-    others = np.maximum(logits, _NEVER)
-    own = of_class(others, labels)
-    np.put_along_axis(others, _index(others, labels), -np.inf, axis=-1)
-    top = others.max(axis=-1)
-    odds: Floats = own - top - np.log(np.exp(others - top[..., None]).sum(axis=-1))
-    return odds
-
-
 def log_probability(odds: Floats) -> Floats:
     """ln p, from ln(p / (1 − p))."""
     return -np.logaddexp(0.0, -odds)
@@ -37,11 +27,3 @@ def entropy(logits: Floats) -> Floats:
     logs = log_probabilities(logits)
     result: Floats = -(np.exp(logs) * logs).sum(axis=-1)
     return result
-
-
-def of_class(values: Floats, labels: Ints) -> Floats:
-    return np.take_along_axis(values, _index(values, labels), axis=-1)[..., 0]
-
-
-def _index(values: Floats, labels: Ints) -> Ints:
-    return np.broadcast_to(labels, values.shape[:-1])[..., None]

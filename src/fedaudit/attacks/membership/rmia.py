@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedaudit.attacks.attack import Evidence, QueryAttack, Signals
-from fedaudit.attacks.membership.probabilities import log_odds, log_probability
+from fedaudit.attacks.membership.probabilities import log_probability
 from fedaudit.attacks.views import QueryView
 from fedaudit.support.arrays import Floats
 
@@ -16,8 +16,8 @@ class Rmia(QueryAttack):
 
     def observe(self, view: QueryView) -> Signals:
         return {
-            "candidates": log_odds(view.answers, view.candidates.labels),
-            "population": log_odds(view.answers_to(view.population), view.population.labels),
+            "candidates": view.signal[:, 0],
+            "population": view.measure(view.model.task.signal, view.population)[:, 0],
         }
 
     def score(self, evidence: Evidence) -> Floats:

@@ -3,9 +3,10 @@
 import numpy as np
 
 from fedaudit.attacks.attack import Evidence, QueryAttack
-from fedaudit.attacks.membership.probabilities import entropy, log_odds, log_probabilities
+from fedaudit.attacks.membership.probabilities import entropy, log_probabilities
 from fedaudit.support.arrays import Floats, Ints
 from fedaudit.support.seeding import stream
+from fedaudit.tasks.classification import log_odds
 
 _MOST_EXAMPLES = 12_000
 _TOP_CLASSES = 3
@@ -18,6 +19,7 @@ class ShadowClassifier(QueryAttack):
 
     name = "shadow-classifier"
     min_references = 1
+    needs_classes = True
 
     def score(self, evidence: Evidence) -> Floats:
         from sklearn.ensemble import HistGradientBoostingClassifier

@@ -2,27 +2,30 @@
 
 import numpy as np
 
-from fedaudit.attacks.attack import Evidence, QueryAttack
+from fedaudit.attacks.attack import Evidence, QueryAttack, SignalAttack
 from fedaudit.attacks.membership.probabilities import (
     entropy,
-    log_odds,
     log_probabilities,
     log_probability,
 )
 from fedaudit.support.arrays import Floats
+from fedaudit.tasks.classification import log_odds
 
 
-class Loss(QueryAttack):
+class Loss(SignalAttack):
+    """Ranks records as their losses do. For classes, the score is minus the cross-entropy."""
+
     name = "loss"
 
     def score(self, evidence: Evidence) -> Floats:
-        return log_probability(log_odds(evidence.targets["answers"], evidence.labels))
+        return log_probability(evidence.targets["signal"][..., 0])
 
 
 class Confidence(QueryAttack):
     """The true class's probability, as its log odds, which rank alike and do not round to 1."""
 
     name = "confidence"
+    needs_classes = True
 
     def score(self, evidence: Evidence) -> Floats:
         return log_odds(evidence.targets["answers"], evidence.labels)
@@ -30,6 +33,7 @@ class Confidence(QueryAttack):
 
 class Entropy(QueryAttack):
     name = "entropy"
+    needs_classes = True
 
     def score(self, evidence: Evidence) -> Floats:
         return -entropy(evidence.targets["answers"])
@@ -39,6 +43,7 @@ class ModifiedEntropy(QueryAttack):
     """(1 − p_y) ln p_y + Σ over i ≠ y of p_i ln(1 − p_i) (Song and Mittal 2021)."""
 
     name = "modified-entropy"
+    needs_classes = True
 
     def score(self, evidence: Evidence) -> Floats:
         answers = evidence.targets["answers"]

@@ -1,4 +1,4 @@
-"""Attacks on a record's log odds over the whole training, calibrated on the references."""
+"""Attacks on a record's signal over the whole training, calibrated on the references."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -7,8 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from fedaudit.attacks.attack import Evidence, RoundAttack, Signals
-from fedaudit.attacks.membership.lira import likelihood_ratio, side_means
-from fedaudit.attacks.membership.probabilities import log_odds
+from fedaudit.attacks.membership.lira import joined_ratio, side_means
 from fedaudit.attacks.views import RoundView
 from fedaudit.federation.guarantee import Observer
 from fedaudit.federation.view import FederationProtocol
@@ -27,7 +26,7 @@ class _OverRounds(RoundAttack):
 
     def observe(self, view: RoundView) -> Signals:
         return {
-            f"{name} {view.seen.period}": log_odds(view.logits(model), view.candidates.labels)
+            f"{name} {view.seen.period}": view.signal(model)
             for name, model in self.models(view).items()
         }
 
@@ -35,11 +34,11 @@ class _OverRounds(RoundAttack):
         names = sorted(evidence.targets)
         targets = np.stack([evidence.targets[name] for name in names], axis=-1)
         references = np.stack([evidence.references[name] for name in names], axis=-1)
-        unseen = np.isnan(targets).all(axis=-1)
-        usual = _usual(references)
+        unseen = np.isnan(targets).all(axis=(-2, -1))
+        usual = np.stack([_usual(column) for column in np.moveaxis(references, -2, 0)], axis=-2)
         targets, references = (np.where(np.isnan(x), usual, x) for x in (targets, references))
-        weights = _discriminant(references, evidence.mask)
-        scores = likelihood_ratio(targets @ weights, references @ weights, evidence.mask)
+        weights = _discriminant(references[:, :, 0], evidence.mask)
+        scores = joined_ratio(targets @ weights, references @ weights, evidence.mask)
         return np.where(unseen, np.nan, scores)
 
 

@@ -4,7 +4,6 @@ import numpy as np
 from torch import Tensor
 
 from fedaudit.attacks.attack import Evidence, RoundAttack, Signals
-from fedaudit.attacks.membership.probabilities import log_probabilities, of_class
 from fedaudit.attacks.views import RoundView
 from fedaudit.support.arrays import Floats
 
@@ -36,9 +35,5 @@ def _loss_slope(view: RoundView, direction: Tensor) -> Floats:
     if not length:
         return np.zeros(len(view.candidates))
     step = _RELATIVE_STEP * max(float(start[: view.seen.parameters].norm()), 1.0) / length
-    ahead, behind = view.logits(start + step * direction), view.logits(start - step * direction)
-    rates = (ahead - behind) / (2 * step)
-    # Measured from the true class's rate, so that a probability near 1 cancels nothing.
-    rates -= of_class(rates, view.candidates.labels)[:, None]
-    slopes: Floats = (np.exp(log_probabilities((ahead + behind) / 2)) * rates).sum(axis=1)
-    return slopes
+    ahead, behind = view.losses(start + step * direction), view.losses(start - step * direction)
+    return (ahead - behind) / (2 * step)

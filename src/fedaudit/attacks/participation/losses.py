@@ -1,18 +1,17 @@
 """Attacks that compare the loss on some of the target's records, the shadow set, with others'."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
 import numpy as np
-from scipy.special import log_softmax
 from torch import Tensor
 
 from fedaudit.attacks.attack import QueryAttack, Signals
 from fedaudit.attacks.participation.discriminant import SIGNALS, FittedAttack, FittedRoundAttack
 from fedaudit.attacks.participation.view import ParticipationView
 from fedaudit.attacks.views import QueryView
-from fedaudit.federation.defense import Query
 from fedaudit.federation.records import Records
 from fedaudit.support.arrays import Floats
 
@@ -27,7 +26,8 @@ class ShadowLoss(FittedAttack, QueryAttack):
     name = "shadow-loss"
 
     def observe(self, view: QueryView) -> Signals:
-        return {SIGNALS: np.array(Losses.of(view.query, view.candidates, view.population).gaps)}
+        measure = partial(view.measure, view.model.task.attack_losses)
+        return {SIGNALS: np.array(Losses.of(measure, view.candidates, view.population).gaps)}
 
 
 class LossGap(FittedRoundAttack):
@@ -76,11 +76,11 @@ class Losses:
     shadow: float
     test: float
     test_like_shadow: float
-    """On the test set, with its classes weighted as in the shadow set."""
+    """On the test set, with its classes or strata weighted as in the shadow set."""
 
     @classmethod
-    def of(cls, query: Query, shadow: Records, test: Records) -> Self:
-        on_shadow, on_test = _each(query, shadow), _each(query, test)
+    def of(cls, losses: Callable[[Records], Floats], shadow: Records, test: Records) -> Self:
+        on_shadow, on_test = (np.minimum(losses(own)[:, 0], _MOST_LOSS) for own in (shadow, test))
         classes = int(max(shadow.labels.max(), test.labels.max())) + 1
         wanted = np.bincount(shadow.labels, minlength=classes)
         held = np.bincount(test.labels, minlength=classes)
@@ -95,12 +95,5 @@ class Losses:
 
 
 def _under(view: ParticipationView, model: Tensor) -> Losses:
-    return Losses.of(partial(view.network.logits, model), view.candidates, view.population)
-
-
-def _each(query: Query, records: Records) -> Floats:
-    logits = np.concatenate([query(records.features(part)) for part in records.blocks()])
-    with np.errstate(invalid="ignore"):
-        logs = log_softmax(logits, axis=1)
-    losses: Floats = np.minimum(-logs[np.arange(len(records)), records.labels], _MOST_LOSS)
-    return losses
+    measure = partial(view.network.measure, view.task.attack_losses, model)
+    return Losses.of(measure, view.candidates, view.population)

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 
 import numpy as np
-from scipy.special import logsumexp, softmax
+from scipy.special import softmax
 
 from fedaudit.attacks.unlearning.regression import fit_scorer
 from fedaudit.attacks.unlearning.view import UnlearningView
 from fedaudit.federation.records import Records
-from fedaudit.support.arrays import Bools, Floats, Ints
+from fedaudit.support.arrays import Bools, Floats
+from fedaudit.tasks.classification import log_odds
 
 SIGNALS = 5
 COLUMNS = {"before": [0], "after": [1], "difference": [2, 3, 4]}
@@ -19,7 +20,7 @@ def membership_signals(view: UnlearningView, candidates: Records) -> Floats:
     """A row for each record: its margin under each model, and how its answer moved."""
     before = view.network.logits(view.shared.before, candidates)
     after = view.network.logits(view.shared.after, candidates)
-    margins = _margin(before, candidates.labels), _margin(after, candidates.labels)
+    margins = log_odds(before, candidates.labels), log_odds(after, candidates.labels)
     moved = softmax(after, axis=1) - softmax(before, axis=1)
     own = moved[np.arange(len(moved)), candidates.labels]
     return np.column_stack([*margins, margins[1] - margins[0], own, np.linalg.norm(moved, axis=1)])
@@ -32,10 +33,3 @@ def fit_membership(attack: str, signals: Floats, members: Bools) -> Callable[[Fl
     centre, scale = signals[:, columns].mean(axis=0), np.where(spread > 0, spread, 1)
     score = fit_scorer((signals[:, columns] - centre) / scale, members)
     return lambda rows: score((rows[:, columns] - centre) / scale)
-
-
-def _margin(logits: Floats, labels: Ints) -> Floats:
-    """ln(p / (1 − p)) of the true class, which stays distinct where p rounds to 1."""
-    is_true = np.arange(logits.shape[1]) == labels[:, None]
-    margins: Floats = logits[is_true] - logsumexp(np.where(is_true, -np.inf, logits), axis=1)
-    return margins

@@ -100,6 +100,7 @@ class UnlearningAttack(Attack):
 
     needs: ClassVar[Access] = "global-models"
     observer: ClassVar[Observer] = "participant"
+    needs_classes = True
     is_baseline: ClassVar[bool] = False
     """Whether it only shows the chance level, and so is neither ranked nor gated."""
 

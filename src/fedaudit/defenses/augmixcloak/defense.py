@@ -52,6 +52,8 @@ class AugMixCloak(CloakSettings, Defense):
         return self
 
     def faults(self, setup: Setup) -> list[Fault]:
+        if faults := setup.model.task.class_faults("", self.name, "Use a defence such as dp-sgd"):
+            return faults
         shape = setup.model.input_shape
         if len(shape) != 3:
             cause = "augmixcloak works on images, and these records are rows of numbers"
@@ -83,7 +85,9 @@ class AugMixCloak(CloakSettings, Defense):
         prototypes = class_prototypes(own.source, own.rows, own.labels, host.num_classes)
         if self.gate == "always":
             return Cloak(self, prototypes, NO_HASHES, NO_HASHES, _remembered)
-        return Cloak(self, prototypes, _hash_list([own]), _hash_list(host.circle), _remembered)
+        return Cloak(
+            self, prototypes, _hash_list([own]), _hash_list(host.aggregation_group), _remembered
+        )
 
     def disturbance(self, like: Pixels) -> Callable[[Hashes], Floats]:
         """About how far each hash's operations move images like these. Anyone can work it out."""

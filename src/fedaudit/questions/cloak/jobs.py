@@ -81,8 +81,8 @@ class GateJob(Job):
                 asked = {MEMBERS: Records.joined(clients), NON_MEMBERS: outside}
             else:
                 asked = {MEMBERS: clients[node], NON_MEMBERS: outside.take(holders == node)}
-                circle = topology.circle(node)
-                if far := [own for client, own in enumerate(clients) if client not in circle]:
+                group = topology.aggregation_group(node)
+                if far := [own for client, own in enumerate(clients) if client not in group]:
                     asked[FAR_MEMBERS] = Records.joined(far)
             yield (
                 node,

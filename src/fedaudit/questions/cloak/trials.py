@@ -19,12 +19,13 @@ from fedaudit.questions.membership.jobs import FederationJob, QueryJob
 from fedaudit.questions.membership.positions import AttackAssignment, AttackerPosition
 from fedaudit.questions.membership.scoring import ScoreJob
 from fedaudit.questions.membership.simulated import PAPER_ATTACKS, federations_of
-from fedaudit.questions.utility import AccuracyJob
+from fedaudit.questions.utility import UtilityJob
 from fedaudit.stats.rates import bounded_mean
 from fedaudit.support.arrays import Bools, Ints
 from fedaudit.support.errors import InputError
 from fedaudit.support.estimate import Estimate
 from fedaudit.support.seeding import stream
+from fedaudit.tasks.classification import is_right
 
 _FEWEST_REFERENCES = 4
 _REFERENCES_FOR_AUC = 6
@@ -54,8 +55,8 @@ class CloakTrials:
         self._assignments = self._assignments_in(federations)
         stacks = [with_cloak(arm.query_defenses, cloak) for cloak in cloaks]
         without = tuple(d for d in arm.query_defenses if not isinstance(d, AugMixCloak))
-        self._bare = [AccuracyJob(training, without) for training in self._trainings]
-        self._served = [[AccuracyJob(job, stack) for job in self._trainings] for stack in stacks]
+        self._bare = [UtilityJob(training, without) for training in self._trainings]
+        self._served = [[UtilityJob(job, stack) for job in self._trainings] for stack in stacks]
         plan = self._unaware if self._aim == "f1" else self._aware
         self._scores = plan(federations, stacks)
 
@@ -141,9 +142,9 @@ class CloakTrials:
         ranking = truth.ranking(scored.scores, scored.covered)
         return ranking.auc() if ranking else _UNRESOLVED
 
-    def _accuracy_loss(self, served: Sequence[AccuracyJob], outputs: Outputs) -> Estimate:
+    def _accuracy_loss(self, served: Sequence[UtilityJob], outputs: Outputs) -> Estimate:
         with_it, without = (
-            np.mean([outputs[job]["right"].mean(axis=0) for job in jobs], axis=0)
+            np.mean([is_right(outputs[job]["outcomes"]).mean(axis=0) for job in jobs], axis=0)
             for jobs in (served, self._bare)
         )
         dataset = self._arm.dataset

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from fedaudit.data.dataset import Dataset
 from fedaudit.federation.guarantee import Guarantee
 from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
@@ -19,6 +18,7 @@ from fedaudit.questions.recipe import Recipe
 from fedaudit.stats.epsilon import EpsilonBound, epsilon_from_one_run
 from fedaudit.support.arrays import Floats
 from fedaudit.support.seeding import derive_seed, stream
+from fedaudit.tasks.task import Measure
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,9 @@ class PlantedRecordsRun(Job):
     def run(self, inputs: Sequence[Output], device: str) -> Output:
         sizes = self.recipe.client_sizes
         holder = int(np.argmin(sizes))
-        planted = _planted(self.recipe.dataset, self.count, stream(self.seed, "patterns"))
+        task, rng = self.recipe.model.task, stream(self.seed, "patterns")
+        canaries = task.canaries(self.recipe.dataset, self.count, rng)
+        planted = Records.of(canaries, canaries.train)
         coins = stream(self.seed, "coins").random(self.count) < 0.5
         clients = [planted.take(coins if c == holder else slice(0)) for c in range(len(sizes))]
         simulator = self.recipe.simulator(clients, self.seed, device)
@@ -87,15 +89,8 @@ class PlantedRecords:
         ).ceiling
 
 
-def _planted(dataset: Dataset, count: int, rng: np.random.Generator) -> Records:
-    """The claim is about any record. Gaussian ones have gradients that hardly hide each other."""
-    features = rng.standard_normal((count, *dataset.input_shape), np.float32)
-    return Records(features, np.arange(count), rng.integers(dataset.num_classes, size=count))
-
-
 def _gain(network: Network, records: Records, before: Tensor, after: Tensor) -> Floats:
-    """How far the logit of each record's label rose, beyond the drift of its class and its row."""
-    change = network.logits(after, records) - network.logits(before, records)
-    change -= change.mean(axis=0)
-    gain: Floats = change[np.arange(len(records)), records.labels] - change.mean(axis=1)
-    return gain
+    def change(measure: Measure) -> Floats:
+        return network.measure(measure, after, records) - network.measure(measure, before, records)
+
+    return network.task.canary_gains(change, records.targets())

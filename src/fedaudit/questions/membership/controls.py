@@ -2,18 +2,20 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from fedaudit.attacks.membership.registry import ATTACKS
 from fedaudit.data.dataset import Dataset
-from fedaudit.data.store import digest_of
 from fedaudit.federation.guarantee import Observer
 from fedaudit.federation.settings import FederationSettings, TopologyName
 from fedaudit.jobs.job import Job, Outputs
-from fedaudit.questions.controls import memorising_model, negative_control, positive_control
+from fedaudit.questions.controls import (
+    memorising_model,
+    negative_control,
+    planted_records,
+    positive_control,
+)
 from fedaudit.questions.membership.candidates import CandidateSet
 from fedaudit.questions.membership.federations import Federations
 from fedaudit.questions.membership.findings import Scored, Truth
@@ -23,10 +25,9 @@ from fedaudit.questions.results import Control
 from fedaudit.support.arrays import Array
 from fedaudit.support.estimate import Estimate, corrected
 from fedaudit.support.seeding import derive_seed, stream
+from fedaudit.tasks.task import Task
 
-_PLANTED = 240
 _CLIENTS = 4
-_MOST_COLUMNS, _COMPONENTS = 2048, 64
 
 
 def decoy_control(
@@ -48,24 +49,28 @@ class PositiveControl:
     """A small undefended network that memorises some of the user's records under random labels."""
 
     def __init__(
-        self, dataset: Dataset, topology: TopologyName, seed: int, skip: Collection[str] = ()
+        self,
+        dataset: Dataset,
+        task: Task,
+        topology: TopologyName,
+        seed: int,
+        skip: Collection[str] = (),
     ) -> None:
         rng = stream(seed, "positive control")
-        dataset = _whitened_sample(dataset, seed)
-        rows = dataset.train
-        labels = rng.integers(dataset.num_classes, size=len(rows))
+        dataset, task = planted_records(dataset, task, seed, rng)
+        rows, labels = dataset.train, dataset.labels[dataset.train]
         candidate_set = CandidateSet(rows, labels, rows % _CLIENTS, rows, (rows[:0],) * _CLIENTS)
         training = FederationSettings(
             clients=_CLIENTS, topology=topology, rounds=8, local_epochs=8, learning_rate=0.003
         )
         sizes = tuple(np.bincount(candidate_set.holders, minlength=_CLIENTS).tolist())
-        recipe = Recipe(dataset, memorising_model(dataset, rows), training, sizes)
+        recipe = Recipe(dataset, memorising_model(dataset, rows, task), training, sizes)
         self._federations = Federations(
             recipe,
             candidate_set,
             derive_seed(seed, "positive control"),
             reference_count=2,
-            attacks=tuple(attack for attack in ATTACKS if attack.name not in skip),
+            attacks=tuple(a for a in ATTACKS if a.name not in skip and a.suits(task)),
         )
         self._jobs = [self._federations.score_job(own) for own in self._federations.assignments]
 
@@ -91,29 +96,3 @@ class PositiveControl:
             f"the members among {count} records with random labels, planted in a small "
             f"undefended federation (best AUC: {figures})",
         )
-
-
-@lru_cache(maxsize=1)
-def _whitened_sample(dataset: Dataset, seed: int) -> Dataset:
-    """Some records by their principal components, each at one scale.
-
-    Records that are as alike as brain scans would otherwise take far longer to memorise.
-    """
-    rng = stream(seed, "positive control sample")
-    train, test = (rng.permutation(part)[:_PLANTED] for part in (dataset.train, dataset.test))
-    rows = np.concatenate([train, test])
-    columns = rng.permutation(dataset.features[0].size)[:_MOST_COLUMNS]
-    values = np.array([dataset.features[row].ravel()[columns] for row in rows], dtype=np.float64)
-    values -= values.mean(axis=0)
-    values /= np.where(values.any(axis=0), values.std(axis=0), 1)
-    with threadpool_limits(1):  # Or the figures would depend on the number of cores.
-        strengths, directions = np.linalg.eigh(values @ values.T)
-    count = np.clip(np.count_nonzero(strengths > 1e-9 * strengths[-1]), 1, _COMPONENTS)
-    return Dataset(
-        (directions[:, -count:] * np.sqrt(len(rows))).astype(np.float32),
-        np.asarray(dataset.labels[rows]),
-        dataset.class_names,
-        train=np.arange(len(train)),
-        test=np.arange(len(train), len(rows)),
-        fingerprint=digest_of(dataset.fingerprint, "whitened", seed, rows.tolist()),
-    )

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from fedaudit.attacks.attack import Attack, QueryAttack, RoundAttack
+from fedaudit.attacks.attack import Attack, QueryAttack, RoundAttack, place_of
 from fedaudit.attacks.membership.registry import ATTACKS
 from fedaudit.data.naming import plural
 from fedaudit.jobs.job import Job, Outputs
@@ -18,6 +18,7 @@ from fedaudit.questions.membership.settings import MembershipSettings
 from fedaudit.questions.own_attacks import with_own_attacks
 from fedaudit.support.errors import Fault, raise_faults, suggest
 from fedaudit.support.estimate import Estimate
+from fedaudit.tasks.task import Task
 
 
 class MembershipGame(Game):
@@ -93,8 +94,8 @@ class MembershipGame(Game):
         return None
 
 
-def attacks_of(settings: MembershipSettings, base: Path) -> tuple[Attack, ...]:
-    """The built-in attacks and the user's own, skipped ones included."""
+def attacks_of(settings: MembershipSettings, base: Path, task: Task) -> tuple[Attack, ...]:
+    """The built-in attacks and the user's own that suit the task, skipped ones included."""
     kinds: tuple[type[Attack], ...] = (QueryAttack, RoundAttack)
     attacks = with_own_attacks("membership", ATTACKS, settings.extra_attacks, base, kinds)
     names = [attack.name for attack in attacks]
@@ -103,4 +104,11 @@ def attacks_of(settings: MembershipSettings, base: Path) -> tuple[Attack, ...]:
         for name in settings.skip
         if name not in names
     )
-    return attacks
+    raise_faults(
+        Fault(
+            place_of(attack), f"'{attack.name}' does not suit the task '{task.name}'", "Remove it"
+        )
+        for attack in attacks
+        if attack.origin and not attack.suits(task)
+    )
+    return tuple(attack for attack in attacks if attack.suits(task))

@@ -140,7 +140,7 @@ class QueryJob(Job):
     def run(self, inputs: Sequence[Output], device: str) -> Output:
         served = self.training.served(inputs[0], self.defenses, device)
         known = self.training.attacker_knowledge(self.defenses)
-        signals = query_signals(served, known, self.assignments)
+        signals = query_signals(served, self.training.recipe.model, known, self.assignments)
         return {**signals, "heard": inputs[0]["heard"], "left_out": inputs[0]["left_out"]}
 
     def effort(self) -> Effort:

@@ -14,6 +14,7 @@ from fedaudit.federation.records import Records
 from fedaudit.federation.round import Round
 from fedaudit.federation.unstepping import Unstepper
 from fedaudit.federation.view import FederationProtocol, RoundViews
+from fedaudit.models.factory import ModelFactory
 from fedaudit.questions.membership.positions import AttackAssignment, AttackerPosition
 from fedaudit.support.arrays import Array, Floats, Ints
 from fedaudit.support.errors import InputError
@@ -52,12 +53,12 @@ class RoundObserver:
             return
         known, network = self._known, self._network
         views = RoundViews(round_, known.protocol, network.layout, self._unstepper.of(round_))
-        logits: dict[int, dict[int, Floats]] = defaultdict(dict)
+        measured: dict[int, dict[tuple[str, int], Floats]] = defaultdict(dict)
         for assignment, index, runs in self._runs:
             seen = views.shown_to(assignment.observer, assignment.positions[index].node)
             for holder, run in runs.items():
                 given = self._candidates[holder], known.population, known.protocol, network
-                run.observe(RoundView(seen, holder, *given, run.state, logits[holder]))
+                run.observe(RoundView(seen, holder, *given, run.state, measured[holder]))
 
     def signals(self) -> dict[str, Array]:
         """Each has a row for each candidate of its position, in the candidates' order."""
@@ -81,6 +82,7 @@ class RoundObserver:
 
 def query_signals(
     served: Callable[[int | None], Query],
+    model: ModelFactory,
     known: AttackerKnowledge,
     assignments: Sequence[AttackAssignment],
 ) -> dict[str, Array]:
@@ -101,6 +103,7 @@ def query_signals(
                     known.protocol,
                     rng,
                     known.candidates,
+                    model,
                 )
             view = views[position]
             # An attack's draws must not depend on which attacks ran before it.

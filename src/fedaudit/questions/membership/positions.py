@@ -58,7 +58,7 @@ def assign(
 
 def serving_nodes(topology: Topology, is_defended: bool) -> list[int | None]:
     """A node for each model that is served. A defence makes even equal weights answer apart."""
-    if topology.has_server or (len(topology.circles) == 1 and not is_defended):
+    if topology.has_server or (len(topology.aggregation_groups) == 1 and not is_defended):
         return [None]
     return list(range(topology.size))
 
@@ -67,7 +67,7 @@ def _positions(
     observer: Observer, protocol: FederationProtocol, sizes: Ints
 ) -> list[AttackerPosition]:
     everybody = tuple(map(int, np.flatnonzero(sizes)))
-    is_shared = len(protocol.topology.circles) == 1
+    is_shared = len(protocol.topology.aggregation_groups) == 1
     if observer == "server":
         return [AttackerPosition(None, everybody)]
     if observer == "outsider":

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from fedaudit.attacks.membership.registry import ATTACKS
 from fedaudit.data.naming import listing, plural
 from fedaudit.jobs.job import Job, Outputs
 from fedaudit.questions.arm import Arm
@@ -38,7 +39,8 @@ def federations_of(arm: Arm) -> Federations:
     )
     if settings is None:
         return plain
-    attacks = tuple(a for a in attacks_of(settings, spec.base) if a.name not in settings.skip)
+    suited = attacks_of(settings, spec.base, arm.model.task)
+    attacks = tuple(attack for attack in suited if attack.name not in settings.skip)
     _require_candidates(arm, settings, candidate_set)
     return replace(
         plain, reference_count=settings.reference_models, attacks=attacks, has_decoy=True
@@ -48,8 +50,9 @@ def federations_of(arm: Arm) -> Federations:
 class SimulatedMembershipGame(MembershipGame):
     def __init__(self, arm: Arm, settings: MembershipSettings) -> None:
         spec, own = arm.spec, federations_of(arm)
-        positive = PositiveControl(arm.dataset, spec.federation.topology, spec.seed, settings.skip)
-        attacks = attacks_of(settings, spec.base)
+        task, topology = arm.model.task, spec.federation.topology
+        positive = PositiveControl(arm.dataset, task, topology, spec.seed, settings.skip)
+        attacks = attacks_of(settings, spec.base, task)
         super().__init__(own, attacks, settings, positive, arm.partition.names)
         self._arm = arm
         self._unit = "record" if arm.dataset.groups is None else "group"
@@ -89,12 +92,20 @@ class SimulatedMembershipGame(MembershipGame):
     def summary(self) -> Sequence[str]:
         federations = self.federations
         overall, smallest = federations.candidate_set.unit_count, self._smallest_client()
+        task, protocol = self._arm.model.task, federations.protocol
+        unsuited = [
+            attack.name
+            for attack in ATTACKS
+            if attack.needs_classes and not task.has_classes and attack.observer_in(protocol)
+        ]
         return [
             f"Membership: {plural(overall, self._unit)} tossed in or out, "
             f"{plural(len(federations.assignments), 'attack')}, "
             f"{plural(federations.reference_count, 'reference federation')}. "
             f"An AUC near 0.5 will be known to ±{_margin(overall):.3f} overall, "
-            f"and to ±{_margin(smallest):.3f} for the smallest client."
+            f"and to ±{_margin(smallest):.3f} for the smallest client.",
+            *[f"{listing(unsuited)} read classes, which {task.name} has not, and are left out."]
+            * bool(unsuited),
         ]
 
     def warnings(self) -> Sequence[str]:

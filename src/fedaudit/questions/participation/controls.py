@@ -10,7 +10,12 @@ from fedaudit.data.partition import partition
 from fedaudit.federation.guarantee import BEYOND_SERVER
 from fedaudit.federation.settings import FederationSettings
 from fedaudit.jobs.job import Job, Outputs
-from fedaudit.questions.controls import memorising_model, negative_control, positive_control
+from fedaudit.questions.controls import (
+    memorising_model,
+    negative_control,
+    positive_control,
+    with_classes,
+)
 from fedaudit.questions.participation.assignment import ClientAssignment
 from fedaudit.questions.participation.pairs import TargetPair
 from fedaudit.questions.participation.sample import Played, Sample
@@ -19,6 +24,7 @@ from fedaudit.questions.recipe import Recipe
 from fedaudit.questions.results import Control
 from fedaudit.support.estimate import corrected
 from fedaudit.support.seeding import stream
+from fedaudit.tasks.task import Task
 
 _RECORDS = 180
 _TRIALS = 10
@@ -37,8 +43,8 @@ def decoy_control(games: Sequence[Played]) -> Control:
 class PositiveControl:
     """A client with mislabelled records, in a small undefended federation of its own."""
 
-    def __init__(self, dataset: Dataset, seed: int) -> None:
-        rng = stream(seed, "participation control")
+    def __init__(self, dataset: Dataset, task: Task, seed: int) -> None:
+        rng, dataset = stream(seed, "participation control"), with_classes(dataset, task, seed)
         pool = rng.permutation(dataset.train)[:_RECORDS]
         federation = FederationSettings(
             clients=2,

@@ -43,7 +43,7 @@ class ParticipationGame(Game):
             self._attacks,
         )
         self._sample = Sample(pattern, settings.trials, settings.calibration)
-        self._control = PositiveControl(arm.dataset, arm.spec.seed)
+        self._control = PositiveControl(arm.dataset, arm.model.task, arm.spec.seed)
 
     def jobs(self) -> Sequence[Job]:
         return self._sample.jobs() + self._control.jobs()

@@ -90,7 +90,9 @@ class ParticipationTrials(Job):
             for attack in self.attacks:
                 if isinstance(attack, QueryAttack):
                     rng = stream(0, attack.name)
-                    view = QueryView(query, shadow, test, self.protocol, rng, shadow)
+                    view = QueryView(
+                        query, shadow, test, self.protocol, rng, shadow, self.recipe.model
+                    )
                     observed[signal_prefix(pair, attack)] = attack.observe(view)
         return {
             prefix + name: np.asarray(signal)

@@ -61,7 +61,7 @@ class TrainedFederation:
         before, after = answer.unlearned.before, answer.unlearned.after
         shared, local = _changes(before.last, after.last, row, requester)
         first_shared, first_local = _changes(before.first, after.first, row, requester)
-        total = sum(len(self.clients[client]) for client in self._topology.circles[row])
+        total = sum(len(self.clients[client]) for client in self._topology.aggregation_groups[row])
         return RequesterView(
             self.network,
             self._output,
@@ -76,7 +76,9 @@ class TrainedFederation:
         )
 
     def _observer_of(self, requester: int) -> int:
-        neighbours = (client for client in self._topology.circle(requester) if client != requester)
+        neighbours = (
+            client for client in self._topology.aggregation_group(requester) if client != requester
+        )
         return next(neighbours, requester)
 
     def _watching(self, rounds: Iterable[Round]) -> Iterator[Round]:

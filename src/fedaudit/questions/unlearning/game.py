@@ -23,6 +23,7 @@ from fedaudit.questions.unlearning.trials import table
 from fedaudit.stats.overlap import top_overlap
 from fedaudit.stats.rates import bounded_mean
 from fedaudit.support.arrays import Array
+from fedaudit.support.errors import raise_faults
 from fedaudit.support.estimate import Estimate, growth_to_settle
 from fedaudit.unlearning.settings import UnlearningSettings
 
@@ -33,6 +34,7 @@ LEAST_ROOM = 0.05
 class UnlearningGame(Game):
     def __init__(self, arm: Arm, settings: UnlearningSettings) -> None:
         self._arm, self._settings = arm, settings
+        raise_faults(arm.model.task.class_faults("unlearning", "naming labels", "Remove the table"))
         spec, kinds = arm.spec, [UnlearningAttack]
         attacks = with_own_attacks("unlearning", ATTACKS, settings.extra_attacks, spec.base, kinds)
         self._plan = Plan(arm.recipe, arm.partition, settings, spec.seed, spec.repeats, attacks)

@@ -2,16 +2,14 @@
 
 import math
 
-import numpy as np
 import torch
-from scipy.special import log_softmax
 from torch import Tensor
-from torch.nn import functional
 
 from fedaudit.attacks.unlearning.view import RequesterView
 from fedaudit.federation.network import Network
 from fedaudit.federation.plain import trainable
 from fedaudit.federation.records import Records
+from fedaudit.tasks.classification import is_right
 
 DIVERGED_LOSS = 10
 """Unlearning diverged if it multiplied by this the loss on kept records, or that of guessing."""
@@ -21,9 +19,9 @@ def true_gradient(network: Network, weights: Tensor, records: Records) -> Tensor
     """The gradient of these records' mean loss, over all the parameters."""
     module = network.load(weights)
     total = weights.new_zeros(network.layout.parameters)
-    for chunk in records.chunks():
-        inputs, labels = records.tensors(chunk, network.device)
-        loss = functional.cross_entropy(module(inputs), labels, reduction="sum") / len(records)
+    for chunk in network.chunks(len(records)):
+        inputs, targets = network.batch(records, chunk)
+        loss = network.task.loss(network.forward(inputs), targets) * len(targets) / len(records)
         parts = torch.autograd.grad(loss, trainable(module), materialize_grads=True)
         total += torch.cat([part.flatten() for part in parts])
     return total
@@ -44,9 +42,9 @@ def cosine(one: Tensor, other: Tensor) -> float:
 
 def accuracy(network: Network, weights: Tensor, records: Records) -> float:
     """NaN without records. An answer that is not a number is wrong."""
-    logits = network.logits(weights, records)
-    right = (logits.argmax(axis=1) == records.labels) & np.isfinite(logits).all(axis=1)
-    return ratio(int(right.sum()), len(records))
+    if not len(records):
+        return math.nan
+    return float(is_right(network.measure(network.task.outcomes, weights, records)).mean())
 
 
 def loss_growth(view: RequesterView, kept: Records) -> float:
@@ -56,5 +54,4 @@ def loss_growth(view: RequesterView, kept: Records) -> float:
 
 
 def _loss(network: Network, weights: Tensor, records: Records) -> float:
-    logs = log_softmax(network.logits(weights, records), axis=1)
-    return -float(logs[np.arange(len(records)), records.labels].mean())
+    return float(network.measure(network.task.attack_losses, weights, records).mean())
