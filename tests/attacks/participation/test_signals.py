@@ -28,9 +28,8 @@ def view(after, own, number=1):
     after, own = torch.tensor(after), torch.tensor(own)
     layout, topology = Layout.of_arrays({"w": after}), Topology("server", 4)
     seen = ObservedRound(number, 2, topology, 0, 0 * after, after, {0: own}, {0: 1}, 4, layout)
-    chances = np.exp([-2.0, -1.5])
-    answer = np.log([*chances, 1 - chances.sum()])
-    network = SimpleNamespace(logits=lambda _, x: np.tile(answer, (len(x), 1)))
+    losses = np.array([[2.0], [1.5]])
+    network = SimpleNamespace(task=Classification("ab"), measure=lambda *x: losses[x[-1].labels])
     return ParticipationView(seen, 1, part([0]), part([1]), None, network, own=own)
 
 

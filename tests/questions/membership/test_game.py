@@ -247,7 +247,7 @@ def test_the_direction_and_thresholds_come_from_the_references():
     coins, zeros = rng.random((3, 400)) < 0.5, np.zeros(400, int)
     answers = rng.normal(size=(3, 400, 2))
     answers[..., 0] -= 8 * coins  # Members are answered worse.
-    signals = [{"answers/0/answers": own} for own in answers]
+    signals = [{"signal/0/signal": own[:, :1]} for own in answers]
     watch = AttackAssignment(Loss(), "outsider", (AttackerPosition(None, (0,)),))
     results = score(watch, signals[:1], signals[1:], coins[1:], zeros, zeros)
     assert (results["0/guesses"][0] == coins[0]).mean() > 0.98
