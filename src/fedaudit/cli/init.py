@@ -20,6 +20,7 @@ from fedaudit.data.survey import Survey, guess_keys, survey
 from fedaudit.data.tables.guessing import Guess
 from fedaudit.questions.membership.settings import FEWEST_UNITS
 from fedaudit.support.errors import InputError
+from fedaudit.support.files import write_file
 
 DEFAULT_SPEC = Path("audit.toml")
 _NOTABLE_IMBALANCE = 3
@@ -84,18 +85,12 @@ def _source(data: Path, base: Path) -> str:
 
 
 def _create(out: Path, text: str) -> None:
+    if os.path.lexists(out):
+        raise _exists(out)
     try:
-        content = text.encode()
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with out.open("xb") as file:
-            file.write(content)
+        write_file(out, text.encode())
     except UnicodeError:
         raise InputError.at(out, "the path of the data is not valid text", "Rename it") from None
-    except OSError as error:
-        if os.path.lexists(out) and isinstance(error, FileExistsError):
-            raise _exists(out) from None
-        cause = f"it cannot be written: {error.strerror}"
-        raise InputError.at(out, cause, "Give another path with --out") from None
 
 
 def _exists(out: Path) -> InputError:

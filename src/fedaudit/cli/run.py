@@ -6,7 +6,7 @@ from fedaudit.api import run
 from fedaudit.cli.output import Status, console, say, status_of
 from fedaudit.cli.progress import terminal_progress
 from fedaudit.report.terminal import print_summary
-from fedaudit.support.files import replacing
+from fedaudit.support.files import write_file
 
 DEMO_SPEC = Path(__file__).with_name("demo.toml")
 
@@ -32,6 +32,5 @@ def run_demo(out: Path, workers: int | None) -> None:
     if run_audit(DEMO_SPEC, out, workers) == Status.INTERRUPTED:
         raise SystemExit(Status.INTERRUPTED)
     if not (copy := out / "demo.toml").exists():
-        with replacing(copy) as file:
-            file.write(DEMO_SPEC.read_bytes())
+        write_file(copy, DEMO_SPEC.read_bytes())
     say(console(), f"The spec is {copy}. For your own data, start with: fedaudit init DATA")

@@ -6,15 +6,16 @@ from pathlib import Path
 
 from charset_normalizer import from_bytes
 
-from fedaudit.data.limits import MAX_FILE_BYTES, check_bytes
+from fedaudit.data.limits import MAX_FILE_BYTES
 from fedaudit.support.errors import InputError
+from fedaudit.support.files import read_limited
 
 # Given more to choose from, the library takes one 8-bit encoding for another.
 _ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
-def read_text(path: Path) -> str:
-    return decode_text(read_bytes(path), str(path))[0]
+def read_text(path: Path, most_bytes: int = MAX_FILE_BYTES) -> str:
+    return decode_text(read_bytes(path, most_bytes), str(path))[0]
 
 
 def decode_text(content: bytes, place: str, encoding: str | None = None) -> tuple[str, str]:
@@ -33,12 +34,11 @@ def decode_text(content: bytes, place: str, encoding: str | None = None) -> tupl
     return re.sub(r"\r\r\n|\r\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a")), taken
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path, most_bytes: int = MAX_FILE_BYTES) -> bytes:
     try:
         if path.is_dir():
             raise InputError.at(path, "it is a folder", "Give the path of a file")
-        check_bytes(path, path.stat().st_size, MAX_FILE_BYTES)
-        return path.read_bytes()
+        return read_limited(path, most_bytes)
     except (OSError, UnicodeError) as error:
         raise unreadable(path, error) from None
 

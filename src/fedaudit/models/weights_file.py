@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fedaudit.support.errors import Fault, InputError, raise_faults
+from fedaudit.support.files import MAX_MODEL_BYTES, check_size
 
 WRAPPER_PREFIXES = ("_module.", "module.", "_orig_mod.")
 CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model", "net")
@@ -76,9 +77,12 @@ def fit_weights(
 
 def _load(path: Path) -> object:
     try:
+        check_size(path, MAX_MODEL_BYTES)
         with path.open("rb") as file:
             # A safetensors file is a length of eight bytes, and then JSON.
             is_safetensors = file.read(9)[8:] == b"{"
+    except InputError:
+        raise
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         remedy = "Give the path of a weights file, relative to the spec"

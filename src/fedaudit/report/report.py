@@ -16,7 +16,7 @@ from fedaudit.report.markdown import summary_markdown
 from fedaudit.report.page.document import report_html
 from fedaudit.report.spreadsheet import columns_of, findings_csv, rows_of
 from fedaudit.support.errors import Fault, InputError
-from fedaudit.support.files import replacing
+from fedaudit.support.files import MAX_RESULT_BYTES, new_folder, read_limited, replacing
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -41,7 +41,7 @@ class Report(AuditResult):
         path = Path(path)
         try:
             path = path / FILE_NAMES[0] if path.is_dir() else path
-            return cls.model_validate(_parse(path, path.read_bytes()))
+            return cls.model_validate(_parse(path, read_limited(path, MAX_RESULT_BYTES)))
         except OSError as error:
             raise InputError.at(path, f"it cannot be read: {error.strerror}", _REMEDY) from None
         except ValidationError as error:
@@ -60,8 +60,7 @@ class Report(AuditResult):
         check_writable(folder)
         contents = (self.to_json(), self.to_html(), findings_csv(self), self.to_markdown())
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            with ExitStack() as drafts:
+            with new_folder(folder), ExitStack() as drafts:
                 for name, content in zip(FILE_NAMES, contents, strict=True):
                     draft = drafts.enter_context(replacing(folder / name))
                     draft.write(content.encode())

@@ -10,9 +10,8 @@ from fedaudit.federation.recording.documents import parse_versioned, parsed_as, 
 from fedaudit.federation.recording.format import SiteName
 from fedaudit.questions.policy import StoredPolicy
 from fedaudit.questions.results import ArmResult
-from fedaudit.support.errors import InputError
 from fedaudit.support.exhibits import Plain
-from fedaudit.support.files import replacing
+from fedaudit.support.files import write_file
 from fedaudit.support.settings import Count
 
 FORMAT: Final = "fedaudit-site-result"
@@ -50,13 +49,7 @@ class SiteResult(Plain):
             finding.model_dump(mode="json", exclude_defaults=True)
             for finding in self.audit.findings
         ]
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(path) as file:
-                file.write(f"{_laid_out(content)}\n".encode())
-        except OSError as error:
-            cause = f"cannot write it: {error.strerror}"
-            raise InputError.at(path, cause, "Give another --out") from None
+        write_file(path, f"{_laid_out(content)}\n".encode())
 
 
 def _laid_out(value: object, indent: str = "") -> str:

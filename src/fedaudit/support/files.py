@@ -1,14 +1,45 @@
-"""Writing files atomically, so that a reader never sees half of one."""
+"""Reading files up to a limit, and writing them so that a failure leaves nothing half done."""
 
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, TextIO
+
+from fedaudit.support.errors import InputError
 
 OWNER_ONLY_FILE = 0o600
 OWNER_ONLY_FOLDER = 0o700
+MIB = 1 << 20
+MAX_SOURCE_BYTES = 16 * MIB
+"""For what people type: a spec, or a Python file."""
+MAX_RESULT_BYTES = 512 * MIB
+"""For the JSON that fedaudit writes: a report, a site's result, a recording's manifest."""
+MAX_MODEL_BYTES = 64 << 30
+"""For weights and other arrays."""
+
+
+def check_size(path: Path, most_bytes: int) -> None:
+    """Raise `InputError` if the file is larger, or `OSError` if it cannot be found."""
+    if path.stat().st_size > most_bytes:
+        raise _too_large(path, most_bytes)
+
+
+def read_limited(path: Path, most_bytes: int) -> bytes:
+    """The whole file. Raises `InputError` if it is larger, or `OSError` if it cannot be read."""
+    check_size(path, most_bytes)
+    with path.open("rb") as file:
+        pieces = [file.read(os.fstat(file.fileno()).st_size)]
+        # A pipe has no size until it is read.
+        left = most_bytes - len(pieces[0])
+        while left >= 0 and (piece := file.read(MIB)):
+            pieces.append(piece)
+            left -= len(piece)
+    if left < 0:
+        raise _too_large(path, most_bytes)
+    return b"".join(pieces)
 
 
 @contextmanager
@@ -22,3 +53,88 @@ def replacing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_file(path: Path, content: bytes, *, private: bool = False) -> None:
+    """Write the whole file, and any folder above it, or raise `InputError` and change nothing."""
+    with _explaining(path), new_folder(path.parent), replacing(path, private=private) as file:
+        file.write(content)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[None]:
+    """Make the folder if need be. If the block fails, whatever was absent is absent again."""
+    absent = [folder for folder in (path, *path.parents) if not os.path.lexists(folder)]
+    try:
+        with _explaining(path):
+            path.mkdir(parents=True, exist_ok=True)
+        yield
+    except BaseException:
+        for folder in absent:
+            with suppress(OSError):
+                folder.rmdir()
+        raise
+
+
+@contextmanager
+def filling_folder(path: Path) -> Iterator[None]:
+    """For a block that fills a new or empty folder. If it fails, all that it wrote is deleted."""
+    with _explaining(path), new_folder(path):
+        was_empty = not any(path.iterdir())
+        try:
+            yield
+        except BaseException:
+            for entry in path.iterdir() if was_empty else ():
+                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+            raise
+
+
+def mark_used(path: Path) -> None:
+    """The cache drops files by their time of change, since many disks keep no time of access."""
+    with suppress(OSError):
+        os.utime(path)
+
+
+class TolerantStream:
+    """A standard stream that drops its text once it cannot be written, as after `| head`."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self.error: OSError | None = None
+
+    def write(self, text: str) -> int:
+        with self._tolerating():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._tolerating():
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    @contextmanager
+    def _tolerating(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.error = error
+            # What is still buffered would fail again as Python exits.
+            with Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+@contextmanager
+def _explaining(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = f"it cannot be written: {error.strerror or error}"
+        raise InputError.at(path, cause, "Make room, or give another path") from None
+
+
+def _too_large(path: Path, most_bytes: int) -> InputError:
+    limit = f"{most_bytes >> 30} GiB" if most_bytes >> 30 else f"{most_bytes / MIB:g} MiB"
+    cause = f"it is larger than {limit}, which is the limit for such a file"
+    return InputError.at(path, cause, "Check that it is the file you meant")

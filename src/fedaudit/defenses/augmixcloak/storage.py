@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from fedaudit.support.arrays import Array
 from fedaudit.support.errors import InputError
-from fedaudit.support.files import replacing
+from fedaudit.support.files import MAX_MODEL_BYTES, check_size, replacing
 
 Kind = Literal["cloak", "hash list"]
 
@@ -44,6 +44,7 @@ def read(path: Path, kind: Kind) -> tuple[dict[str, Array], dict[str, Any]]:
     foreign = InputError.at(path, f"it is not a whole {kind} of fedaudit's", remedy)
     if not path.is_file():
         raise InputError.at(path, "there is no such file", remedy)
+    check_size(path, MAX_MODEL_BYTES)
     try:
         with safe_open(path, "numpy") as file:  # type: ignore[no-untyped-call,unused-ignore]
             header = json.loads(file.metadata()[_HEADER])

@@ -7,14 +7,15 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from fedaudit.support.errors import Fault, InputError
+from fedaudit.support.files import MAX_RESULT_BYTES, read_limited
 
 Model = TypeVar("Model", bound=BaseModel)
 _FAULTS_SHOWN = 5
 
 
-def read_file(path: Path, remedy: str) -> bytes:
+def read_file(path: Path, remedy: str, most_bytes: int = MAX_RESULT_BYTES) -> bytes:
     try:
-        return path.read_bytes()
+        return read_limited(path, most_bytes)
     except OSError as error:
         raise InputError.at(path, f"cannot read it: {error.strerror}", remedy) from None
 

@@ -23,7 +23,7 @@ from fedaudit.federation.recording.format import (
     RoundEntry,
 )
 from fedaudit.support.errors import InputError
-from fedaudit.support.files import OWNER_ONLY_FOLDER, replacing
+from fedaudit.support.files import MAX_MODEL_BYTES, MAX_RESULT_BYTES, OWNER_ONLY_FOLDER, replacing
 
 Kind = Literal["models", "rounds"]
 _SUFFIXES: dict[Kind, str] = {"models": "safetensors", "rounds": "json"}
@@ -92,7 +92,8 @@ class Folder:
 
     def read(self, kind: Kind, file: File) -> bytes:
         self.require_whole(kind, file)
-        content = read_file(self.path(kind, file), COPY_AGAIN)
+        most_bytes = MAX_MODEL_BYTES if kind == "models" else MAX_RESULT_BYTES
+        content = read_file(self.path(kind, file), COPY_AGAIN, most_bytes)
         if hashlib.sha256(content).hexdigest() != file.sha256:
             raise _altered(self.path(kind, file))
         return content

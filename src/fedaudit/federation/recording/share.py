@@ -10,6 +10,7 @@ from fedaudit.federation.recording.folder import Folder
 from fedaudit.federation.recording.format import File, RoundEntry
 from fedaudit.federation.recording.reader import Recording, is_mean
 from fedaudit.support.errors import InputError
+from fedaudit.support.files import filling_folder
 
 _ACCOUNTED_NOTES = ("sigma", "clip_norm", "weight")
 
@@ -35,7 +36,7 @@ def export_share(recording: Recording, site: str, out: Path, *, hide_names: bool
             if model is not None and model not in copied:
                 copied.add(folder.write("models", recording.folder.read("models", model)))
 
-    try:
+    with filling_folder(out):
         folder.require_unused()
         folder.create()
         copy(recording.initial.model, recording.latest.model)
@@ -58,9 +59,6 @@ def export_share(recording: Recording, site: str, out: Path, *, hide_names: bool
         if hide_names:
             changes |= {"sites": (site,), "unnamed_sites": recording.site_count - 1}
         folder.write_manifest(recording.manifest.model_copy(update=changes))
-    except OSError as error:
-        cause = f"cannot write there: {error.strerror}"
-        raise InputError.at(out, cause, "Remove it, and make room or name another") from None
 
 
 def _means(recording: Recording) -> list[bool]:
