@@ -24,7 +24,7 @@ class Spec(Settings):
 
     spec_version: Literal[1] = 1
     """The version of this format."""
-    seed: Annotated[int, Field(ge=0)] = 0
+    seed: Annotated[int, Field(ge=0, le=2**128)] = 0
     """Decides every random draw."""
     repeats: Annotated[int, Field(ge=1, le=1000)] = 1
     """Independent target federations for each arm."""

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from fedaudit.data.text import read_text
+from fedaudit.support.documents import plain_document
 from fedaudit.support.errors import InputError
+from fedaudit.support.files import MAX_SOURCE_BYTES
 
 _PATH_SETTING = re.compile(
     r"""((?:^|[.{,])[ \t"']*(?:source|weights|name|extra_attacks)[ \t"']*=)(.*)$""", re.MULTILINE
@@ -20,12 +22,14 @@ _FLAG = re.compile(
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    text = _PATH_SETTING.sub(lambda m: m[1] + _QUOTED.sub(_windows_path, m[2]), read_text(path))
+    text = read_text(path, MAX_SOURCE_BYTES)
+    text = _PATH_SETTING.sub(lambda m: m[1] + _QUOTED.sub(_windows_path, m[2]), text)
     text = _FLAG.sub(lambda m: m[1] + str(m[2].lower() in ("true", "yes")).lower(), text)
     try:
-        return tomllib.loads(text)
+        tables = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, ValueError, RecursionError) as error:
         raise _unreadable(path, text, str(error)) from None
+    return plain_document(tables)
 
 
 def _windows_path(quoted: re.Match[str]) -> str:

@@ -11,7 +11,7 @@ from fedaudit.data.naming import listing, plural
 from fedaudit.data.units import Units
 from fedaudit.support.arrays import Array, Ints
 from fedaudit.support.errors import Fault, InputError, raise_faults
-from fedaudit.support.settings import Count, Settings
+from fedaudit.support.settings import Count, RecordCount, Settings
 
 _UNASSIGNED = -1
 
@@ -21,7 +21,7 @@ class PartitionSettings(Settings):
 
     clients: Count = 4
     """The number of clients. `counts` or the sites decide it, where they are used."""
-    records_per_client: Count | None = None
+    records_per_client: RecordCount | None = None
     """Each client's records, to the nearest whole group; for a site, the most. By default, all."""
     partition: Literal["iid", "dirichlet", "table", "site"] = "iid"
     """At random, with skewed classes, by a table of counts, or by the records' real sites."""

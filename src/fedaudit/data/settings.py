@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from fedaudit.data.limits import MAX_IMAGE_SIZE
-from fedaudit.support.settings import Count, Settings
+from fedaudit.support.settings import MAX_RECORDS, Code, Count, Reference, Settings
 
 Name = Annotated[str, Field(min_length=1)]
 
@@ -29,7 +29,7 @@ def _text_encoding(name: str) -> str:
 class DataSettings(Settings):
     """Where the records are, and how to read them."""
 
-    source: Name
+    source: Reference
     """`"digits"`, the path of a file or folder, or `file.py:function`."""
     label: Name | None = None
     """The column of a table or manifest that holds the class. By default, the one named `label`."""
@@ -45,7 +45,7 @@ class DataSettings(Settings):
     """The column of a manifest that holds the images' paths. By default, the one that does."""
     split: Name | None = None
     """The column that marks each record as `train` or `test`."""
-    limit: Annotated[int, Field(ge=2)] | None = None
+    limit: Annotated[int, Field(ge=2, le=MAX_RECORDS)] | None = None
     """The most records to use, test records included."""
     test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
     """The share of records held out, where the source has no test split of its own."""
@@ -63,7 +63,7 @@ class DataSettings(Settings):
     """Columns of a table that the model is not given."""
     categorical: list[Name] = Field(default_factory=list)
     """Columns to read as categories, although they hold numbers."""
-    categories: dict[Name, Annotated[list[str | int], Field(min_length=1)]] = Field(
+    categories: dict[Name, Annotated[list[str | Code], Field(min_length=1)]] = Field(
         default_factory=dict
     )
     """All the categories of these columns. By default, those that the test records have."""

@@ -17,7 +17,7 @@ from fedaudit.federation.defense import Setup
 from fedaudit.federation.guarantee import BEYOND_SERVER, Guarantee, NoGuarantee, Relation
 from fedaudit.support.errors import Fault
 from fedaudit.support.exhibits import Exhibit, Plot, Series
-from fedaudit.support.settings import Count, Probability, Share
+from fedaudit.support.settings import Probability, RecordCount, Share
 
 _ASSUMPTIONS = (
     "The server is trusted, and its noise stays secret.",
@@ -35,7 +35,7 @@ class CentralDP(AccountedDefense):
 
     name: ClassVar[str] = "central-dp"
 
-    weight_cap: Count | None = None
+    weight_cap: RecordCount | None = None
     """Weigh clients by their planned sizes, up to this many records. By default, equally."""
     secret_sampling: bool = False
     """Whether the server keeps its Poisson sample secret. Only then does sampling lower ε."""

@@ -3,7 +3,14 @@
 from typing import Literal
 
 from fedaudit.data.partition import PartitionSettings
-from fedaudit.support.settings import BelowOne, Count, NonNegative, Positive, Share
+from fedaudit.support.settings import (
+    BelowOne,
+    NonNegative,
+    Positive,
+    RecordCount,
+    Repetitions,
+    Share,
+)
 
 TopologyName = Literal["server", "full", "ring", "star"]
 AggregatorName = Literal[
@@ -22,16 +29,16 @@ class FederationSettings(PartitionSettings):
     """Who sends models to whom. In `star`, the first client is the hub."""
     aggregator: AggregatorName = "fedavg"
     """How the clients' models become the next model."""
-    rounds: Count = 10
+    rounds: Repetitions = 10
     """Rounds of training and aggregation."""
     client_fraction: Share = 1.0
     """The share of the clients that trains in a round."""
     client_sampling: Literal["fixed", "poisson"] = "fixed"
     """`fixed` draws the same number of clients each round; `poisson` tosses a coin for each."""
 
-    local_epochs: Count = 1
+    local_epochs: Repetitions = 1
     """Passes over a client's records in a round."""
-    batch_size: Count = 32
+    batch_size: RecordCount = 32
     """Records in a local step."""
     optimizer: Literal["sgd", "adam"] = "adam"
     """The clients' optimiser. Its state starts afresh each round."""

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from fedaudit.support.errors import suggest
-from fedaudit.support.settings import BelowOne, Count, Settings
+from fedaudit.support.settings import BelowOne, Count, Reference, Settings
 from fedaudit.support.usercode import is_code_reference
 from fedaudit.tasks.settings import Normalization as Normalization
 from fedaudit.tasks.settings import listed
@@ -16,6 +16,7 @@ BUILT_IN = ("mlp", "cnn", "vgg16", "resnet18", "resnet50")
 TIMM_PREFIX = "timm:"
 BACKBONE = "backbone"
 
+_MOST_LAYERS = 1000
 _KINDS_WITH_KEY = {
     "hidden": ("mlp", "cnn", "vgg16"),
     "channels": ("cnn",),
@@ -32,11 +33,11 @@ _NAMES = BeforeValidator(listed, json_schema_input_type=str | list[str])
 class ModelSettings(Settings):
     """The network that the federation trains."""
 
-    name: str = "mlp"
+    name: Reference = "mlp"
     """mlp, cnn, vgg16, resnet18, resnet50, timm:NAME, or file.py:function."""
-    hidden: list[Count] | None = None
+    hidden: Annotated[list[Count], Field(max_length=_MOST_LAYERS)] | None = None
     """Widths of the hidden dense layers: [64] for mlp and cnn, [512, 512] for vgg16."""
-    channels: Annotated[list[Count], Field(min_length=1)] | None = None
+    channels: Annotated[list[Count], Field(min_length=1, max_length=_MOST_LAYERS)] | None = None
     """Output channels of each 3 × 3 convolution of cnn: [16, 32]."""
     pool_last: bool | None = None
     """Whether the last convolution of cnn is pooled like the others: true."""

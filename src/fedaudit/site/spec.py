@@ -12,7 +12,7 @@ from fedaudit.audit.toml_file import read_toml
 from fedaudit.questions.membership.settings import MembershipSettings
 from fedaudit.support.documents import validated
 from fedaudit.support.errors import Fault, raise_faults
-from fedaudit.support.settings import Settings
+from fedaudit.support.settings import Code, Settings
 
 
 class SiteSettings(Settings):
@@ -20,7 +20,7 @@ class SiteSettings(Settings):
 
     name: str | None = None
     """Its name in the recording. A share knows it already."""
-    classes: Annotated[list[str | int], Field(min_length=2)] | None = None
+    classes: Annotated[list[str | Code], Field(min_length=2)] | None = None
     """The label of each of the model's outputs, in order. By default, the site's, sorted."""
     min_cell: Annotated[int, Field(ge=2)] = 11
     """The result holds no figure for fewer members, or fewer non-members, than this."""

@@ -1,5 +1,6 @@
 """Validating a spec's tables, with pydantic's errors reworded to give a cause and a remedy."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar, get_args
 
@@ -7,9 +8,11 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from fedaudit.support.errors import Fault, InputError, suggest
+from fedaudit.support.settings import InMemory
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
+MAX_DEPTH = 32
 _KINDS = {
     "int_type": "a whole number, without quotes",
     "float_type": "a number, without quotes",
@@ -22,6 +25,44 @@ _KINDS = {
 }
 _BOUNDS = {"ge": "at least", "gt": "more than", "le": "at most", "lt": "less than"}
 _LONGEST_VALUE = 60
+
+
+def plain_document(tables: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of a spec's tables, with paths as text and Python objects as `InMemory` names."""
+    objects: dict[int, InMemory] = {}
+
+    def named(value: object) -> InMemory:
+        if id(value) not in objects:
+            name = InMemory(value).name
+            # Arms are told apart by name, and a sweep may hold two lambdas.
+            others = sum(InMemory(other.value).name == name for other in objects.values())
+            objects[id(value)] = InMemory(value, f"{name} {others + 1}" if others else name)
+        return objects[id(value)]
+
+    def plain(value: Any, key: str, depth: int) -> Any:
+        if depth > MAX_DEPTH:
+            cause = f"it is nested more than {MAX_DEPTH} deep, which is the limit"
+            raise InputError.at(key, cause, "Name a table and its key, as in federation.rounds")
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        is_source = key in ("data.source", "sweep.data.source[]")
+        if callable(value) or (is_source and not _is_typed(value)):
+            return named(value)
+        if isinstance(value, list):
+            return [plain(item, f"{key}[]", depth + 1) for item in value]
+        if isinstance(value, Mapping):
+            return {name: plain(item, f"{key}.{name}", depth + 1) for name, item in value.items()}
+        return value
+
+    return {name: plain(table, str(name), 1) for name, table in tables.items()}
+
+
+def _is_typed(value: object) -> bool:
+    """Whether it could be a path, or a slip in typing one, and so holds no records."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    parts = value if isinstance(value, list) else [value]
+    return all(isinstance(part, str | int | float | os.PathLike | None) for part in parts)
 
 
 def validated(model: type[_Model], values: object, place: str = "") -> _Model:
@@ -85,11 +126,12 @@ def _wanted(detail: ErrorDetails) -> str:
         return _KINDS[detail["type"]]
     for bound, words in _BOUNDS.items():
         if bound in context:
-            return f"{words} {context[bound]:g}"
+            limit = context[bound]
+            return f"{words} {limit:,}" if isinstance(limit, int) else f"{words} {limit:g}"
     if "min_length" in context:
         return f"something of length {context['min_length']} or more"
     if "max_length" in context:
-        return f"something of length {context['max_length']} or less"
+        return f"something of length {context['max_length']:,} or less"
     return str(context.get("expected") or detail["msg"].removeprefix("Input should be "))
 
 

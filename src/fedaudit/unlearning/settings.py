@@ -4,7 +4,16 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from fedaudit.support.settings import Count, NonNegative, Positive, Settings, Share
+from fedaudit.support.settings import (
+    MAX_REPETITIONS,
+    Code,
+    Count,
+    NonNegative,
+    Positive,
+    Repetitions,
+    Settings,
+    Share,
+)
 
 MethodName = Literal["sga-ewc", "federaser", "rapid-retrain", "retrain"]
 Level = Literal["sample", "class", "client"]
@@ -25,7 +34,7 @@ class RequestSettings(Settings):
     """At `sample` level, the share of the requester's records: at least one for each label."""
     labels: Count = 1
     """How many labels a request is about. At `client` level they are all that the client holds."""
-    classes: Annotated[list[str | int], Field(min_length=1)] | None = None
+    classes: Annotated[list[str | Code], Field(min_length=1)] | None = None
     """The names of the classes among which a request's labels are drawn. By default, all."""
     client: Annotated[int, Field(ge=0)] | str | None = None
     """The requester: a client's index, or a site's name. By default, drawn in each trial."""
@@ -38,7 +47,7 @@ class MethodSettings(Settings):
     """Gradient ascent, a calibrated replay, preconditioned retraining, or plain retraining."""
     learning_rate: Positive = 0.001
     """The rate of `sga-ewc` and `rapid-retrain`."""
-    epochs: Count = 5
+    epochs: Repetitions = 5
     """The passes of `sga-ewc` over the forgotten records."""
     ewc_strength: NonNegative = 1.0
     """How hard `sga-ewc` holds on to the weights that matter to the remaining records."""
@@ -55,11 +64,11 @@ class MethodSettings(Settings):
 class UnlearningSettings(MethodSettings, RequestSettings):
     """Does honouring a deletion request give away what it was about?"""
 
-    trials: Count = 50
+    trials: Repetitions = 50
     """The requests that are judged."""
     trials_per_federation: Count | None = None
     """The requests that share a trained federation: up to 5, as far as ten federations remain."""
-    calibration_trials: Annotated[int, Field(ge=40)] = 40
+    calibration_trials: Annotated[int, Field(ge=40, le=MAX_REPETITIONS)] = 40
     """The requests that the attacker simulates on other records."""
     threshold: float | Literal["calibrated"] = 0.9
     """ULIA's λ, a z-score, for an unknown number of labels; or fit it on the simulated requests."""

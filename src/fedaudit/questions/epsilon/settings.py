@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from fedaudit.support.settings import Settings
+from fedaudit.support.settings import MAX_RECORDS, Settings
 
 
 class EpsilonAuditSettings(Settings):
@@ -16,5 +16,5 @@ class EpsilonAuditSettings(Settings):
 
     trials: Annotated[int, Field(ge=0, le=1_000_000)] | None = None
     """Runs on each side for the planted client: 1,000, or fewer beyond 10 rounds. 0 skips it."""
-    records: Annotated[int, Field(ge=0)] = 1000
+    records: Annotated[int, Field(ge=0, le=MAX_RECORDS)] = 1000
     """The most planted records, in place of those of one client. 0 skips them."""

@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
-from fedaudit.support.settings import Settings, Share
+from fedaudit.support.settings import MAX_REPETITIONS, Settings, Share
 
-TrialCount = Annotated[int, Field(ge=2, le=1_000_000)]
+TrialCount = Annotated[int, Field(ge=2, le=MAX_REPETITIONS)]
 
 
 class ParticipationSettings(Settings):
