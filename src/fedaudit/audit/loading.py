@@ -10,7 +10,7 @@ from fedaudit.audit.questions import policy_faults
 from fedaudit.audit.spec import Spec, spec_model
 from fedaudit.audit.sweep import arm_specs, with_values
 from fedaudit.audit.toml_file import read_toml
-from fedaudit.support.documents import validated
+from fedaudit.support.documents import plain_document, validated
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
 
 SpecSource = str | PathLike[str] | Mapping[str, Any]
@@ -22,7 +22,8 @@ def load_spec(source: SpecSource) -> Spec:
 
     Args:
         source: The path of a TOML file, to which its own paths are relative; or the same tables
-            as a mapping, whose paths are relative to the working directory.
+            as a mapping, whose paths are relative to the working directory. In a mapping, data
+            frames, arrays, datasets, modules and functions may stand in place of files.
 
     Raises:
         InputError: With every fault that was found.
@@ -52,7 +53,7 @@ def sound_part(source: SpecSource) -> Spec | None:
 
 def _document(source: SpecSource) -> tuple[dict[str, Any], Path]:
     if isinstance(source, Mapping):
-        document, base = dict(source), Path.cwd()
+        document, base = plain_document(source), Path.cwd()
     else:
         document, base = read_toml(Path(source)), Path(source).parent
     if isinstance(version := document.get("spec_version"), int) and version > _VERSION:

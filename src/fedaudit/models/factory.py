@@ -215,7 +215,8 @@ class ModelFactory:
         if isinstance(self.network, TimmNetwork):
             source += self.network.version
         elif isinstance(self.network, OwnNetwork):
-            source = self.network.code.fingerprint
+            # Its text shows settings that came by other ways, such as an environment variable.
+            source = self.network.code.fingerprint + repr(model)
             # The function may itself load weights or sizes from a file, which can change.
             built = {n: t for n, t in model.state_dict().items() if isinstance(t, Tensor)}
             arrays = {name: _as_array(tensor) for name, tensor in built.items()} | arrays

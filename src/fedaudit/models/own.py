@@ -8,7 +8,7 @@ from torch import nn
 
 from fedaudit.support.errors import InputError
 from fedaudit.support.randomness import seeded_globals
-from fedaudit.support.usercode import UserCode
+from fedaudit.support.usercode import CodeInMemory, UserCode
 
 
 @dataclass(frozen=True)
@@ -22,10 +22,12 @@ class OwnNetwork:
         with seeded_globals(0):
             function = self.code.load()
         call = f"{self.code.name}({self.input_shape}, {self.num_classes})"
-        if not callable(function) or isinstance(function, nn.Module):
+        is_built = isinstance(function, nn.Module)
+        if not callable(function) or (is_built and not isinstance(self.code, CodeInMemory)):
             raise self._refusal(f"'{self.code.name}' is not a function")
         try:
-            model = function(self.input_shape, self.num_classes)
+            with self.code.tracking_files():
+                model = function if is_built else function(self.input_shape, self.num_classes)
         except (Exception, SystemExit) as error:
             raise self.code.blame(error, f"calling {call}") from None
         if not isinstance(model, nn.Module):

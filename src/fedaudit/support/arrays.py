@@ -1,6 +1,8 @@
-"""Short names for the NumPy array types that cross package borders."""
+"""Short names for NumPy's array types, and writing named arrays."""
 
-from typing import Any
+import zipfile
+from collections.abc import Mapping
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,3 +11,11 @@ Array = NDArray[Any]
 Bools = NDArray[np.bool_]
 Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
+
+
+def write_npz(file: IO[bytes], arrays: Mapping[str, Array]) -> None:
+    """As `np.savez`, which would take an array named "file" for its own argument."""
+    with zipfile.ZipFile(file, "w") as npz:
+        for name, array in arrays.items():
+            with npz.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)

@@ -1,61 +1,169 @@
-"""A user's own `file.py:name`, in a form that can be hashed and sent to a worker."""
+"""A user's own code, from `file.py:name` or from memory, in a form that can be hashed and sent."""
 
 import ast
 import atexit
 import hashlib
 import importlib
+import pickle
 import shutil
 import sys
 import tempfile
 import traceback
-from collections.abc import Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from types import ModuleType
-from typing import Any, ClassVar, Self, SupportsIndex, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex, TypeVar
+from weakref import WeakValueDictionary
 
+from fedaudit.support.dependencies import file_stamp, files_read, is_users, package_files, untracked
 from fedaudit.support.errors import InputError, suggest
+from fedaudit.support.files import MAX_SOURCE_BYTES, read_limited, write_file
+from fedaudit.support.settings import InMemory
+
+if TYPE_CHECKING:
+    from fedaudit.support.snapshot import Snapshot
 
 _ORIGIN = "__fedaudit_code__"
+_MODULE_PREFIX = "fedaudit_user_"
+_owners: WeakValueDictionary[tuple[str, str], "UserCode"] = WeakValueDictionary()
+"""The code in memory that a function belongs to, by the function's file and qualified name."""
 
 
 def is_code_reference(text: str) -> bool:
-    return text.rpartition(":")[0].lower().endswith(".py")
+    return isinstance(text, InMemory) or text.rpartition(":")[0].lower().endswith(".py")
 
 
-@dataclass(frozen=True)
-class UserCode:
-    """A Python file and the modules beside it that it imports, as they were when read."""
+class UserCode(ABC):
+    """Make one with `read` while planning, and keep it in the jobs that need it."""
 
-    path: Path
-    name: str
-    sources: Mapping[str, bytes]
-    place: str
+    def __init__(self, name: str, place: str, home: str) -> None:
+        self.name = name
+        self.place = place
+        """The spec key that errors name."""
+        self.home = home
+        """What the user would edit: a file's name, or the object's."""
+        self._stamps: dict[Path, str] = {}
+        self._keyed: frozenset[str] | None = None
 
-    @classmethod
-    def read(cls, reference: str, base: Path, place: str) -> Self:
-        """Read `file.py:name`, relative to `base`. `place` is the spec key that errors name."""
+    @staticmethod
+    def read(reference: str, base: Path, place: str) -> "UserCode":
+        """The code that a spec's key names: `file.py:name`, relative to `base`, or an object."""
+        if isinstance(reference, InMemory):
+            return CodeInMemory(reference, place)
         file, _, name = reference.rpartition(":")
         path = (base / Path(file.replace("\\", "/")).expanduser()).resolve()
+        return CodeInFile(path, name.strip(), place)
+
+    @abstractmethod
+    def load(self) -> Any:
+        """The function, class or other object."""
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of the code, and of the files that it has read under `tracking_files`."""
+        self.load()
+        self._keyed = frozenset(self._stamps.values())
+        return hashlib.sha256(repr([self._digest(), sorted(self._keyed)]).encode()).hexdigest()
+
+    @contextmanager
+    def tracking_files(self) -> Iterator[None]:
+        """For a call that is also made before the fingerprint is taken, such as a model's build."""
+        with files_read() as files:
+            yield
+        self._track(files)
+
+    def blame(self, error: BaseException, doing: str) -> InputError:
+        """Turn an exception from the user's code into bad input that names their line."""
+        frames = [
+            f"{Path(frame.filename).name}, line {frame.lineno}: "
+            for frame in traceback.extract_tb(error.__traceback__)
+            if self._is_own(frame.filename)
+        ]
+        where = frames[-1] if frames else ""
+        cause = f"{doing} failed: {where}{type(error).__name__}: {error}"
+        return InputError.at(self.place, cause, f"Mend {self.home}")
+
+    @abstractmethod
+    def _digest(self) -> str: ...
+
+    def _is_own(self, file: str) -> bool:
+        return is_users(file)
+
+    def _track(self, files: Iterable[Path]) -> None:
+        for path in files:
+            stamp = file_stamp(path)
+            self._stamps.setdefault(path, stamp)
+            # Which modules are opened depends on what the process had imported already.
+            if self._keyed is not None and stamp not in self._keyed and path.suffix != ".py":
+                untracked.add(path)
+
+
+class CodeInMemory(UserCode):
+    """An object of a script or a notebook. Workers get it as it was when it was first keyed."""
+
+    def __init__(self, reference: InMemory, place: str) -> None:
+        super().__init__(reference.name, place, reference.name)
+        # This process keeps the original: unpickling a class would overwrite the user's own.
+        self._object = reference.value
+
+    def load(self) -> Any:
+        with self.tracking_files():
+            if self._object is None:
+                try:
+                    self._object = pickle.loads(self._snapshot.pickled)
+                except Exception as error:
+                    raise self._unsendable(error) from None
+                _owners.update(dict.fromkeys(self._snapshot.functions, self))
+        return self._object
+
+    def __getstate__(self) -> dict[str, Any]:
+        taken = {"fingerprint": self.fingerprint, "_snapshot": self._snapshot}
+        return vars(self) | taken | {"_object": None, "_stamps": {}}
+
+    def _digest(self) -> str:
+        return self._snapshot.digest
+
+    @cached_property
+    def _snapshot(self) -> "Snapshot":
+        from fedaudit.support.snapshot import Snapshot  # It imports PyTorch.
+
         try:
-            sources = _local_sources(path)
+            snapshot = Snapshot.of(self._object)
+        except Exception as error:
+            raise self._unsendable(error) from None
+        _owners.update(dict.fromkeys(snapshot.functions, self))
+        return snapshot
+
+    def _unsendable(self, error: Exception) -> InputError:
+        cause = f"{self.name}, or something that it refers to, cannot be copied: {error}"
+        remedy = "Make that thing inside the function, or give the code as file.py:name"
+        return InputError.at(self.place, cause, remedy)
+
+
+class CodeInFile(UserCode):
+    """A Python file and the modules beside it that it imports, as they were when read."""
+
+    def __init__(self, path: Path, name: str, place: str) -> None:
+        super().__init__(name, place, path.name)
+        self.path = path
+        try:
+            self.sources = _local_sources(path)
         except OSError as error:
             raise InputError.at(
                 place, f"cannot read {path}: {error.strerror}", "Give a path relative to the spec"
             ) from None
-        return cls(path, name.strip(), sources, place)
-
-    @property
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256(self.name.encode())
-        for file, source in sorted(self.sources.items()):
-            digest.update(file.encode() + hashlib.sha256(source).digest())
-        return digest.hexdigest()
+        digest = hashlib.sha256(f"{path!a} {self._digest()}".encode())
+        self._module_name = f"{_MODULE_PREFIX}{digest.hexdigest()[:16]}"
+        if earlier := getattr(sys.modules.get(self._module_name), _ORIGIN, None):
+            earlier._unload_if_stale()
 
     def load(self) -> Any:
-        """The named object. The file runs once in each process."""
+        """The file runs once in each process, and again after a file that it read has changed."""
         module = sys.modules.get(self._module_name) or self._execute()
+        self._stamps = getattr(module, _ORIGIN)._stamps
         if not hasattr(module, self.name):
             names = [name for name in vars(module) if not name.startswith("_")]
             raise InputError.at(
@@ -63,20 +171,17 @@ class UserCode:
             )
         return getattr(module, self.name)
 
-    def blame(self, error: BaseException, doing: str) -> InputError:
-        """Turn an exception from the user's code into bad input that names their line."""
-        frames = [
-            f"{Path(frame.filename).name}, line {frame.lineno}: "
-            for frame in traceback.extract_tb(error.__traceback__)
-            if any(Path(frame.filename).match(file) for file in self.sources)
-        ]
-        where = frames[-1] if frames else ""
-        cause = f"{doing} failed: {where}{type(error).__name__}: {error}"
-        return InputError.at(self.place, cause, f"Mend {self.path.name}")
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_stamps": {}}
 
-    @property
-    def _module_name(self) -> str:
-        return f"fedaudit_user_{self.fingerprint[:16]}"
+    def _digest(self) -> str:
+        digest = hashlib.sha256(self.name.encode())
+        for file, source in sorted(self.sources.items()):
+            digest.update(file.encode() + hashlib.sha256(source).digest())
+        return digest.hexdigest()
+
+    def _is_own(self, file: str) -> bool:
+        return any(map(Path(file).match, self.sources))
 
     def _execute(self) -> ModuleType:
         folder = self._folder()
@@ -86,16 +191,35 @@ class UserCode:
         _forget_modules(self.sources, folder)
         sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
         sys.modules[module.__name__] = module
+        self._stamps = {}
         # Bytecode would be written into the user's folder, and can outlive a quick edit.
         before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
         try:
-            exec(compile(self.sources[self.path.name], module.__file__, "exec"), vars(module))
+            with files_read() as files:
+                exec(compile(self.sources[self.path.name], module.__file__, "exec"), vars(module))
         except (Exception, SystemExit) as error:
             del sys.modules[module.__name__]
             raise self.blame(error, f"importing {self.path.name}") from None
         finally:
             sys.dont_write_bytecode = before
+        # The user's packages elsewhere on the path, such as one that is installed as editable.
+        for name in {parts[0] for text in self.sources.values() for parts in _imports(text, [])}:
+            if not {f"{name}.py", f"{name}/__init__.py"} & set(self.sources):
+                files.update(package_files(name))
+        self._track(files)
         return module
+
+    def _unload_if_stale(self) -> None:
+        if changed := {str(p) for p, stamp in self._stamps.items() if file_stamp(p) != stamp}:
+            loaded = list(sys.modules.items())
+            stale = {self._module_name} | {
+                name.partition(".")[0]
+                for name, module in loaded
+                if getattr(module, "__dict__", {}).get("__file__") in changed and name != "__main__"
+            }
+            for name, _ in loaded:
+                if name.partition(".")[0] in stale:
+                    del sys.modules[name]
 
     def _folder(self) -> Path:
         """The user's folder, or a copy of the sources where it is absent or has changed."""
@@ -108,9 +232,16 @@ class UserCode:
         copy = Path(tempfile.mkdtemp(prefix="fedaudit-code-"))
         atexit.register(shutil.rmtree, copy, ignore_errors=True)
         for file, source in self.sources.items():
-            (copy / file).parent.mkdir(parents=True, exist_ok=True)
-            (copy / file).write_bytes(source)
+            write_file(copy / file, source)
         return copy
+
+
+def forget_untracked_files() -> None:
+    """Begin a run. Users' modules are run again if they may remember what such a file held."""
+    if untracked:
+        untracked.clear()
+        for name in [name for name in sys.modules if name.startswith(_MODULE_PREFIX)]:
+            del sys.modules[name]
 
 
 class Pluggable:
@@ -164,7 +295,8 @@ def blaming_user_code() -> Iterator[None]:
         raise
     except Exception as error:
         for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-            if isinstance(code := frame.f_globals.get(_ORIGIN), UserCode):
+            function = frame.f_code.co_filename, frame.f_code.co_qualname
+            if isinstance(code := frame.f_globals.get(_ORIGIN) or _owners.get(function), UserCode):
                 raise code.blame(error, f"running {code.name}") from None
         raise
 
@@ -191,8 +323,8 @@ def _local_sources(entry: Path) -> dict[str, bytes]:
         file = path.relative_to(entry.parent).as_posix()
         if file in sources:
             continue
-        sources[file] = path.read_bytes()
-        for parts in _imported_names(sources[file], file.split("/")[:-1]):
+        sources[file] = read_limited(path, MAX_SOURCE_BYTES)
+        for parts in _imports(sources[file], file.split("/")[:-1]):
             for depth in range(1, len(parts) + 1):
                 stem = entry.parent.joinpath(*parts[:depth])
                 found = (stem.with_name(f"{stem.name}.py"), stem / "__init__.py")
@@ -200,7 +332,7 @@ def _local_sources(entry: Path) -> dict[str, bytes]:
     return sources
 
 
-def _imported_names(source: bytes, package: list[str]) -> Iterator[list[str]]:
+def _imports(source: bytes, package: list[str]) -> Iterator[list[str]]:
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):

@@ -15,7 +15,7 @@ from fedaudit.data.sources.catalogue import (
     Catalogue,
     parts_named,
 )
-from fedaudit.data.sources.tree import Archive, Folder, reading
+from fedaudit.data.sources.tree import Archive, reading
 from fedaudit.support.arrays import Array
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
 
@@ -50,10 +50,9 @@ def read_npz(archive: Archive, settings: DataSettings) -> Catalogue:
     if unread := [name.removesuffix(".npy") for name in archive.names if name not in read]:
         notes.append(f"These arrays of the archive were not read: {listing(unread)}.")
     ids = [as_text(value) for values in columns["group"] for value in values.tolist()]
-    folder = Folder(archive.path.parent)
     return Catalogue(
         "an NPZ archive",
-        ArrayFeatures(features, settings, lambda: folder.digest(archive.path.name)),
+        ArrayFeatures(features, settings, archive.whole_digest),
         joined_names(columns["label"]),
         groups=number_ids(ids, notes) if ids else None,
         sites=joined_names(columns["site"]) if columns["site"] else None,

@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +16,7 @@ from fedaudit.data.sources.class_folders import read_class_folders
 from fedaudit.data.sources.feature_table import read_feature_table
 from fedaudit.data.sources.idx import idx_part, read_idx
 from fedaudit.data.sources.image_sets import unread_note
+from fedaudit.data.sources.in_memory import as_npz, as_parquet, is_frame
 from fedaudit.data.sources.manifest import file_header, read_manifest
 from fedaudit.data.sources.npz import read_npz
 from fedaudit.data.sources.tree import Archive, Folder, Tree, open_archive, reading
@@ -24,6 +25,7 @@ from fedaudit.data.tables.reading import TABLE_SUFFIXES, read_table
 from fedaudit.data.tables.roles import wanted_columns
 from fedaudit.data.tables.table import Table
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
+from fedaudit.support.settings import InMemory
 from fedaudit.support.usercode import UserCode, is_code_reference
 
 DIGITS = "digits"
@@ -48,9 +50,16 @@ class Contents:
 
 @contextmanager
 def open_source(settings: DataSettings, base: Path, store: Store) -> Iterator[Catalogue]:
+    given = settings.source.value if isinstance(settings.source, InMemory) else None
     with ExitStack() as stack:
         if settings.source == DIGITS:
             catalogue = read_digits(settings)
+        elif isinstance(given, Mapping):
+            contents = Contents(Folder(base), npz=stack.enter_context(as_npz(given, store)))
+            catalogue = replace(_read(contents, settings), layout="a dict of arrays")
+        elif is_frame(given):
+            table = read_table(as_parquet(given), "data.source")
+            catalogue = _read(Contents(Folder(base), table=table), settings)
         elif is_code_reference(settings.source):
             from fedaudit.data.sources.python_dataset import open_python_dataset
 

@@ -1,4 +1,4 @@
-"""A user's `file.py:function` that returns a PyTorch dataset, or a training and a test one."""
+"""A PyTorch dataset, or a training and a test one, given as it is or by a user's function."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,6 +17,7 @@ from fedaudit.data.sources.arrays import ArrayFeatures, LazyArray, class_labels
 from fedaudit.data.sources.catalogue import FEATURE_KEYS, LABEL_KEYS, TEST, TRAINING, Catalogue
 from fedaudit.data.store import Store, check_decoded_size
 from fedaudit.support.arrays import Array
+from fedaudit.support.dependencies import files_read
 from fedaudit.support.errors import InputError
 from fedaudit.support.randomness import seeded_globals
 from fedaudit.support.usercode import UserCode
@@ -32,7 +33,8 @@ def open_python_dataset(
     with store.scratch() as file:
         collector = _ItemCollector(file, settings, code.place)
         # A random split or transform in the user's code must come out alike in every run.
-        with seeded_globals(0), store.writing():
+        # The records are keyed by content, so the files that they come from need no tracking.
+        with seeded_globals(0), store.writing(), files_read():
             for is_test, item in _items(code):
                 collector.add(item, is_test)
         yield collector.catalogue()
@@ -41,7 +43,7 @@ def open_python_dataset(
 def _items(code: UserCode) -> Iterator[tuple[bool, Any]]:
     function = code.load()
     try:
-        made = function()
+        made = function() if callable(function) else function
         for is_test, part in enumerate(made if _is_pair(made) else [made]):
             dataset: Any = part.dataset if isinstance(part, DataLoader) else part
             is_indexed = hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
@@ -49,7 +51,7 @@ def _items(code: UserCode) -> Iterator[tuple[bool, Any]]:
             for item in items:
                 yield bool(is_test), item
     except (Exception, SystemExit) as error:
-        raise code.blame(error, f"reading the dataset from {code.name}()") from None
+        raise code.blame(error, f"reading the dataset from {code.name}") from None
 
 
 def _is_pair(made: object) -> bool:

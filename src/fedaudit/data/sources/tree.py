@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from fedaudit.data.limits import MAX_FILE_BYTES, MAX_UNPACKED_BYTES, check_bytes
 from fedaudit.data.naming import fold, natural_key
@@ -179,6 +179,12 @@ class Archive(Tree):
 
     def size(self, name: str) -> int:
         return self._entries[name].file_size
+
+    def whole_digest(self) -> str:
+        file: Any = self._archive.fp
+        with reading(self.path):
+            file.seek(0)
+            return hashlib.file_digest(file, "sha256").hexdigest()
 
     def _walk(self) -> Iterator[str]:
         return (name for name in self._entries if not any(map(is_clutter, name.split("/"))))
