@@ -87,8 +87,19 @@ def test_a_store_that_cannot_be_written_is_explained(tmp_path):
         Store(tmp_path / "file/store")
 
 
-def test_a_receipt_of_version_1_is_still_read(tmp_path):
-    np.save(tmp_path / "abc.npy", [1, 2])
-    write(tmp_path, {"key.json": '{"version": 1, "digest": "abc", "notes": ["A note."]}'})
-    stored = Store(tmp_path).decode_once("key", 2, lambda _: [])
-    assert (stored.array.tolist(), stored.notes) == ([1, 2], ("A note.",))
+@pytest.mark.parametrize("suffix", ["npy", "json"])
+def test_a_file_that_is_damaged_at_any_byte_is_decoded_again(tmp_path, suffix):
+    rows = np.arange(12, dtype=np.float32).reshape(4, 3)
+
+    def decode(notes):
+        notes.append("A note.")
+        yield rows
+
+    Store(tmp_path).decode_once("key", 4, decode)
+    (path,) = tmp_path.glob(f"*.{suffix}")
+    whole = path.read_bytes()
+    for place in range(len(whole)):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 2]) + whole[place + 1 :])
+        stored = Store(tmp_path).decode_once("key", 4, decode)
+        np.testing.assert_array_equal(stored.array, rows, strict=True)
+        assert stored.notes == ("A note.",)

@@ -2,16 +2,21 @@ import base64
 import os
 import stat
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from fedaudit.cli.app import cache as show_cache
+from fedaudit.data.store import Store
 from fedaudit.jobs.cache import Cache, OutputStore
+from fedaudit.jobs.execute import execute_and_store
+from fedaudit.jobs.runner import Runner
 from fedaudit.support.errors import InputError, RunError
-from tests.jobs.jobs import assert_same
+from tests.jobs.jobs import assert_same, audit_of
 
 OUTPUT = {
     "scores/lira": np.array([[0.5, np.nan]], np.float32),
@@ -128,3 +133,64 @@ def test_the_default_folder_is_that_of_the_first_release(tmp_path, monkeypatch):
     assert Cache().folder == tmp_path / ".cache" / "fedaudit"
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
     assert Cache().folder == tmp_path / "other" / "fedaudit"
+
+
+def aged(store, key, days):
+    """An output of 10 kB that was last used so long ago."""
+    store.write(key, {"bytes": np.zeros(9_700, np.uint8)})
+    os.utime(store.folder / f"{key}.npz", (time.time() - days * 86_400,) * 2)
+
+
+def kept(store):
+    return "".join(sorted(path.stem for path in store.folder.glob("*.npz")))
+
+
+def test_the_least_recently_used_go_when_a_run_ends(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEDAUDIT_CACHE_LIMIT", "35kB")
+    cache = Cache(tmp_path)
+    store = OutputStore(cache.jobs_folder)
+    for days, key in enumerate("abcde", 1):
+        aged(store, key, days)
+    old_records = Store(cache.data_folder).put(np.zeros(1000))
+    os.utime(cache.data_folder / f"{old_records.digest}.npy", (0, 0))
+    (tmp_path / "thesis.tex").write_bytes(bytes(50_000))
+    with Runner(cache):
+        assert store.holds("e")
+    assert (kept(store), cache.usage()["data"].files) == ("abe", 0)
+    assert (tmp_path / "thesis.tex").exists()
+
+
+def test_nothing_goes_that_a_live_or_interrupted_run_needs(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEDAUDIT_CACHE_LIMIT", "0")
+    cache = Cache(tmp_path)
+    store = OutputStore(cache.jobs_folder)
+    aged(store, "a", 1)
+    aged(store, "b", 2)
+    (tmp_path / "fedaudit-runs-1").mkdir()
+    (tmp_path / "fedaudit-runs-1" / "1000-killed").touch()
+    with suppress(KeyboardInterrupt), Runner(cache):
+        assert store.holds("b")
+        with Runner(Cache(tmp_path)):
+            aged(store, "c", 0)
+        assert kept(store) == "bc"
+        raise KeyboardInterrupt
+    assert kept(store) == "bc"
+    with Runner(cache):
+        pass
+    assert kept(store) == ""
+
+
+def test_a_limit_that_is_no_size_is_refused(monkeypatch):
+    monkeypatch.setenv("FEDAUDIT_CACHE_LIMIT", "plenty")
+    with pytest.raises(InputError, match="FEDAUDIT_CACHE_LIMIT: 'plenty' is not a size"):
+        Cache()
+
+
+def test_what_follows_from_an_output_for_one_run_is_for_that_run_too(cache, recipe):
+    audit, store = audit_of(recipe), OutputStore(cache.jobs_folder)
+    for number, part in enumerate(audit.parts):
+        store.write(part.key, {"value": np.array(number)}, reusable=bool(number))
+    execute_and_store(audit, store, "cpu")
+    assert store.read(audit.key)["value"].tolist() == [0, 1, 2, 3]
+    later = OutputStore(cache.jobs_folder)
+    assert [later.holds(job.key) for job in (audit, *audit.parts[:2])] == [False, False, True]

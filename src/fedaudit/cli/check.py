@@ -18,8 +18,9 @@ from fedaudit.questions.guarantees import arm_guarantees
 
 def check_spec(spec: Path, workers: int | None, device: str) -> None:
     cache, out = Cache(), console()
-    plan = make_plan(spec, cache.data_folder)
-    forecast = estimate(plan.jobs(), cache, workers, device)
+    with cache.in_use():
+        plan = make_plan(spec, cache.data_folder)
+        forecast = estimate(plan.jobs(), cache, workers, device)
     sections = {
         "Data and federation": (line for arm in plan.arms for line in _setting(arm.arm)),
         "Games": (line for arm in plan.arms for game in arm.games for line in game.summary()),

@@ -8,6 +8,7 @@ import typer
 
 from fedaudit.cli.output import console, say, status_of
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
+from fedaudit.support.files import filling_folder
 
 
 def record(
@@ -24,8 +25,10 @@ def record(
     from fedaudit.jobs.cache import Cache
     from fedaudit.site.recorded_simulation import record_spec
 
-    store = Cache().data_folder
-    recording = record_spec(load_spec(spec), out, store, arm, every=every, global_only=global_only)
+    loaded, cache = load_spec(spec), Cache()
+    with cache.in_use(), filling_folder(out):
+        store = cache.data_folder
+        recording = record_spec(loaded, out, store, arm, every=every, global_only=global_only)
     command = ["fedaudit", "site", str(out), str(spec), "--name", recording.manifest.sites[0]]
     screen = console()
     say(screen, f"Wrote {out}. To audit the first of its {recording.site_count} sites:")

@@ -1,7 +1,8 @@
 """Decoded arrays on disk, written once and mapped by every process that needs them.
 
-An array's file is named by the digest of its contents, so it can never be stale, and two runs that
-write it at once write the same bytes. A receipt remembers which array a given decoding produced.
+An array's file is named by the digest of its contents, which is checked whenever the file is
+reused. Two runs that write it at once write the same bytes. A receipt remembers which array a given
+decoding produced.
 """
 
 import hashlib
@@ -9,7 +10,7 @@ import json
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -20,9 +21,10 @@ import numpy as np
 from fedaudit.data.limits import MAX_UNPACKED_BYTES, check_bytes
 from fedaudit.support.arrays import Array
 from fedaudit.support.errors import InputError
-from fedaudit.support.files import OWNER_ONLY_FOLDER, replacing
+from fedaudit.support.files import OWNER_ONLY_FOLDER, mark_used, replacing
 
-RECEIPT_VERSION = 1
+RECEIPT_VERSION = 2
+_BLOCK_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -65,20 +67,35 @@ class Store:
         notes: list[str] = []
         stored = self._write(count, decode(notes))
         if key:
-            receipt = {"version": RECEIPT_VERSION, "digest": stored.digest, "notes": notes}
+            receipt = _receipt(key, stored.digest, notes)
             with self.writing(), replacing(self.folder / f"{key}.json", private=True) as file:
                 file.write(json.dumps(receipt).encode())
         return Stored(stored.array, stored.digest, tuple(notes))
 
     def _recall(self, key: str) -> Stored | None:
-        try:
-            receipt = json.loads((self.folder / f"{key}.json").read_bytes())
-            if receipt["version"] != RECEIPT_VERSION:
-                return None
-            digest = receipt["digest"]
-            return Stored(map_array(self._path(digest)), digest, tuple(receipt["notes"]))
-        except (OSError, EOFError, ValueError, KeyError, TypeError):
-            return None  # Whatever is missing or damaged is decoded again.
+        """Whatever is missing or damaged is decoded again."""
+        path = self.folder / f"{key}.json"
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            receipt = json.loads(path.read_bytes())
+            digest, notes = receipt["digest"], receipt["notes"]
+            if receipt == _receipt(key, digest, notes) and self._is_intact(digest):
+                mark_used(path)
+                return Stored(map_array(self._path(digest)), digest, tuple(notes))
+        return None
+
+    def _is_intact(self, digest: str) -> bool:
+        path = self._path(digest)
+        mark_used(path)
+        # NumPy's parser raises errors of many types on a damaged header.
+        with suppress(Exception), path.open("rb") as file:
+            version = np.lib.format.read_magic(file)
+            shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(file)
+            header = {"descr": dtype.str, "fortran_order": fortran_order, "shape": shape}
+            found = hashlib.sha256(json.dumps(header).encode())
+            while block := file.read(_BLOCK_BYTES):
+                found.update(block)
+            return version == (1, 0) and found.hexdigest() == digest
+        return False
 
     def _write(self, count: int, blocks: Iterable[Array]) -> Stored:
         with self.writing():
@@ -89,7 +106,7 @@ class Store:
                     digest = _write_npy(file, count, iter(blocks))
                 path = self._path(digest)
                 # Replacing a whole file would part this run's pages from another run's.
-                if not path.is_file() or path.stat().st_size != draft.stat().st_size:
+                if not self._is_intact(digest):
                     draft.replace(path)
             finally:
                 draft.unlink(missing_ok=True)
@@ -97,6 +114,11 @@ class Store:
 
     def _path(self, digest: str) -> Path:
         return self.folder / f"{digest}.npy"
+
+
+def _receipt(key: str, digest: str, notes: list[str]) -> dict[str, object]:
+    checksum = digest_of(key, digest, notes)
+    return {"version": RECEIPT_VERSION, "digest": digest, "notes": notes, "checksum": checksum}
 
 
 def _write_npy(file: IO[bytes], count: int, blocks: Iterator[Array]) -> str:

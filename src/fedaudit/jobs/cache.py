@@ -1,27 +1,35 @@
 """Finished jobs and decoded data, kept on disk where only their owner can read them.
 
 A job's output is one NPZ file, named by the job's key and put in place whole. Two runs that write
-it at once write the same arrays, so no lock is needed.
+it at once write the same arrays, so no lock is needed. When a run ends, the least recently used
+files are dropped until the cache is within its limit.
 """
 
+import math
 import os
+import secrets
 import sys
+import time
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
+from filelock import FileLock
 from numpy.lib.npyio import NpzFile
 from platformdirs import user_cache_dir
+from pydantic import ByteSize, TypeAdapter
 
-from fedaudit.support.arrays import Array
+from fedaudit.support.arrays import Array, write_npz
 from fedaudit.support.errors import InputError, RunError
-from fedaudit.support.files import OWNER_ONLY_FOLDER, replacing
+from fedaudit.support.files import OWNER_ONLY_FOLDER, mark_used, replacing
 
 FOLDER_VARIABLE = "FEDAUDIT_CACHE"
+LIMIT_VARIABLE = "FEDAUDIT_CACHE_LIMIT"
+DEFAULT_LIMIT = "20GB"
+_CLOCK_SLACK_SECONDS = 2
 _DAMAGE = (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile)
 _TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# A fedaudit cache: backups can skip it.\n"
 
@@ -39,6 +47,8 @@ class Cache:
         self.folder = (folder or _default_folder()).expanduser().absolute()
         self._jobs = self.folder / "fedaudit-jobs-1"
         self._data = self.folder / "fedaudit-data-1"
+        self._runs = self.folder / "fedaudit-runs-1"
+        self.limit = _limit()
 
     @property
     def data_folder(self) -> Path:
@@ -48,6 +58,23 @@ class Cache:
     @property
     def jobs_folder(self) -> Path:
         return self._prepared(self._jobs)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """While this block lasts, no run drops a file that was used since it began."""
+        name = f"{int(time.time())}-{secrets.token_hex(6)}"
+        lock = FileLock(self._prepared(self._runs) / name, thread_local=False)
+        with suppress(OSError, NotImplementedError):  # A disk that is full, or has no locks.
+            lock.acquire()
+        try:
+            yield
+        except BaseException:
+            self._shrink()  # Under the lock, so that the next try finds this one's finished jobs.
+            raise
+        finally:
+            lock.release()
+            (self._runs / name).unlink(missing_ok=True)
+        self._shrink()
 
     def require_outside(self, out: Path) -> None:
         """Reports are passed on, and the cache is as sensitive as the data."""
@@ -70,9 +97,32 @@ class Cache:
                 cause = f"it cannot be deleted: {error.strerror}"
                 raise InputError.at(path, cause, "End any run that uses it, and retry") from None
 
+    def _shrink(self) -> None:
+        files = sorted(_stats(self._jobs, self._data), key=lambda file: file[1].st_mtime_ns)
+        excess = sum(status.st_size for _, status in files) - self.limit
+        if excess <= 0:
+            return
+        needed_since = min(self._starts_of_live_runs(), default=math.inf) - _CLOCK_SLACK_SECONDS
+        for path, status in files:
+            with suppress(OSError):
+                # Its time is read again, in case a run has just taken it up.
+                if excess > 0 and path.stat().st_mtime < needed_since:
+                    path.unlink()
+                    excess -= status.st_size
+
+    def _starts_of_live_runs(self) -> Iterator[int]:
+        """The system frees a run's lock however the run ends."""
+        for path in self._runs.glob("[0-9]*-*"):
+            try:
+                with FileLock(path, timeout=0):
+                    pass
+                path.unlink(missing_ok=True)
+            except (OSError, NotImplementedError):
+                yield int(path.name.partition("-")[0])
+
     def _prepared(self, part: Path) -> Path:
         try:
-            if not part.is_dir():
+            if not (part / "CACHEDIR.TAG").is_file():
                 self.folder.mkdir(mode=OWNER_ONLY_FOLDER, parents=True, exist_ok=True)
                 part.mkdir(mode=OWNER_ONLY_FOLDER, exist_ok=True)
                 (part / ".gitignore").write_text("*\n")
@@ -88,26 +138,26 @@ class OutputStore:
     """The folder of finished jobs, with one NPZ file for each job's key."""
 
     folder: Path
+    run: str = field(default_factory=lambda: secrets.token_hex(6))
+    """Names the outputs that serve this run alone, since their keys miss a file that they read."""
 
     def holds(self, key: str) -> bool:
         """A file that a crash or a bad disk has damaged counts as absent, and is made again."""
-        with suppress(*_DAMAGE), zipfile.ZipFile(self._path(key)) as archive:
+        mark_used(path := self._path(key))
+        with suppress(*_DAMAGE), zipfile.ZipFile(path) as archive:
             return archive.testzip() is None
         return False
 
     def read(self, key: str) -> Mapping[str, Array]:
         return _LazyArrays(self._path(key))
 
-    def write(self, key: str, output: Mapping[str, Array]) -> None:
+    def is_reusable(self, key: str) -> bool:
+        return not self._named(key, reusable=False).exists()
+
+    def write(self, key: str, output: Mapping[str, Array], *, reusable: bool = True) -> None:
         try:
-            # `np.savez` would take an array named "file" for its own argument.
-            with (
-                replacing(self._path(key), private=True) as file,
-                zipfile.ZipFile(file, "w") as npz,
-            ):
-                for name, array in output.items():
-                    with npz.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.save(member, array, allow_pickle=False)
+            with replacing(self._named(key, reusable), private=True) as file:
+                write_npz(file, output)
         except OSError as error:
             raise RunError(
                 f"A result cannot be written to the cache in {self.folder}: {error.strerror}",
@@ -115,7 +165,10 @@ class OutputStore:
             ) from None
 
     def _path(self, key: str) -> Path:
-        return self.folder / f"{key}.npz"
+        return self._named(key, self.is_reusable(key))
+
+    def _named(self, key: str, reusable: bool) -> Path:
+        return self.folder / (f"{key}.npz" if reusable else f"{key}.{self.run}.npz")
 
 
 class _LazyArrays(Mapping[str, Array]):
@@ -159,6 +212,15 @@ def _default_folder() -> Path:
     return Path(os.environ.get(FOLDER_VARIABLE) or user_cache_dir("fedaudit", appauthor=False))
 
 
+def _limit() -> int:
+    text = os.environ.get(LIMIT_VARIABLE) or DEFAULT_LIMIT
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(text))
+    except ValueError:
+        cause = f"'{text}' is not a size"
+        raise InputError.at(LIMIT_VARIABLE, cause, "Give one such as 500MB or 50GB") from None
+
+
 def _holds_home(folder: Path) -> bool:
     """Nobody passes on their home folder, so `--out .` may be run from there."""
     with suppress(RuntimeError):
@@ -185,9 +247,13 @@ def _files(folder: Path) -> Iterator[Path]:
     return (path for path in folder.rglob("*") if path.is_file() and path.name not in markers)
 
 
+def _stats(*folders: Path) -> Iterator[tuple[Path, os.stat_result]]:
+    for folder in folders:
+        for path in _files(folder):
+            with suppress(FileNotFoundError):  # A run's draft, which has just taken its place.
+                yield path, path.stat()
+
+
 def _usage(folder: Path) -> Usage:
-    sizes = []
-    for path in _files(folder):
-        with suppress(FileNotFoundError):  # A run's draft, which has just taken its place.
-            sizes.append(path.stat().st_size)
+    sizes = [status.st_size for _, status in _stats(folder)]
     return Usage(len(sizes), sum(sizes))

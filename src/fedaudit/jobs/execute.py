@@ -18,10 +18,11 @@ from fedaudit.jobs.cache import OutputStore
 from fedaudit.jobs.job import Job, Output
 from fedaudit.jobs.process import ONE_THREAD, environment
 from fedaudit.models.factory import ModelFactory
+from fedaudit.support.dependencies import untracked
 from fedaudit.support.errors import LESS_MEMORY, RunError
-from fedaudit.support.usercode import blaming_user_code
+from fedaudit.support.usercode import UserCode, blaming_user_code
 
-Shared = dict[int, Dataset | ModelFactory]
+Shared = dict[int, Dataset | ModelFactory | UserCode]
 """The large objects that many jobs have in common, by their ids. Each is sent to a worker once."""
 
 
@@ -31,8 +32,9 @@ def execute(job: Job, inputs: Sequence[Output], device: str) -> Output:
 
 
 def execute_and_store(job: Job, store: OutputStore, device: str) -> None:
-    inputs = [store.read(need.key) for need in job.needs()]
-    store.write(job.key, execute(job, inputs, device))
+    needs = [need.key for need in job.needs()]
+    output = execute(job, [store.read(key) for key in needs], device)
+    store.write(job.key, output, reusable=not untracked and all(map(store.is_reusable, needs)))
 
 
 def serialise(job: Job) -> tuple[bytes, Shared]:
@@ -42,7 +44,7 @@ def serialise(job: Job) -> tuple[bytes, Shared]:
     # cloudpickle carries the classes of a script or a notebook, which no worker can import.
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def persistent_id(self, value: Any) -> int | None:
-            if not isinstance(value, Dataset | ModelFactory):
+            if not isinstance(value, Dataset | ModelFactory | UserCode):
                 return None
             shared[id(value)] = value
             return id(value)

@@ -5,17 +5,20 @@ PyTorch is imported late, so that it does not count against the time to connect.
 
 import logging
 import math
+import sys
 import time
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import ray
 
 from fedaudit.jobs.cache import OutputStore
 from fedaudit.support.arrays import Array
+from fedaudit.support.dependencies import untracked
 from fedaudit.support.errors import LESS_MEMORY, InputError, RunError
 
 RETRIES = 3
@@ -30,8 +33,12 @@ def connect(address: str, store: OutputStore, digest: str, workers: int | None, 
     """Join the cluster, and say how many jobs may be under way."""
     global _session
     warnings.simplefilter("ignore", FutureWarning)  # Ray's tips are for those who call it.
+    sys.argv[:] = [""]
     try:
-        ray.init(address, logging_level=logging.ERROR)
+        # Ray names the script's folder and the working one to the cluster, and a hook of the
+        # user's may upload the working one. So it is an empty one.
+        with TemporaryDirectory(ignore_cleanup_errors=True) as empty, chdir(empty):
+            ray.init(address, logging_level=logging.ERROR)
     except Exception as error:
         raise ConnectionError(" ".join(str(error).split())) from None
     with _explaining_failure():
@@ -55,7 +62,7 @@ def submit(
         task = _session.task.options(**_session.demand(memory))
         # As plain values, which a node can open whatever it has installed.
         reference = task.remote(_session.digest, _session.device, content, inputs, ids, *shared)
-        _session.running[reference] = key
+        _session.running[reference] = key, all(map(_session.store.is_reusable, needs))
 
 
 def poll() -> tuple[str | None, int]:
@@ -70,8 +77,9 @@ def poll() -> tuple[str | None, int]:
         raise outcome
     if isinstance(outcome, str):
         raise InputError.at("--ray", f"a node {outcome}", _INSTALL)
-    key = _session.running.pop(finished[0])
-    _session.store.write(key, outcome)
+    key, has_reusable_inputs = _session.running.pop(finished[0])
+    output, is_tracked = outcome
+    _session.store.write(key, output, reusable=has_reusable_inputs and is_tracked)
     return key, room
 
 
@@ -86,8 +94,8 @@ def run_on_node(
     inputs: Sequence[Mapping[str, Array]],
     ids: list[int],
     *shared: object,
-) -> dict[str, Array] | Exception | str:
-    """The job's output, what it raised, or why this node must not run it."""
+) -> tuple[dict[str, Array], bool] | Exception | str:
+    """The output and whether its key covers it, what the job raised, or why it must not run."""
     from fedaudit.jobs.execute import deserialise, execute, one_thread
     from fedaudit.jobs.keys import code_digest
 
@@ -98,7 +106,7 @@ def run_on_node(
         # Ray's arrays are read-only, and a job's inputs are its own everywhere else.
         own = [{name: array.copy() for name, array in output.items()} for output in inputs]
         with one_thread():
-            return dict(execute(job, own, device))
+            return dict(execute(job, own, device)), not untracked
     except (InputError, RunError) as error:
         return error
     except Exception:
@@ -119,7 +127,7 @@ class _Session:
         self.store, self.digest, self._workers = store, digest, workers
         self.device, self._resource = ("cuda:0", "GPU") if gpus else ("cpu", "CPU")
         self.shared: dict[int, Any] = {}
-        self.running: dict[Any, str] = {}
+        self.running: dict[Any, tuple[str, bool]] = {}
         self._survey()
         if not self._slots:
             remedy = f"Start a node that has a {self._resource}, or change --device"

@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from itertools import cycle, islice
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 from fedaudit.jobs.cache import Cache, OutputStore
 from fedaudit.jobs.cluster import Address, Cluster, uses_gpus
@@ -11,6 +12,7 @@ from fedaudit.jobs.job import Effort, Job, Output, Outputs
 from fedaudit.jobs.machine import check_workers, default_workers, local_devices
 from fedaudit.jobs.pool import InProcess, Pool
 from fedaudit.jobs.schedule import JobQueue, ProgressEstimator, unfinished
+from fedaudit.support.usercode import forget_untracked_files
 
 
 class Progress:
@@ -60,17 +62,22 @@ class Runner:
         self._address = None if ray is None else Address.parse(ray)
         self._gpus = ray is not None and uses_gpus(device)
         self._devices = local_devices(device) if ray is None else []
-        self._store = OutputStore(cache.jobs_folder)
+        self._cache, self._store = cache, OutputStore(cache.jobs_folder)
         self._progress = progress or Progress()
         self._executor: Executor | None = None
 
     def __enter__(self) -> Self:
-        if self._address:
-            self._start(())  # A wrong address should not wait for the data to load.
+        forget_untracked_files()
+        with ExitStack() as stack:
+            stack.enter_context(self._cache.in_use())
+            stack.callback(self._stop)
+            if self._address:
+                self._start(())  # A wrong address should not wait for the data to load.
+            self._exit = stack.pop_all()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._stop()
+    def __exit__(self, *error: Any) -> None:
+        self._exit.__exit__(*error)
 
     def run(self, jobs: Iterable[Job]) -> Outputs:
         """The outputs of these jobs, read from the cache when they are asked for."""
