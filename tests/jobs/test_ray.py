@@ -35,6 +35,35 @@ pytest.importorskip("ray")
 
 HEAD, SECOND = "127.0.0.2", "127.0.0.3"
 
+UV = Path(sys.executable).with_name("uv")
+# Says what Ray gave its worker, with a model that only this script has.
+UNDER_UV = """
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+import numpy as np, ray, torch
+from fedaudit.jobs import cluster
+from fedaudit.jobs.cache import Cache
+from fedaudit.jobs.runner import Runner
+from fedaudit.models.factory import ModelFactory
+from fedaudit.models.settings import ModelSettings
+from tests.jobs import jobs
+
+@dataclass(frozen=True, eq=False)
+class Look(jobs.Small):
+    def run(self, inputs, device):
+        given = ray.get_runtime_context().runtime_env, sys.path, self.recipe.model.build(0)
+        return {"given": np.array(str(given))}
+
+cluster.CONNECT_SECONDS = 120
+folder = Path(sys.argv[2])
+own = ModelSettings(name=lambda *_: torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 3)))
+model = ModelFactory.create(own, folder, (1, 8, 8), 3)
+job = Look(replace(jobs.recipe_in(folder / "data"), model=model))
+with Runner(Cache(folder / "cache"), ray=sys.argv[1]) as runner:
+    print(runner.run([job])[job]["given"])
+"""
+
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
@@ -154,6 +183,23 @@ class TestOnACluster:
         audit = audit_of(recipe)
         with Runner(cache, workers=1, ray=nodes.client_address) as runner:
             assert_same(runner.run([audit])[audit], alone(audit, tmp_path))
+
+    @pytest.mark.skipif(not UV.exists(), reason="needs uv")
+    def test_the_working_folder_is_neither_sent_nor_named(self, nodes, tmp_path):
+        (work := tmp_path / "ward-seven").mkdir()
+        (work / "script.py").write_text(UNDER_UV)
+        uv = [UV, "run", "--offline", "--no-project", "--no-cache", sys.executable]
+        ended = subprocess.run(
+            [*uv, work / "script.py", nodes.address, tmp_path],
+            cwd=work,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        assert "Linear(in_features=64" in ended.stdout, ended.stderr
+        assert "working_dir" not in ended.stdout
+        assert "ward-seven" not in ended.stdout
 
     def test_a_cluster_without_a_gpu_is_refused(self, nodes, cache):
         with (

@@ -15,6 +15,7 @@ from fedaudit.questions.game import Judgement
 from fedaudit.questions.guarantees import arm_guarantees, defense_exhibits
 from fedaudit.questions.policy import Policy
 from fedaudit.questions.results import ArmResult, AuditResult, Provenance
+from fedaudit.support.paths import without_folders
 from fedaudit.support.usercode import blaming_user_code
 from fedaudit.version import __version__
 
@@ -31,7 +32,7 @@ def run_audit(plan: Plan, runner: Runner, device: str = "cpu") -> AuditResult:
     deciding = [result for result in judged if result.decides or result.refutations]
     verdict = worst(result.verdict for result in deciding)
     policy = plan.spec.policy
-    return AuditResult(
+    result = AuditResult(
         verdict=verdict,
         reasons=next((_reasons(r, deciding) for r in deciding if r.verdict == verdict), []),
         policy=policy.model_dump(mode="json") if policy else None,
@@ -45,6 +46,7 @@ def run_audit(plan: Plan, runner: Runner, device: str = "cpu") -> AuditResult:
             device=device,
         ),
     )
+    return without_folders(result, plan.spec, plan.spec.base)
 
 
 def versions() -> dict[str, str]:

@@ -24,7 +24,11 @@ CONNECT_SECONDS = 20.0
 _PORT_SECONDS = 5.0
 _CLIENT_PORT = 10001
 _DRIVER = f"{__package__}.ray_driver"
-_DRIVER_VARIABLES = {"RAY_USAGE_STATS_ENABLED": "0"}
+_DRIVER_VARIABLES = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Under `uv run`, Ray would upload the whole working folder.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
 _FORMS = "Give HOST:PORT or auto on a node of the cluster, or ray://HOST:10001 from outside it"
 _CHECK = f"Check that the cluster is up (ray status), and the address. {_FORMS}"
 

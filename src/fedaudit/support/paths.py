@@ -1,0 +1,78 @@
+"""Taking this machine's folder names out of a result, which is passed on to others."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields, is_dataclass, replace
+from pathlib import Path, PurePath
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+Result = TypeVar("Result", bound=BaseModel)
+
+
+def without_folders(result: Result, spec: BaseModel, base: Path) -> Result:
+    """The result, with each path of the spec cut down to its last name wherever it appears.
+
+    Args:
+        result: A report, or a site's result.
+        spec: The settings that it came from. Any value that names a file or folder is a path.
+        base: The folder that the spec's paths are relative to.
+    """
+    folders = {base.absolute(), base.resolve()}
+    names: dict[str, str] = {}
+    counts: Counter[str] = Counter()
+    for text in dict.fromkeys(_texts(spec.model_dump(mode="json"))):
+        if path := _path_in(text, base):
+            folders |= {path.parent, path.resolve().parent}
+            name = PurePath(text.replace("\\", "/")).name
+            counts[name] += 1
+            # A sweep over north/data.csv and south/data.csv must keep its arms apart.
+            names[text] = name if counts[name] == 1 else f"{name} ({counts[name]})"
+    names |= {f"{folder}{os.sep}": "" for folder in folders if folder.name}
+    if not names:
+        return result
+    longest_first = sorted(names, key=len, reverse=True)
+    pattern = re.compile(rf"(?<![\w+./\\-])(?:{'|'.join(map(re.escape, longest_first))})")
+    cleaned: Result = _mapped(result, lambda text: pattern.sub(lambda m: names[m[0]], text))
+    return cleaned
+
+
+def _path_in(text: str, base: Path) -> Path | None:
+    """The path, if the text is one. `mg/dL` and `hf:owner/model` are not."""
+    file = re.sub(r"(?i)(?<=\.py):[^:/\\]*$", "", text).replace("\\", "/")
+    given = Path(os.path.expanduser(file))  # noqa: PTH111 - never raises
+    if not given.name:
+        return None
+    # A user's own defence may name a file that it has yet to write.
+    is_in_folder = given.is_absolute() and given.parent.name and os.path.lexists(given.parent)
+    return base / given if is_in_folder or os.path.lexists(base / given) else None
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts(item)
+
+
+def _mapped(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(str(value))
+    if type(value) in (list, tuple):
+        return type(value)(_mapped(item, change) for item in value)
+    if isinstance(value, Mapping):
+        return {key: _mapped(item, change) for key, item in value.items()}
+    if isinstance(value, BaseModel):
+        return value.model_copy(update=_changes(dict(value), change))
+    if is_dataclass(value) and not isinstance(value, type):
+        parts = {field.name: getattr(value, field.name) for field in fields(value) if field.init}
+        return replace(value, **_changes(parts, change))
+    return value
+
+
+def _changes(parts: dict[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
+    return {name: new for name, old in parts.items() if (new := _mapped(old, change)) != old}
