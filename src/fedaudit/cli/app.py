@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from fedaudit.cli import recordings, site
-from fedaudit.cli.output import Status, console, say
+from fedaudit.cli.output import Status, console, say, tolerant_streams
 from fedaudit.support.errors import InputError, RunError
 from fedaudit.version import __version__
 
@@ -136,7 +136,7 @@ def cache(clear: Annotated[bool, typer.Option("--clear", help="Delete it.")] = F
     """Show or delete what is kept between runs."""
     from rich.filesize import decimal
 
-    from fedaudit.jobs.cache import FOLDER_VARIABLE, Cache
+    from fedaudit.jobs.cache import FOLDER_VARIABLE, LIMIT_VARIABLE, Cache
 
     kept, screen = Cache(), console()
     usage = kept.usage()
@@ -148,19 +148,18 @@ def cache(clear: Annotated[bool, typer.Option("--clear", help="Delete it.")] = F
     say(screen, f"The cache is in {kept.folder}. Set {FOLDER_VARIABLE} to keep it elsewhere.")
     say(screen, f"  Finished jobs: {jobs.files:,} ({decimal(jobs.bytes)})")
     say(screen, f"  Decoded data: {decimal(data.bytes)}")
+    say(screen, f"  Limit: {decimal(kept.limit)}. Set {LIMIT_VARIABLE} to change it.")
     say(screen, "It is as sensitive as your data. To delete it: fedaudit cache --clear")
 
 
 def main(arguments: list[str] | None = None) -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if reconfigure := getattr(stream, "reconfigure", None):
-            reconfigure(errors="replace")  # A terminal that lacks ε must not end the run.
-    try:
-        app(arguments, prog_name="fedaudit")
-    except InputError as error:
-        for fault in error.faults:
-            say(console(stderr=True), f"error: {fault}")
-        sys.exit(Status.BAD_INPUT)
-    except RunError as error:
-        say(console(stderr=True), f"error: {error}")
-        sys.exit(Status.BUG)
+    with tolerant_streams():
+        try:
+            app(arguments, prog_name="fedaudit")
+        except InputError as error:
+            for fault in error.faults:
+                say(console(stderr=True), f"error: {fault}")
+            sys.exit(Status.BAD_INPUT)
+        except RunError as error:
+            say(console(stderr=True), f"error: {error}")
+            sys.exit(Status.BUG)

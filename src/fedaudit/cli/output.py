@@ -1,8 +1,14 @@
 """Printing, and exit statuses."""
 
+import io
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from enum import IntEnum
 
 from rich.console import Console
+
+from fedaudit.support.files import TolerantStream
 
 
 class Status(IntEnum):
@@ -29,3 +35,22 @@ def say(to: Console, line: str = "", style: str | None = None) -> None:
     """Print one line, in which a user's text cannot move the cursor or start another."""
     printable = "".join(letter if letter.isprintable() else "?" for letter in line)
     to.print(printable, style=style, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+@contextmanager
+def tolerant_streams() -> Iterator[None]:
+    """A closed pipe, a full disk or a terminal that lacks ε must not end a run."""
+    for stream in (sys.stdout, sys.stderr):
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors="replace")
+    out, errors = (TolerantStream(stream or io.StringIO()) for stream in (sys.stdout, sys.stderr))
+    with redirect_stdout(out), redirect_stderr(errors):
+        try:
+            yield
+        except SystemExit as ending:
+            out.flush()
+            # A reader may stop reading, but a file that is cut short is no success.
+            if out.error and not isinstance(out.error, BrokenPipeError):
+                say(console(stderr=True), f"error: the output was lost: {out.error.strerror}.")
+                sys.exit(ending.code or Status.BAD_INPUT)
+            raise

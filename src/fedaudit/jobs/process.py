@@ -22,6 +22,7 @@ import loky
 from loky.process_executor import TerminatedWorkerError
 
 from fedaudit.support.errors import LESS_MEMORY, RunError
+from fedaudit.support.files import TolerantStream
 
 ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
@@ -140,7 +141,7 @@ def _initialise(module: str, lifeline: Connection) -> None:
     threading.Thread(target=_end_with_parent, args=(lifeline,), daemon=True).start()
     # What a user's code prints must not mix with the results.
     os.dup2(2, 1)
-    sys.stdout = sys.stderr
+    sys.stdout = sys.stderr = TolerantStream(sys.stderr)
     with quick_imports():
         importlib.import_module(module)
 
