@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-integration lint schemas bench
+.PHONY: install demo test test-integration test-floors lint schemas bench
 
 install: $(INSTALLED)
 
@@ -21,6 +21,9 @@ test: install
 # Starts Ray, Flower and Chromium.
 test-integration: install
 	$(BIN)/pytest -q -m integration
+
+test-floors: install
+	.ci/check-floors
 
 lint: install
 	$(BIN)/ruff check .

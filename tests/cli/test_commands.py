@@ -3,8 +3,10 @@ import subprocess
 import sys
 
 import pytest
+import typer.main
 
 import fedaudit
+from fedaudit.cli.app import app
 from tests.helpers import command, tiny_spec, write_spec
 
 LEAKY = {"rounds": 4, "local_epochs": 15, "learning_rate": 0.02}
@@ -101,3 +103,18 @@ def test_help_imports_nothing_heavy():
 
 def test_every_public_name_loads():
     assert all(getattr(fedaudit, name) for name in fedaudit.__all__)
+
+
+@pytest.mark.parametrize("name", typer.main.get_command(app).commands)
+def test_each_command_has_help_and_refuses_a_wrong_call(capsys, name):
+    status, out, _ = command(capsys, name, "--help")
+    assert (status, out.startswith("Usage:")) == (0, True)
+    assert command(capsys, name, "--no-such-option")[0] == 2
+    if name not in ("demo", "cache"):
+        status, _, errors = command(capsys, name)
+        assert (status, "Missing argument" in errors) == (2, True)
+
+
+def test_a_missing_option_is_named(capsys):
+    status, _, errors = command(capsys, "run", "audit.toml")
+    assert (status, "Missing option '--out'" in errors) == (2, True)
