@@ -85,12 +85,19 @@ def test_arrays_that_change_in_place_are_read_again():
     assert outcome(spec)[0] < 0.75
 
 
-def test_workers_get_a_notebooks_code_and_a_change_to_it_is_never_missed(tmp_path):
+@pytest.mark.integration
+def test_workers_get_a_notebooks_code_and_their_results_are_reused(tmp_path):
+    spec = spec_of(notebook(CELL)["build"], repeats=2)
+    accuracy, _ = outcome(spec, workers=2, cache=tmp_path / "several")
+    assert outcome(spec, cache=tmp_path / "several") == (accuracy, False)
+    assert outcome(spec, cache=tmp_path / "one") == (accuracy, True)
+
+
+def test_a_change_to_a_notebooks_code_is_never_missed():
     names = notebook(CELL)
-    spec = spec_of(names["build"], repeats=2)
-    accuracy, _ = outcome(spec, workers=2, cache=tmp_path)
-    assert outcome(spec) == (accuracy, True)
-    assert outcome(spec_of(notebook(CELL, "<cell 7>")["build"], repeats=2)) == (accuracy, False)
+    spec = spec_of(names["build"])
+    accuracy, _ = outcome(spec)
+    assert outcome(spec_of(notebook(CELL, "<cell 7>")["build"])) == (accuracy, False)
     names["GAIN"][0] = 0
     assert outcome(spec)[0] < 0.75 < 0.9 < accuracy
 
@@ -177,3 +184,49 @@ def test_a_model_file_that_reads_its_settings_is_never_stale(tmp_path, when):
     assert result("a", 1) == (True, "forward" in when)
     assert result("a", 0) == (False, True)
     assert result("b", 1) == (True, "forward" in when)
+
+
+KEEPERS = {
+    "a variable": "GAIN = read()\ndef gain(layer): return GAIN",
+    "a class": "class Options: gain = read()\ndef gain(layer): return Options.gain",
+    "a tensor": "ALL = {'a': [torch.tensor(read())]}\ndef gain(layer): return ALL['a'][0]",
+    "a helper": "import own_gain\ndef gain(layer): return own_gain.GAIN",
+    "a layer": "def gain(layer): return layer.gain",
+}
+ENVIRONMENT_FILE = """
+import logging, os, pathlib, torch
+
+HERE, LOG = pathlib.Path(__file__).parent, logging.getLogger(__name__)
+
+def read():
+    return float(os.environ["GAIN"])
+
+{keeper}
+
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x * gain(self))
+
+def build(shape, classes):
+    layer = Net(shape[0], classes)
+    layer.gain = {attribute}
+    return layer
+"""
+
+
+@pytest.mark.parametrize("where", KEEPERS)
+def test_a_setting_that_comes_from_no_file_is_never_stale(tmp_path, monkeypatch, where):
+    attribute = "read()" if where == "a layer" else "None"
+    text = ENVIRONMENT_FILE.format(keeper=KEEPERS[where], attribute=attribute)
+
+    def result(folder, gain):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / "net.py").write_text(text)
+        (tmp_path / folder / "own_gain.py").write_text("import os\nGAIN = int(os.getenv('GAIN'))")
+        monkeypatch.setenv("GAIN", str(gain))
+        accuracy, has_trained = outcome(spec_of(f"{tmp_path / folder}/net.py:build"))
+        return accuracy > 0.8, has_trained
+
+    assert result("a", 1) == (True, True)
+    assert result("a", 0) == (False, True)
+    assert result("b", 1) == (True, False)

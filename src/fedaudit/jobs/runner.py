@@ -12,7 +12,7 @@ from fedaudit.jobs.job import Effort, Job, Output, Outputs
 from fedaudit.jobs.machine import check_workers, default_workers, local_devices
 from fedaudit.jobs.pool import InProcess, Pool
 from fedaudit.jobs.schedule import JobQueue, ProgressEstimator, unfinished
-from fedaudit.support.usercode import forget_untracked_files
+from fedaudit.support.usercode import forget_user_files
 
 
 class Progress:
@@ -67,7 +67,7 @@ class Runner:
         self._executor: Executor | None = None
 
     def __enter__(self) -> Self:
-        forget_untracked_files()
+        forget_user_files()
         with ExitStack() as stack:
             stack.enter_context(self._cache.in_use())
             stack.callback(self._stop)

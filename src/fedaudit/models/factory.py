@@ -15,7 +15,7 @@ from fedaudit.data.dataset import Dataset, separated
 from fedaudit.models import adapt
 from fedaudit.models.built_in import BuiltInNetwork
 from fedaudit.models.outputs import as_outputs, find_output_layer
-from fedaudit.models.own import OwnNetwork
+from fedaudit.models.own import OwnNetwork, layer_settings
 from fedaudit.models.settings import BACKBONE, TIMM_PREFIX, ModelSettings, Normalization
 from fedaudit.models.timm_network import TimmNetwork
 from fedaudit.models.weights_file import fit_weights, read_weights
@@ -215,8 +215,7 @@ class ModelFactory:
         if isinstance(self.network, TimmNetwork):
             source += self.network.version
         elif isinstance(self.network, OwnNetwork):
-            # Its text shows settings that came by other ways, such as an environment variable.
-            source = self.network.code.fingerprint + repr(model)
+            source = self.network.code.fingerprint + layer_settings(model)
             # The function may itself load weights or sizes from a file, which can change.
             built = {n: t for n, t in model.state_dict().items() if isinstance(t, Tensor)}
             arrays = {name: _as_array(tensor) for name, tensor in built.items()} | arrays

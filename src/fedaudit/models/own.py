@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from fedaudit.support.dependencies import settings_in
 from fedaudit.support.errors import InputError
 from fedaudit.support.randomness import seeded_globals
 from fedaudit.support.usercode import CodeInMemory, UserCode
@@ -60,6 +61,16 @@ class OwnNetwork:
     def _refusal(self, cause: str) -> InputError:
         remedy = "Name a function(input_shape, num_classes) that returns a plain torch.nn.Module"
         return InputError.at(self.code.place, cause, remedy)
+
+
+def layer_settings(model: nn.Module) -> str:
+    """Each layer's type and attributes, which show a setting wherever it came from."""
+    inherited = vars(nn.Module())
+    return "".join(
+        f"{name} {type(layer).__qualname__} "
+        + settings_in({key: value for key, value in vars(layer).items() if key not in inherited})
+        for name, layer in model.named_modules()
+    )
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

@@ -2,25 +2,34 @@
 
 Python reports every `open` to an audit hook. A file that is read inside `files_read` can go into
 a job's key. One that is read at any other time is untracked, and results are then not reused.
+A setting that comes by another way, such as the environment, shows in the variable that holds it.
 """
 
 import hashlib
 import importlib.util
+import inspect
 import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterator
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from enum import Enum
 from functools import cache
-from pathlib import Path
-from types import FrameType
+from itertools import islice
+from numbers import Number
+from pathlib import Path, PurePath
+from types import FrameType, SimpleNamespace
+from typing import Any
 
 _PRODUCT = f"{Path(__file__).parent.parent}{os.sep}"
 _SYSTEM = (f"{sysconfig.get_path('stdlib')}{os.sep}", "<frozen", "/proc/", "/sys/", "/dev/")
 _INSTALLED = {"site-packages", "dist-packages"}
 _HASHED_BYTES = 16 << 20
+_SETTING_DEPTH = 8
+_SETTING_ITEMS = 10_000
 
 _reading: ContextVar[set[Path] | None] = ContextVar("reading", default=None)
 untracked: set[Path] = set()
@@ -53,6 +62,41 @@ def file_stamp(path: Path) -> str:
         return f"{path.name} {hashlib.sha256(path.read_bytes()).hexdigest()}"
     except OSError:
         return f"{path.name} absent"
+
+
+def settings_in(variables: Mapping[str, object]) -> str:
+    """The numbers, text and small arrays in these variables, as text that any process would give.
+
+    They are looked for in containers and in the user's own classes and objects, and not in those
+    of libraries, whose insides differ from one process to the next.
+    """
+    seen: dict[int, object] = {}
+
+    def shown(value: Any, depth: int) -> object:
+        if isinstance(value, Number | str | bytes | PurePath | Enum | None):
+            return value
+        if depth > _SETTING_DEPTH or id(value) in seen:
+            return ...
+        if not isinstance(value, tuple | frozenset):  # Python may or may not share equal ones.
+            seen[id(value)] = value
+        if isinstance(value, set | frozenset):
+            return sorted(repr(shown(item, depth + 1)) for item in value)
+        if isinstance(value, list | tuple | dict):
+            items = value.items() if isinstance(value, dict) else value
+            return len(value), [shown(item, depth + 1) for item in islice(items, _SETTING_ITEMS)]
+        kind = value if isinstance(value, type) else type(value)
+        home = sys.modules.get(kind.__module__)
+        if kind in (Namespace, SimpleNamespace) or is_users(getattr(home, "__file__", None)):
+            return named(getattr(value, "__dict__", {}), depth)
+        with suppress(Exception):  # An array or a tensor, unless it is sparse or has no size yet.
+            if kind.__module__.startswith(("numpy", "torch")) and value.nbytes <= _HASHED_BYTES:
+                return shown(value.reshape(-1)[:_SETTING_ITEMS].tolist(), depth)
+        return value.__name__ if inspect.isroutine(value) else kind.__name__
+
+    def named(names: Mapping[str, object], depth: int) -> object:
+        return [(n, shown(item, depth + 1)) for n, item in names.items() if not n.startswith("__")]
+
+    return ascii(named(variables, 0))
 
 
 @contextmanager

@@ -18,7 +18,14 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex, TypeVar
 from weakref import WeakValueDictionary
 
-from fedaudit.support.dependencies import file_stamp, files_read, is_users, package_files, untracked
+from fedaudit.support.dependencies import (
+    file_stamp,
+    files_read,
+    is_users,
+    package_files,
+    settings_in,
+    untracked,
+)
 from fedaudit.support.errors import InputError, suggest
 from fedaudit.support.files import MAX_SOURCE_BYTES, read_limited, write_file
 from fedaudit.support.settings import InMemory
@@ -46,6 +53,8 @@ class UserCode(ABC):
         self.home = home
         """What the user would edit: a file's name, or the object's."""
         self._stamps: dict[Path, str] = {}
+        self._settings = ""
+        """A digest of what a file's variables held when it had been imported."""
         self._keyed: frozenset[str] | None = None
 
     @staticmethod
@@ -65,12 +74,12 @@ class UserCode(ABC):
     def fingerprint(self) -> str:
         """A digest of the code, and of the files that it has read under `tracking_files`."""
         self.load()
-        self._keyed = frozenset(self._stamps.values())
+        self._keyed = frozenset([self._settings, *self._stamps.values()])
         return hashlib.sha256(repr([self._digest(), sorted(self._keyed)]).encode()).hexdigest()
 
     @contextmanager
     def tracking_files(self) -> Iterator[None]:
-        """For a call that is also made before the fingerprint is taken, such as a model's build."""
+        """For each call of the code, where one is made before the fingerprint is taken."""
         with files_read() as files:
             yield
         self._track(files)
@@ -161,9 +170,12 @@ class CodeInFile(UserCode):
             earlier._unload_if_stale()
 
     def load(self) -> Any:
-        """The file runs once in each process, and again after a file that it read has changed."""
+        """The file runs once in each process of a run."""
         module = sys.modules.get(self._module_name) or self._execute()
-        self._stamps = getattr(module, _ORIGIN)._stamps
+        origin = getattr(module, _ORIGIN)
+        self._stamps, self._settings = origin._stamps, origin._settings
+        if self._keyed is not None and self._settings not in self._keyed:
+            untracked.add(self.path)
         if not hasattr(module, self.name):
             names = [name for name in vars(module) if not name.startswith("_")]
             raise InputError.at(
@@ -207,6 +219,12 @@ class CodeInFile(UserCode):
             if not {f"{name}.py", f"{name}/__init__.py"} & set(self.sources):
                 files.update(package_files(name))
         self._track(files)
+        helpers = filter(None, (sys.modules.get(_module_of(file)) for file in sorted(self.sources)))
+        own = [m for m in helpers if (getattr(m, "__file__", "") or "").startswith(str(folder))]
+        settings = "".join(settings_in(vars(each)) for each in (module, *own))
+        # Without the folder, which differs on a cluster's node and after a move.
+        settings = settings.replace(ascii(str(folder))[1:-1], "")
+        self._settings = hashlib.sha256(settings.encode()).hexdigest()
         return module
 
     def _unload_if_stale(self) -> None:
@@ -236,12 +254,13 @@ class CodeInFile(UserCode):
         return copy
 
 
-def forget_untracked_files() -> None:
-    """Begin a run. Users' modules are run again if they may remember what such a file held."""
-    if untracked:
-        untracked.clear()
-        for name in [name for name in sys.modules if name.startswith(_MODULE_PREFIX)]:
-            del sys.modules[name]
+def forget_user_files() -> None:
+    """Begin a run. Users' files are run again, since what they read last time may have changed."""
+    untracked.clear()
+    for name, module in list(sys.modules.items()):
+        if name.startswith(_MODULE_PREFIX):
+            getattr(module, _ORIGIN)._unload_if_stale()
+            sys.modules.pop(name, None)
 
 
 class Pluggable:
@@ -308,11 +327,15 @@ def _forget_modules(sources: Mapping[str, bytes], folder: Path) -> None:
     """Drop earlier versions of the user's helper modules, as after an edit in a notebook."""
     _user_folders.add(folder)
     for file in sources:
-        name = file.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+        name = _module_of(file)
         origin = getattr(sys.modules.get(name), "__file__", None)
         if origin and any(Path(origin) == known / file for known in _user_folders):
             del sys.modules[name]
     importlib.invalidate_caches()
+
+
+def _module_of(file: str) -> str:
+    return file.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
 
 
 def _local_sources(entry: Path) -> dict[str, bytes]:
