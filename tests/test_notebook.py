@@ -74,7 +74,8 @@ def test_arrays_and_datasets_read_as_an_npz_does(tmp_path):
     pair = TensorDataset(x[:150], y[:150]), TensorDataset(x[150:], y[150:])
     for source in (arrays, pair, lambda: pair):
         assert dataset_of(source).fingerprint == expected
-    assert len(dataset_of(TensorDataset(x, y)).test) == 40
+    whole = TensorDataset(x, y), (X, Y), [x, pd.Series(Y)], {"x": X, "y": Y}
+    assert len({dataset_of(source).fingerprint for source in whole}) == 1
 
 
 def test_arrays_that_change_in_place_are_read_again():
@@ -140,7 +141,8 @@ def test_faults_name_the_key_and_the_line():
         (spec_of(lambda *_: lock and nn.Linear(4, 2)), "cannot be copied: cannot pickle"),
         (spec_of(source={"x": [[1], [2, 3]], "y": Y}), "data.source: 'x' is not an array"),
         (spec_of(source={"x": X, "y": Y[:9]}), "data.source, array 'y': it has 9 values"),
-        (spec_of(source=X), "data.source: "),
+        (spec_of(source=X), "data.source: it does not say which array holds the labels"),
+        (spec_of(source=(pd.DataFrame(X), Y)), "as in x.assign(label=y)"),
         (tiny_spec(data={"source": ["a.csv", "b.csv"]}), "Give text, in quotes"),
     ):
         assert expected in faults_of(spec)[0]

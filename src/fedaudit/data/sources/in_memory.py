@@ -23,6 +23,22 @@ def is_frame(value: object) -> bool:
     return hasattr(value, "__arrow_c_stream__") and hasattr(value, "columns")
 
 
+def named_arrays(value: object) -> Mapping[Any, Any] | None:
+    """A dict of arrays, or the pair (x, y) as one. None for anything that holds no arrays."""
+    if isinstance(value, Mapping):
+        return value
+    parts = value if isinstance(value, tuple | list) else [value]
+    if is_frame(value) or not any(hasattr(part, "__array__") for part in parts[:1]):
+        return None
+    if is_frame(parts[0]):
+        remedy = "Give one frame that has the label as a column, as in x.assign(label=y)"
+        raise InputError.at(PLACE, "it has a data frame among other things", remedy)
+    if len(parts) != 2:
+        remedy = 'Give the pair (x, y), or a dict such as {"x": x, "y": y, "group": patients}'
+        raise InputError.at(PLACE, "it does not say which array holds the labels", remedy)
+    return dict(zip("xy", parts, strict=True))
+
+
 def as_parquet(frame: Any) -> bytes:
     import pandas as pd
     import pyarrow.parquet

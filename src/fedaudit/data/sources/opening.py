@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +16,7 @@ from fedaudit.data.sources.class_folders import read_class_folders
 from fedaudit.data.sources.feature_table import read_feature_table
 from fedaudit.data.sources.idx import idx_part, read_idx
 from fedaudit.data.sources.image_sets import unread_note
-from fedaudit.data.sources.in_memory import as_npz, as_parquet, is_frame
+from fedaudit.data.sources.in_memory import as_npz, as_parquet, is_frame, named_arrays
 from fedaudit.data.sources.manifest import file_header, read_manifest
 from fedaudit.data.sources.npz import read_npz
 from fedaudit.data.sources.tree import Archive, Folder, Tree, open_archive, reading
@@ -54,8 +54,8 @@ def open_source(settings: DataSettings, base: Path, store: Store) -> Iterator[Ca
     with ExitStack() as stack:
         if settings.source == DIGITS:
             catalogue = read_digits(settings)
-        elif isinstance(given, Mapping):
-            contents = Contents(Folder(base), npz=stack.enter_context(as_npz(given, store)))
+        elif (arrays := named_arrays(given)) is not None:
+            contents = Contents(Folder(base), npz=stack.enter_context(as_npz(arrays, store)))
             catalogue = replace(_read(contents, settings), layout="a dict of arrays")
         elif is_frame(given):
             table = read_table(as_parquet(given), "data.source")
