@@ -2,6 +2,9 @@ import numpy as np
 import pytest
 import torch
 
+from fedaudit.data.dataset import packed, separated
+from fedaudit.models.factory import ModelFactory
+from fedaudit.models.settings import ModelSettings
 from fedaudit.support.errors import InputError
 
 BATCH = np.linspace(0, 1, 4 * 64, dtype=np.float32).reshape(4, 1, 8, 8)
@@ -17,9 +20,9 @@ ENDING_WITH = """
 @pytest.mark.parametrize(
     ("output", "message"),
     [
-        ("z, x", "returns a tuple"),
-        ("(z, x) if self.training else z", "returns a tuple"),
-        ("{'logits': z}", "returns a dict"),
+        ("z.argmax(1)", "returns a torch.int64"),
+        ("{'logits': x, 'other': z}", "returns shape (4, 1, 8, 8), not (4, 3)"),
+        ("z[:, :1]", "returns shape (4, 1), not (4, 3)"),
         ("z[:, :2]", "returns shape (4, 2), not (4, 3)"),
         ("z.softmax(1)", "returns probabilities"),
         ("z.sigmoid()", "ends in a sigmoid"),
@@ -35,14 +38,89 @@ def test_a_mismatch_is_explained(own, output, message):
     assert message in str(fault)
 
 
-@pytest.mark.parametrize("output", ["z", "z.log_softmax(1)", "z / 0.5"])
-def test_logits_in_any_form_pass(own, output):
-    assert own(ENDING_WITH.format(output)).check(BATCH) == []
+@pytest.mark.parametrize(
+    "output",
+    [
+        "z.log_softmax(1)",
+        "z, x",
+        "[x, z]",
+        "(z, 2 * z) if self.training else z",
+        "{'aux': 2 * z, 'logits': z}",
+        "{'features': x, 'scores': z}",
+        "type('Output', (), {'logits': z})()",
+    ],
+)
+def test_logits_are_found_in_whatever_the_model_returns(own, output):
+    factory = own(ENDING_WITH.format(output), freeze="backbone")
+    assert factory.check(BATCH) == []
+    model, inputs = factory.build(0), torch.tensor(BATCH)
+    expected = inputs.flatten(1) @ model.weight.T + model.bias
+    torch.testing.assert_close(factory.forward(model, inputs).softmax(1), expected.softmax(1))
 
 
-def test_a_single_logit_for_two_classes_gets_its_own_remedy(own):
-    (fault,) = own(ENDING_WITH.format("z[:, 0]"), classes=2).check(BATCH)
-    assert "single logit" in fault.remedy
+@pytest.mark.parametrize("output", ["z", "z.squeeze(1)"])
+def test_one_logit_is_trained_by_the_binary_cross_entropy(own, output):
+    body = ENDING_WITH.replace("64, classes", "64, 1")
+    factory = own(body.format(output), classes=2, freeze="backbone")
+    model, inputs, labels = factory.build(0), torch.tensor(BATCH), torch.tensor([0, 1, 1, 0])
+    expected = torch.nn.BCEWithLogitsLoss()(model(inputs).flatten(), labels.float())
+    torch.testing.assert_close(factory.task.loss(factory.forward(model, inputs), labels), expected)
+    (fault,) = own(body.format(output.replace("z", "z.sigmoid()", 1)), classes=2).check(BATCH)
+    assert "ends in a sigmoid" in fault.cause
+
+
+@pytest.mark.parametrize(
+    ("parameters", "layer"),
+    [
+        ("", "nn.Linear(4, 3)"),
+        (", num_classes", "nn.Linear(4, num_classes)"),
+        (", in_features, n_classes, bias=True", "nn.Linear(in_features, n_classes, bias)"),
+        (", wide=False, num_classes=10", "nn.Linear(5 if wide else 4, num_classes)"),
+        (", input_size, outputs", "nn.Linear(input_size[0], outputs)"),
+    ],
+)
+def test_a_class_is_given_the_sizes_that_it_asks_for(tmp_path, create, parameters, layer):
+    (tmp_path / "net.py").write_text(
+        "from torch import nn\nclass Net(nn.Sequential):\n"
+        f"    def __init__(self{parameters}):\n        super().__init__({layer})\n"
+    )
+    assert create((4,), name="net.py:Net").build(0)[0].weight.shape == (3, 4)
+
+
+@pytest.mark.parametrize("narrow", ["half", "bfloat16"])
+def test_a_model_in_half_precision_is_audited_in_float32(own, narrow):
+    body = ENDING_WITH.replace("x.flatten(1)", f"x.flatten(1).{narrow}()").format("z")
+    factory = own(body.replace("classes)", f"classes).{narrow}()"))
+    assert factory.check(BATCH) == []
+    assert factory.build(0).weight.dtype == torch.float32
+
+
+CODES = np.arange(24).reshape(4, 6)
+IMAGE_AND_COLUMNS = packed([np.full((4, 1, 2, 3), 51, np.uint8), np.ones((4, 2), np.float32)])
+WITH_COLUMNS = "float32 of shape 1 × 2 × 3, scaled to [0, 1] and float32 of shape 2"
+
+
+@pytest.mark.parametrize(
+    ("features", "parameters", "joined", "given"),
+    [
+        (CODES, "x", "self.codes(x).mean(1)", "int64 of shape 6"),
+        (CODES, "x", "x", "float32 of shape 6"),
+        (IMAGE_AND_COLUMNS, "x, columns", "torch.cat([x.flatten(1), columns], 1)", WITH_COLUMNS),
+        (IMAGE_AND_COLUMNS, "x", "torch.cat([x[0].flatten(1), x[1]], 1)", WITH_COLUMNS),
+        (IMAGE_AND_COLUMNS, "x, raw=False", "x.flatten(1 + raw)", WITH_COLUMNS.split(" and")[0]),
+    ],
+)
+def test_a_model_gets_the_inputs_that_it_takes(tmp_path, features, parameters, joined, given):
+    (tmp_path / "net.py").write_text(
+        "import torch\nfrom torch import nn\nclass Net(nn.Module):\n"
+        "    def __init__(self):\n        super().__init__()\n"
+        "        self.codes, self.head = nn.Embedding(24, 2), nn.LazyLinear(3)\n"
+        f"    def forward(self, {parameters}):\n        return self.head({joined})\n"
+    )
+    blanks, shape = (np.zeros_like(features[:1]), np.zeros(1, int)), separated(features)[0].shape
+    factory = ModelFactory.create(ModelSettings(name="net.py:Net"), tmp_path, shape[1:], 3, blanks)
+    assert factory.check(features) == []
+    assert factory.describe_inputs() == given
 
 
 def test_a_wrong_input_size_names_the_shape_that_the_data_has(own):

@@ -49,6 +49,7 @@ class ArmPlan:
     def warnings(self) -> list[str]:
         arm, policy = self.arm, self.arm.spec.policy
         warnings = [
+            *arm.model.warnings(),
             *(caveat for defense in arm.defenses for caveat in defense.caveats(arm.recipe.setup)),
             *guarantee_caveats(arm),
             *(warning for game in self.games for warning in game.warnings()),

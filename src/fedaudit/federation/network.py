@@ -37,7 +37,7 @@ class Network:
 
     def batch(self, records: Records, positions: Positions) -> tuple[Inputs, Tensor]:
         """The inputs and the targets of some records, on the network's device."""
-        inputs = self.task.inputs(records.features(positions), self.device)
+        inputs = self.factory.taken(self.task.inputs(records.features(positions), self.device))
         return inputs, self.task.targets(records.targets(positions), self.device)
 
     def forward(self, inputs: Inputs) -> Tensor:

@@ -33,6 +33,19 @@ def normalise_inputs(model: nn.Module, by: Normalization, input_shape: Sequence[
     model.register_forward_pre_hook(hook)
 
 
+def in_float32(model: nn.Module) -> nn.Module:
+    """A model of another precision in float32, even if its `forward` casts its inputs."""
+    if any(p.is_floating_point() and p.dtype != torch.float32 for p in model.parameters()):
+        for layer in model.float().modules():
+            if list(layer.parameters(recurse=False)):
+                layer.register_forward_pre_hook(_inputs_in_float32)
+    return model
+
+
+def _inputs_in_float32(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(x.float() if isinstance(x, Tensor) and x.is_floating_point() else x for x in args)
+
+
 def allow_single_records(model: nn.Module) -> None:
     """One value has no variance: BatchNorm then uses its running statistics, and keeps them."""
     for layer in model.modules():

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from fedaudit.data.dataset import Dataset, separated
+from fedaudit.data.naming import plural
 from fedaudit.models import adapt
 from fedaudit.models.built_in import BuiltInNetwork
 from fedaudit.models.outputs import as_outputs, find_output_layer
-from fedaudit.models.own import OwnNetwork, layer_settings
+from fedaudit.models.own import OwnNetwork, inputs_needed, layer_settings
 from fedaudit.models.settings import BACKBONE, TIMM_PREFIX, ModelSettings, Normalization
 from fedaudit.models.timm_network import TimmNetwork
 from fedaudit.models.weights_file import fit_weights, read_weights
@@ -44,6 +45,8 @@ class ModelFactory:
     normalization: Normalization | None = None
     takes_ids: tuple[bool, ...] = (False,)
     """For each input that the network takes, whether whole numbers reach it as int64."""
+    takes_tuple: bool = False
+    """Whether `forward` takes several inputs as one argument."""
     start: Mapping[str, Array] = field(default_factory=dict, repr=False)
     """Starting weights. The seed decides those that are not here."""
     frozen: frozenset[str] = field(default=frozenset(), repr=False)
@@ -83,13 +86,10 @@ class ModelFactory:
             with collect_into(faults):
                 saved = read_weights(base / Path(settings.weights.replace("\\", "/")).expanduser())
         with collect_into(faults), seeded_globals(0):
-            factory = cls(
-                settings, shape, task, _network(settings, base, shape, task.num_outputs), blanks
-            )
-            if settings.kind == "own":
-                kinds = (part.dtype.kind == "i" for part in separated(blanks[0]))
-                factory = replace(factory, takes_ids=tuple(kinds))
-            model = factory.network()
+            extra = tuple(part.shape[1:] for part in separated(blanks[0])[1:])
+            network = _network(settings, base, shape, task.num_outputs, extra)
+            factory = cls(settings, shape, task, network, blanks)._with_calling_convention()
+            model = factory._new_model()
             with collect_into(faults):
                 factory = replace(factory, frozen=factory._frozen_tensors(model))
             factory = factory._with_start(model, saved)
@@ -108,7 +108,7 @@ class ModelFactory:
     def build(self, seed: int) -> nn.Module:
         """A new network on the CPU, in training mode, with its starting weights."""
         with seeded_globals(derive_seed(seed, "initial weights")):
-            model = self.network()
+            model = self._new_model()
         if self.start:
             state = {name: torch.tensor(array) for name, array in self.start.items()}
             model.load_state_dict(state, strict=False)
@@ -119,13 +119,39 @@ class ModelFactory:
         model.train()
         return model
 
+    def taken(self, inputs: Inputs) -> Inputs:
+        """Those of a batch's inputs that the network takes, each in the type that it takes."""
+        given = zip(inputs if isinstance(inputs, tuple) else [inputs], self.takes_ids, strict=False)
+        batch = tuple(part if is_ids else part.float() for part, is_ids in given)
+        return batch[0] if len(batch) == 1 else batch
+
     def forward(self, module: Callable[..., object], inputs: Inputs) -> Tensor:
         """A built network's outputs for a batch, as float32 in the shape that the task reads."""
-        batch = inputs if isinstance(inputs, tuple) else (inputs,)
-        batch = tuple(
-            x if ids else x.float() for x, ids in zip(batch, self.takes_ids, strict=False)
+        batch = self.taken(inputs)
+        parts = batch if isinstance(batch, tuple) else (batch,)
+        returned = module(batch) if self.takes_tuple else module(*parts)
+        shape = (len(parts[0]), *self.output_shape)
+        return as_outputs(returned, shape, self.task.reads in ("class", "mask"))
+
+    def describe_inputs(self) -> str:
+        """Such as `float32 of shape 1 × 8 × 8, scaled to [0, 1]`."""
+        return " and ".join(
+            f"{'int64' if is_ids else 'float32'} of shape {' × '.join(map(str, part.shape[1:]))}"
+            + ", scaled to [0, 1]" * (part.dtype.kind == "u")
+            for part, is_ids in zip(separated(self.blanks[0]), self.takes_ids, strict=False)
         )
-        return as_outputs(module(*batch), (len(batch[0]), *self.output_shape))
+
+    def warnings(self) -> list[str]:
+        """What the data offers and the network does not get."""
+        unused = separated(self.blanks[0])[len(self.takes_ids) :]
+        if not unused:
+            return []
+        shapes = " and ".join(" × ".join(map(str, part.shape[1:])) or "1" for part in unused)
+        return [
+            f"The model takes {plural(len(self.takes_ids), 'input')}, so a record's further "
+            f"inputs, of shape {shapes}, are unused. To audit a model that reads them, give its "
+            "forward an argument with no default for each."
+        ]
 
     def example(self, count: int) -> tuple[Inputs, Tensor]:
         """A batch of made-up inputs and targets: floats are random, and all else is zero."""
@@ -143,6 +169,38 @@ class ModelFactory:
         with collect_into(faults), seeded_globals(0), self._explaining(len(features)):
             self._try_batch(self.build(0), features, self.task.targets(stored))
         return faults
+
+    def _with_calling_convention(self) -> Self:
+        """The first way to hand an own network its inputs that works; `check` explains if none."""
+        is_ids = [part.dtype.kind == "i" for part in separated(self.blanks[0])]
+        if not isinstance(self.network, OwnNetwork) or is_ids == [False]:
+            return self
+        is_ids[0] &= not self.settings.normalize
+        needed = inputs_needed(self.network(), len(is_ids))
+        if needed > len(is_ids):
+            cause = f"its forward needs {needed} inputs, and a record has {len(is_ids)}"
+            raise InputError.at("model.name", cause, "Give the others a default, or add the data")
+        ways = [
+            replace(self, takes_ids=tuple(types[:count]), takes_tuple=as_tuple)
+            for count, as_tuple in ((needed, False), (len(is_ids), True))
+            for types in (is_ids, [False] * len(is_ids))
+        ]
+        for way in ways:
+            with suppress(Exception), torch.no_grad():
+                way.forward(way._new_model().eval(), self.example(3)[0])
+                return way
+        return ways[0]
+
+    def _new_model(self) -> nn.Module:
+        """The network with any lazy layers sized, before the spec's keys change it."""
+        model = self.network()
+        if _lazy_tensors(model):
+            with self._explaining(2), torch.no_grad():
+                self.forward(model.eval(), self.example(2)[0])
+        for name in _lazy_tensors(model):
+            cause = f"the lazy layer of '{name}' is never run, so it has no size"
+            raise InputError.at("model.name", cause, "Remove it, or give it a size")
+        return model
 
     def _try_batch(self, model: nn.Module, features: Array, targets: Tensor) -> None:
         def answer() -> Tensor:
@@ -220,7 +278,7 @@ class ModelFactory:
             built = {n: t for n, t in model.state_dict().items() if isinstance(t, Tensor)}
             arrays = {name: _as_array(tensor) for name, tensor in built.items()} | arrays
         settings = self.settings.model_dump_json(exclude={"name", "weights"})
-        inputs = self.input_shape, self.blanks[0].dtype
+        inputs = self.input_shape, self.blanks[0].dtype, self.takes_ids
         described = (source, settings, self.normalization, inputs, self.task.fingerprint)
         digest = hashlib.sha256(repr(described).encode())
         for name, array in sorted(arrays.items()):
@@ -228,15 +286,26 @@ class ModelFactory:
         return digest.hexdigest()
 
 
-def _network(settings: ModelSettings, base: Path, shape: tuple[int, ...], outputs: int) -> Builder:
+def _network(
+    settings: ModelSettings,
+    base: Path,
+    shape: tuple[int, ...],
+    outputs: int,
+    extra: tuple[tuple[int, ...], ...],
+) -> Builder:
     if settings.kind == "own":
-        return OwnNetwork(UserCode.read(settings.name, base, "model.name"), shape, outputs)
+        return OwnNetwork(UserCode.read(settings.name, base, "model.name"), shape, outputs, extra)
     if settings.kind == "timm":
         name = settings.name.removeprefix(TIMM_PREFIX).strip()
         return TimmNetwork(name, settings.dropout, shape, outputs)
     network = BuiltInNetwork(settings, shape, outputs)
     network.require_buildable()
     return network
+
+
+def _lazy_tensors(model: nn.Module) -> list[str]:
+    state = model.state_dict(keep_vars=True)
+    return [name for name, tensor in state.items() if nn.parameter.is_lazy(tensor)]
 
 
 def _normalization_faults(by: Normalization | None, shape: tuple[int, ...]) -> Iterator[Fault]:

@@ -1,6 +1,6 @@
 """What a model returns, and which layer produces it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -11,23 +11,46 @@ from fedaudit.support.errors import InputError
 from fedaudit.tasks.task import Inputs
 
 Forward = Callable[[nn.Module, Inputs], object]
+_OUTPUT_NAMES = ("logits", "out", "output")
 
 
-def as_outputs(returned: object, shape: tuple[int, ...]) -> Tensor:
-    """What a model returned for a batch, as a float32 tensor of this shape."""
-    if not isinstance(returned, Tensor) or not returned.is_floating_point():
+def as_outputs(returned: object, shape: tuple[int, ...], has_classes: bool) -> Tensor:
+    """What a model returned for a batch, as a float32 tensor of this shape.
+
+    Of a tuple or a dict, it is the first tensor that fits. Where the second axis holds two
+    classes, one logit z stands for the pair (0, z).
+    """
+    found = [part for part in _parts(returned) if isinstance(part, Tensor)]
+    found = [part for part in found if part.is_floating_point()]
+    count, width, *rest = shape
+    is_pair = has_classes and width == 2
+    single = [(count, 1, *rest), (count, *rest)] if is_pair or width == 1 else []
+    for part in found:
+        if part.shape == shape:
+            return part.float()
+    for part in found:
+        if part.shape in single:
+            logit = part.float().reshape(single[0])
+            return torch.cat([torch.zeros_like(logit), logit], dim=1) if is_pair else logit
+    if not found:
         kind = returned.dtype if isinstance(returned, Tensor) else type(returned).__name__
-        cause = f"the model returns a {kind}, not a tensor of floating-point numbers"
-        raise InputError.at("model.name", cause, "Make forward return the logits alone")
-    if returned.shape != shape:
-        raise InputError.at(
-            "model.name",
-            f"for {shape[0]} records the model returns shape {tuple(returned.shape)}, not {shape}",
-            "Turn a single logit z into two, as torch.cat([torch.zeros_like(z), z], dim=1)"
-            if shape[1:] == (2,) and returned.numel() == shape[0]
-            else "Give the last layer num_classes outputs, and one row for each record",
-        )
-    return returned.float()
+        cause = f"the model returns a {kind}, with no tensor of floating-point numbers"
+        raise InputError.at("model.name", cause, "Make forward return the logits")
+    shapes = " and ".join(str(tuple(part.shape)) for part in found)
+    raise InputError.at(
+        "model.name",
+        f"for {count} records the model returns shape {shapes}, not {shape}",
+        f"Give the last layer {width} outputs, as num_classes says, and one row for each record",
+    )
+
+
+def _parts(returned: object) -> Sequence[object]:
+    if isinstance(returned, Mapping):
+        named = [returned[key] for key in _OUTPUT_NAMES if key in returned]
+        return named[:1] or list(returned.values())
+    if not isinstance(returned, Tensor) and hasattr(returned, "logits"):
+        return [returned.logits]
+    return returned if isinstance(returned, tuple | list) else [returned]
 
 
 def find_output_layer(
@@ -36,9 +59,13 @@ def find_output_layer(
     """The name of the `nn.Linear` that produces the logits. The model is left as it was."""
     logits, calls = _trace(model, example, forward)
     if isinstance(logits, Tensor) and logits.ndim == 2:
+        if logits.shape[1] == 2 and not logits[:, 0].any():  # It was one logit.
+            logits = logits[:, 1:]
         fitting = [(n, out) for n, out in calls if out is not None and out.shape == logits.shape]
         for name, output in reversed(fitting):
-            if torch.allclose(output.log_softmax(1), logits.log_softmax(1), atol=1e-5):
+            # Log-probabilities differ from their logits by one number for each record.
+            shift = (output - logits)[:, :1] * (logits.shape[1] > 1)
+            if torch.allclose(output - shift, logits, atol=1e-5):
                 return name
         # Its outputs may have been scaled, as by a temperature.
         if fitting and fitting[-1][0] == calls[-1][0]:

@@ -34,7 +34,7 @@ class ModelSettings(Settings):
     """The network that the federation trains."""
 
     name: Reference = "mlp"
-    """mlp, cnn, vgg16, resnet18, resnet50, timm:NAME, or file.py:function."""
+    """mlp, cnn, vgg16, resnet18, resnet50, timm:NAME, or file.py:name of a function or class."""
     hidden: Annotated[list[Count], Field(max_length=_MOST_LAYERS)] | None = None
     """Widths of the hidden dense layers: [64] for mlp and cnn, [512, 512] for vgg16."""
     channels: Annotated[list[Count], Field(min_length=1, max_length=_MOST_LAYERS)] | None = None

@@ -27,8 +27,8 @@ class OutputLayer:
 
     @classmethod
     def of(cls, network: Network, example: Records) -> Self:
-        inputs, _ = example.tensors(slice(2), network.device)
-        name = find_output_layer(network.load(network.initial), inputs)
+        inputs, _ = network.batch(example, slice(2))
+        name = find_output_layer(network.load(network.initial), inputs, network.factory.forward)
         slots = network.layout.by_name
         weight, bias = (slots.get(f"{name}.{part}".lstrip(".")) for part in ("weight", "bias"))
         if weight is None:
@@ -40,12 +40,17 @@ class OutputLayer:
         return cls(weight, bias)
 
     def rows(self, weights: Tensor) -> Tensor:
-        return weights[self.weight.span].view(self.weight.shape)
+        return _paired(weights[self.weight.span].view(self.weight.shape))
 
     def biases(self, weights: Tensor) -> Tensor:
         if self.bias is None:
             return torch.zeros_like(self.rows(weights)[:, 0])
-        return weights[self.bias.span]
+        return _paired(weights[self.bias.span])
+
+
+def _paired(rows: Tensor) -> Tensor:
+    """One logit z gives the probabilities of the pair (−z/2, z/2)."""
+    return torch.cat([-rows, rows]) / 2 if len(rows) == 1 else rows
 
 
 @dataclass(frozen=True, eq=False)
