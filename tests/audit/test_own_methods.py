@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import fedaudit
-from tests.helpers import auc, audit, faults_of, plan, tiny_spec, write_spec
+from tests.helpers import auc, audit, faults_of, finding, plan, tiny_spec, write_spec
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own_method" / "audit.toml"
 HEAD = "import fedaudit\nclass Mine(fedaudit.QueryAttack):\n    name = 'mine'\n"
@@ -67,3 +67,58 @@ def test_any_change_of_setting_changes_the_jobs_and_a_new_policy_does_not():
     for change in [*changes, {"federation": {"batch_size": 31}}]:
         assert keys(**change).isdisjoint(keys())
     assert keys(membership={}, policy={"max_auc": 0.7}) == keys(membership={})
+
+
+OTHER_QUESTIONS = """
+import numpy as np
+import fedaudit
+
+class Drift(fedaudit.RoundAttack):
+    name = "drift"
+
+    def observe(self, view):
+        bias = list(view.seen.arrays(view.seen.after - view.seen.before).values())[-1]
+        view.state["total"] = view.state.get("total", 0) + bias.numpy()
+        return {}
+
+    def finish(self, view):
+        return {"drift": view.state["total"][view.candidates.labels].mean()}
+
+    def score(self, evidence):
+        return evidence.targets["drift"][:, None]
+
+class NeedsTheServer(Drift):
+    needs = "updates"
+
+class FallingBias(fedaudit.UnlearningAttack):
+    name, needs = "falling-bias", "updates"
+
+    def observe(self, view):
+        return {"scores": -view.output.biases(view.local.delta).numpy()}
+
+class Peeking(FallingBias):
+    needs = "global-models"
+"""
+
+
+def asking(folder, question, attack, federation=None, **keys):
+    (folder / "mine.py").write_text(OTHER_QUESTIONS)
+    table = {question: {"extra_attacks": [f"mine.py:{attack}"], **keys}}
+    return write_spec(folder / "spec.toml", tiny_spec(federation=federation or {}, **table))
+
+
+def test_an_own_attack_on_participation_keeps_state_and_finds_an_unusual_client(tmp_path):
+    skewed = {"partition": "dirichlet", "alpha": 0.1}
+    keys = {"target": 0, "trials": 12, "calibration_trials": 2, "stand_in": False}
+    (arm,) = audit(asking(tmp_path, "participation", "Drift", skewed, **keys)).arms
+    assert auc(arm, "drift", "participant").low > 0.5
+    (fault,) = faults_of(asking(tmp_path, "participation", "NeedsTheServer"))
+    assert "the server knows who took part" in fault
+
+
+def test_an_own_attack_on_unlearning_is_shown_what_it_needs_and_no_more(tmp_path):
+    keys = {"trials": 10, "trials_per_federation": 40, "epochs": 1}
+    (arm,) = audit(asking(tmp_path, "unlearning", "FallingBias", **keys)).arms
+    assert finding(arm, "falling-bias", "server").metrics["asr"].value > 0.8
+    with pytest.raises(fedaudit.InputError, match="has no attribute 'local'"):
+        audit(asking(tmp_path, "unlearning", "Peeking", **keys))

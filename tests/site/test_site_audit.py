@@ -155,3 +155,22 @@ def test_a_limit_on_unlearning_that_was_not_tested_is_named(tmp_path, records, o
     spec = site_spec(tmp_path, records["north"], policy=policy, site={})
     warnings = audit_at(overfitted, spec).result.audit.warnings
     assert any("that limit was not tested" in warning for warning in warnings)
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_where_one_site_sends_in_a_round_a_participant_has_the_servers_attacks(
+    tmp_path, capsys, is_shared
+):
+    federation = {"clients": 4, "client_fraction": 0.25, "rounds": 8}
+    tables = tiny_spec(federation=federation, membership={"reference_models": 0})
+    spec, recording = write_spec(tmp_path / "spec.toml", tables), tmp_path / "recording"
+    assert command(capsys, "record", spec, "--out", recording)[0] == 0
+    opened = Recording.open(recording)
+    name = opened.manifest.sites[opened.entries[0].updates[0].site]
+    if is_shared:
+        assert command(capsys, "share", recording, "--site", name, "--out", tmp_path / "s")[0] == 0
+        (manifest,) = (tmp_path / "s").rglob("recording.json")
+        recording = manifest.parent
+    arm = audit_at(recording, spec, name).result.audit
+    assert {finding.observer for finding in arm.findings} == {"outsider", "participant"}
+    assert auc(arm, "update-alignment", "participant").value is not None
