@@ -13,7 +13,7 @@ RELEASES = sorted(Path(__file__).parent.glob("v*"))
 @pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 def test_its_program_and_spec_still_run(release, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert runpy.run_path(release / "program.py")["report"].verdict == "fail"
+    assert runpy.run_path(str(release / "program.py"))["report"].verdict == "fail"
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
