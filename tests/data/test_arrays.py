@@ -115,7 +115,6 @@ def test_further_arrays_are_groups_and_sites_or_else_pointed_out(npz, load):
         ({"x": IMAGES, "y": np.ones((12, 3))}, "record 0 is in no class, or in several"),
         ({"x": np.where(LABELS == 2, np.nan, 1), "y": LABELS}, "record 2 holds a NaN"),
         ({"x": IMAGES.astype(str), "y": LABELS}, "not real numbers"),
-        ({"x": noise(12, 8, 8, 8), "y": LABELS}, "not clearly that of a 2-D image"),
     ],
 )
 def test_arrays_that_are_no_data_set_are_refused(npz, refusal, arrays, message):
@@ -150,3 +149,75 @@ def test_idx_files_gzipped_or_not(tmp_path, load, ending, pack):
 def test_a_broken_idx_pair_is_refused(tmp_path, refusal, files, message):
     write(tmp_path / "d", {"labels-idx1-ubyte": as_idx(LABELS), **files})
     assert message in refusal("d")
+
+
+def test_two_sets_of_idx_files_in_one_folder_are_refused(tmp_path, refusal):
+    for name in ("emnist-digits-train", "emnist-digits-test", "emnist-letters-train"):
+        arrays = {"images-idx3-ubyte": IMAGES, "labels-idx1-ubyte": LABELS}
+        write(tmp_path / "d", {f"{name}-{end}": as_idx(array) for end, array in arrays.items()})
+    assert "emnist-digits, emnist-letters" in refusal("d")
+
+
+RNG = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize(
+    "records",
+    [
+        RNG.integers(200, size=(12, 3, 2)),
+        RNG.integers(200, size=(12, 10, 5), dtype=np.uint8),
+        RNG.integers(5000, size=(12, 16, 16)),
+        RNG.integers(30_000, size=(12, 20), dtype=np.uint16),
+        RNG.normal(size=(12, 48, 17)).cumsum(axis=1).astype(np.float32),
+        RNG.normal(size=(12, 8, 8, 8)).astype(np.float32),
+        RNG.integers(-1000, 1000, size=(12, 1, 6, 8, 8), dtype=np.int16),
+    ],
+    ids=["visits", "bytes", "square", "tokens", "series", "volumes", "ct"],
+)
+def test_what_is_no_image_reaches_the_model_in_its_own_shape_and_type(npz, load, records):
+    given = load(npz(x=records, y=LABELS)).inputs(slice(None))
+    np.testing.assert_array_equal(given, records)
+    assert given.dtype == (np.float32 if records.dtype.kind == "f" else np.int64)
+
+
+def test_where_images_and_codes_look_alike_the_spec_decides(npz, load):
+    codes = noise(12, 8, 8) % 50
+    source = npz(x=codes, y=LABELS)
+    assert warned(load(source), "data.images = false")
+    np.testing.assert_array_equal(load(source, images=False).inputs(slice(None)), codes)
+    assert load(source, images=True).described_inputs.startswith("1 × 8 × 8 pixels")
+
+
+@pytest.mark.parametrize("stray", [256, -1, 0.5, 1e6])
+@pytest.mark.parametrize("shape", [(8, 8), (8, 8, 3)])
+def test_one_training_pixel_does_not_change_how_other_records_are_encoded(npz, load, stray, shape):
+    images, labels = noise(24, *shape), np.arange(24) % 2
+    changed = images.astype(type(stray))
+    changed[0, 0, 0] = stray
+    plain, data = (
+        load(npz(x_train=x[:12], y_train=labels[:12], x_test=x[12:], y_test=labels[12:]))
+        for x in (images, changed)
+    )
+    np.testing.assert_array_equal(data.inputs(slice(1, None)), plain.inputs(slice(1, None)))
+    assert warned(data, "1 image were clipped")
+
+
+def test_flags_and_numbers_keep_their_columns(npz, load, refusal):
+    flags = np.array([[1, 0, 1], [0, 0, 0], [np.nan, 1, -1]])[LABELS]
+    source = npz(x=IMAGES, y=flags, days=LABELS * 1.5, cost=LABELS * 900)
+    assert "data.uncertain_labels" in refusal(source, reads="flags")
+    data = load(source, reads="flags", uncertain_labels="yes", classes=["a", "b", "c"])
+    np.testing.assert_array_equal(data.targets, np.abs(flags))
+    assert data.target_names == ("a", "b", "c")
+    data = load(source, reads="numbers", label=["days", "cost"])
+    np.testing.assert_array_equal(data.targets, LABELS[:, None] * [1.5, 900])
+    assert "record 2 has the label nan" in refusal(source, reads="numbers")
+
+
+def test_further_arrays_can_be_further_inputs(npz, load):
+    source = npz(x=IMAGES, y=LABELS, age=np.arange(12.0), codes=noise(12, 3))
+    data = load(source, features=["age", "codes"], image_size=4)
+    assert data.input_shape == (1, 4, 4)
+    np.testing.assert_array_equal(data.extra_features[0][:, 0], np.arange(12))
+    np.testing.assert_array_equal(data.extra_features[1], noise(12, 3))
+    assert data.fingerprint != load(source, features=["age"], image_size=4).fingerprint

@@ -119,7 +119,7 @@ def test_a_link_back_up_the_folders_is_not_followed_for_ever(tmp_path, load):
     [
         ({}, "absent", "there is no file or folder"),
         ({"d/.DS_Store": b""}, "d", "it is empty"),
-        ({"d/a.csv": b"", "d/b.csv": b""}, "d", "several tables"),
+        ({"d/a.csv": b"a,b\n1,2", "d/b.csv": b"c,d\n1,2"}, "d", "several tables"),
         ({"d.zip": b"PK broken"}, "d.zip", "cannot be read"),
         ({"d.tar.gz": b""}, "d.tar.gz", "Unpack it first"),
         ({"d.png": b""}, "d.png", "one image"),

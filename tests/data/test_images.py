@@ -137,3 +137,13 @@ def test_a_volume_that_cannot_give_the_slices_is_refused(beside, refusal, shape,
 def test_without_the_extra_it_is_named_once(monkeypatch, beside, refusal, name, library):
     monkeypatch.setitem(sys.modules, library, None)
     assert refusal(beside(name, b"scan")).count("needs the 'medical' extra") == 1
+
+
+def test_colour_in_one_training_image_voids_epsilon_until_the_spec_gives_channels(tmp_path, load):
+    names = ["train/a/1.png", "train/b/2.png", "test/a/3.png", "test/b/4.png"]
+    write(tmp_path / "d", dict.fromkeys(names, as_image(GREY)))
+    assert not load("d").fitted_on_training
+    write(tmp_path / "d", {names[0]: as_image(noise(20, 20, 3))})
+    assert "data.channels" in load("d").fitted_on_training[0]
+    fixed = load("d", channels=1)
+    assert (fixed.fitted_on_training, fixed.input_shape) == ((), (1, 8, 8))

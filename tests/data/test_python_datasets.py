@@ -75,3 +75,23 @@ def test_random_transforms_come_out_alike_in_every_run(returning, load):
 )
 def test_what_is_no_dataset_is_explained(returning, refusal, expression, keys, message):
     assert message in refusal(returning(expression), **keys)
+
+
+@pytest.mark.parametrize(
+    ("item", "keys"),
+    [
+        ("(image, label.repeat(3)), label", {}),
+        ("{'image': image, 'codes': label.repeat(3), 'label': label}", {"features": ["codes"]}),
+    ],
+)
+def test_an_item_may_have_several_inputs(returning, load, item, keys):
+    data = load(returning(f"[({item}) for image, label in both]"), **keys)
+    assert data.described_inputs == (
+        "1 × 5 × 5 float32 numbers, and then 3 whole numbers, not scaled"
+    )
+    assert data.extra_features[0].tolist() == [[0] * 3, [1] * 3] * 6
+
+
+def test_a_dataset_gives_several_targets(returning, load):
+    data = load(returning("TensorDataset(x, torch.stack([y, y / 4], 1))"), reads="numbers")
+    assert data.targets.tolist() == [[0, 0], [1, 0.25]] * 6

@@ -148,7 +148,7 @@ def test_all_faults_come_at_once_with_file_row_and_remedy(save, refusal):
         (b"", "it is empty"),
         (b"a,label\n", "a header but no rows"),
         (b"1,0\n2,1\n", "Add a header"),
-        (b"a,A ,label\n1,2,0\n", "2 columns are named 'a'"),
+        (b"a,Label ,label\n1,2,0\n", "2 columns are named 'label'"),
         (b"a,b\n1,0\n2,1\n", "Set data.label to one of: a, b"),
         (b"label\n0\n1\n", "no column is left"),
         (b"a,label\n1,x\n2,x\n", "1 class"),

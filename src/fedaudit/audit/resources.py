@@ -11,7 +11,7 @@ from fedaudit.data.partition import Partition, PartitionSettings, partition
 from fedaudit.models.factory import ModelFactory
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
 from fedaudit.support.seeding import stream
-from fedaudit.tasks.registry import make_task
+from fedaudit.tasks.registry import make_task, task_class
 from fedaudit.tasks.task import Task
 
 _Made = TypeVar("_Made")
@@ -36,9 +36,12 @@ class Resources:
         return dataset, self.model(spec), self.partition(spec)
 
     def task(self, spec: Spec) -> tuple[Task, Dataset]:
+        reads = self._once(
+            ("reads", spec.task.name), lambda: task_class(spec.task, spec.base).reads
+        )
         loaded = self._once(
-            ("data", spec.data.model_dump_json(), spec.seed),
-            lambda: load_dataset(spec.data, spec.base, spec.seed, self._store),
+            ("data", spec.data.model_dump_json(), spec.seed, reads),
+            lambda: load_dataset(spec.data, spec.base, spec.seed, self._store, reads),
         )
         from_scratch = spec.model.kind != "own" and not spec.model.weights
         return self._once(

@@ -62,14 +62,35 @@ def init(
     out: Annotated[
         Path | None, typer.Option(metavar="SPEC", help="The file to write: audit.toml.")
     ] = None,
-    label: Column = None,
+    label: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="In place of a guess. Repeat it for several."),
+    ] = None,
     group: Column = None,
     site: Column = None,
+    text: Column = None,
+    task: Annotated[str | None, typer.Option(metavar="NAME", help="In place of a guess.")] = None,
+    table: Annotated[
+        str | None, typer.Option(metavar="FILE", help="The one to read, in a folder or ZIP.")
+    ] = None,
+    sheet: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The one to read, in a workbook.")
+    ] = None,
+    columns: Annotated[
+        str | None, typer.Option(metavar="A,B,...", help="The names, for a table with no header.")
+    ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(metavar="NAME", help="That of a text table, such as cp1251.")
+    ] = None,
 ) -> None:
     """Look at the data and write a spec that runs."""
     from fedaudit.cli.init import write_starter_spec
 
-    write_starter_spec(data, out, console(), {"label": label, "group": group, "site": site})
+    choices: dict[str, str | list[str] | None] = {"group": group, "site": site, "text": text}
+    choices |= {"task": task or None, "table": table, "sheet": sheet, "encoding": encoding}
+    choices["label"] = (label if len(label) > 1 else label[0]) if label else None
+    choices["columns"] = [name.strip() for name in columns.split(",")] if columns else None
+    write_starter_spec(data, out, console(), choices)
 
 
 @app.command()

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
+from pydantic import ValidationError
 from rich.console import Console
 
 from fedaudit.cli.output import say
@@ -17,54 +18,79 @@ from fedaudit.data.naming import listing, plural
 from fedaudit.data.settings import DataSettings
 from fedaudit.data.sources.opening import DIGITS
 from fedaudit.data.survey import Survey, guess_keys, survey
-from fedaudit.data.tables.guessing import Guess
+from fedaudit.data.tables.guessing import Choices, Guess
 from fedaudit.questions.membership.settings import FEWEST_UNITS
 from fedaudit.support.errors import InputError
 from fedaudit.support.files import write_file
+from fedaudit.support.usercode import is_code_reference
+from fedaudit.tasks.registry import TaskSettings, task_class
 
 DEFAULT_SPEC = Path("audit.toml")
 _NOTABLE_IMBALANCE = 3
 _NAMES_SHOWN = 12
 _NO_SPEC = (
-    "No spec was written. To choose the columns yourself, give --label, --group or --site a "
-    'column\'s name, or "" for none.'
+    "No spec was written. To choose for yourself, give --label, --group, --site or --text a "
+    'column\'s name, or "" for none, or name the --task. The keys data.table, data.sheet, '
+    "data.columns and data.encoding are options of init too."
 )
 
 
 def write_starter_spec(
-    data: Path, out: Path | None, console: Console, columns: Mapping[str, str | None] | None = None
+    data: Path,
+    out: Path | None,
+    console: Console,
+    choices: Mapping[str, str | list[str] | None] | None = None,
 ) -> None:
-    """`columns` has the label, group and site that the user named, with "" for none."""
+    """Write a spec for the data, and print each guess and what was found.
+
+    Args:
+        data: The source.
+        out: The spec to write, which must not exist.
+        console: Where to print.
+        choices: The `task` and the keys of `[data]` that the user gave, with "" for no such column.
+    """
     out = out or DEFAULT_SPEC
     if os.path.lexists(out):
         raise _exists(out)
     here = _source(data, Path())
-    named = {key: name for key, name in (columns or {}).items() if name is not None}
-    guesses = guess_keys(here, Path(), named)
-    _say(console, map(_guessed, guesses))
-    settings = DataSettings.model_validate(
-        {"source": here}
-        | {key: name for key, name in named.items() if name}
-        | {guess.key: guess.value for guess in guesses}
-    )
+    named = {key: value for key, value in (choices or {}).items() if value is not None}
     with tempfile.TemporaryDirectory(prefix="fedaudit-", ignore_cleanup_errors=True) as store:
         try:
-            found = survey(settings, Path(), Path(store))
+            _settings(here, named)
+            guesses = guess_keys(here, Path(), named, Path(store))
+            _say(console, map(_guessed, guesses))
+            task, settings = _settings(here, named | {guess.key: guess.value for guess in guesses})
+            reads = task_class(task, Path()).reads
+            found = survey(settings, Path(), Path(store), reads)
             settings = starter_data(settings, found)
-            dataset = load_dataset(settings, Path(), 0, Path(store))
+            dataset = load_dataset(settings, Path(), 0, Path(store), reads)
         except InputError:
             _say(console, [_NO_SPEC])
             raise
         settings = settings.model_copy(update={"source": _source(data, out.parent)})
-        _create(out, starter_spec(settings, {guess.key for guess in guesses}, found, dataset))
+        name = _source(Path(task.name), out.parent) if is_code_reference(task.name) else task.name
+        _create(out, starter_spec(name, settings, {guess.key for guess in guesses}, found, dataset))
     lines = [
-        *_findings(found),
+        *_findings(found, dataset),
         *(f"Warning: {warning}" for warning in (*dataset.warnings, *_too_few(dataset))),
         "",
         f"Wrote {out}. Read it, mend any wrong guess, and then:",
         f"  fedaudit run {shlex.quote(str(out))} --out report",
     ]
     _say(console, lines)
+
+
+def _settings(source: str, choices: Choices) -> tuple[TaskSettings, DataSettings]:
+    """Refuses a task that the data poses and this version lacks, so it never becomes another."""
+    keys = {key: value for key, value in choices.items() if value}
+    try:
+        task = TaskSettings.model_validate({"name": keys.pop("task", "classification")})
+        return task, DataSettings.model_validate({"source": source, **keys})
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key = "task" if fault["loc"][:1] == ("name",) else "".join(map(str, fault["loc"][:1]))
+        cause = fault["msg"].removeprefix("Value error, ")
+        raise InputError.at(f"--{key}", cause, "Give this option another value") from None
 
 
 def _say(console: Console, lines: Iterable[str]) -> None:
@@ -103,11 +129,19 @@ def _guessed(guess: Guess) -> str:
     return f"Guessed {guess.key}: {value} ({guess.reason})."
 
 
-def _findings(found: Survey) -> list[str]:
-    kind = "record" if found.image_size is None else "image"
+def _findings(found: Survey, dataset: Dataset) -> list[str]:
+    kind = "record" if found.image_size is None else "volume" if found.slices > 1 else "image"
     lines = [f"Found {found.layout}, with {plural(found.records, kind)}."]
-    lines.append(f"{plural(len(found.classes), 'class')}: {_counted(found.classes)}.")
-    if found.imbalance >= _NOTABLE_IMBALANCE:
+    if found.has_masks:
+        names = dataset.target_names
+        lines.append(f"{plural(len(names), 'class')} in the masks: {listing(names, _NAMES_SHOWN)}.")
+    elif found.targets:
+        lines.append(
+            f"{plural(len(found.targets), 'target')}: {listing(found.targets, _NAMES_SHOWN)}."
+        )
+    else:
+        lines.append(f"{plural(len(found.classes), 'class')}: {_counted(found.classes)}.")
+    if not found.targets and found.imbalance >= _NOTABLE_IMBALANCE:
         lines.append(
             f"The classes are imbalanced: the largest is {found.imbalance:.0f} times the smallest. "
             f"Always guessing it scores {max(found.classes.values()) / found.records:.0%}."
@@ -119,6 +153,8 @@ def _findings(found: Survey) -> list[str]:
     if found.groups:
         each = found.records / found.groups
         lines.append(f"{plural(found.groups, 'group')}, of {each:.1f} records on average.")
+    elif found.slices > 1:
+        lines.append("No group column: each volume is taken to come from a different person.")
     else:
         lines.append("No group column: each record is taken to come from a different person.")
     return lines

@@ -26,6 +26,7 @@ class _Plan:
     """Few for a CNN, since the attacks run every record through several models in each."""
     passes: int
     """Records times epochs that one federation may cost."""
+    batch_size: int = 32
 
 
 _CNN = _Plan(
@@ -35,32 +36,67 @@ _CNN = _Plan(
     passes=150_000,
 )
 _MLP = _Plan({"name": "mlp", "hidden": [64]}, reference_models=16, rounds=10, passes=120_000)
+_UNET = _Plan(
+    {"name": "unet", "channels": [8, 16, 32]},
+    reference_models=4,
+    rounds=8,
+    passes=15_000,
+    batch_size=16,
+)
 _MOST_RECORDS = 8000
+_MOST_MASKS = 2000
+_MOST_VOLUMES = 200
+_VOLUME_SIZE = 16
+_SLICES = 6
 
 _MEANINGS = {
-    "label": "the class",
+    "table": "the file with the records",
+    "sheet": "the sheet with the records",
+    "encoding": "how the file is saved",
+    "columns": "in place of a header",
+    "label": "what the model predicts",
+    "text": "what the model is given",
     "group": "records of one group are in or out together",
+    "group_pattern": "finds the group in each image's path",
+    "mask": "the column with the masks",
+    "blank_labels": "what a blank label means",
+    "uncertain_labels": "what -1 means",
     "site": "who holds each record",
     "id": "never a feature",
     "ignore": "not given to the model",
     "categorical": "read as categories",
     "standardize": "centre and scale the columns",
+    "slices": "of each volume, for speed; remove it to train on whole volumes",
 }
 
 
 def starter_data(settings: DataSettings, survey: Survey) -> DataSettings:
     values: dict[str, object] = {"standardize": True} if survey.is_raw_rows else {}
-    if survey.records > _MOST_RECORDS:
-        values["limit"] = _MOST_RECORDS
-    if survey.image_size and max(survey.image_size) > _IMAGE_SIZE:
-        values["image_size"] = _IMAGE_SIZE
+    records, most, side = survey.records, _MOST_RECORDS, _IMAGE_SIZE
+    if survey.has_masks and survey.slices > 1:
+        values["slices"] = slices = min(_SLICES, survey.slices)
+        records, most = records * slices, _MOST_MASKS
+    elif survey.has_masks:
+        is_flat = len(survey.image_size or ()) < 3
+        most, side = (_MOST_MASKS, side) if is_flat else (_MOST_VOLUMES, _VOLUME_SIZE)
+    if records > most:
+        values["limit"] = most
+    if survey.image_size and max(survey.image_size) > side:
+        values["image_size"] = side
     return settings.model_copy(update=values)
 
 
 def starter_spec(
-    data: DataSettings, guessed: Collection[str], survey: Survey, dataset: Dataset
+    task: str, data: DataSettings, guessed: Collection[str], survey: Survey, dataset: Dataset
 ) -> str:
+    """The text of the spec. `guessed` has the keys that the user did not choose."""
     plan = _CNN if dataset.is_images and min(dataset.input_shape[1:]) >= _LEAST_CNN_SIDE else _MLP
+    others = '"vgg16", "resnet18", "resnet50", "timm:NAME", or your own "file.py:function"'
+    if survey.has_masks:
+        plan, others = (
+            _UNET,
+            'your own "file.py:function", such as one that returns a MONAI network',
+        )
     lines = [
         "# A first audit, small enough to finish in minutes. It speaks only of the federation that",
         "# is described here, so make the model and the training those that you will really use.",
@@ -68,10 +104,13 @@ def starter_spec(
         "",
         _line("seed", 0),
         "",
+        "[task]",
+        _line("name", task, "guessed" if "task" in guessed else ""),
+        "",
         *_data_table(data, guessed, survey),
         "",
         "[model]",
-        '# Or "vgg16", "resnet18", "resnet50", "timm:NAME", or your own "file.py:function".',
+        f"# Or {others}.",
         *(_line(key, value) for key, value in plan.model.items()),
         *_normalisation(dataset),
         "",
@@ -100,14 +139,13 @@ def _data_table(data: DataSettings, guessed: Collection[str], survey: Survey) ->
     for key, meaning in _MEANINGS.items():
         if value := getattr(data, key):
             lines.append(_line(key, value, f"{meaning}; guessed" if key in guessed else meaning))
-    if not data.group:
+    if not data.has_groups:
         lines.append(_line("# group", "patient", "set it if one person can have several records"))
     if data.limit:
-        lines.append(
-            _line("limit", data.limit, f"of {survey.records:,}; remove it to use them all")
-        )
+        records = survey.records * data.records_per_file
+        lines.append(_line("limit", data.limit, f"of {records:,}; remove it to use them all"))
     if not survey.has_test_split:
-        lines.append(_line("test_fraction", data.test_fraction, "held out, to measure accuracy"))
+        lines.append(_line("test_fraction", data.test_fraction, "held out, and never trained on"))
     if data.image_size:
         lines.append(_line("image_size", data.image_size, "small, for speed; use your real size"))
     return lines
@@ -139,7 +177,7 @@ def _federation_table(dataset: Dataset, plan: _Plan) -> list[str]:
         _line("aggregator", "fedavg"),
         _line("rounds", plan.rounds),
         _line("local_epochs", min(max(round(affordable), 1), _MOST_LOCAL_EPOCHS), "more leak more"),
-        _line("batch_size", 32),
+        _line("batch_size", plan.batch_size),
         _line("optimizer", "adam"),
         _line("learning_rate", 0.002),
     ]

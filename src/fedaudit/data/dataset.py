@@ -45,6 +45,8 @@ class Dataset:
     """The columns of `targets`, or the classes of a mask."""
     extra_features: tuple[Array, ...] = ()
     """Further inputs of the model, such as the columns beside an image. Each is (N, ...)."""
+    fitted_on_training: tuple[str, ...] = ()
+    """What training records decided about how all are encoded, and the remedy. It voids any ε."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -65,6 +67,19 @@ class Dataset:
     def units(self) -> Ints:
         """Each record's independent unit: its group, or else itself."""
         return np.arange(len(self)) if self.groups is None else self.groups
+
+    @property
+    def described_inputs(self) -> str:
+        """What a model is given for one record, in words."""
+        kinds = {
+            "u": "pixels scaled to float32 from 0 to 1",
+            "i": "whole numbers, not scaled",
+            "f": "float32 numbers",
+        }
+        return ", and then ".join(
+            f"{' × '.join(map(str, array.shape[1:]))} {kinds[array.dtype.kind]}"
+            for array in (self.features, *self.extra_features)
+        )
 
     def inputs(self, records: Ints) -> Array:
         """A model's first input for these records."""

@@ -13,6 +13,8 @@ MAX_FILE_BYTES = 2 * GIB
 MAX_UNPACKED_BYTES = 64 * GIB
 """For an archive once unpacked, and for the decoded features of a data set."""
 MAX_TABLE_CELLS = 200_000_000
+MAX_TABLES = 1000
+"""In one folder or archive."""
 MAX_CLASSES = 1000
 MAX_CATEGORIES = 1000
 """In one column of a table."""

@@ -2,19 +2,22 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import PIL
 
-from fedaudit.data.dataset import Dataset
+from fedaudit.data.dataset import Dataset, TargetKind
+from fedaudit.data.images.masks import mask_classes
 from fedaudit.data.limits import MAX_CLASSES
 from fedaudit.data.naming import listing, look_alikes, plural
 from fedaudit.data.settings import PIXEL_KEYS, SOURCE_KEYS, DataSettings
-from fedaudit.data.sources.catalogue import Catalogue
+from fedaudit.data.sources.catalogue import Catalogue, Features, Masks
 from fedaudit.data.sources.opening import open_source
 from fedaudit.data.splitting import Selection, select
 from fedaudit.data.store import Store, Stored, digest_of
+from fedaudit.data.tables.text_column import TextColumn, Tokenizer
 from fedaudit.data.twins import twin_warning
 from fedaudit.support.arrays import Array, Ints
 from fedaudit.support.errors import InputError
@@ -22,16 +25,31 @@ from fedaudit.support.seeding import stream
 from fedaudit.version import __version__
 
 _FEW_CLASSES = 20
+_UNTESTED_CLASS = (
+    "A class is in no test record, so training records decide the model's outputs. List all the "
+    "classes in data.classes."
+)
 
 
-def load_dataset(settings: DataSettings, base: Path, seed: int, store: Path) -> Dataset:
+def load_dataset(
+    settings: DataSettings,
+    base: Path,
+    seed: int,
+    store: Path,
+    reads: TargetKind = "class",
+    tokenizer: Tokenizer | None = None,
+) -> Dataset:
     """Read, sample and split the records. Paths are relative to `base`.
 
     The features are decoded once into the folder `store`, which runs may share, and mapped from it.
+    `reads` is the kind of target that the task needs, and `tokenizer` reads `data.text`.
     """
     arrays = Store(store)
-    with open_source(settings, base, arrays) as catalogue:
-        _check_classes(catalogue)
+    with open_source(settings, base, arrays, reads) as catalogue:
+        if reads == "class":
+            _check_classes(catalogue)
+        if isinstance(texts := catalogue.features, TextColumn):
+            catalogue = replace(catalogue, features=replace(texts, tokenizer=tokenizer))
         notes: list[str] = []
         selection = select(catalogue, settings, seed, notes)
         return dataset_of(catalogue, selection, settings, seed, arrays, notes)
@@ -46,13 +64,40 @@ def dataset_of(
     notes: Iterable[str] = (),
 ) -> Dataset:
     """Decode the selected records of an open source. `notes` join the data set's warnings."""
-    features = _decode(catalogue, selection, settings, store)
+    features, *extra = (
+        _decode(source, selection, settings, store)
+        for source in (catalogue.features, *catalogue.extra_features)
+    )
     dataset = _assemble(catalogue, selection, features, store)
+    if extra:
+        digest = digest_of(dataset.fingerprint, [each.digest for each in extra])
+        arrays = tuple(each.array for each in extra)
+        dataset = replace(dataset, extra_features=arrays, fingerprint=digest)
+    if catalogue.masks:
+        dataset = _with_masks(dataset, catalogue.masks, selection, settings, store)
     warnings = [*catalogue.notes, *_unused_key_notes(catalogue, settings), *notes, *features.notes]
+    warnings += [*(note for each in extra for note in each.notes), *dataset.warnings]
     warnings += [*_spelling_notes(dataset), *_class_notes(dataset), *_site_notes(dataset)]
     if dataset.groups is None or dataset.groups.max() + 1 == len(dataset):
         warnings += twin_warning(dataset, stream(seed, "data", "twins"))
-    return replace(dataset, warnings=tuple(dict.fromkeys(warnings)))
+    fitted = [*dataset.fitted_on_training, *_fitted_outputs(catalogue, dataset, settings)]
+    if catalogue.encoding_check:
+        fitted += catalogue.encoding_check(selection.records, selection.is_test, features.array)
+    return replace(
+        dataset, warnings=tuple(dict.fromkeys(warnings)), fitted_on_training=tuple(fitted)
+    )
+
+
+def _fitted_outputs(catalogue: Catalogue, dataset: Dataset, settings: DataSettings) -> list[str]:
+    """A class that no test record has gives the model an output, which shows that it is there."""
+    if catalogue.masks:
+        return []
+    tested = dataset.targets_of(dataset.test)
+    if catalogue.targets is not None:
+        is_fitted = catalogue.targets.are_found and not tested.any(axis=0).all()
+    else:
+        is_fitted = not settings.classes and len(np.unique(tested)) < dataset.num_classes
+    return [_UNTESTED_CLASS] if is_fitted else []
 
 
 def _check_classes(catalogue: Catalogue) -> None:
@@ -61,37 +106,61 @@ def _check_classes(catalogue: Catalogue) -> None:
         raise InputError.at(
             "data.label",
             f"the records have {plural(classes, 'class')}, and an audit takes 2 to {MAX_CLASSES:,}",
-            "Label each record with the class that the model predicts",
+            'Label each record with its class, or for a measurement set task.name = "regression"',
         )
     if classes > max(_FEW_CLASSES, len(catalogue) / 2):
         raise InputError.at(
             "data.label",
             f"{len(catalogue):,} records have {classes:,} labels, as ids or measurements do",
-            "Label each record with a class; put a measurement into bands first",
+            'Label each record with a class. For a measurement, set task.name = "regression", or '
+            "put it into bands",
         )
 
 
 def _unused_key_notes(catalogue: Catalogue, settings: DataSettings) -> list[str]:
     unused = SOURCE_KEYS - catalogue.used_keys - catalogue.features.used_keys
+    unused = unused.difference(*(extra.used_keys for extra in catalogue.extra_features))
+    unused -= {"mask_threshold", "volumes"} if catalogue.masks else set()
     keys = [f"data.{key}" for key in settings.model_dump(exclude_defaults=True) if key in unused]
     return [f"The source is {catalogue.layout}, with no use for {listing(keys)}."] if keys else []
 
 
-def _decode(
-    catalogue: Catalogue, selection: Selection, settings: DataSettings, store: Store
-) -> Stored:
-    records, source = selection.records, catalogue.features
-    contents = source.key(records)
+def _decode(source: Features, selection: Selection, settings: DataSettings, store: Store) -> Stored:
+    records = selection.records
+    contents = source.key(records, selection.is_test)
 
     def decode(notes: list[str]) -> Iterator[Array]:
         yield from source.decode(records, selection.is_test, store, notes)
-        if source.key(records) != contents:
+        if source.key(records, selection.is_test) != contents:
             cause = "its files changed while they were being read"
             raise InputError.at("data.source", cause, "Run again when they are complete")
 
     decoding = settings.model_dump(include={*PIXEL_KEYS, "slices"})
     key = contents and digest_of(contents, decoding, __version__, PIL.__version__)
     return store.decode_once(key, len(records), decode)
+
+
+def _with_masks(
+    dataset: Dataset, masks: Masks, selection: Selection, settings: DataSettings, store: Store
+) -> Dataset:
+    """The data set with its masks as targets, and with what there is to say about them."""
+    records, size = selection.records, dataset.input_shape[1:]
+    how = (size, settings.slices, settings.mask_threshold, __version__, PIL.__version__)
+    key = (contents := masks.key(records)) and digest_of(contents, how)
+    values = store.decode_once(key, len(records), partial(masks.decode, records, size))
+    notes, listed = list(values.notes), list(map(str, settings.classes or ()))
+    titles = masks.titles if settings.mask_threshold is None else {}
+    classes = mask_classes(values.array, selection.is_test, listed, titles, notes)
+    key = digest_of(values.digest, classes.values)
+    targets = store.decode_once(key, len(records), lambda _: classes.indices(values.array))
+    return replace(
+        dataset,
+        targets=targets.array,
+        target_names=classes.names,
+        fingerprint=digest_of(dataset.fingerprint, targets.digest, len(classes.names)),
+        warnings=tuple(notes),
+        fitted_on_training=(_UNTESTED_CLASS,) if classes.only_in_training else (),
+    )
 
 
 def _assemble(
@@ -111,6 +180,8 @@ def _assemble(
         site_names = tuple(catalogue.sites.names[site] for site in present)
     stored = {name: store.put(array.astype(np.int64)) for name, array in indices.items()}
     digests = {name: array.digest for name, array in stored.items()}
+    targets = catalogue.targets and store.put(catalogue.targets.values[records])
+    digests |= {"targets": targets.digest} if targets else {}
     return Dataset(
         features=features.array,
         labels=stored["labels"].array,
@@ -122,6 +193,8 @@ def _assemble(
         sites=stored["sites"].array if "sites" in stored else None,
         site_names=site_names,
         store=store.folder,
+        targets=targets.array if targets else None,
+        target_names=catalogue.targets.names if catalogue.targets else (),
     )
 
 
@@ -135,7 +208,9 @@ def _spelling_notes(dataset: Dataset) -> list[str]:
 
 
 def _class_notes(dataset: Dataset) -> list[str]:
-    notes = []
+    notes: list[str] = []
+    if dataset.targets is not None:
+        return notes
     for part, records in (("training", dataset.train), ("test", dataset.test)):
         counts = np.bincount(dataset.labels[records], minlength=dataset.num_classes)
         if absent := [f"'{dataset.class_names[label]}'" for label in np.flatnonzero(counts == 0)]:

@@ -13,8 +13,11 @@ from fedaudit.support.arrays import Array, Ints
 _YES = ("1", "true", "yes", "y", "t", "ja", "oui", "si", "sí", "wahr", "vrai", "verdadero")
 _NO = ("0", "false", "no", "n", "f", "nein", "non", "falsch", "faux", "falso")
 TRUTH = dict.fromkeys(_YES, True) | dict.fromkeys(_NO, False)
+GAPS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?"})
+"""Ways to write a missing value that are hardly ever the name of a category."""
 
 _NUMBER = re.compile(r"[+-]?[0-9]{1,15}(\.[0-9]+|,0{1,2})?")
+_WHOLE = re.compile(r"[+-]?(0|[1-9][0-9]{0,14})(\.0+|,0{1,2})?")
 _WHOLE_AS_FLOAT = re.compile(r"^([0-9]+)[.,]0$")
 _ID_PADDING = re.compile(r"(?<![0-9])0+(?=[0-9])|(?<![0-9])[\W_]|[\W_](?![0-9])")
 _NO_ID = ("", "nan", "<na>", "none", "null", "unknown", "missing", "-", "--", ".")
@@ -48,44 +51,80 @@ def natural_key(text: str) -> tuple[str | int, ...]:
     return tuple(int(part) if position % 2 else part for position, part in enumerate(parts))
 
 
-def category_keys(spellings: Iterable[str]) -> dict[str, float | str]:
-    """Each spelling's meaning in its column: `1.0` is `1`, and `yes` is `TRUE`."""
+def category_keys(
+    spellings: Iterable[str], evidence: Iterable[str] | None = None
+) -> dict[str, float | str]:
+    """Each spelling's meaning in its column, as the `evidence` or else all the spellings show it.
+
+    Among whole numbers `1.0` is `1`, and among truth values `yes` is `TRUE`. In any other column a
+    code is its text: the diagnoses 250.1 and 250.10 differ, and so do 038 and 38.
+    """
     folded = {text: fold(text) for text in spellings}
-    keys: dict[str, float | str] = {
-        text: float(word.replace(",", ".")) if _NUMBER.fullmatch(word) else word
+    shown = set(folded.values() if evidence is None else map(fold, evidence))
+    # Single letters may be grades or stages: N and F are then two classes, and not both "no".
+    letters = {word for word in shown if len(word) == 1 and word.isalpha()}
+    is_truth = (letters <= {"y", "n"} or letters == {"t", "f"}) and all(
+        _value(word) in (0, 1) for word in shown
+    )
+    is_whole = all(map(_WHOLE.fullmatch, shown - {""}))
+    return {
+        text: _value(word) if is_truth or (is_whole and _WHOLE.fullmatch(word)) else word
         for text, word in folded.items()
     }
-    # Single letters may be grades or stages: N and F are then two classes, and not both "no".
-    letters = {word for word in folded.values() if len(word) == 1 and word.isalpha()}
-    if (letters <= {"y", "n"} or letters == {"t", "f"}) and all(
-        key in TRUTH or key in (0, 1) for key in keys.values()
-    ):
-        return {
-            text: float(TRUTH[key]) if isinstance(key, str) else key for text, key in keys.items()
-        }
-    return keys
 
 
-def name_categories(values: Sequence[str]) -> Named:
-    """Indices in the natural order of the names, each under its commonest spelling."""
+def name_categories(values: Sequence[str], evidence: Iterable[str] | None = None) -> Named:
+    """Indices in the natural order of the names, each under its commonest spelling.
+
+    `evidence` is as in `category_keys`.
+    """
     counts = Counter(values)
-    keys = category_keys(counts)
+    keys = category_keys(counts, evidence)
     names: dict[float | str, str] = {}
     for text, _ in counts.most_common():
         names.setdefault(keys[text], tidy(text))
-    order = sorted(
-        names, key=lambda key: (1, natural_key(key), key) if isinstance(key, str) else (0, key)
-    )
+    order = sorted(names, key=_order)
     index = {key: position for position, key in enumerate(order)}
     indices = np.array([index[keys[text]] for text in values], dtype=np.int64)
     return Named(indices, tuple(names[key] for key in order))
 
 
+def listed_places(spellings: Iterable[str], listed: Sequence[str]) -> dict[str, int]:
+    """The place in a spec's list of each spelling that it has, as such or by its value.
+
+    Each spelling is matched by itself, so no record changes what another means.
+    """
+    places = {fold(name): place for place, name in enumerate(listed)}
+    is_truth = set(category_keys(places).values()) <= {0, 1}
+
+    def meaning(word: str) -> float | str:
+        return _value(word) if is_truth or _NUMBER.fullmatch(word) else word
+
+    counts = Counter(map(meaning, places))
+    by_value = {meaning(word): at for word, at in places.items() if counts[meaning(word)] == 1}
+    found = {text: places.get(fold(text), by_value.get(meaning(fold(text)))) for text in spellings}
+    return {text: place for text, place in found.items() if place is not None}
+
+
+def _value(word: str) -> float | str:
+    if _NUMBER.fullmatch(word):
+        return float(word.replace(",", "."))
+    return float(TRUTH[word]) if word in TRUTH else word
+
+
+def _order(key: float | str) -> tuple[object, ...]:
+    """Numbers by their value, and then words."""
+    if isinstance(key, str) and not _NUMBER.fullmatch(key):
+        return (1, natural_key(key), key)
+    return (0, _value(key) if isinstance(key, str) else key, str(key))
+
+
 def look_alikes(names: Iterable[str]) -> list[list[str]]:
-    """Sets of names that differ only in how their words are joined or ended."""
-    by_letters = defaultdict(list)
+    """Sets of names that differ only in how their words are joined or ended, or in zeros."""
+    by_letters: dict[float | str, list[str]] = defaultdict(list)
     for name in names:
-        by_letters[re.sub(r"[.,](?!\d)|[ _']|(?<=\w)-(?=\w)", "", fold(name))].append(name)
+        word = re.sub(r"[.,](?!\d)|[ _']|(?<=\w)-(?=\w)", "", fold(name))
+        by_letters[_value(word) if _NUMBER.fullmatch(word) else word].append(name)
     return [alike for alike in by_letters.values() if len(alike) > 1]
 
 

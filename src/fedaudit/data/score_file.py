@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from fedaudit.data.naming import TRUTH, fold
+from fedaudit.data.tables.headers import likely_group
 from fedaudit.data.tables.numbers import NumberReader, readings
 from fedaudit.data.tables.reading import read_table
-from fedaudit.data.tables.roles import likely_group, read_groups
+from fedaudit.data.tables.roles import read_groups
 from fedaudit.data.tables.table import Table
 from fedaudit.data.text import read_bytes
 from fedaudit.support.arrays import Bools, Floats, Ints

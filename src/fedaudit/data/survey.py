@@ -1,40 +1,46 @@
 """A first look at someone's data: its layout, its likely columns, and who and what is in it."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from fedaudit.data.dataset import TargetKind
+from fedaudit.data.images.files import ImageFiles
 from fedaudit.data.naming import Named
 from fedaudit.data.settings import DataSettings
 from fedaudit.data.sources.arrays import ArrayFeatures
 from fedaudit.data.sources.catalogue import Catalogue
-from fedaudit.data.sources.class_folders import GROUP_BY_FOLDER, read_class_folders
+from fedaudit.data.sources.feature_table import SeveralTablesError
+from fedaudit.data.sources.image_guesses import SEGMENTATION, folder_guesses, manifest_guesses
 from fedaudit.data.sources.manifest import file_header
 from fedaudit.data.sources.npz import further_arrays
-from fedaudit.data.sources.opening import DIGITS, Contents, open_contents, open_source
+from fedaudit.data.sources.opening import DIGITS, open_contents, open_source
 from fedaudit.data.sources.tree import Archive
 from fedaudit.data.store import Store
-from fedaudit.data.tables.guessing import SITE_WORDS, Guess, guess_columns
-from fedaudit.data.tables.roles import GROUP_WORDS, header_words
+from fedaudit.data.tables.guessing import SITE_WORDS, Choices, Guess, guess_columns
+from fedaudit.data.tables.headers import FEW_VALUES, GROUP_WORDS, header_words
 from fedaudit.support.errors import InputError
 from fedaudit.support.usercode import is_code_reference
 
-_LEAST_GROUP_FOLDERS = 10
+_READING_KEYS = ("label", "text", "table", "sheet", "columns", "encoding")
 
 
 @dataclass(frozen=True)
 class Survey:
     layout: str
     classes: dict[str, int]
-    """The number of records in each."""
+    """The number of records in each, or in each stratum where there are `targets`."""
+    targets: tuple[str, ...]
     sites: dict[str, int]
     groups: int | None
     has_test_split: bool
-    image_size: tuple[int, int] | None
-    """The height and width of the first image, or None for a table."""
+    image_size: tuple[int, ...] | None
+    """The sides of the first image or volume, or None for other records."""
+    slices: int
+    """The fewest in a sample of the image files, which is 1 unless all of them are volumes."""
+    has_masks: bool
     is_raw_rows: bool
     """Whether the records are rows of an array, which are not standardised unless the spec asks."""
 
@@ -48,35 +54,80 @@ class Survey:
         return max(self.classes.values()) / min(self.classes.values())
 
 
-def guess_keys(source: str, base: Path, named: Mapping[str, str]) -> list[Guess]:
-    """Values for the keys of `[data]` beyond those `named`, where "" means that there is none."""
-    if source == DIGITS or is_code_reference(source):
-        return []
-    settings = DataSettings.model_validate({"source": source, "label": named.get("label") or None})
-    with open_contents(settings, base) as contents:
-        if contents.table is not None:
-            paths = file_header(contents.table, settings, contents.images)
-            return guess_columns(contents.table, paths, named)
-        guesses = (
-            _array_guesses(contents.npz) if contents.npz else _folder_guesses(contents, settings)
-        )
+def guess_keys(source: str, base: Path, named: Choices, store: Path) -> list[Guess]:
+    """The task, and values for the keys of `[data]`, beyond those that the user `named`.
+
+    A kind of source that shows its task by its layout returns a guess with the key `task`.
+    For the others, the task is told from the targets.
+    """
+    given = {key: named[key] for key in _READING_KEYS if named.get(key)}
+    settings = DataSettings.model_validate({"source": source, **given})
+    try:
+        guesses = _source_guesses(settings, base, named)
+    except SeveralTablesError as error:
+        if error.main is None:
+            raise
+        table = Guess("table", error.main, "the others are far smaller")
+        return [table, *guess_keys(source, base, {**named, "table": error.main}, store)]
+    if "task" not in named and all(guess.key != "task" for guess in guesses):
+        guesses.append(_task_of_targets(settings, base, store))
     return [guess for guess in guesses if guess.key not in named]
 
 
-def survey(settings: DataSettings, base: Path, store: Path) -> Survey:
+def survey(settings: DataSettings, base: Path, store: Path, reads: TargetKind = "class") -> Survey:
     """Count the whole source, and decode only its first record."""
-    with open_source(settings, base, Store(store)) as catalogue:
-        image_size = _image_size(catalogue, Store(store))
+    with open_source(settings, base, Store(store), reads) as catalogue:
+        shape, features = _first_record(catalogue, Store(store)), catalogue.features
+        is_files = isinstance(features, ImageFiles)
+        slices = features.fewest_slices() if isinstance(features, ImageFiles) else 1
     return Survey(
         layout=catalogue.layout,
         classes=_counts(catalogue.labels),
+        targets=catalogue.targets.names if catalogue.targets else (),
         sites=_counts(catalogue.sites) if catalogue.sites else {},
         groups=None if catalogue.groups is None else len(np.unique(catalogue.groups)),
         has_test_split=catalogue.is_test is not None,
-        image_size=image_size,
-        is_raw_rows=isinstance(catalogue.features, ArrayFeatures)
-        and not catalogue.features.is_images,
+        image_size=shape[1:] if len(shape) == 3 or is_files or catalogue.masks else None,
+        slices=slices,
+        has_masks=catalogue.masks is not None,
+        is_raw_rows=isinstance(features, ArrayFeatures) and features.is_rows,
     )
+
+
+def _source_guesses(settings: DataSettings, base: Path, named: Choices) -> list[Guess]:
+    if settings.source == DIGITS or is_code_reference(settings.source):
+        return []
+    with open_contents(settings, base) as contents:
+        if contents.table is not None:
+            if paths := file_header(contents.table, settings, contents.images):
+                return manifest_guesses(contents, contents.table, paths, settings, named)
+            return guess_columns(contents.table, None, named)
+        if contents.npz:
+            return _array_guesses(contents.npz)
+        return folder_guesses(contents, settings, named) if contents.images else []
+
+
+def _task_of_targets(settings: DataSettings, base: Path, store: Path) -> Guess:
+    """Reads the labels as numbers. A source that cannot give any has classes."""
+    targets = None
+    with suppress(InputError), open_source(settings, base, Store(store), "numbers") as catalogue:
+        targets = catalogue.targets
+    if targets is None:
+        with suppress(InputError), open_source(settings, base, Store(store), "mask") as catalogue:
+            if isinstance(catalogue.features, ArrayFeatures):
+                return Guess("task", SEGMENTATION, "each image has a mask")
+    else:
+        values, has_several = targets.values, len(targets.names) > 1
+        if targets.are_flags:
+            if has_several and (values.sum(axis=1) != 1).any():
+                return Guess("task", "multi-label", "a record has any number of the labels")
+        elif (
+            has_several
+            or (values % 1).any()
+            or len(np.unique(values)) > max(FEW_VALUES, len(values) / 4)
+        ):
+            return Guess("task", "regression", "the labels are measurements")
+    return Guess("task", "classification", "each record has one class")
 
 
 def _array_guesses(archive: Archive) -> list[Guess]:
@@ -88,24 +139,20 @@ def _array_guesses(archive: Archive) -> list[Guess]:
     return [Guess(key, names[0], "by its name") for key, names in found.items() if names]
 
 
-def _folder_guesses(contents: Contents, settings: DataSettings) -> list[Guess]:
-    if contents.images:
-        by_folder = settings.model_copy(update={"group": GROUP_BY_FOLDER})
-        with suppress(InputError):
-            groups = read_class_folders(contents.tree, list(contents.images), by_folder, []).groups
-            if groups is not None and _LEAST_GROUP_FOLDERS <= groups.max() + 1 < len(groups):
-                return [Guess("group", GROUP_BY_FOLDER, "from the folders inside the classes")]
-    return []
-
-
-def _image_size(catalogue: Catalogue, store: Store) -> tuple[int, int] | None:
+def _first_record(catalogue: Catalogue, store: Store) -> tuple[int, ...]:
+    """Its shape, or none if it cannot be read. Loading reports that, with all the other faults."""
     records = np.arange(1)
-    try:
+    with suppress(InputError):
         (first,) = catalogue.features.decode(records, records == 0, store, [])
-    except InputError:
-        return None  # Loading reports it, with all the other faults.
-    return (first.shape[2], first.shape[3]) if first.ndim == 4 else None
+        return tuple(first.shape[1:]) if first.dtype.kind != "i" else ()
+    return ()
 
 
 def _counts(named: Named) -> dict[str, int]:
-    return dict(zip(named.names, np.bincount(named.indices).tolist(), strict=True))
+    return dict(
+        zip(
+            named.names,
+            np.bincount(named.indices, minlength=len(named.names)).tolist(),
+            strict=True,
+        )
+    )

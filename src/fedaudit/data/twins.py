@@ -16,6 +16,7 @@ _MOST_TRAINING_VALUES = 50_000_000
 _MOST_TRAINING_RECORDS = 50_000
 _BLOCK_RECORDS = 2000
 _THUMBNAIL_SIDE = 32
+_MOST_VALUES = 4096
 
 _NEAR_RANK, _FAR_RANK = 20, 80
 _MOST_RATIO = 0.6
@@ -57,7 +58,9 @@ def _sample(records: Ints, most: int, rng: np.random.Generator) -> Ints:
 
 def _vectors(dataset: Dataset, records: Ints) -> Array:
     if not dataset.is_images:
-        return dataset.features[records].astype(np.float64)
+        rows = dataset.features.reshape(len(dataset), -1)
+        step = 1 if dataset.features.ndim == 2 else math.ceil(rows.shape[1] / _MOST_VALUES)
+        return rows[:, ::step][records].astype(np.float64)
     down, across = (math.ceil(side / _THUMBNAIL_SIDE) for side in dataset.input_shape[1:])
     thumbnails = dataset.features[:, :, ::down, ::across][records]
     vectors: Array = thumbnails.mean(axis=1, dtype=np.float32).reshape(len(records), -1)

@@ -10,10 +10,12 @@ from torch import nn
 from fedaudit.models.layers import NamedLayers, dense_layers, image_norm, initialise_convolutions
 from fedaudit.models.resnet import resnet
 from fedaudit.models.settings import ModelSettings
+from fedaudit.models.unet import UNet
 from fedaudit.support.errors import InputError
 
 DEFAULT_HIDDEN = (64,)
 DEFAULT_CHANNELS = (16, 32)
+UNET_CHANNELS = (16, 32, 64)
 VGG_HIDDEN = (512, 512)
 VGG_STAGES = ((64, 64), (128, 128), (256, 256, 256), (512, 512, 512), (512, 512, 512))
 MOST_PARAMETERS = 1_000_000_000
@@ -29,9 +31,13 @@ class BuiltInNetwork:
         name = self.settings.name
         if name == "mlp":
             return nn.Sequential(OrderedDict(self._mlp()))
+        if name == "unet":
+            return self._unet()
         if len(self.input_shape) != 3:
+            kind = "a table" if len(self.input_shape) < 2 else f"of shape {self.input_shape}"
+            remedy = "Use 'mlp', or a model of your own"
             raise InputError.at(
-                "model.name", f"'{name}' needs images, and the data is a table", "Use 'mlp'"
+                "model.name", f"'{name}' needs images, and the data is {kind}", remedy
             )
         if name == "cnn":
             return nn.Sequential(OrderedDict(self._cnn()))
@@ -62,6 +68,13 @@ class BuiltInNetwork:
 
     def _hidden(self, default: tuple[int, ...]) -> tuple[int, ...]:
         return default if self.settings.hidden is None else tuple(self.settings.hidden)
+
+    def _unet(self) -> UNet:
+        if len(self.input_shape) not in (3, 4):
+            cause = "'unet' needs images or volumes, with their masks"
+            raise InputError.at("model.name", cause, "Use 'mlp'")
+        widths, norm = self.settings.channels or UNET_CHANNELS, self.settings.norm or "group"
+        return UNet(self.input_shape, self.num_classes, widths, norm, self._dropout)
 
     def _mlp(self) -> NamedLayers:
         width, hidden = math.prod(self.input_shape), self._hidden(DEFAULT_HIDDEN)

@@ -11,11 +11,11 @@ NamedLayers = Iterator[tuple[str, nn.Module]]
 MOST_GROUPS = 32
 
 
-def image_norm(norm: Norm, channels: int) -> nn.Module:
+def image_norm(norm: Norm, channels: int, sides: int = 2) -> nn.Module:
     if norm == "none":
         return nn.Identity()
     if norm == "batch":
-        return nn.BatchNorm2d(channels)
+        return nn.BatchNorm2d(channels) if sides == 2 else nn.BatchNorm3d(channels)
     # A group of one channel would erase a feature map of one pixel.
     most = max(1, min(MOST_GROUPS, channels // 2))
     return nn.GroupNorm(max(n for n in range(1, most + 1) if channels % n == 0), channels)

@@ -12,14 +12,14 @@ from fedaudit.tasks.settings import listed
 
 Norm = Literal["none", "batch", "group"]
 
-BUILT_IN = ("mlp", "cnn", "vgg16", "resnet18", "resnet50")
+BUILT_IN = ("mlp", "cnn", "vgg16", "resnet18", "resnet50", "unet")
 TIMM_PREFIX = "timm:"
 BACKBONE = "backbone"
 
 _MOST_LAYERS = 1000
 _KINDS_WITH_KEY = {
     "hidden": ("mlp", "cnn", "vgg16"),
-    "channels": ("cnn",),
+    "channels": ("cnn", "unet"),
     "pool_last": ("cnn",),
     "dropout": (*BUILT_IN, "timm"),
     "norm": BUILT_IN,
@@ -34,17 +34,17 @@ class ModelSettings(Settings):
     """The network that the federation trains."""
 
     name: Reference = "mlp"
-    """mlp, cnn, vgg16, resnet18, resnet50, timm:NAME, or file.py:name of a function or class."""
+    """mlp, cnn, vgg16, resnet18, resnet50, unet, timm:NAME, or your own as file.py:name."""
     hidden: Annotated[list[Count], Field(max_length=_MOST_LAYERS)] | None = None
     """Widths of the hidden dense layers: [64] for mlp and cnn, [512, 512] for vgg16."""
     channels: Annotated[list[Count], Field(min_length=1, max_length=_MOST_LAYERS)] | None = None
-    """Output channels of each 3 × 3 convolution of cnn: [16, 32]."""
+    """Output channels of each convolution of cnn, [16, 32], or level of unet, [16, 32, 64]."""
     pool_last: bool | None = None
     """Whether the last convolution of cnn is pooled like the others: true."""
     dropout: BelowOne | None = None
-    """Dropout after each hidden dense layer, or before a ResNet's output layer: 0."""
+    """Dropout after each hidden dense layer, before a ResNet's output, or at unet's bottom: 0."""
     norm: Norm | None = None
-    """Normalisation layers: none for mlp and cnn, batch for the others. DP-SGD cannot use batch."""
+    """Normalisation: none for mlp and cnn, group for unet, else batch. DP-SGD cannot use batch."""
     weights: Annotated[str, Field(min_length=1)] | None = None
     """Starting weights: a safetensors or weights-only PyTorch file, relative to the spec."""
     new_output_layer: bool = False

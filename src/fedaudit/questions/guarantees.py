@@ -11,14 +11,18 @@ from fedaudit.questions.arm import Arm
 from fedaudit.support.exhibits import Exhibit
 from fedaudit.unlearning.settings import UnlearningSettings
 
+_FITTED = "The ε is withheld, since one training record can change how the others are encoded."
 _ONE_RETRAINING = "The ε covers training and one retraining. Each further request adds a run."
 
 
 def arm_guarantees(arm: Arm) -> Sequence[Guarantee] | NoGuarantee:
     """The guarantees of the arm, the main claim first, or why it has none."""
     claims = stack_guarantees(arm.defenses, arm.recipe.setup)
-    unlearning = arm.spec.table(UnlearningSettings)
-    if isinstance(claims, NoGuarantee) or unlearning is None:
+    if isinstance(claims, NoGuarantee):
+        return claims
+    if fitted := arm.dataset.fitted_on_training:
+        return NoGuarantee(" ".join([_FITTED, *fitted]))
+    if (unlearning := arm.spec.table(UnlearningSettings)) is None:
         return claims
     if unlearning.unaccounted:
         return NoGuarantee(unlearning.unaccounted)

@@ -1,6 +1,6 @@
 """A site's records, parted exactly as they were in the real run."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,15 +8,17 @@ import numpy as np
 
 from fedaudit.data.dataset import Dataset
 from fedaudit.data.load import dataset_of
-from fedaudit.data.naming import Named, fold, listing, plural
+from fedaudit.data.naming import fold, plural
 from fedaudit.data.settings import DataSettings
 from fedaudit.data.sources.catalogue import VALIDATION, Catalogue
 from fedaudit.data.sources.opening import open_source
 from fedaudit.data.splitting import Selection
 from fedaudit.data.store import Store
+from fedaudit.data.targets import in_order
 from fedaudit.site.spec import SiteSpec
 from fedaudit.support.arrays import Bools
 from fedaudit.support.errors import Fault, InputError, raise_faults, suggest
+from fedaudit.tasks.registry import task_class
 
 
 def load_site_records(spec: SiteSpec, site: str, store: Path) -> Dataset:
@@ -25,9 +27,11 @@ def load_site_records(spec: SiteSpec, site: str, store: Path) -> Dataset:
     # The model must get the columns as it got them in training, so none is scaled unasked.
     settings = spec.data.model_copy(update={"standardize": spec.data.standardize or False})
     arrays, notes = Store(store), list[str]()
-    with open_source(settings, spec.base, arrays) as catalogue:
-        if spec.site.classes:
-            catalogue = replace(catalogue, labels=_in_order(catalogue.labels, spec.site.classes))
+    reads = task_class(spec.task, spec.base).reads
+    with open_source(settings, spec.base, arrays, reads) as catalogue:
+        if spec.site.classes and reads == "class":
+            labels = in_order(catalogue.labels, spec.site.classes, "site.classes")
+            catalogue = replace(catalogue, labels=labels)
         selection = _own_split(catalogue, _at_site(catalogue, site), notes)
         return dataset_of(catalogue, selection, spec.data, spec.seed, arrays, notes)
 
@@ -80,14 +84,3 @@ def _own_split(catalogue: Catalogue, kept: Bools, notes: list[str]) -> Selection
         cause = "the site has no training records, or no held-out records of groups of their own"
         raise InputError.at("data.source", cause, "Hold out whole groups before the run")
     return Selection(records, is_test[records])
-
-
-def _in_order(labels: Named, classes: Sequence[str | int]) -> Named:
-    names = tuple(map(str, classes))
-    position = {fold(name): index for index, name in enumerate(names)}
-    if len(position) < len(names):
-        raise InputError.at("site.classes", "it names a class twice", "Give each output's label")
-    if unknown := [f"'{name}'" for name in labels.names if fold(name) not in position]:
-        cause = f"it lacks {listing(unknown)}, which records have"
-        raise InputError.at("site.classes", cause, "Spell the labels as the records do")
-    return Named(np.array([position[fold(name)] for name in labels.names])[labels.indices], names)

@@ -11,11 +11,12 @@ from fedaudit.support.usercode import UserCode, blaming_user_code, is_code_refer
 from fedaudit.tasks.classification import Classification
 from fedaudit.tasks.multi_label import MultiLabel
 from fedaudit.tasks.regression import Regression
+from fedaudit.tasks.segmentation import Segmentation
 from fedaudit.tasks.settings import TaskSettings
 from fedaudit.tasks.task import Task
 
 TASKS: Mapping[str, type[Task]] = {
-    task.name: task for task in (Classification, MultiLabel, Regression)
+    task.name: task for task in (Classification, MultiLabel, Regression, Segmentation)
 }
 
 

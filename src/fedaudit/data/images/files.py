@@ -1,31 +1,44 @@
-"""Image files as features of one size, depth and number of channels."""
+"""Image files as features of one size, depth and number of channels, and their masks."""
 
 import hashlib
+import math
 import posixpath
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import IO
 
 import numpy as np
 
 from fedaudit.data.images import medical
-from fedaudit.data.images.pixels import OpenImage, dim_images_note, resized, with_channels
-from fedaudit.data.images.raster import RASTER_SUFFIXES, open_raster
-from fedaudit.data.naming import plural
+from fedaudit.data.images.masks import mask_values
+from fedaudit.data.images.pixels import (
+    OpenImage,
+    dim_images_note,
+    resized,
+    resized_mask,
+    with_channels,
+)
+from fedaudit.data.images.raster import RASTER_SUFFIXES, mask_of, open_raster, values_of
+from fedaudit.data.naming import listing, plural
 from fedaudit.data.settings import PIXEL_KEYS, DataSettings
 from fedaudit.data.sources.tree import Tree, reading
-from fedaudit.data.store import Store, check_decoded_size
+from fedaudit.data.store import Store, check_decoded_size, digest_of
 from fedaudit.support.arrays import Array, Bools, Ints
 from fedaudit.support.errors import Fault, InputError, collect_into
 
 IMAGE_SUFFIXES = (*RASTER_SUFFIXES, *medical.DICOM_SUFFIXES, *medical.NIFTI_SUFFIXES)
 LARGEST_DEFAULT_SIDE = 224
+LARGEST_DEFAULT_VOLUME_SIDE = 96
 FAULTS_SHOWN = 50
 
 _SIZE_SAMPLE = 25
 _8_TO_16_BITS = 257
+_ASPECT_TOLERANCE = 0.02
+_COMMON_VALUES, _COMMON_SHARE = 16, 0.8
 
 
 def is_image(tree: Tree, name: str) -> bool:
@@ -39,6 +52,12 @@ def is_image(tree: Tree, name: str) -> bool:
         return medical.has_dicom_mark(file.read(medical.DICOM_MARK_END))
 
 
+def stem(name: str) -> str:
+    """The path without its extension, if that is an image's."""
+    suffix = next((suffix for suffix in IMAGE_SUFFIXES if name.lower().endswith(suffix)), "")
+    return name[: len(name) - len(suffix)]
+
+
 def first_faults(faults: list[Fault], place: object) -> list[Fault]:
     faults = list(dict.fromkeys(faults))
     if len(faults) <= FAULTS_SHOWN:
@@ -49,42 +68,46 @@ def first_faults(faults: list[Fault], place: object) -> list[Fault]:
 
 @dataclass(frozen=True, eq=False)
 class ImageFiles:
-    """Image files as features. Each file gives `settings.slices` consecutive records."""
+    """Image files as features. Each file gives `settings.records_per_file` consecutive records."""
 
     tree: Tree
     names: list[str]
     settings: DataSettings
-    used_keys = PIXEL_KEYS | {"slices"}
+    has_modalities: bool = False
+    """Whether the fourth axis of a NIfTI file holds channels, and not time."""
+    further_modalities: Mapping[str, list[str]] = field(default_factory=dict)
+    """For a scan in several files, those that hold its channels after the first file's."""
+    used_keys = PIXEL_KEYS | {"slices", "volumes"}
 
-    def key(self, records: Ints) -> str | None:
+    def key(self, records: Ints, is_test: Bools) -> str | None:
+        settings = self.settings
         # The notes are stored with the pixels, and one of them is only for records with no group.
-        digest = hashlib.sha256(records.tobytes() + (b"grouped" if self.settings.group else b""))
-        try:
-            for file in np.unique(records // self.settings.slices).tolist():
-                digest.update(self.tree.digest(self.names[file]).encode())
-        except InputError:
-            return None  # Decoding reports it, with all the other faults.
-        return digest.hexdigest()
+        how = (settings.has_groups, settings.volumes, self.has_modalities)
+        is_sized = settings.image_size and not settings.volumes
+        names = _files_of(records, self.names, settings)
+        further = [other for name in names for other in self.further_modalities.get(name, ())]
+        contents = _digest(self.tree, names + further)
+        return contents and digest_of(contents, records, how, is_sized or is_test)
 
     def decode(
         self, records: Ints, is_test: Bools, store: Store, notes: list[str]
     ) -> Iterator[Array]:
-        height, width = self._size(records, notes)
-        check_decoded_size(len(records), height * width)
+        size = self._size(records[is_test])
+        check_decoded_size(len(records), math.prod(size))
         faults: list[Fault] = []
         resizings = 0
         # Depth and colour are known only after the last image, so all wait on disk until then.
         with store.scratch() as file:
-            spool = _Spool(file, height, width)
-            for image in self._images(records, faults, notes):
-                resizings += image.shape[1:] != (height, width)
-                spool.add(resized(_simplest(image, self.settings.channels), height, width))
+            spool = _Spool(file, size)
+            for image in self._images(records, faults, notes, len(size)):
+                resizings += image.shape[1:] != size
+                spool.add(resized(_simplest(image, self.settings.channels), size))
             if faults:
                 raise InputError(*first_faults(faults, self.tree.path))
             if resizings and not self.settings.image_size:
                 notes.append(
-                    f"{plural(resizings, 'image')} of another size: scaled to {width} × {height}. "
-                    "Set data.image_size to choose the size."
+                    f"{plural(resizings, 'image')} of another size: scaled to "
+                    f"{' × '.join(map(str, size[::-1]))}. Set data.image_size to choose the size."
                 )
             notes.extend(dim_images_note(spool.brightest) if spool.is_deep else [])
             yield from spool.replay(self.settings.channels)
@@ -92,67 +115,198 @@ class ImageFiles:
     def faults(self, most_files: int) -> list[Fault]:
         """Decode up to `most_files` files, and return their faults."""
         faults: list[Fault] = []
-        records = np.arange(min(len(self.names), most_files)) * self.settings.slices
+        records = np.arange(min(len(self.names), most_files)) * self.settings.records_per_file
         for _ in self._images(records, faults, []):
             pass
         return faults
 
-    def _size(self, records: Ints, notes: list[str]) -> tuple[int, int]:
-        if side := self.settings.image_size:
-            return side, side
-        sample = records[:: max(1, len(records) // _SIZE_SAMPLE)]
-        sizes = Counter(image.shape[1:] for image in self._images(sample, [], []))
-        height, width = sizes.most_common(1)[0][0] if sizes else (1, 1)
-        scale = min(1, LARGEST_DEFAULT_SIDE / max(height, width))
-        return max(1, round(height * scale)), max(1, round(width * scale))
+    def fitted_on_training(self, records: Ints, is_test: Bools, features: Array) -> list[str]:
+        """One training image in colour gives every image three channels."""
+        if self.settings.channels or features.shape[1] != 3:
+            return []
+        if any((features[row] != features[row, :1]).any() for row in np.flatnonzero(is_test)):
+            return []
+        return ["Only training images have colour, and so decide the channels. Set data.channels."]
 
-    def _images(self, records: Ints, faults: list[Fault], notes: list[str]) -> Iterator[Array]:
-        files, positions = np.divmod(records, self.settings.slices)
-        distinct, starts = np.unique(files, return_index=True)
+    def looks_like_mask(self, name: str) -> bool:
+        """Whether a few values fill most of the file's middle slice."""
+        with decoding(self.tree.place(name)):
+            opened = self.open(name)
+            counts = np.unique(opened.slice_at(opened.depth // 2), return_counts=True)[1]
+        return bool(np.sort(counts)[-_COMMON_VALUES:].sum() >= _COMMON_SHARE * counts.sum())
+
+    def fewest_slices(self) -> int:
+        """Among a sample of the files."""
+        depths = []
+        for name in self.names[:: max(1, len(self.names) // _SIZE_SAMPLE)]:
+            with collect_into([]), decoding(self.tree.place(name)):
+                depths.append(self.open(name).depth)
+        return min(depths, default=1)
+
+    def _size(self, test: Ints) -> tuple[int, ...]:
+        """Only test records are measured, so that no training record changes another's size."""
+        side = self.settings.image_size
+        if side and not self.settings.volumes:
+            return side, side
+        sample = test[:: max(1, len(test) // _SIZE_SAMPLE)]
+        sizes = [image.shape[1:] for image in self._images(sample, [], [])] or [(1, 1)]
+        size, largest = Counter(sizes).most_common(1)[0][0], LARGEST_DEFAULT_SIDE
+        if volumes := [size for size in sizes if len(size) == 3]:
+            # Volumes are often cropped one by one, so that no size is common.
+            size, largest = tuple(np.median(volumes, axis=0)), LARGEST_DEFAULT_VOLUME_SIDE
+        scale = min(1, largest / max(size))
+        return tuple(side or max(1, round(length * scale)) for length in size)
+
+    def _images(
+        self, records: Ints, faults: list[Fault], notes: list[str], axes: int | None = None
+    ) -> Iterator[Array]:
         volumes = 0
         patients: Counter[str] = Counter()
-        for file, wanted in zip(distinct.tolist(), np.split(positions, starts[1:]), strict=False):
+        for file, positions in _by_file(records, self.settings):
+            name = self.names[file]
             with collect_into(faults):
-                opened, images = self._slices(self.names[file], wanted.tolist())
-                volumes += opened.depth > self.settings.slices
+                with decoding(place := self.tree.place(name)):
+                    opened = self.open(name)
+                    found = _records_of(opened, positions, self.settings, place)
+                    images = [opened.pixels(values, self.settings.window) for values in found]
+                if axes and images[0].ndim != axes + 1:
+                    cause = "it is a flat image among volumes, or a volume among flat images"
+                    raise InputError.at(place, cause, "Keep one kind, or set data.slices = 1")
+                volumes += images[0].ndim == 3 and opened.depth > self.settings.records_per_file
                 patients[opened.patient] += 1
                 yield from images
         if volumes:
             notes.append(
-                f"{plural(volumes, 'volume')}: {plural(self.settings.slices, 'slice')} taken from "
-                "each. Set data.slices to take more."
+                f"{plural(volumes, 'volume')}: {plural(self.settings.records_per_file, 'slice')} "
+                "taken from each. Set data.slices to take more, or data.volumes = true to keep "
+                "them whole."
             )
         shared = sum(count for patient, count in patients.items() if patient and count > 1)
-        if shared and not self.settings.group:
+        if shared and not self.settings.has_groups:
             notes.append(
-                f"{shared:,} DICOM files share their PatientID with another. List the files and "
-                "their patients in a manifest, and set data.group: otherwise accuracy is "
-                "flattered and the risk understated."
+                f"{shared:,} DICOM files share their PatientID with another. Set data.group = "
+                '"PatientID": otherwise accuracy is flattered and the risk understated.'
             )
 
-    def _slices(self, name: str, positions: Iterable[int]) -> tuple[OpenImage, list[Array]]:
-        content, place, slices = self.tree.read(name), self.tree.place(name), self.settings.slices
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                opened = _open(name, content, place, self.settings.window)
-                if opened.depth < slices:
-                    cause = f"it has {plural(opened.depth, 'slice')}, and data.slices is {slices}"
-                    raise InputError.at(place, cause, "Lower data.slices")
-                indices = [(index + 1) * opened.depth // (slices + 1) for index in positions]
-                return opened, [opened.slice_at(index) for index in indices]
-        except InputError:
-            raise
-        except Exception as error:  # Decoders raise errors of many types on a damaged file.
-            cause = f"it cannot be decoded: {' '.join(str(error).split()) or type(error).__name__}"
-            raise InputError.at(place, cause, "Save or copy it again, or remove it") from None
+    def open(self, name: str, *, as_mask: bool = False) -> OpenImage:
+        first = self._open_file(name, as_mask)
+        others = [
+            self._open_file(other, as_mask) for other in self.further_modalities.get(name, ())
+        ]
+        if not others:
+            return first
+        if any(_sides(other) != _sides(first) for other in others):
+            cause = "the files of its modalities differ in size"
+            raise InputError.at(self.tree.place(name), cause, "Resample them to one grid")
+        files = (first, *others)
+        return replace(first, slice_at=lambda at: np.concatenate([f.slice_at(at) for f in files]))
+
+    def _open_file(self, name: str, as_mask: bool) -> OpenImage:
+        content, place = self.tree.read(name), self.tree.place(name)
+        if name.lower().endswith(medical.NIFTI_SUFFIXES):
+            has_modalities = self.has_modalities and not as_mask
+            return medical.open_nifti(content, place, has_modalities=has_modalities)
+        if medical.is_dicom(name, content):
+            return medical.open_dicom(content, place)
+        read = mask_of if as_mask else partial(values_of, window=self.settings.window)
+        return open_raster(content, place, read)
 
 
-def _open(name: str, content: bytes, place: str, window: list[float] | None) -> OpenImage:
-    if name.lower().endswith(medical.NIFTI_SUFFIXES):
-        return medical.open_nifti(content, place, window)
-    if medical.has_dicom_mark(content) or name.lower().endswith(medical.DICOM_SUFFIXES):
-        return medical.open_dicom(content, place, window)
-    return open_raster(content, place, window)
+@dataclass(frozen=True, eq=False)
+class MaskFiles:
+    """A file of masks for each of the image files, sliced and scaled as its image is."""
+
+    images: ImageFiles
+    names: list[str]
+    titles: Mapping[int, str] = field(default_factory=dict)
+
+    def key(self, records: Ints) -> str | None:
+        settings = self.images.settings
+        contents = _digest(self.images.tree, _files_of(records, self.names, settings))
+        return contents and digest_of(contents, "masks", records, settings.volumes)
+
+    def decode(self, records: Ints, size: tuple[int, ...], notes: list[str]) -> Iterator[Array]:
+        faults: list[Fault] = []
+        turned = 0
+        for file, positions in _by_file(records, self.images.settings):
+            with collect_into(faults):
+                masks, is_turned = self._masks(file, positions)
+                turned += is_turned
+                yield np.stack([resized_mask(mask, size) for mask in masks])
+        if faults:
+            raise InputError(*first_faults(faults, self.images.tree.path))
+        if turned:
+            notes.append(
+                f"{plural(turned, 'mask')} with another orientation than the image's: each file "
+                "was turned as its own header says. If the masks were saved without their "
+                "images' affines, save them again."
+            )
+
+    def _masks(self, file: int, positions: list[int]) -> tuple[list[Array], bool]:
+        settings, place = self.images.settings, self.images.tree.place(self.names[file])
+        with decoding(place):
+            image = self.images.open(self.images.names[file])
+            mask = self.images.open(self.names[file], as_mask=True)
+            own, wanted = _sides(mask), _sides(image)
+            if own[0] != wanted[0] or not math.isclose(
+                own[1] / own[2], wanted[1] / wanted[2], rel_tol=_ASPECT_TOLERANCE
+            ):
+                cause = f"its slices, height and width are {own}, and its image's {wanted}"
+                raise InputError.at(place, cause, "Save the mask on its image's grid")
+            found = _records_of(mask, positions, settings, place)
+            masks = [mask_values(values[0], settings, place) for values in found]
+        return masks, mask.orientation != image.orientation
+
+
+@contextmanager
+def decoding(place: str) -> Iterator[None]:
+    """Report whatever a decoder raises as a damaged file."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except InputError:
+        raise
+    except Exception as error:  # Decoders raise errors of many types on a damaged file.
+        cause = f"it cannot be decoded: {' '.join(str(error).split()) or type(error).__name__}"
+        raise InputError.at(place, cause, "Save or copy it again, or remove it") from None
+
+
+def _sides(opened: OpenImage) -> tuple[int, ...]:
+    return opened.depth, *opened.slice_at(0).shape[1:]
+
+
+def _files_of(records: Ints, names: list[str], settings: DataSettings) -> list[str]:
+    return [names[file] for file in np.unique(records // settings.records_per_file).tolist()]
+
+
+def _digest(tree: Tree, names: list[str]) -> str | None:
+    digest = hashlib.sha256()
+    try:
+        for name in names:
+            digest.update(tree.digest(name).encode())
+    except InputError:
+        return None  # Decoding reports it, with all the other faults.
+    return digest.hexdigest()
+
+
+def _by_file(records: Ints, settings: DataSettings) -> Iterator[tuple[int, list[int]]]:
+    """Each file that the records come from, and their positions among its records."""
+    files, positions = np.divmod(records, settings.records_per_file)
+    distinct, starts = np.unique(files, return_index=True)
+    for file, wanted in zip(distinct.tolist(), np.split(positions, starts[1:]), strict=False):
+        yield file, wanted.tolist()
+
+
+def _records_of(
+    opened: OpenImage, positions: list[int], settings: DataSettings, place: str
+) -> list[Array]:
+    """The whole volume, or else these of its evenly spaced slices."""
+    if settings.volumes and opened.depth > 1:
+        return [np.stack([opened.slice_at(index) for index in range(opened.depth)], axis=1)]
+    if opened.depth < (slices := settings.records_per_file):
+        cause = f"it has {plural(opened.depth, 'slice')}, and data.slices is {slices}"
+        raise InputError.at(place, cause, "Lower data.slices")
+    return [opened.slice_at((at + 1) * opened.depth // (slices + 1)) for at in positions]
 
 
 def _simplest(image: Array, channels: int | None) -> Array:
@@ -167,8 +321,8 @@ def _simplest(image: Array, channels: int | None) -> Array:
 class _Spool:
     """Keeps decoded images in a file, and replays them all in one depth and colour mode."""
 
-    def __init__(self, file: IO[bytes], height: int, width: int) -> None:
-        self._file, self._size = file, (height, width)
+    def __init__(self, file: IO[bytes], size: tuple[int, ...]) -> None:
+        self._file, self._size = file, size
         self._channels = bytearray()
         self._depths = bytearray()
         self.brightest = 0
@@ -186,10 +340,13 @@ class _Spool:
             self.brightest = max(self.brightest, int(image.max()))
 
     def replay(self, channels: int | None) -> Iterator[Array]:
-        channels, is_deep = channels or max(self._channels), self.is_deep
+        if len(counts := set(self._channels)) > 1 and counts != {1, 3}:
+            cause = f"its images have {listing(sorted(counts))} channels"
+            raise InputError.at("data.source", cause, "Give every scan the same modalities")
+        channels, is_deep = channels or max(counts), self.is_deep
         self._file.seek(0)
         for own, depth in zip(self._channels, self._depths, strict=True):
-            content = self._file.read(own * depth * self._size[0] * self._size[1])
+            content = self._file.read(own * depth * math.prod(self._size))
             image: Array = np.frombuffer(content, f"u{depth}").reshape(own, *self._size)
             if is_deep and depth == 1:
                 image = image.astype(np.uint16) * np.uint16(_8_TO_16_BITS)

@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import IO, Any, Self
+from typing import IO, Any, Literal, Self
 
 import numpy as np
 
-from fedaudit.data.images.pixels import dim_images_note, resized, windowed, with_channels
+from fedaudit.data.images.arrays import PixelScale, channel_axis, channels_first, look_like_images
+from fedaudit.data.images.pixels import dim_images_note, resized, with_channels
 from fedaudit.data.limits import MAX_UNPACKED_BYTES, check_bytes, check_cells, check_pixels
-from fedaudit.data.naming import Named, name_values
+from fedaudit.data.naming import name_values, plural
 from fedaudit.data.settings import PIXEL_KEYS, DataSettings
 from fedaudit.data.sources.catalogue import Catalogue
 from fedaudit.data.sources.tree import reading
@@ -20,8 +21,12 @@ from fedaudit.support.arrays import Array, Bools, Ints
 from fedaudit.support.errors import InputError
 
 _BLOCK_BYTES = 4 << 20
-_MOST_COLOUR_CHANNELS = 4
+_SAMPLE_RECORDS = 200
 _LARGE_INPUT = 100
+_LARGE_NOTE = (
+    "The features are used as they are, and some are large. A model that learns little from them "
+    "also leaks little: unless yours expects them so,"
+)
 
 
 @dataclass(frozen=True)
@@ -30,11 +35,12 @@ class LazyArray:
 
     place: str
     shape: tuple[int, ...]
+    dtype: np.dtype[Any]
     blocks: Callable[[], Iterator[Array]]
 
     @classmethod
     def of(cls, place: str, array: Array) -> Self:
-        return cls(place, array.shape, lambda: iter([array]))
+        return cls(place, array.shape, array.dtype, lambda: iter([array]))
 
     @classmethod
     def streamed(
@@ -68,7 +74,7 @@ class LazyArray:
                     yield flat.reshape((rows, *shape[1:]), order="F" if fortran_order else "C")
                 stream.read(1)  # Reaching the end makes the stream compare its checksum.
 
-        return cls(place, shape, blocks)
+        return cls(place, shape, dtype, blocks)
 
     def whole(self) -> Array:
         check_cells(self.place, math.prod(self.shape))
@@ -76,7 +82,11 @@ class LazyArray:
 
 
 class ArrayFeatures:
-    """Concatenated arrays as features: table rows, or images with channels first or last."""
+    """Concatenated arrays as features.
+
+    Images and volumes of pixels get their channels first. Rows, series, other volumes and ids keep
+    their shape, and whole numbers stay whole.
+    """
 
     def __init__(
         self,
@@ -85,71 +95,99 @@ class ArrayFeatures:
         digest: Callable[[], str] | None = None,
         *,
         floats_are_inputs: bool = False,
+        are_images: bool = False,
+        axis: int | Literal["unknown"] | None = "unknown",
     ) -> None:
+        """`are_images` and the channels' `axis` are for a source that knows them.
+
+        Otherwise the spec or the test records tell.
+        """
         self._floats_are_inputs = floats_are_inputs
         self._parts, self._settings, self._digest = parts, settings, digest
-        self._place, self._shape = parts[0].place, parts[0].shape[1:]
-        for part in parts:
-            if part.shape[1:] != self._shape:
-                cause = f"its records have shape {part.shape[1:]}, and the others {self._shape}"
-                raise InputError.at(part.place, cause, "Save all records in one shape")
-        self.is_images = len(self._shape) > 1
-        self.used_keys = PIXEL_KEYS if self.is_images else frozenset({"standardize"})
-        if self.is_images:
-            self._axes = _channels_first(self._shape, self._place)
-            check_pixels(self._place, *self._upright(np.empty((0, *self._shape))).shape[2:])
+        self._place, self.shape = parts[0].place, record_shape(parts)
+        self.is_rows = len(self.shape) < 2
+        self.used_keys = frozenset({"standardize"}) if self.is_rows else PIXEL_KEYS | {"images"}
+        self._axis = axis
+        self._are_images = settings.images
+        if settings.images is None and (are_images or settings.asks_for_pixels):
+            self._are_images = True
 
-    def key(self, records: Ints) -> str | None:
-        # A standardised table depends on the split as well.
-        return digest_of(self._digest(), records) if self._digest and self.is_images else None
+    def key(self, records: Ints, is_test: Bools) -> str | None:
+        if self.is_rows or not self._digest:
+            return None
+        return digest_of(self._digest(), records, is_test, self._are_images, self._axis)
 
     def decode(
         self, records: Ints, is_test: Bools, store: Store, notes: list[str]
     ) -> Iterator[Array]:
-        if not self.is_images:
+        if self.is_rows:
             yield self._table(records, is_test, notes)
-            return
-        size, channels = self._settings.image_size, self._settings.channels
-        check_decoded_size(len(records), size * size if size else 0)
-        as_pixels = self._conversion(records, notes)
-        for block in self._chosen(records):
-            images = as_pixels(self._upright(block))
-            if not size and not channels:
+        elif self._holds_images(records[is_test], notes):
+            yield from self._images(records, is_test, notes)
+        else:
+            dtype, largest = self._own_type(), 0.0
+            for block in self._finite(records):
+                largest = max(largest, float(block.max()), -float(block.min()))
+                yield block.astype(dtype)
+            if dtype == np.float32 and largest > _LARGE_INPUT:
+                notes.append(f"{_LARGE_NOTE} scale them, or set model.normalize.")
+
+    def _own_type(self) -> np.dtype[Any]:
+        """Float32, or else a signed type, since unsigned features are taken for pixels."""
+        types = [part.dtype for part in self._parts]
+        if any(dtype.kind not in "iu" for dtype in types):
+            return np.dtype(np.float32)
+        widest = max(dtype.itemsize * (2 if dtype.kind == "u" else 1) for dtype in types)
+        return np.dtype(f"i{min(widest, 8)}")
+
+    def _holds_images(self, test: Ints, notes: list[str]) -> bool:
+        if self._are_images is not None:
+            return self._are_images
+        sample = test[: min(_SAMPLE_RECORDS, max(2, _BLOCK_BYTES // math.prod(self.shape)))]
+        return look_like_images(np.concatenate(list(self._finite(sample))), notes)
+
+    def _images(self, records: Ints, is_test: Bools, notes: list[str]) -> Iterator[Array]:
+        side, channels = self._settings.image_size, self._settings.channels
+        axis = channel_axis(self.shape) if self._axis == "unknown" else self._axis
+        size = channels_first(np.empty((0, *self.shape)), axis).shape[2:]
+        if len(size) > 3:
+            cause = f"its records have shape {self.shape}, which is no image and no volume"
+            raise InputError.at(self._place, cause, "Set data.images = false")
+        check_pixels(self._place, *size[-2:])
+        size = (side,) * len(size) if side else size
+        check_decoded_size(len(records), math.prod(size))
+        test, window = self._finite(records[is_test]), self._settings.window
+        scale = PixelScale.of(test, window, floats_are_inputs=self._floats_are_inputs)
+        strays = 0
+        for block in self._finite(records):
+            images, changed = scale.convert(channels_first(block, axis))
+            strays += changed
+            if not side and not channels:
                 yield images
                 continue
             for image in images:
-                image = resized(image, size, size) if size else image
-                yield with_channels(image, channels or len(image))[None]
+                yield with_channels(resized(image, size), channels or len(image))[None]
+        notes += _scale_notes(scale, strays)
 
-    def _upright(self, block: Array) -> Array:
-        return (block[:, None] if block.ndim == 3 else block).transpose(self._axes)
-
-    def _chosen(self, records: Ints) -> Iterator[Array]:
-        start = 0
-        for part in self._parts:
-            for block in part.blocks():
-                if block.dtype.kind not in "buif":
-                    cause = f"it holds values of type {block.dtype}, which are not real numbers"
-                    raise InputError.at(part.place, cause, "Save the records as numbers")
-                first, last = np.searchsorted(records, [start, start + len(block)])
-                if last > first:
-                    yield block[records[first:last] - start]
-                start += len(block)
+    def _finite(self, records: Ints) -> Iterator[Array]:
+        seen = 0
+        for block in chosen(self._parts, records):
+            if block.dtype.kind == "f":
+                self._check_finite(block, records[seen:])
+            seen += len(block)
+            yield block
 
     def _table(self, records: Ints, is_test: Bools, notes: list[str]) -> Array:
-        check_cells(self._place, len(records) * math.prod(self._shape))
-        rows = np.concatenate([block.reshape(len(block), -1) for block in self._chosen(records)])
+        check_cells(self._place, len(records) * math.prod(self.shape))
+        blocks = chosen(self._parts, records)
+        rows = np.concatenate([block.reshape(len(block), -1) for block in blocks])
         if self._settings.standardize:
             self._check_finite(np.where(np.isnan(rows), 0, rows), records)
             return np.hstack([standardized(column.astype(float), is_test) for column in rows.T])
         self._check_finite(rows, records, ", or set data.standardize = true to fill in NaNs")
-        rows = rows.astype(np.float32)
-        if np.abs(rows).max() > _LARGE_INPUT:
-            notes.append(
-                "The features are used as they are, and some are large. A model that learns little "
-                "from them also leaks little: unless yours expects them so, set "
-                "data.standardize = true."
-            )
+        rows = rows.astype(self._own_type())
+        if max(float(rows.max()), -float(rows.min())) > _LARGE_INPUT:
+            notes.append(f"{_LARGE_NOTE} set data.standardize = true.")
         return rows
 
     def _check_finite(self, block: Array, records: Ints, alternative: str = "") -> None:
@@ -158,32 +196,52 @@ class ArrayFeatures:
             cause = f"record {records[fits.argmin()]} holds a NaN or an infinity"
             raise InputError.at(self._place, cause, f"Mend or remove such records{alternative}")
 
-    def _conversion(self, records: Ints, notes: list[str]) -> Callable[[Array], Array]:
-        """Whole numbers are pixels of 8 or 16 bits. Other numbers are a model's inputs already."""
-        low, high, is_whole, seen = 0.0, 0.0, True, 0
-        types = set()
-        for block in self._chosen(records):
-            if block.dtype.kind == "f":
-                self._check_finite(block, records[seen:])
-                is_whole &= not self._floats_are_inputs and bool((block == np.rint(block)).all())
-            low, high = min(low, float(block.min())), max(high, float(block.max()))
-            types.add(block.dtype)
-            seen += len(block)
-        if types == {np.dtype(np.uint8)} and high > 1:
-            return lambda block: block
-        if window := self._settings.window:
-            return lambda block: windowed(block, window)
-        dtype: type[np.generic] = np.float32
-        if is_whole and low >= 0 and 1 < high < 1 << 16:
-            dtype = np.uint8 if high < 1 << 8 else np.uint16
-        if dtype is np.uint16:
-            notes.extend(dim_images_note(high))
-        elif dtype is np.float32 and max(high, -low) > _LARGE_INPUT:
-            notes.append(
-                "The pixels are used as they are, and some are large. Unless your model expects "
-                "them so, set data.window to the values of black and white."
-            )
-        return lambda block: block.astype(dtype)
+
+def further_input(parts: Sequence[LazyArray], settings: DataSettings) -> ArrayFeatures:
+    """An input beside the first, which alone the keys for pixels apply to."""
+    plain = settings.model_copy(update=dict.fromkeys([*PIXEL_KEYS, "images"]))
+    return ArrayFeatures(parts, plain, floats_are_inputs=True)
+
+
+def record_shape(parts: Sequence[LazyArray]) -> tuple[int, ...]:
+    """The shape of a record, which all the parts have to share."""
+    shape = parts[0].shape[1:]
+    for part in parts:
+        if part.shape[1:] != shape:
+            cause = f"its records have shape {part.shape[1:]}, and the others {shape}"
+            raise InputError.at(part.place, cause, "Save all records in one shape")
+    return shape
+
+
+def chosen(parts: Sequence[LazyArray], records: Ints) -> Iterator[Array]:
+    """These records of the concatenated parts, in blocks. A part with none of them is not read."""
+    end = 0
+    for part in parts:
+        start, end = end, end + part.shape[0]
+        if part.dtype.kind not in "buif":
+            cause = f"it holds values of type {part.dtype}, which are not real numbers"
+            raise InputError.at(part.place, cause, "Save the records as numbers")
+        for block in part.blocks() if np.ptp(np.searchsorted(records, [start, end])) else ():
+            first, last = np.searchsorted(records, [start, start + len(block)])
+            if last > first:
+                yield block[records[first:last] - start]
+            start += len(block)
+
+
+def _scale_notes(scale: PixelScale, strays: int) -> list[str]:
+    notes = dim_images_note(scale.largest) if scale.dtype is np.uint16 and not scale.window else []
+    if scale.dtype is np.float32 and scale.largest > _LARGE_INPUT:
+        notes.append(
+            "The pixels are used as they are, and some are large. Unless your model expects "
+            "them so, set data.window to the values of black and white."
+        )
+    if strays:
+        notes.append(
+            f"The test images have whole pixels of {8 * np.dtype(scale.dtype).itemsize} bits, and "
+            f"other values in {plural(strays, 'image')} were clipped or rounded to fit. Set "
+            "data.window to choose the values of black and white."
+        )
+    return notes
 
 
 def read_digits(settings: DataSettings) -> Catalogue:
@@ -192,56 +250,5 @@ def read_digits(settings: DataSettings) -> Catalogue:
 
     digits = load_digits()
     images = np.rint(digits.images * (255 / 16)).astype(np.uint8)
-    features = ArrayFeatures([LazyArray.of("digits", images)], settings)
+    features = ArrayFeatures([LazyArray.of("digits", images)], settings, are_images=True)
     return Catalogue("scikit-learn's digits", features, name_values(digits.target))
-
-
-def _channels_first(shape: tuple[int, ...], place: str) -> tuple[int, ...]:
-    if len(shape) == 2:
-        return (0, 1, 2, 3)
-    if len(shape) == 3:
-        first, middle, last = shape
-        if (first <= _MOST_COLOUR_CHANNELS) != (last <= _MOST_COLOUR_CHANNELS):
-            return (0, 1, 2, 3) if first < last else (0, 3, 1, 2)
-        if (first == middle) != (middle == last):
-            return (0, 1, 2, 3) if middle == last else (0, 3, 1, 2)
-    raise InputError.at(
-        place,
-        f"its records have shape {shape}, which is not clearly that of a 2-D image",
-        "Save images as (N, H, W), (N, H, W, C) or (N, C, H, W), and slices in place of volumes",
-    )
-
-
-def class_labels(labels: Array, place: str, role: str = "label") -> Array:
-    """One value for each record, from a vector, a column or one-hot rows."""
-    if labels.dtype.kind not in "buifUS":
-        cause = f"it holds values of type {labels.dtype}"
-        raise InputError.at(place, cause, "Save the labels as numbers or text")
-    if labels.size == len(labels):
-        labels = labels.reshape(-1)
-    elif labels.ndim == 2 and labels.dtype.kind in "buif" and np.isin(labels, (0, 1)).all():
-        if (wrong := np.flatnonzero(labels.sum(axis=1) != 1)).size:
-            cause = f"record {wrong[0]} is in no class, or in several"
-            raise InputError.at(place, cause, "Give each record exactly one class")
-        labels = labels.argmax(axis=1)
-    else:
-        cause = f"its shape is {labels.shape}, and its rows are not one-hot"
-        raise InputError.at(place, cause, "Give each record exactly one class")
-    if labels.dtype.kind in "US":
-        # Missing values become these words when an array of objects is saved as text.
-        is_valid = ~np.isin(
-            np.strings.strip(labels), np.array(["", "nan", "<NA>"], labels.dtype.kind)
-        )
-    else:
-        is_valid = np.isfinite(labels) & (labels.dtype.kind != "f" or labels == np.rint(labels))
-    if not is_valid.all():
-        cause = f"record {is_valid.argmin()} has the {role} {labels[is_valid.argmin()].item()!r}"
-        raise InputError.at(place, cause, f"Give each record a {role}: a whole number or a name")
-    return labels
-
-
-def joined_names(parts: Sequence[Array]) -> Named:
-    is_text = any(part.dtype.kind in "US" for part in parts)
-    if is_text:
-        parts = [np.array(named.names)[named.indices] for named in map(name_values, parts)]
-    return name_values(np.concatenate(parts))

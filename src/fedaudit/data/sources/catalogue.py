@@ -1,6 +1,6 @@
 """A source's labels, groups, sites and split, which are known before any record is decoded."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from fedaudit.data.naming import Named, fold
 from fedaudit.data.store import Store
+from fedaudit.data.targets import Targets
 from fedaudit.support.arrays import Array, Bools, Ints
 
 TRAINING, VALIDATION, TEST = range(3)
@@ -17,6 +18,7 @@ TEST_PARTS = ("test", "testing", "t10k", "holdout")
 PARTS = (*TRAINING_PARTS, *VALIDATION_PARTS, *TEST_PARTS)
 FEATURE_KEYS = ("x", "images", "image", "img", "imgs", "data", "features", "inputs", "input")
 LABEL_KEYS = ("y", "labels", "label", "targets", "target")
+MASK_NAMES = ("mask", "masks", "seg", "segmentation", *LABEL_KEYS)
 
 
 class Features(Protocol):
@@ -26,7 +28,7 @@ class Features(Protocol):
     def used_keys(self) -> frozenset[str]:
         """The keys of `[data]` that shape these features."""
 
-    def key(self, records: Ints) -> str | None:
+    def key(self, records: Ints, is_test: Bools) -> str | None:
         """A digest of the bytes that these records come from, or None to decode every time."""
 
     def decode(
@@ -35,12 +37,27 @@ class Features(Protocol):
         """These records in order, in blocks of one type. Only test records may be fitted on."""
 
 
+class Masks(Protocol):
+    """The masks of a source's records, decoded on demand."""
+
+    @property
+    def titles(self) -> Mapping[int, str]:
+        """The names that the source gives to the masks' values."""
+
+    def key(self, records: Ints) -> str | None:
+        """As `Features.key`."""
+
+    def decode(self, records: Ints, size: tuple[int, ...], notes: list[str]) -> Iterator[Array]:
+        """These records' masks in blocks of whole numbers, scaled to the size of their images."""
+
+
 @dataclass(frozen=True, eq=False)
 class Catalogue:
     layout: str
     """The kind of source, in words."""
     features: Features
     labels: Named
+    """The classes or, beside `targets`, the strata."""
     groups: Ints | None = None
     sites: Named | None = None
     parts: Ints | None = None
@@ -48,6 +65,13 @@ class Catalogue:
     notes: tuple[str, ...] = ()
     used_keys: frozenset[str] = frozenset()
     """The keys of `[data]` that it reads, beside those of its features."""
+    targets: Targets | None = None
+    masks: Masks | None = None
+    extra_features: tuple[Features, ...] = ()
+    """Further inputs of the model, such as the columns beside an image."""
+    encoding_check: Callable[[Ints, Bools, Array], list[str]] | None = None
+    """Given the records, which of them are for testing and their decoded features, says what
+    training records decided about the encoding, with the remedy. Any such sentence voids an ε."""
 
     def __len__(self) -> int:
         return len(self.labels.indices)
@@ -67,6 +91,11 @@ class Catalogue:
             return None
         is_middle: Bools = self.parts == VALIDATION
         return is_middle
+
+
+def unlabelled(count: int) -> Named:
+    """One stratum, for records that have masks and no class."""
+    return Named(np.zeros(count, dtype=np.int64), ("all",))
 
 
 def parts_named(names: Sequence[str]) -> Ints:

@@ -35,7 +35,7 @@ def read_class_folders(
     groups = None
     if settings.group == GROUP_BY_FOLDER:
         groups = number_ids(_folders(tree, paths), notes)
-    elif not settings.group and all(len(path) > 2 for path in paths.values()):
+    elif not settings.has_groups and all(len(path) > 2 for path in paths.values()):
         notes.append(
             "The class folders have folders inside them. If each is one person, set "
             f'data.group = "{GROUP_BY_FOLDER}".'

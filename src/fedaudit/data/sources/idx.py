@@ -9,9 +9,11 @@ from typing import IO, cast
 
 import numpy as np
 
+from fedaudit.data.naming import listing
 from fedaudit.data.settings import DataSettings
-from fedaudit.data.sources.arrays import ArrayFeatures, LazyArray, class_labels, joined_names
-from fedaudit.data.sources.catalogue import TEST, TEST_PARTS, TRAINING, Catalogue
+from fedaudit.data.sources.array_targets import class_labels, joined_names
+from fedaudit.data.sources.arrays import ArrayFeatures, LazyArray
+from fedaudit.data.sources.catalogue import PARTS, TEST, TEST_PARTS, TRAINING, Catalogue
 from fedaudit.data.sources.tree import Tree, reading
 from fedaudit.data.store import digest_of
 from fedaudit.support.errors import InputError
@@ -33,6 +35,10 @@ def read_idx(tree: Tree, names: list[str], settings: DataSettings) -> Catalogue:
     for name in sorted(names, key=lambda name: name.lower().endswith(".gz")):
         if match := _NAME.fullmatch(posixpath.basename(name)):
             pairs.setdefault(match["part"].lower(), {}).setdefault(match["role"].lower(), name)
+    if len(sets := sorted({_set_name(part) for part in pairs})) > 1:
+        cause = f"it holds several sets, whose labels may mean different things: {listing(sets)}"
+        remedy = "Put one set's files in a folder of their own, or name one file of images"
+        raise InputError.at(tree.path, cause, remedy)
     images, labels = [], []
     parts = sorted(pairs, key=lambda part: (_is_test(part), part))
     for part in parts:
@@ -50,10 +56,17 @@ def read_idx(tree: Tree, names: list[str], settings: DataSettings) -> Catalogue:
     files = [pairs[part]["images"] for part in parts]
     return Catalogue(
         "IDX files",
-        ArrayFeatures(images, settings, lambda: digest_of(*map(tree.digest, files))),
+        ArrayFeatures(
+            images, settings, lambda: digest_of(*map(tree.digest, files)), are_images=True
+        ),
         joined_names(labels),
         parts=np.repeat(kinds, [len(part) for part in labels]),
     )
+
+
+def _set_name(part: str) -> str:
+    """Such as `emnist-letters`. The numbers of shards are no part of it."""
+    return "-".join(word for word in re.findall(r"t10k|[a-z]+", part) if word not in PARTS)
 
 
 def _is_test(part: str) -> bool:

@@ -2,12 +2,14 @@
 
 import posixpath
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
-from fedaudit.data.images.files import ImageFiles
+from fedaudit.data.images.files import ImageFiles, MaskFiles
 from fedaudit.data.naming import Named, fold, listing, plural
 from fedaudit.data.sources.catalogue import PARTS, Catalogue, parts_named
+from fedaudit.data.sources.patients import groups_of_files, pattern_note
 from fedaudit.data.store import check_decoded_size
 from fedaudit.data.tables.roles import Roles
 from fedaudit.support.arrays import Ints
@@ -15,20 +17,29 @@ from fedaudit.support.arrays import Ints
 _LEAST_BYTES_A_RECORD = 1024
 
 
-def image_catalogue(layout: str, files: ImageFiles, roles: Roles, notes: list[str]) -> Catalogue:
+def image_catalogue(
+    layout: str, files: ImageFiles, roles: Roles, notes: list[str], masks: MaskFiles | None = None
+) -> Catalogue:
     """A record for each slice. The slices of one volume are a group, unless there are groups."""
-    slices = files.settings.slices
+    slices, groups = files.settings.records_per_file, roles.groups
     check_decoded_size(len(files.names) * slices, _LEAST_BYTES_A_RECORD)
+    if groups is None:
+        groups = groups_of_files(files.tree, files.names, files.settings, notes)
+    if groups is None:
+        notes += pattern_note(files.names)
     file = np.repeat(np.arange(len(files.names)), slices)
     volumes = file if slices > 1 else None
     return Catalogue(
         layout,
         files,
         Named(roles.labels.indices[file], roles.labels.names),
-        groups=volumes if roles.groups is None else roles.groups[file],
+        groups=volumes if groups is None else groups[file],
         sites=roles.sites and Named(roles.sites.indices[file], roles.sites.names),
         parts=None if roles.parts is None else roles.parts[file],
         notes=tuple(notes),
+        targets=roles.targets and replace(roles.targets, values=roles.targets.values[file]),
+        masks=masks,
+        encoding_check=files.fitted_on_training,
     )
 
 

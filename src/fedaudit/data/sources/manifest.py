@@ -1,29 +1,45 @@
-"""A table that lists image files, with their labels and perhaps their groups and sites."""
+"""A table that lists image files, with their labels or masks, and perhaps groups and sites."""
 
+import os
 import posixpath
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 
-from fedaudit.data.images.files import IMAGE_SUFFIXES, ImageFiles, first_faults
+import numpy as np
+
+from fedaudit.data.dataset import TargetKind
+from fedaudit.data.images.files import IMAGE_SUFFIXES, ImageFiles, MaskFiles, first_faults, stem
 from fedaudit.data.naming import Named, fold, listing, name_categories, plural
-from fedaudit.data.settings import ROLE_KEYS, DataSettings
-from fedaudit.data.sources.catalogue import PARTS, Catalogue
+from fedaudit.data.settings import LABEL_GAP_KEYS, ROLE_KEYS, DataSettings
+from fedaudit.data.sources.catalogue import PARTS, Catalogue, unlabelled
 from fedaudit.data.sources.image_sets import (
     below_wrappers,
     image_catalogue,
     split_by_folder,
     unread_note,
 )
-from fedaudit.data.sources.tree import Tree
-from fedaudit.data.tables.roles import named_like, read_roles
+from fedaudit.data.sources.mask_folders import MASK_WORDS
+from fedaudit.data.sources.patients import asks_for_patient_id, groups_of_files
+from fedaudit.data.sources.tree import Folder, Tree, is_clutter
+from fedaudit.data.tables.encoding import TableFeatures, read_features
+from fedaudit.data.tables.headers import ID_ENDINGS, header_words, id_headers, named_like
+from fedaudit.data.tables.roles import read_roles, role_headers
 from fedaudit.data.tables.table import Table, rows_place
+from fedaudit.support.arrays import Array, Bools, Ints
 from fedaudit.support.errors import Fault, InputError, collect_into
 
 _FILE_WORDS = ("file", "filepath", "path", "image", "imagepath", "imagefile", "img")
+_NAMING_WORDS = frozenset({*_FILE_WORDS, *ID_ENDINGS, "name", "filename", "index"})
 _SAMPLE_ROWS = 200
+_LEAST_TELLING_ID = 6
+_MOST_COLUMNS_BESIDE_NUMBERS = 5
+_MOST_FOLDERS_SEARCHED = 200
+_MOST_ENTRIES_SEARCHED = 500_000
 # When a manifest is refused anyway, so many of its images are tried, to report them with it.
 _FILES_TRIED = 2000
 
@@ -35,17 +51,15 @@ def file_header(table: Table, settings: DataSettings, images: Sequence[str]) -> 
     """
     if settings.file:
         return table.require(settings.file, "data.file")
-    if settings.features:
+    if settings.features and not (settings.asks_for_pixels or settings.group_pattern):
         return None
-    ignored = {table.find(name) for name in settings.ignore}
+    ignored = {table.find(name) for name in (*settings.ignore, settings.mask or "")}
     likely = named_like(table, _FILE_WORDS)
-    headers = []
-    for header in table.headers:
-        sample = table[header][:_SAMPLE_ROWS].tolist()
-        paths = sum(text.lower().endswith(IMAGE_SUFFIXES) for text in sample)
-        if header not in ignored and paths * 2 >= len(sample):
-            headers.append(header)
-    headers = headers or [h for h in _naming_stems(table, images, likely) if h not in ignored]
+    headers = [header for header in path_headers(table) if header not in ignored]
+    headers = [h for h in headers if not _is_named_like_masks(h)] or headers
+    if not headers or _is_named_like_masks(headers[0]):
+        stems = [h for h in _naming_stems(table, images, likely) if h not in ignored]
+        headers = [h for h in stems if not _is_named_like_masks(h)] or headers
     headers = [header for header in headers if header in likely] or headers
     if len(headers) > 1:
         cause = f"the columns {listing([repr(header) for header in headers])} all name images"
@@ -53,17 +67,95 @@ def file_header(table: Table, settings: DataSettings, images: Sequence[str]) -> 
     return headers[0] if headers else None
 
 
+def path_headers(table: Table) -> list[str]:
+    """The columns in which most cells end as the name of an image file does."""
+    return [
+        header
+        for header in table.headers
+        if (sample := [text for text in _sample(table, header) if text])
+        and sum(text.lower().endswith(IMAGE_SUFFIXES) for text in sample) * 2 >= len(sample)
+    ]
+
+
+def mask_header(table: Table, settings: DataSettings, file: str) -> str | None:
+    """The column of masks: the spec's, or else the one of paths that is named like masks."""
+    if settings.mask:
+        return table.require(settings.mask, "data.mask")
+    headers = [h for h in path_headers(table) if h != file and _is_named_like_masks(h)]
+    return headers[0] if len(headers) == 1 else None
+
+
+def images_beside(folder: Folder, table: Table, settings: DataSettings) -> list[str]:
+    """The images near a table that may list them by id. The search is bounded, nearest first."""
+    ids = [h for h in table.headers if _NAMING_WORDS.intersection(header_words(h))]
+    ids = [h for h in ids if h not in map(table.find, [settings.id or "", *settings.ignore])]
+    if not ids or settings.file or settings.features or path_headers(table):
+        return []
+    images: list[str] = []
+    pending, room = deque([""]), _MOST_ENTRIES_SEARCHED
+    for _ in range(_MOST_FOLDERS_SEARCHED):
+        if not pending:
+            break
+        prefix = pending.popleft()
+        with suppress(OSError), os.scandir(folder.path / prefix) as entries:
+            for entry in islice(entries, room):
+                room -= 1
+                if entry.name.lower().endswith(IMAGE_SUFFIXES):
+                    images += [] if is_clutter(entry.name) else [prefix + entry.name]
+                elif entry.is_dir() and not is_clutter(entry.name):
+                    pending.append(f"{prefix}{entry.name}/")
+    likely = named_like(table, _FILE_WORDS)
+    headers = set(ids).intersection(_naming_stems(table, images, likely))
+    # A wide table of features may have a row number, and numbered pictures nearby.
+    if len(table.headers) > _MOST_COLUMNS_BESIDE_NUMBERS:
+        headers = {h for h in headers if h in likely or not "".join(_sample(table, h)).isdigit()}
+    return images if headers else []
+
+
+def _sample(table: Table, header: str) -> list[str]:
+    sample: list[str] = table[header][:: max(1, len(table) // _SAMPLE_ROWS)].tolist()
+    return sample
+
+
+def _is_named_like_masks(header: str) -> bool:
+    return not MASK_WORDS.isdisjoint(header_words(header))
+
+
 def _naming_stems(table: Table, images: Sequence[str], likely: list[str]) -> list[str]:
-    names = (fold(posixpath.basename(name)) for name in images)
-    stems = Counter(posixpath.splitext(name.removesuffix(".gz"))[0] for name in names)
-    headers = []
+    stems = {fold(stem(posixpath.basename(name))) for name in images}
+    shares = {}
     for header in table.headers if stems else ():
-        sample = table[header][:_SAMPLE_ROWS].tolist()
-        found = {text for text in sample if stems[fold(text)] == 1}
+        sample = _sample(table, header)
+        found = {text for text in sample if fold(re.split(r"[/\\]", text)[-1]) in stems}
+        is_named = header in likely or not _NAMING_WORDS.isdisjoint(header_words(header))
         # Any column of small numbers matches files that are numbered.
-        if len(found) * 2 > len(sample) and (header in likely or not "".join(found).isdigit()):
-            headers.append(header)
-    return headers
+        if found and (is_named or not "".join(found).isdigit()):
+            # Long ids match by no accident, even if only a part of the images was downloaded.
+            is_telling = is_named and min(map(len, found)) >= _LEAST_TELLING_ID
+            if len(found) > len(sample) / (20 if is_telling else 2):
+                shares[header] = len(found)
+    return [header for header, share in shares.items() if share == max(shares.values())]
+
+
+def listed_files(
+    tree: Tree, folder: str, table: Table, header: str, faults: list[Fault]
+) -> list[str]:
+    """The files that a column names. `folder` is the manifest's own within the tree."""
+    origins = table[table.origin].tolist() if table.origin else [""] * len(table)
+    finder, names = _Finder(tree), []
+    for row, text, origin in zip(table.rows.tolist(), table[header].tolist(), origins, strict=True):
+        found = finder.find(text, posixpath.dirname(origin) if origin else folder)
+        if len(found) == 1:
+            names += found
+            continue
+        cause = f"there is no file {text!r}" if text else "the path is missing"
+        if found:
+            cause += f" as such, and it may mean any of {listing(found, 3)}"
+        place = rows_place(tree.place(origin) if origin else table.place, [row])
+        faults.append(
+            Fault(place, cause, "Give a path relative to the manifest, or remove the row")
+        )
+    return names
 
 
 def read_manifest(
@@ -74,33 +166,73 @@ def read_manifest(
     settings: DataSettings,
     images: list[str],
     notes: list[str],
+    reads: TargetKind,
 ) -> Catalogue:
     """`folder` is the manifest's own within the tree, and it should list all of `images`."""
     faults = list(table.faults)
-    finder = _Finder(tree, folder)
-    names = []
-    for row, text in zip(table.rows.tolist(), table[header].tolist(), strict=True):
-        if name := finder.find(text):
-            names.append(name)
-        else:
-            cause = f"there is no file {text!r}" if text else "the path is missing"
-            remedy = "Give a path relative to the manifest, or remove the row"
-            faults.append(Fault(rows_place(table.place, [row]), cause, remedy))
+    names = listed_files(tree, folder, table, header, faults)
+    files = ImageFiles(tree, names, settings, has_modalities=reads == "mask")
+    masked, masks = mask_header(table, settings, header), None
+    if reads == "mask":
+        if masked is None:
+            remedy = f"Set data.mask to one of: {listing(table.headers, 40)}"
+            raise InputError.at(table.place, "no column is named as the masks", remedy)
+        masks = MaskFiles(files, listed_files(tree, folder, table, masked, faults))
     faults = first_faults(faults, table.place)
-    files = ImageFiles(tree, names, settings)
     paths = below_wrappers([name.split("/") for name in names]) if names else []
+    columns, groups, by_column = None, None, settings
+    if settings.group_pattern or (asks_for_patient_id(settings) and not table.find("PatientID")):
+        by_column = settings.model_copy(update={"group": None})
+        with collect_into(faults):
+            groups = groups_of_files(tree, names, settings, notes)
     with collect_into(faults):
-        roles = read_roles(table, settings, notes, _folder_labels(paths))
+        labels = unlabelled(len(table)) if masks else _folder_labels(paths)
+        described = _without(table, masked) if masks else table
+        roles = read_roles(described, by_column, notes, labels, reads, None if faults else groups)
+    with collect_into(faults):
+        columns = _columns(table, by_column, {header, masked}, notes)
     if faults:
         raise InputError(*faults, *first_faults(files.faults(_FILES_TRIED), table.place))
     if roles.parts is None:
         roles = replace(roles, parts=split_by_folder(paths))
-    listed = set(names)
-    if repeats := len(names) - len(listed):
+    if repeats := len(names) - len(set(names)):
         notes.append(f"{plural(repeats, 'row')} of the manifest: the same file as an earlier row.")
+    listed = {*names, *(masks.names if masks else ())}
     notes += unread_note([name for name in images if name not in listed], "not in the manifest")
-    catalogue = image_catalogue("a manifest of image files", files, roles, notes)
-    return replace(catalogue, used_keys=ROLE_KEYS | {"file"})
+    catalogue = image_catalogue("a manifest of image files", files, roles, notes, masks)
+    keys = ROLE_KEYS | LABEL_GAP_KEYS | ({"file", "mask"} if masks else {"file"})
+    if columns is None:
+        return replace(catalogue, used_keys=keys)
+
+    def fitted(records: Ints, is_test: Bools, pixels: Array) -> list[str]:
+        checks = (files.fitted_on_training, columns.fitted_on_training)
+        return [found for check in checks for found in check(records, is_test, pixels)]
+
+    return replace(catalogue, used_keys=keys, extra_features=(columns,), encoding_check=fitted)
+
+
+def _without(table: Table, header: str | None) -> Table:
+    """A column `label` that holds the masks' paths is no column of classes."""
+    kept = [place for place, own in enumerate(table.headers) if own != header]
+    return replace(table, headers=tuple(table.headers[n] for n in kept), cells=table.cells[:, kept])
+
+
+def _columns(
+    table: Table, settings: DataSettings, paths: set[str | None], notes: list[str]
+) -> TableFeatures | None:
+    """The model's second input, if the spec asks for one. Columns with no role are pointed out."""
+    if settings.features:
+        rows = np.repeat(np.arange(len(table)), settings.records_per_file)
+        return read_features(table.take(rows), settings, notes)
+    taken = {*paths, *role_headers(table, settings), *map(table.find, settings.ignore)}
+    taken.update(id_headers(table))
+    if unused := [header for header in table.headers if header not in taken]:
+        notes.append(
+            f"The model is given the images alone, and not the columns {listing(unused, 12)}. For "
+            "a model that takes columns as a second input, name the paths' column in data.file "
+            "and list them in data.features. Or else list them in data.ignore."
+        )
+    return None
 
 
 def _folder_labels(paths: list[list[str]]) -> Named | None:
@@ -113,34 +245,42 @@ def _folder_labels(paths: list[list[str]]) -> Named | None:
 
 
 class _Finder:
-    def __init__(self, tree: Tree, folder: str) -> None:
-        self._tree, self._folder = tree, folder
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
 
-    def find(self, text: str) -> str | None:
+    def find(self, text: str, folder: str) -> list[str]:
+        """The files that a cell may mean. Copies of one file count once."""
         path = text.replace("\\", "/")
         if not path:
-            return None
-        name = self._tree.find(posixpath.normpath(posixpath.join(self._folder, path)))
-        return name or self._elsewhere(fold(posixpath.normpath(path)))
+            return []
+        if name := self._tree.find(posixpath.normpath(posixpath.join(folder, path))):
+            return [name]
+        found = self._elsewhere(fold(posixpath.normpath(path)), fold(folder))
+        are_copies = len(found) == 2 and len(set(map(self._tree.digest, found))) == 1
+        return found[:1] if are_copies else found
 
-    def _elsewhere(self, path: str) -> str | None:
-        """The one file meant by a bare name, by a path from further up, or from another machine."""
-        is_absolute = bool(re.match(r"/|[a-z]:/", path))
-        matches = [
-            name
-            for name, own in self._by_base_name.get(posixpath.basename(path), [])
-            if f"/{own}".endswith(f"/{path}")
-            or (f"/{path}".endswith(f"/{own}") and (is_absolute or "/" in own))
-        ]
-        return matches[0] if len(matches) == 1 else None
+    def _elsewhere(self, path: str, folder: str) -> list[str]:
+        """By a name with no folder or extension, or a path from further up or another machine."""
+        is_absolute, parts = bool(re.match(r"/|[a-z]:/", path)), path.split("/")
+        for start in range(len(parts) if is_absolute else max(1, len(parts) - 1)):
+            rest = "/".join(parts[start:])
+            if exact := self._by_ending.get(f"//{posixpath.join(folder, rest)}"):
+                return exact
+            if start == 0 and rest in self._by_ending:
+                return self._by_ending[rest]
+        return []
 
     @cached_property
-    def _by_base_name(self) -> dict[str, list[tuple[str, str]]]:
-        """Each file, and its path from the manifest's folder with and without its extension."""
+    def _by_ending(self) -> dict[str, list[str]]:
+        """Each file under every ending of its path, with and without its extension.
+
+        Its whole path is there once more, after two slashes.
+        """
         index = defaultdict(list)
         for name in self._tree.names:
-            own = fold(name.removeprefix(f"{self._folder}/"))
-            stems = [own.removesuffix(suffix) for suffix in IMAGE_SUFFIXES if own.endswith(suffix)]
-            for spelling in (own, *stems):
-                index[posixpath.basename(spelling)].append((name, spelling))
+            for spelling in {fold(name), fold(stem(name))}:
+                index[f"//{spelling}"].append(name)
+                parts = spelling.split("/")
+                for start in range(len(parts)):
+                    index["/".join(parts[start:])].append(name)
         return index

@@ -5,22 +5,32 @@ import tokenize
 
 import numpy as np
 
+from fedaudit.data.dataset import TargetKind
 from fedaudit.data.naming import as_text, fold, listing, number_ids
 from fedaudit.data.settings import DataSettings
-from fedaudit.data.sources.arrays import ArrayFeatures, LazyArray, class_labels, joined_names
+from fedaudit.data.sources.array_targets import (
+    ArrayMasks,
+    class_labels,
+    joined_names,
+    read_array_labels,
+    used_keys,
+)
+from fedaudit.data.sources.arrays import ArrayFeatures, LazyArray, further_input
 from fedaudit.data.sources.catalogue import (
     FEATURE_KEYS,
     LABEL_KEYS,
+    MASK_NAMES,
     PARTS,
     Catalogue,
     parts_named,
+    unlabelled,
 )
 from fedaudit.data.sources.tree import Archive, reading
 from fedaudit.support.arrays import Array
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
 
 
-def read_npz(archive: Archive, settings: DataSettings) -> Catalogue:
+def read_npz(archive: Archive, settings: DataSettings, reads: TargetKind = "class") -> Catalogue:
     parts = {part: keys for part, keys in _parts(archive).items() if set(keys) & set(FEATURE_KEYS)}
     if not parts or ("" in parts and len(parts) > 1):
         names = [name.removesuffix(".npy") for name in archive.names]
@@ -30,36 +40,80 @@ def read_npz(archive: Archive, settings: DataSettings) -> Catalogue:
             "Name them x and y; or x_train, y_train, x_test and y_test; "
             "or train_images, train_labels, test_images and test_labels",
         )
+    arrays = _Arrays(archive, parts)
+    features = arrays.first_input
     faults: list[Fault] = []
-    features: list[LazyArray] = []
-    columns: dict[str, list[Array]] = {"label": [], "group": [], "site": []}
-    for part, keys in parts.items():
-        with collect_into(faults):
-            features.append(_array(archive, _features_entry(keys)))
-            for role, found in columns.items():
-                with collect_into(faults):
-                    found += _column(archive, part, keys, role, settings, features[-1].shape[0])
-    raise_faults(faults)
     notes: list[str] = []
-    wanted = {
-        *LABEL_KEYS,
-        *(_key(name) for name in (settings.label, settings.group, settings.site) if name),
-    }
-    read = {name for keys in parts.values() for key, name in keys.items() if key in wanted}
-    read |= set(map(_features_entry, parts.values()))
-    if unread := [name.removesuffix(".npy") for name in archive.names if name not in read]:
+    labels, targets, masks = unlabelled(sum(arrays.counts)), None, None
+    digest = archive.whole_digest
+    with collect_into(faults):
+        if reads == "mask":
+            name = settings.mask or next(iter(settings.labels), None)
+            masks = ArrayMasks.beside(features, arrays.named(name, "mask"), settings, digest)
+        else:
+            found = {name or "y": arrays.whole(name, "label") for name in settings.labels or [""]}
+            labels, targets = read_array_labels(found, settings, reads, notes)
+    columns: dict[str, list[Array]] = {"group": [], "site": []}
+    for role, values in columns.items():
+        with collect_into(faults):
+            if name := getattr(settings, role):
+                values += [class_labels(*part, role) for part in arrays.whole(name, role)]
+    extra = []
+    for name in settings.features or ():
+        with collect_into(faults):
+            if (further := arrays.named(name, "features"))[0].place != features[0].place:
+                extra.append(further_input(further, settings))
+    raise_faults(faults)
+    if unread := [name.removesuffix(".npy") for name in archive.names if name not in arrays.read]:
         notes.append(f"These arrays of the archive were not read: {listing(unread)}.")
     ids = [as_text(value) for values in columns["group"] for value in values.tolist()]
     return Catalogue(
         "an NPZ archive",
-        ArrayFeatures(features, settings, archive.whole_digest),
-        joined_names(columns["label"]),
+        masks.images(features) if masks else ArrayFeatures(features, settings, digest),
+        labels,
         groups=number_ids(ids, notes) if ids else None,
         sites=joined_names(columns["site"]) if columns["site"] else None,
-        parts=np.repeat(parts_named(list(parts)), [x.shape[0] for x in features]),
+        parts=np.repeat(parts_named(list(parts)), arrays.counts),
         notes=tuple(notes),
-        used_keys=frozenset({"label"}),
+        used_keys=used_keys(reads),
+        targets=targets,
+        masks=masks,
+        extra_features=tuple(extra),
     )
+
+
+class _Arrays:
+    """An archive's arrays, each as a list with one for each part, and which of them were read."""
+
+    def __init__(self, archive: Archive, parts: dict[str, dict[str, str]]) -> None:
+        self._archive, self._parts = archive, parts
+        entries = [_features_entry(keys) for keys in parts.values()]
+        self.read = set(entries)
+        self.first_input = [_array(archive, entry) for entry in entries]
+        self.counts = [array.shape[0] for array in self.first_input]
+
+    def named(self, given: str | None, role: str) -> list[LazyArray]:
+        """The arrays of this name, or else of a usual name for labels or masks."""
+        wanted = (_key(given),) if given else MASK_NAMES if role == "mask" else LABEL_KEYS
+        found = []
+        for (part, keys), count in zip(self._parts.items(), self.counts, strict=True):
+            name = next((keys[key] for key in wanted if key in keys), None)
+            if name is None:
+                key = f"{wanted[0]}_{part}" if part else wanted[0]
+                raise InputError.at(
+                    self._archive.path,
+                    f"it has no array '{key}' with the {role} of each record",
+                    f"Add it, or set data.{role} to one of: {', '.join(keys)}",
+                )
+            self.read.add(name)
+            found.append(array := _array(self._archive, name))
+            if array.shape[0] != count:
+                cause = f"it has {array.shape[0]:,} values, for {count:,} records"
+                raise InputError.at(array.place, cause, "Give one for each record")
+        return found
+
+    def whole(self, given: str | None, role: str) -> list[tuple[Array, str]]:
+        return [(array.whole(), array.place) for array in self.named(given, role)]
 
 
 def further_arrays(archive: Archive) -> list[str]:
@@ -84,28 +138,6 @@ def _features_entry(keys: dict[str, str]) -> str:
 
 def _key(name: str) -> str:
     return re.sub(r"[\- ]", "_", fold(name))
-
-
-def _column(
-    archive: Archive, part: str, keys: dict[str, str], role: str, settings: DataSettings, count: int
-) -> list[Array]:
-    given: str | None = getattr(settings, role)
-    if given is None and role != "label":
-        return []
-    wanted = (_key(given),) if given else LABEL_KEYS
-    name = next((keys[key] for key in wanted if key in keys), None)
-    if name is None:
-        key = f"{wanted[0]}_{part}" if part else wanted[0]
-        raise InputError.at(
-            archive.path,
-            f"it has no array '{key}' with the {role} of each record",
-            f"Add it, or set data.{role} to one of: {', '.join(keys)}",
-        )
-    array = _array(archive, name)
-    if array.shape[0] != count:
-        cause = f"it has {array.shape[0]:,} values, for {count:,} records"
-        raise InputError.at(array.place, cause, "Give one for each record")
-    return [class_labels(array.whole(), array.place, role)]
 
 
 def _array(archive: Archive, name: str) -> LazyArray:

@@ -7,30 +7,38 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from fedaudit.data.dataset import TargetKind
 from fedaudit.data.images.files import IMAGE_SUFFIXES, is_image
-from fedaudit.data.naming import listing
+from fedaudit.data.naming import fold, listing
 from fedaudit.data.settings import DataSettings
 from fedaudit.data.sources.arrays import read_digits
 from fedaudit.data.sources.catalogue import Catalogue
 from fedaudit.data.sources.class_folders import read_class_folders
-from fedaudit.data.sources.feature_table import read_feature_table
+from fedaudit.data.sources.feature_table import (
+    open_table,
+    open_tables,
+    read_feature_table,
+    table_names,
+)
 from fedaudit.data.sources.idx import idx_part, read_idx
 from fedaudit.data.sources.image_sets import unread_note
 from fedaudit.data.sources.in_memory import as_npz, as_parquet, is_frame, named_arrays
-from fedaudit.data.sources.manifest import file_header, read_manifest
+from fedaudit.data.sources.manifest import file_header, images_beside, path_headers, read_manifest
+from fedaudit.data.sources.mask_folders import description_file, holds_masks, read_mask_folders
 from fedaudit.data.sources.npz import read_npz
 from fedaudit.data.sources.tree import Archive, Folder, Tree, open_archive, reading
 from fedaudit.data.store import Store
-from fedaudit.data.tables.reading import TABLE_SUFFIXES, read_table
-from fedaudit.data.tables.roles import wanted_columns
+from fedaudit.data.tables.label_gaps import settle_labels
+from fedaudit.data.tables.reading import read_table
 from fedaudit.data.tables.table import Table
+from fedaudit.data.targets import in_order
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
 from fedaudit.support.settings import InMemory
 from fedaudit.support.usercode import UserCode, is_code_reference
 
 DIGITS = "digits"
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".joblib", ".p")
-_OTHER_ARCHIVES = (".gz", ".tgz", ".tar", ".7z", ".rar", ".bz2", ".xz")
+_OTHER_ARCHIVES = (".tar.gz", ".tgz", ".tar", ".7z", ".rar", ".bz2", ".xz")
 _LAYOUTS = "Give a table, a manifest, an NPZ file, or a folder or ZIP of class folders or IDX files"
 _MOST_TABLES_TRIED = 10
 
@@ -49,25 +57,29 @@ class Contents:
 
 
 @contextmanager
-def open_source(settings: DataSettings, base: Path, store: Store) -> Iterator[Catalogue]:
+def open_source(
+    settings: DataSettings, base: Path, store: Store, reads: TargetKind = "class"
+) -> Iterator[Catalogue]:
+    if reads == "mask" and settings.volumes is None:
+        settings = settings.model_copy(update={"volumes": not settings.slices})
     given = settings.source.value if isinstance(settings.source, InMemory) else None
     with ExitStack() as stack:
         if settings.source == DIGITS:
             catalogue = read_digits(settings)
         elif (arrays := named_arrays(given)) is not None:
             contents = Contents(Folder(base), npz=stack.enter_context(as_npz(arrays, store)))
-            catalogue = replace(_read(contents, settings), layout="a dict of arrays")
+            catalogue = replace(_read(contents, settings, reads), layout="a dict of arrays")
         elif is_frame(given):
             table = read_table(as_parquet(given), "data.source")
-            catalogue = _read(Contents(Folder(base), table=table), settings)
+            catalogue = _read(Contents(Folder(base), table=table), settings, reads)
         elif is_code_reference(settings.source):
             from fedaudit.data.sources.python_dataset import open_python_dataset
 
             code = UserCode.read(settings.source, base, "data.source")
-            catalogue = stack.enter_context(open_python_dataset(code, settings, store))
+            catalogue = stack.enter_context(open_python_dataset(code, settings, store, reads))
         else:
             contents = stack.enter_context(open_contents(settings, base))
-            catalogue = _read(contents, settings)
+            catalogue = _read(contents, settings, reads)
         raise_faults(
             Fault(
                 f"data.{role}",
@@ -80,6 +92,20 @@ def open_source(settings: DataSettings, base: Path, store: Store) -> Iterator[Ca
             )
             if name and found is None
         )
+        if settings.group_pattern and catalogue.groups is None:
+            cause = f"the source is {catalogue.layout}, with no paths of images"
+            raise InputError.at("data.group_pattern", cause, "Name a column in data.group instead")
+        if reads == "mask" and catalogue.masks is None:
+            cause = f"the source is {catalogue.layout}, with no masks"
+            remedy = "Give folders of images and masks, a manifest of both, an NPZ or a dataset"
+            raise InputError.at("task.name", cause, remedy)
+        if reads in ("flags", "numbers") and catalogue.targets is None:
+            cause = f"the source is {catalogue.layout}, with one class for each record"
+            remedy = "Use classification, or list the records and their targets in a table"
+            raise InputError.at("task.name", cause, remedy)
+        if settings.classes and reads == "class":
+            labels = in_order(catalogue.labels, settings.classes, "data.classes")
+            catalogue = replace(catalogue, labels=labels)
         if settings.local_ids and catalogue.groups is not None and catalogue.sites is not None:
             groups = catalogue.groups * len(catalogue.sites.names) + catalogue.sites.indices
             catalogue = replace(catalogue, groups=groups)
@@ -104,19 +130,34 @@ def open_contents(settings: DataSettings, base: Path) -> Iterator[Contents]:
         yield _single_file(path, settings)
 
 
-def _read(contents: Contents, settings: DataSettings) -> Catalogue:
+def _read(contents: Contents, settings: DataSettings, reads: TargetKind) -> Catalogue:
     tree, table, notes = contents.tree, contents.table, list(contents.notes)
     if contents.npz:
-        return read_npz(contents.npz, settings)
+        return read_npz(contents.npz, settings, reads)
     if contents.idx:
         return read_idx(tree, list(contents.idx), settings)
     if table is None:
+        if reads == "mask":
+            return read_mask_folders(tree, contents.images, settings, notes)
+        if holds_masks(tree, contents.images, settings):
+            notes.append(
+                "The files look like images and their masks, and are audited as classes. Set "
+                'task.name = "segmentation" if that is what the model does.'
+            )
         return read_class_folders(tree, list(contents.images), settings, notes)
     notes += table.notes
+    table = settle_labels(table, settings, reads, notes)
     if header := file_header(table, settings, contents.images):
         folder = posixpath.dirname(contents.table_name)
-        return read_manifest(tree, folder, table, header, settings, list(contents.images), notes)
-    return read_feature_table(table, settings, notes)
+        return read_manifest(
+            tree, folder, table, header, settings, list(contents.images), notes, reads
+        )
+    if settings.features and (paths := path_headers(table)):
+        notes.append(
+            f"The model is given the columns alone, and not the images in '{paths[0]}'. For a "
+            f'model that takes both, set data.file = "{paths[0]}".'
+        )
+    return read_feature_table(table, settings, notes, reads)
 
 
 def _single_file(path: Path, settings: DataSettings) -> Contents:
@@ -134,7 +175,9 @@ def _single_file(path: Path, settings: DataSettings) -> Contents:
         raise InputError.at(path, "it is an archive other than ZIP", "Unpack it first")
     if name.endswith(".py"):
         raise InputError.at(path, "no function is named", f"Write {path.name}:FUNCTION")
-    return Contents(tree, table=_table(tree, path.name, settings), table_name=path.name)
+    table = open_table(tree, path.name, settings)
+    images = tuple(images_beside(tree, table, settings))
+    return Contents(tree, table=table, table_name=path.name, images=images)
 
 
 def _search(tree: Tree, settings: DataSettings) -> Contents:
@@ -147,20 +190,22 @@ def _search(tree: Tree, settings: DataSettings) -> Contents:
     is_picture = {name: is_image(tree, name) for name in tree.names}
     images = tuple(name for name in tree.names if is_picture[name])
     others = [name for name in tree.names if not is_picture[name]]
-    tables = [name for name in others if name.lower().endswith(TABLE_SUFFIXES)]
+    tables = table_names(tree, others, settings, plain_text=not images)
     if images:
-        name, table = _manifest(tree, tables, images, settings)
-    elif len(tables) == 1:
-        name, table = tables[0], _table(tree, tables[0], settings)
+        read, table = _manifests(tree, tables, images, settings)
+        name = read[0] if read else ""
+        read += filter(None, [description_file(tree)])
     elif tables:
-        cause = f"it holds several tables: {listing(tables)}"
-        raise InputError.at(tree.path, cause, "Name one of them, or join them into one")
+        name, table, read = tables[0], open_tables(tree, tables, settings), tables
     else:
         cause = (
             f"it holds no image and no table, only {listing(others)}" if others else "it is empty"
         )
         raise InputError.at(tree.path, cause, _LAYOUTS)
-    notes = unread_note([other for other in others if other != name], "other than images")
+    notes = unread_note(
+        [other for other in others if other not in read],
+        f"other than {'images' if images else 'the table'}",
+    )
     if tables and table is None:
         notes.append(
             "No table beside the images could be read as a list of them. If one says whose they "
@@ -169,29 +214,47 @@ def _search(tree: Tree, settings: DataSettings) -> Contents:
     return Contents(tree, table=table, table_name=name, images=images, notes=tuple(notes))
 
 
-def _manifest(
+def _manifests(
     tree: Tree, tables: list[str], images: tuple[str, ...], settings: DataSettings
-) -> tuple[str, Table | None]:
-    """The one table among the images that lists them, if any does."""
+) -> tuple[list[str], Table | None]:
+    """The tables among the images that list them, if any do, and those tables joined."""
     named = [name for name in tables if posixpath.basename(name).lower().startswith("manifest.")]
     faults: list[Fault] = []
     found = {}
     for name in sorted(named or tables, key=lambda name: name.count("/"))[:_MOST_TABLES_TRIED]:
         with collect_into(faults):
-            table = _table(tree, name, settings)
+            table = open_table(tree, name, settings)
             if file_header(table, settings, images):
                 found[name] = table
             elif named:
                 cause = "no column holds the paths of images"
                 raise InputError.at(table.place, cause, "Name that column in data.file")
     if len(found) > 1:
-        cause = f"it holds several manifests: {listing(list(found))}"
-        raise InputError.at(tree.path, cause, "Name one of them as data.source, or join them")
+        return _main_manifests(tree, found, settings)
     if not found and (named or settings.label or settings.group or settings.site or settings.file):
         raise_faults(faults)
-    return next(iter(found.items()), ("", None))
+    return list(found), next(iter(found.values()), None)
 
 
-def _table(tree: Tree, name: str, settings: DataSettings) -> Table:
-    wanted = wanted_columns(settings)
-    return read_table(tree.read(name), tree.place(name), wanted, settings.sheet, settings.encoding)
+def _main_manifests(
+    tree: Tree, found: dict[str, Table], settings: DataSettings
+) -> tuple[list[str], Table]:
+    """Join like manifests, such as train.csv and valid.csv, and pass over small unlike ones."""
+    largest = max(found.values(), key=len)
+    columns = set(map(fold, largest.headers))
+    alike = [name for name, table in found.items() if set(map(fold, table.headers)) == columns]
+    is_main = all(len(found[name]) * 2 < len(largest) for name in found if name not in alike)
+    if is_main and len(alike) == 1:
+        return alike, largest
+    if is_main:
+        joined = open_tables(tree, alike, settings)
+        files = joined[file_header(joined, settings, tree.names) or joined.headers[1]].tolist()
+        origins = joined[joined.headers[0]].tolist()
+        rows = {
+            (posixpath.dirname(own), file, own) for own, file in zip(origins, files, strict=True)
+        }
+        # Lists that share files are versions or folds of one list.
+        if len({row[:2] for row in rows}) == len(rows):
+            return alike, joined
+    cause = f"it holds several manifests: {listing(list(found))}"
+    raise InputError.at(tree.path, cause, "Name one of them in data.table, or join them")

@@ -1,7 +1,8 @@
 """A PyTorch dataset, or a training and a test one, given as it is or by a user's function."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
 import numpy as np
@@ -9,12 +10,22 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from fedaudit.data.images.pixels import resized, with_channels
-from fedaudit.data.images.raster import pixels_of
-from fedaudit.data.naming import as_text, name_values, number_ids
+from fedaudit.data.dataset import TargetKind
+from fedaudit.data.images.pixels import resized, resized_mask, with_channels
+from fedaudit.data.images.raster import mask_of, pixels_of
+from fedaudit.data.naming import as_text, listing, name_values, number_ids
 from fedaudit.data.settings import DataSettings
-from fedaudit.data.sources.arrays import ArrayFeatures, LazyArray, class_labels
-from fedaudit.data.sources.catalogue import FEATURE_KEYS, LABEL_KEYS, TEST, TRAINING, Catalogue
+from fedaudit.data.sources.array_targets import ArrayMasks, read_array_labels, used_keys
+from fedaudit.data.sources.arrays import ArrayFeatures, LazyArray, further_input
+from fedaudit.data.sources.catalogue import (
+    FEATURE_KEYS,
+    LABEL_KEYS,
+    MASK_NAMES,
+    TEST,
+    TRAINING,
+    Catalogue,
+    unlabelled,
+)
 from fedaudit.data.store import Store, check_decoded_size
 from fedaudit.support.arrays import Array
 from fedaudit.support.dependencies import files_read
@@ -27,11 +38,13 @@ _ITEM_FORMS = 'Make each item (input, label), or (input, label, {"patient": ...,
 
 @contextmanager
 def open_python_dataset(
-    code: UserCode, settings: DataSettings, store: Store
+    code: UserCode, settings: DataSettings, store: Store, reads: TargetKind = "class"
 ) -> Iterator[Catalogue]:
     """Every item is read once, since a dataset has no other way to tell its labels."""
-    with store.scratch() as file:
-        collector = _ItemCollector(file, settings, code.place)
+    with ExitStack() as files:
+        collector = _ItemCollector(
+            lambda: files.enter_context(store.scratch()), settings, code.place, reads
+        )
         # A random split or transform in the user's code must come out alike in every run.
         # The records are keyed by content, so the files that they come from need no tracking.
         with seeded_globals(0), store.writing(), files_read():
@@ -61,77 +74,154 @@ def _is_pair(made: object) -> bool:
     return isinstance(made, tuple | list) and len(made) == 2
 
 
-class _ItemCollector:
-    """Writes each item's input to a file, so that the data set need not fit in memory."""
+def _inputs(given: Any) -> Sequence[Any]:
+    """Several inputs are a tuple of arrays, or a list of unlike ones. All else is one input."""
+    if not isinstance(given, tuple | list):
+        return [given]
+    shapes = {"image" if isinstance(x, Image.Image) else getattr(x, "shape", ()) for x in given}
+    is_several = len(shapes) > 1 or (isinstance(given, tuple) and any(shapes))
+    return given if is_several else [given]
 
-    def __init__(self, file: IO[bytes], settings: DataSettings, place: str) -> None:
-        self._file, self._settings, self._place = file, settings, place
-        self._first: Array | None = None
-        self._labels: list[Array] = []
-        self._is_test: list[bool] = []
-        self._ids: dict[str, list[str]] = {"group": [], "site": []}
 
-    def add(self, item: Any, is_test: bool) -> None:
-        features, label, facts = self._unpack(item)
-        inputs = self._array(features)
-        first = self._first = inputs if self._first is None else self._first
-        if (inputs.shape, inputs.dtype) != (first.shape, first.dtype):
-            raise self._error(
-                f"has an input of {inputs.dtype} {inputs.shape}, "
-                f"and the first has {first.dtype} {first.shape}",
-                "Give all inputs one shape and type",
-            )
-        self._file.write(inputs.tobytes())
+class _Spool:
+    """Keeps one array of each item in a file, so that the data set need not fit in memory."""
+
+    def __init__(self, file: IO[bytes], first: Array) -> None:
+        self._file, self.shape, self.dtype = file, first.shape, first.dtype
+        self._count = 0
+
+    def add(self, array: Array) -> None:
+        self._file.write(array.tobytes())
+        self._count += 1
         check_decoded_size(1, self._file.tell())
-        for role, ids in self._ids.items():
-            if key := getattr(self._settings, role):
-                if facts.get(key) is None:
-                    raise self._error(f"has no '{key}' for data.{role}", _ITEM_FORMS)
-                value = facts[key]
-                ids.append(as_text(value.item() if getattr(value, "shape", None) == () else value))
-        labels = self._array(label).reshape(-1)
-        if self._labels and labels.shape != self._labels[0].shape:
-            raise self._error("has a label of another shape than the first", _ITEM_FORMS)
-        self._labels.append(labels)
-        self._is_test.append(is_test)
 
-    def catalogue(self) -> Catalogue:
-        if self._first is None:
-            raise InputError.at(self._place, "the dataset is empty", "Return one with records")
-        shape = (len(self._labels), *self._first.shape)
-        inputs = LazyArray.streamed(self._place, self._rewound, 0, shape, self._first.dtype)
-        notes: list[str] = []
-        return Catalogue(
-            "a PyTorch dataset",
-            ArrayFeatures([inputs], self._settings, floats_are_inputs=True),
-            name_values(class_labels(np.stack(self._labels), self._place)),
-            groups=number_ids(self._ids["group"], notes) if self._ids["group"] else None,
-            sites=name_values(np.array(self._ids["site"])) if self._ids["site"] else None,
-            parts=np.where(self._is_test, TEST, TRAINING),
-            notes=tuple(notes),
-            used_keys=frozenset({"label"}),
-        )
+    def array(self, place: str) -> LazyArray:
+        return LazyArray.streamed(place, self._rewound, 0, (self._count, *self.shape), self.dtype)
 
     @contextmanager
     def _rewound(self) -> Iterator[IO[bytes]]:
         self._file.seek(0)
         yield self._file
 
-    def _unpack(self, item: Any) -> tuple[Any, Any, Mapping[str, Any]]:
+
+class _ItemCollector:
+    def __init__(
+        self,
+        scratch: Callable[[], IO[bytes]],
+        settings: DataSettings,
+        place: str,
+        reads: TargetKind,
+    ) -> None:
+        self._scratch, self._settings, self._place, self._reads = scratch, settings, place, reads
+        self._spools: list[_Spool] = []
+        """One for each input, and then one for the masks."""
+        self._labels: dict[str, list[Array]] = defaultdict(list)
+        self._is_test: list[bool] = []
+        self._ids: dict[str, list[str]] = {"group": [], "site": []}
+        self._is_pillow = self._has_unread_parts = False
+
+    def add(self, item: Any, is_test: bool) -> None:
+        inputs, labels, facts = self._unpack(item)
+        self._is_pillow = isinstance(inputs[0], Image.Image)
+        arrays = list(map(self._array, inputs))
+        if self._reads == "mask":
+            arrays.append(self._mask(next(iter(labels.values())), arrays[0]))
+        else:
+            for name, label in labels.items():
+                self._labels[name].append(values := self._array(label).squeeze())
+                if values.shape != self._labels[name][0].shape:
+                    raise self._error("has a label of another shape than the first", _ITEM_FORMS)
+        self._spool(arrays)
+        for role, ids in self._ids.items():
+            if key := getattr(self._settings, role):
+                if facts.get(key) is None:
+                    raise self._error(f"has no '{key}' for data.{role}", _ITEM_FORMS)
+                value = facts[key]
+                ids.append(as_text(value.item() if getattr(value, "shape", None) == () else value))
+        self._is_test.append(is_test)
+
+    def catalogue(self) -> Catalogue:
+        if not self._spools:
+            raise InputError.at(self._place, "the dataset is empty", "Return one with records")
+        settings, notes = self._settings, list[str]()
+        first, *others = ([spool.array(self._place)] for spool in self._spools)
+        labels, targets, masks = unlabelled(len(self._is_test)), None, None
+        if self._reads == "mask":
+            masks = ArrayMasks.beside(first, others.pop(), settings)
+            features = masks.images(first, are_inputs=True)
+        else:
+            found = {name: [(np.stack(rows), self._place)] for name, rows in self._labels.items()}
+            labels, targets = read_array_labels(found, settings, self._reads, notes)
+            features = ArrayFeatures(
+                first, settings, floats_are_inputs=True, are_images=self._is_pillow
+            )
+        if self._has_unread_parts:
+            notes.append(
+                "The items have parts after the input and the label, which were not read. For a "
+                "model with several inputs, make each item ((image, columns), label)."
+            )
+        return Catalogue(
+            "a PyTorch dataset",
+            features,
+            labels,
+            groups=number_ids(self._ids["group"], notes) if self._ids["group"] else None,
+            sites=name_values(np.array(self._ids["site"])) if self._ids["site"] else None,
+            parts=np.where(self._is_test, TEST, TRAINING),
+            notes=tuple(notes),
+            used_keys=used_keys(self._reads),
+            targets=targets,
+            masks=masks,
+            extra_features=tuple(further_input(parts, settings) for parts in others),
+        )
+
+    def _spool(self, arrays: list[Array]) -> None:
+        self._spools = self._spools or [_Spool(self._scratch(), array) for array in arrays]
+        if len(arrays) != len(self._spools):
+            raise self._error("has another number of inputs than the first", _ITEM_FORMS)
+        for spool, array in zip(self._spools, arrays, strict=True):
+            if (array.shape, array.dtype) != (spool.shape, spool.dtype):
+                kind = "a mask" if self._reads == "mask" and array is arrays[-1] else "an input"
+                raise self._error(
+                    f"has {kind} of {array.dtype} {array.shape}, "
+                    f"and the first has {spool.dtype} {spool.shape}",
+                    "Give all items one shape and type",
+                )
+            spool.add(array)
+
+    def _unpack(self, item: Any) -> tuple[Sequence[Any], dict[str, Any], Mapping[str, Any]]:
+        """The item's inputs, its labels by name, and its facts."""
         if isinstance(item, Mapping):
-            labels = (self._settings.label,) if self._settings.label else LABEL_KEYS
-            found = [[item[key] for key in keys if key in item] for keys in (FEATURE_KEYS, labels)]
-            if all(found):
-                return found[0][0], found[1][0], item
-        elif isinstance(item, tuple | list) and len(item) >= 2:
-            return item[0], item[1], item[-1] if isinstance(item[-1], Mapping) else {}
-        raise self._error(f"is a {type(item).__name__} with no input and label", _ITEM_FORMS)
+            return (*self._from_keys(item), item)
+        if not isinstance(item, tuple | list) or len(item) < 2:
+            raise self._error(f"is a {type(item).__name__} with no input and label", _ITEM_FORMS)
+        facts = item[-1] if isinstance(item[-1], Mapping) else {}
+        self._has_unread_parts = any(not isinstance(part, Mapping) for part in item[2:])
+        return _inputs(item[0]), {"y": item[1]}, facts
+
+    def _from_keys(self, item: Mapping[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+        settings, is_mask = self._settings, self._reads == "mask"
+        first = [key for key in FEATURE_KEYS if key in item][:1]
+        inputs = list(dict.fromkeys([*first, *(settings.features or ())]))
+        usual = [key for key in (MASK_NAMES if is_mask else LABEL_KEYS) if key in item][:1]
+        labels = [settings.mask] if is_mask and settings.mask else settings.labels or usual
+        if not inputs or not labels:
+            raise self._error(f"is a {type(item).__name__} with no input and label", _ITEM_FORMS)
+        if lacking := [key for key in (*inputs, *labels) if key not in item]:
+            remedy = f"Name keys among {listing(list(item))} in data.features and data.label"
+            raise self._error(f"has no '{lacking[0]}'", remedy)
+        parts = [part for key in inputs for part in _inputs(item[key])]
+        return parts, {key: item[key] for key in labels}
+
+    def _mask(self, value: Any, image: Array) -> Array:
+        mask = mask_of(value)[0] if isinstance(value, Image.Image) else self._array(value)
+        is_scaled = self._is_pillow and self._settings.image_size and mask.ndim == 2
+        return resized_mask(mask, image.shape[1:]) if is_scaled else mask
 
     def _array(self, value: Any) -> Array:
         if isinstance(value, Image.Image):
             pixels, size = pixels_of(value, self._settings.window), self._settings.image_size
             pixels = with_channels(pixels, self._settings.channels or len(pixels))
-            return resized(pixels, size, size) if size else pixels
+            return resized(pixels, (size, size)) if size else pixels
         try:
             if isinstance(value, torch.Tensor):
                 value = (value.float() if value.is_floating_point() else value).numpy(force=True)
@@ -144,4 +234,4 @@ class _ItemCollector:
         return array
 
     def _error(self, cause: str, remedy: str) -> InputError:
-        return InputError.at(self._place, f"item {len(self._labels)} {cause}", remedy)
+        return InputError.at(self._place, f"item {len(self._is_test)} {cause}", remedy)

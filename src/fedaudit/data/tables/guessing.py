@@ -1,128 +1,264 @@
-"""Guessing from names and values what a table's columns are for."""
+"""Guessing from names and values what a table's columns are for, and which task they pose."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from fedaudit.data.naming import category_keys, name_categories
+from fedaudit.data.limits import MAX_CATEGORIES
+from fedaudit.data.naming import GAPS, TRUTH, category_keys, fold, name_categories
 from fedaudit.data.settings import DataSettings
-from fedaudit.data.tables.columns import UnusableColumnError, id_headers, read_column
-from fedaudit.data.tables.numbers import NumberReader
-from fedaudit.data.tables.roles import (
+from fedaudit.data.tables.columns import UnusableColumnError, read_column
+from fedaudit.data.tables.headers import (
     FEW_VALUES,
+    distinct,
     header_words,
+    id_headers,
+    is_row_number,
     likely_group,
     named_like,
     split_header,
+    survival_headers,
 )
+from fedaudit.data.tables.labels import OUTCOME_MEASURES, is_flag, is_measurement, is_tag_list
+from fedaudit.data.tables.numbers import NumberReader, readings
+from fedaudit.data.tables.roles import sites_of_files
 from fedaudit.data.tables.table import Table
 from fedaudit.support.errors import InputError
 
 SITE_WORDS = (
     *("site", "hospital", "centre", "center", "clinic", "institution", "institute", "facility"),
-    *("bank", "branch", "silo", "client", "node"),
+    *("bank", "branch", "silo", "client", "node", "redcapdataaccessgroup", "dataaccessgroup"),
 )
-_CLEAR_LABEL_WORDS = ("label", "target", "class", "diagnosis", "outcome", "dx")
-_LABEL_WORDS = (*_CLEAR_LABEL_WORDS, "y", "labels", "category", "finding", "result")
+_CLEAR_LABEL_WORDS = ("label", "labels", "target", "class", "diagnosis", "outcome", "dx")
+_LABEL_WORDS = (*_CLEAR_LABEL_WORDS, "y", "category", "finding", "findings", "tags", "result")
+_NUMBERED_LABEL = re.compile(r"(label|class|target|outcome|finding|y)s?[\W_]*\d+")
+_NAMED_LABEL = re.compile(r"(label|target|finding)s?[\W_].+")
+_TEXT_WORDS = {"text", "note", "notes", "report", "narrative", "sentence", "document", "body"}
+_CODE = re.compile(r"[a-z]{1,2}\d+(\.\d+)?")
 _MOST_SITES = 200
+_LEAST_FINDINGS = 3
+_LEAST_WORDS_OF_PROSE = 5
+_SAMPLE_ROWS = 200
+
+Choices = Mapping[str, str | list[str]]
+"""What the user gave to `init`, by key of `[data]` or `task`. A role of "" means there is none."""
 
 
 @dataclass(frozen=True)
 class Guess:
-    """A value for a key of `[data]`, and the reason for it."""
+    """A value for a key of `[data]`, or for `task`, and the reason for it."""
 
     key: str
     value: str | list[str]
     reason: str
 
 
-def guess_columns(table: Table, file_header: str | None, named: Mapping[str, str]) -> list[Guess]:
-    """`file_header` is a manifest's column of paths, and `named` the roles that need no guess."""
-    roles = {key: header for key, name in named.items() if name and (header := table.find(name))}
-    taken = {header for header in (file_header, split_header(table), *roles.values()) if header}
-    guesses: list[Guess] = []
-
-    def take(key: str, headers: list[str], fits: Callable[[int], bool], reason: str) -> None:
-        if key in roles or key in named:
-            return
-        for header in headers:
-            if header not in taken and fits(_distinct(table, header)):
-                guesses.append(Guess(key, header, reason))
-                roles[key] = header
-                taken.add(header)
-                return
-
-    def is_class(distinct: int) -> bool:
-        return 2 <= distinct <= max(FEW_VALUES, len(table) / 4)
-
-    def is_site(distinct: int) -> bool:
-        return 2 <= distinct <= min(_MOST_SITES, len(table) / 4)
-
-    def recurs(distinct: int) -> bool:
-        return FEW_VALUES < distinct < len(table)
-
-    take("label", named_like(table, _LABEL_WORDS), is_class, "by its name")
-    take("site", named_like(table, SITE_WORDS), is_site, "by its name")
-    if group := likely_group(table, taken):
-        take("group", [group], lambda _: True, "by its name, and since its values recur")
-    take("label", _mentioning(table, _CLEAR_LABEL_WORDS), is_class, "by a word in its name")
+def guess_columns(table: Table, file_header: str | None, named: Choices) -> list[Guess]:
+    """The task and the columns' roles, beyond those `named`. A manifest has a `file_header`."""
+    roles = _Roles(table, named, file_header)
     ids = id_headers(table)
-    take("group", ids, recurs, "as an id whose values recur")
-    take("id", ids, lambda distinct: distinct == len(table), "as an id that never recurs")
-    last_first = list(reversed(table.headers))
-    take("label", last_first, lambda n: 2 <= n <= FEW_VALUES, "as the last column with few values")
+    _guess_label_by_name(roles)
+    roles.take("site", named_like(table, SITE_WORDS), roles.is_site, "by its name")
+    if table.origin and sites_of_files(table) and not roles.has("site"):
+        roles.assign("site", [table.origin], "each file is a site")
+    if group := likely_group(table, roles.taken):
+        roles.take("group", [group], lambda _: True, "by its name, and since its values recur")
+    mentions = [h for word in _CLEAR_LABEL_WORDS for h in table.headers if word in roles.words[h]]
+    roles.take("label", mentions, roles.is_label, "by a word in its name")
+    people = [header for header in ids if not is_row_number(table, header)]
+    roles.take("group", people, roles.recurs, "as an id whose values recur")
+    roles.take("id", ids, lambda h: roles.count(h) == len(table), "as an id that never recurs")
     if file_header is None:
-        copies = [
-            header
-            for key in ("label", "site")
-            if key in roles
-            for header in _copies(table, roles[key], taken)
-        ]
-        guesses += _feature_guesses(table, taken, [*ids, *copies])
+        _guess_text(roles, ids)
+    _guess_label_by_values(roles, is_manifest=file_header is not None)
+    guesses = roles.guesses if "task" in named else [*roles.guesses, _guess_task(roles)]
+    if file_header is None and not roles.columns.get("text"):
+        guesses += _feature_guesses(roles, ids)
     return guesses
 
 
-def _distinct(table: Table, header: str) -> int:
-    return len(set(category_keys(set(table[header].tolist())).values()))
+class _Roles:
+    """The columns that have been given a role so far."""
+
+    def __init__(self, table: Table, named: Choices, file_header: str | None) -> None:
+        self.table, self.named = table, named
+        self.words = {header: header_words(header) for header in table.headers}
+        self.guesses: list[Guess] = []
+        self.columns = {
+            key: list(filter(None, map(table.find, [names] if isinstance(names, str) else names)))
+            for key, names in named.items()
+            if key in ("label", "group", "site", "text")
+        }
+        self.taken = set(filter(None, (file_header, split_header(table), table.origin)))
+        self.taken.update(*self.columns.values())
+
+    def has(self, key: str) -> bool:
+        return key in self.columns
+
+    def free(self, headers: Iterable[str] | None = None) -> list[str]:
+        return [
+            h for h in (self.table.headers if headers is None else headers) if h not in self.taken
+        ]
+
+    def assign(self, key: str, headers: list[str], reason: str) -> None:
+        self.guesses.append(Guess(key, headers[0] if len(headers) == 1 else headers, reason))
+        self.columns[key] = headers
+        self.taken.update(headers)
+
+    def take(self, key: str, headers: list[str], fits: Callable[[str], bool], reason: str) -> None:
+        """Give the role to the first of these columns that is free and fits, unless it is given."""
+        if not self.has(key) and (header := next(filter(fits, self.free(headers)), None)):
+            self.assign(key, [header], reason)
+
+    def count(self, header: str) -> int:
+        return len(set(category_keys(distinct(self.table, header)).values()))
+
+    def is_label(self, header: str) -> bool:
+        if 2 <= self.count(header) <= max(FEW_VALUES, len(self.table) / 4):
+            return True
+        return is_measurement(self.table, header) or is_tag_list(self.table, header)
+
+    def is_site(self, header: str) -> bool:
+        return 2 <= self.count(header) <= min(_MOST_SITES, len(self.table) / 4)
+
+    def recurs(self, header: str) -> bool:
+        return FEW_VALUES < self.count(header) < len(self.table)
 
 
-def _mentioning(table: Table, words: tuple[str, ...]) -> list[str]:
-    return [header for word in words for header in table.headers if word in header_words(header)]
+def _guess_label_by_name(roles: _Roles) -> None:
+    table = roles.table
+    if roles.named.get("task") == "language-model":
+        roles.columns.setdefault("label", [])
+    roles.take("label", named_like(table, _LABEL_WORDS), roles.is_label, "by its name")
+    families = defaultdict(list)
+    for header in roles.free():
+        if match := _NUMBERED_LABEL.fullmatch(fold(header)) or _NAMED_LABEL.fullmatch(fold(header)):
+            families[match[1]].append(header)
+    for family in families.values():
+        is_alike = (all(fits(table, h) for h in family) for fits in (is_flag, is_measurement))
+        if len(family) > 1 and not roles.has("label") and any(is_alike):
+            roles.assign("label", family, "by their names")
 
 
-def _copies(table: Table, original: str, taken: set[str]) -> list[str]:
+def _guess_label_by_values(roles: _Roles, *, is_manifest: bool) -> None:
+    table = roles.table
+    if roles.has("label"):
+        return
+    if pair := survival_headers(table):
+        roles.take("label", [pair[1]], lambda _: True, "as the event beside a time")
+    elif is_manifest:
+        roles.take("label", roles.free(), lambda h: is_tag_list(table, h), "as lists of labels")
+        flags = [h for h in roles.free() if is_flag(table, h) and distinct(table, h) != {""}]
+        if len(flags) >= _LEAST_FINDINGS and not roles.has("label"):
+            roles.assign("label", flags, "as the columns of yes and no")
+    last = [h for h in roles.free()[-1:] if OUTCOME_MEASURES.intersection(roles.words[h])]
+    roles.take("label", last, lambda h: is_measurement(table, h), "as the last column, an outcome")
+
+    def has_few_codes(header: str) -> bool:
+        if not 2 <= roles.count(header) <= FEW_VALUES:
+            return False
+        values = (value for text in distinct(table, header) for value in readings(text).values())
+        return all(value.is_integer() for value in values)
+
+    roles.take("label", roles.free()[::-1], has_few_codes, "as the last column with few values")
+
+
+def _guess_text(roles: _Roles, ids: list[str]) -> None:
+    """Prose is the input where the task says so, or where little else could be."""
+    table = roles.table
+    prose = [header for header in roles.free() if _is_prose(table, header)]
+    others = set(roles.free()).difference(prose, ids)
+    if len(others) <= (not roles.has("label")) or roles.named.get("task") == "language-model":
+        prose.sort(key=lambda header: not _TEXT_WORDS.intersection(roles.words[header]))
+        roles.take("text", prose, lambda _: True, "as prose, with no other column to learn from")
+
+
+def _is_prose(table: Table, header: str) -> bool:
+    sample = table[header][:_SAMPLE_ROWS].tolist()
+    words = " ".join(sample).count(" ") + 1
+    return words >= _LEAST_WORDS_OF_PROSE * len(sample) and len(set(sample)) * 2 > len(sample)
+
+
+def _guess_task(roles: _Roles) -> Guess:
+    name, reason = _task_of_labels(roles)
+    if pair := survival_headers(roles.table):
+        reason += f", although '{pair[0]}' and '{pair[1]}' look like survival data"
+    return Guess("task", name, reason)
+
+
+def _task_of_labels(roles: _Roles) -> tuple[str, str]:
+    table, labels = roles.table, roles.columns.get("label", [])
+    is_text = bool(roles.columns.get("text"))
+    if is_text and not labels:
+        return "language-model", "there is text and no label"
+    if len(labels) > 1 and all(is_flag(table, header) for header in labels):
+        return "multi-label", "each label is a yes or a no"
+    if len(labels) > 1 or any(is_measurement(table, header) for header in labels):
+        return "regression", "the label is a measurement"
+    if any(is_tag_list(table, header) for header in labels):
+        return "multi-label", "a cell of the label lists several"
+    return "classification", f"each {'text' if is_text else 'record'} has one class"
+
+
+def _copies(table: Table, original: str, headers: list[str]) -> list[str]:
     """Columns that say the same in other words. Given the label, a model has nothing to learn."""
     values = name_categories(table[original].tolist()).indices.tolist()
-    distinct = len(set(values))
+    count = len(set(values))
     return [
         header
-        for header in table.headers
-        if header not in taken
-        and len(set(cells := table[header].tolist())) == distinct
-        and len(set(zip(cells, values, strict=True))) == distinct
+        for header in headers
+        if count * 2 <= len(table)  # Any two columns that never recur would match.
+        and len(set(cells := table[header].tolist())) == count
+        and len(set(zip(cells, values, strict=True))) == count
     ]
 
 
-def _feature_guesses(table: Table, taken: set[str], unfit: list[str]) -> list[Guess]:
+def _feature_guesses(roles: _Roles, ids: list[str]) -> list[Guess]:
+    table, labels = roles.table, roles.columns.get("label", [])
     settings, numbers = DataSettings(source=table.place), NumberReader(table)
+    unfit = set(ids)
+    for original in (*(labels if len(labels) == 1 else ()), *roles.columns.get("site", ())):
+        unfit.update(_copies(table, original, roles.free()))
+    # Neither the time of an event nor whether it came is known when the other is predicted.
+    if (pair := survival_headers(table)) and set(pair) & set(labels):
+        unfit.update(pair)
     ignored, categorical = [], []
-    for header in table.headers:
-        if header in taken:
-            continue
+    for header in roles.free():
         if header in unfit:
             ignored.append(header)
             continue
         try:
-            read_column(table, header, numbers, settings, is_category=False)
+            column = read_column(table, header, numbers, settings, is_category=False)
         except UnusableColumnError:
             ignored.append(header)
         except InputError:
             # Among many values, a stray word is a mistake, which loading reports with its row.
-            if _distinct(table, header) <= min(FEW_VALUES, len(table) / 4):
+            if _has_codes(table, header):
+                (categorical if roles.count(header) <= MAX_CATEGORIES else ignored).append(header)
+            elif roles.count(header) <= min(FEW_VALUES, len(table) / 4):
                 categorical.append(header)
+        else:
+            if column.dtype.kind != "f":
+                categorical += [header] if _has_few_words(table, header, numbers) else []
+            elif roles.words[header][-1:] in (["id"], ["code"]):
+                categorical += [header] if 2 < roles.count(header) <= FEW_VALUES else []
+    reasons = "as ids, free text, unclear dates, or what gives the label or the site away"
     guesses = [
-        Guess(
-            "ignore", ignored, "as ids, free text, unclear dates, or copies of the label or site"
-        ),
-        Guess("categorical", categorical, "as a few values that are not all numbers"),
+        Guess("ignore", ignored, reasons),
+        Guess("categorical", categorical, "as codes, or for a rare word"),
     ]
     return [guess for guess in guesses if guess.value]
+
+
+def _has_few_words(table: Table, header: str, numbers: NumberReader) -> bool:
+    """Whether so few cells make it a column of categories that the test records may have none."""
+    texts = table[header][numbers.read(header)[1]].tolist()
+    truths = {text for text in set(texts) if fold(text) in TRUTH}
+    return sum(text not in truths for text in texts) * 4 < len(table)
+
+
+def _has_codes(table: Table, header: str) -> bool:
+    """Whether the cells that are no numbers are codes such as V45, and too many for slips."""
+    words = {fold(text) for text in distinct(table, header) if not readings(text)} - GAPS
+    return len(words) > 1 and all(map(_CODE.fullmatch, words))

@@ -8,12 +8,10 @@ from functools import cached_property
 
 import numpy as np
 
-from fedaudit.data.naming import fold
+from fedaudit.data.naming import GAPS, fold
 from fedaudit.data.tables.table import Table
-from fedaudit.support.arrays import Array, Bools, Floats
+from fedaudit.support.arrays import Array, Bools, Floats, Ints
 
-GAPS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?"})
-"""Ways to write a missing value that are hardly ever the name of a category."""
 _NUMERIC_GAPS = GAPS | {"none", "missing", "unknown", "n.a.", "nat", "-", "--", "–", "—", "."}
 
 _GRAMMARS = {
@@ -26,7 +24,7 @@ _GRAMMARS = {
 }
 _DECORATION = re.compile(r"^'| ?[$€£¥%] ?")
 _INFINITY = re.compile(r"[+-]?inf(inity)?")
-_EVIDENCE_ROWS = 1000
+_EVIDENCE_ROWS, _EVIDENCE_CELLS = 1000, 100_000
 
 
 def readings(text: str) -> dict[str, float]:
@@ -47,13 +45,31 @@ def readings(text: str) -> dict[str, float]:
 
 
 class NumberReader:
-    """Reads the columns of one table, each of which is evidence on how the others are written."""
+    """Reads the columns of one table, each of which is evidence on how the others are written.
+
+    Args:
+        table: The table.
+        decimal: The decimal mark, if it is known.
+        missing: Further ways to write a missing value.
+        evidence: The only rows that may show the decimal mark. By default, all.
+    """
 
     def __init__(
-        self, table: Table, decimal: str | None = None, missing: Collection[str] = ()
+        self,
+        table: Table,
+        decimal: str | None = None,
+        missing: Collection[str] = (),
+        evidence: Ints | None = None,
     ) -> None:
         self._table, self._decimal = table, decimal
+        self._evidence = table if evidence is None else table.take(evidence)
         self._missing = {fold(text) for text in missing}
+        self._codes = [value for text in self._missing for value in readings(text).values()]
+
+    @cached_property
+    def needs_evidence(self) -> bool:
+        """Whether the decimal mark is neither given nor plain from the lack of any comma."""
+        return not self._decimal and (self._table.has_semicolons or _holds(self._table.cells, ","))
 
     def read(self, header: str) -> tuple[Floats, Bools]:
         """The values, with NaN for a gap or for text, and which cells hold such text."""
@@ -62,8 +78,9 @@ class NumberReader:
         is_text = np.zeros(len(cells), dtype=bool)
         if values is None:
             values, is_text = self._spelled(header, cells.tolist())
-        codes = [value for text in self._missing for value in readings(text).values()]
-        return np.where(np.isin(values, codes), np.nan, values), is_text
+        if self._codes:
+            values[np.isin(values, self._codes)] = np.nan
+        return values, is_text
 
     def _plain(self, cells: Array) -> Floats | None:
         """The quick way, for a column as a program writes it."""
@@ -80,7 +97,7 @@ class NumberReader:
         found = {text: readings(text) for text in dict.fromkeys(cells)}
         gaps = _NUMERIC_GAPS | self._missing
         words = {text for text in found if not found[text] and fold(text) not in gaps}
-        own = _marks_shown(found.values())
+        own = _marks_shown(found[text] for text in set(self._evidence[header].tolist()))
         mark = self._decimal or (self._table_mark if not own else _only(own))
         doubtful = {text for text, values in found.items() if len(set(values.values())) > 1}
         if doubtful and mark is None and len(words) * 2 < len(found):
@@ -101,10 +118,13 @@ class NumberReader:
     @cached_property
     def _table_mark(self) -> str | None:
         """The mark that the whole table shows. With none shown, a point unless there is doubt."""
-        cells = self._table.cells[:: max(1, len(self._table) // _EVIDENCE_ROWS)].ravel()
-        has_comma = np.strings.find(cells, ",") >= 0
-        if not self._table.has_semicolons and not _holds(self._table.cells, ","):
+        if not self.needs_evidence:
             return "."
+        step = max(
+            1, len(self._evidence) // _EVIDENCE_ROWS, self._evidence.cells.size // _EVIDENCE_CELLS
+        )
+        cells = self._evidence.cells[::step].ravel()
+        has_comma = np.strings.find(cells, ",") >= 0
         marked = cells[has_comma | (np.strings.find(cells, ".") >= 0)]
         shown = _marks_shown(map(readings, set(marked.tolist())))
         if shown or self._table.has_semicolons:

@@ -1,6 +1,7 @@
 """Reading a table, a manifest or a score file from delimited text, Excel or Parquet."""
 
 import csv
+import gzip
 import io
 import re
 import warnings
@@ -11,12 +12,14 @@ from contextlib import closing, suppress
 from datetime import date
 from decimal import Decimal
 from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from fedaudit.data.limits import MAX_FILE_BYTES, check_bytes, check_cells
-from fedaudit.data.naming import as_text, fold, listing, plural, tidy
+from fedaudit.data.limits import GIB, MAX_FILE_BYTES, check_bytes, check_cells
+from fedaudit.data.naming import as_text, fold, listing, plural
+from fedaudit.data.settings import DataSettings
 from fedaudit.data.tables.table import (
     HEAD_ROWS,
     TEXT,
@@ -30,64 +33,99 @@ from fedaudit.data.tables.table import (
 from fedaudit.data.text import decode_text, unreadable
 from fedaudit.support.errors import InputError, suggest
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".xlsx", ".xlsm", ".xls", ".parquet", ".pq")
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".xlsx", ".xlsm", ".xls", ".parquet", ".pq")
 
 # A comma is last, since it also occurs inside the numbers of files with other separators.
 _SEPARATORS = ("\t", ";", "|", ",")
 _EXCEL_HINT = re.compile(r'"?sep=([\t;|,])"?[ ,;]*(?=\n)', re.IGNORECASE)
 _EXCEL_TEXT = re.compile(r'(?<![^\n\t;|,])(?:="([^"\n]*)"|"=""([^"\n]*)""")(?![^\n\t;|,])')
+_MARKUP = re.compile(
+    r"\s*(<(!doctype|\?xml|html|head|body|meta|style|table|div)\b|mime-version:)", re.I
+)
 _HEAD_CHARACTERS = _SHEET_ROWS = 1 << 20
 
 
 def read_table(
-    content: bytes,
-    place: str,
-    wanted: Collection[str] = (),
-    sheet: str | None = None,
-    encoding: str | None = None,
+    content: bytes, place: str, wanted: Collection[str] = (), settings: DataSettings | None = None
 ) -> Table:
-    """The table in a file's content. The `wanted` columns help to find its header and sheet."""
-    if content.startswith(b"\xd0\xcf\x11\xe0"):
-        cause = "it is an Excel 97 workbook, or one with a password"
-        raise InputError.at(place, cause, "Save it as .xlsx with no password, or as CSV")
-    is_parquet = content.startswith(b"PAR1") and b"\0" in content
-    if not is_parquet and not content.startswith(b"PK\x03\x04"):
-        return _delimited(content, place, wanted, encoding)
+    """The table in a file, whose format is told by its content and not by its name.
+
+    Args:
+        content: The file's bytes, which may be gzipped.
+        place: The file, for messages.
+        wanted: Names of columns, which help to find the header and the sheet.
+        settings: Gives `sheet`, `columns` and `encoding`.
+    """
+    settings = settings or DataSettings(source=place)
     try:
+        content = _unpacked(content, place) if content.startswith(b"\x1f\x8b") else content
         with warnings.catch_warnings(action="ignore"):
-            return _parquet(content, place) if is_parquet else _excel(content, place, wanted, sheet)
+            if content.startswith(b"PK\x03\x04"):
+                return _excel(content, place, wanted, settings)
+            if content.startswith(b"PAR1") and b"\0" in content:
+                return _parquet(content, place)
     except InputError:
         raise
     except Exception as error:  # The libraries raise errors of many types on a damaged file.
         raise unreadable(place, error) from None
+    if content.startswith(b"\xd0\xcf\x11\xe0"):
+        cause = "it is an Excel 97 workbook, or one with a password"
+        raise InputError.at(place, cause, "Save it as .xlsx with no password, or as CSV")
+    return _delimited(content, place, wanted, settings)
 
 
-def _delimited(content: bytes, place: str, wanted: Collection[str], encoding: str | None) -> Table:
-    text, taken = decode_text(content, place, encoding)
+def _unpacked(content: bytes, place: str) -> bytes:
+    with gzip.open(io.BytesIO(content)) as file:
+        # A gzip file can understate its size, so it is measured before any of it is kept.
+        if file.seek(MAX_FILE_BYTES + 1) > MAX_FILE_BYTES:
+            cause = f"it unpacks to more than {MAX_FILE_BYTES / GIB:g} GiB, which is the limit"
+            raise InputError.at(place, cause, "Use a smaller sample")
+    return gzip.decompress(content)
+
+
+def _delimited(
+    content: bytes, place: str, wanted: Collection[str], settings: DataSettings
+) -> Table:
+    text, encoding = decode_text(content, place, settings.encoding)
+    if _MARKUP.match(text):
+        cause = "it is a web page or XML, which some programs save under a spreadsheet's name"
+        raise InputError.at(place, cause, "Open it in a spreadsheet, and save it as .xlsx or CSV")
     notes = []
-    if not encoding and not taken.startswith("utf"):
+    if not settings.encoding and not encoding.startswith("utf"):
         notes.append(
             "A table was read as Windows-1252. If its letters look wrong, set data.encoding."
         )
     if hint := _EXCEL_HINT.match(text):
         text, separator = text[hint.end() :], hint[1]
     else:
-        separator = max(_SEPARATORS, key=lambda mark: _fit(text[:_HEAD_CHARACTERS], mark, wanted))
+        separator = _separator(text[:_HEAD_CHARACTERS], wanted)
     if '="' in text:  # Exports write ="007" so that Excel keeps the zeros.
         text = _EXCEL_TEXT.sub(lambda match: f'"{match[1] or match[2] or ""}"', text)
-    text = re.sub(rf'" +(?=[{separator}\n]|\Z)', '"', text)
-    return build_table(place, _rows(text, separator, place, notes), wanted, notes, separator)
+    if separator != " ":
+        text = re.sub(rf'" +(?=[{separator}\n]|\Z)', '"', text)
+    rows = _rows(text, separator, place, notes)
+    return build_table(place, rows, wanted, settings.columns, notes, separator)
 
 
-def _fit(head: str, separator: str, wanted: Collection[str]) -> tuple[int, int]:
-    """How many wanted columns this separator reveals, and how many rows it makes equally wide."""
-    # csv.Sniffer and CleverCSV know no column's name, and are misled by titles and decimal commas.
-    rows: list[list[str]] = []
-    with suppress(csv.Error):
-        reader = csv.reader(io.StringIO(head), delimiter=separator, skipinitialspace=True)
-        rows.extend(islice(filter(lambda cells: len(cells) > 1, reader), HEAD_ROWS))
-    named = max((count_wanted(cells, wanted) for cells in rows), default=0)
-    return named, max(Counter(map(len, rows)).values(), default=0)
+def _separator(head: str, wanted: Collection[str]) -> str:
+    """The mark that reveals most wanted columns, and then makes most rows equally wide.
+
+    csv.Sniffer and CleverCSV know no column's name, and are misled by titles and decimal commas.
+    """
+    fits, width = {}, 0
+    for mark in (*_SEPARATORS, " "):
+        rows: list[list[str]] = []
+        with suppress(csv.Error):
+            reader = csv.reader(io.StringIO(head), delimiter=mark, skipinitialspace=True)
+            rows.extend(islice(filter(None, reader), HEAD_ROWS))
+        split = [cells for cells in rows if len(cells) > 1]
+        width, even = max(Counter(map(len, split)).items(), key=itemgetter(1), default=(0, 0))
+        fits[mark] = max((count_wanted(cells, wanted) for cells in split), default=0), even
+    # Spaces are everywhere, so they count only where they alone make a table, as in R's files.
+    _, even = fits.pop(" ")
+    if width > 2 and even >= len(rows) - 2 and all(own * 2 < even for _, own in fits.values()):
+        return " "
+    return max(fits, key=fits.__getitem__)
 
 
 def _rows(text: str, separator: str, place: str, notes: list[str]) -> Iterator[Row]:
@@ -112,9 +150,10 @@ def _rows(text: str, separator: str, place: str, notes: list[str]) -> Iterator[R
         )
 
 
-def _excel(content: bytes, place: str, wanted: Collection[str], name: str | None) -> Table:
+def _excel(content: bytes, place: str, wanted: Collection[str], settings: DataSettings) -> Table:
     import openpyxl  # pandas would build the whole sheet before its size could be checked.
 
+    name = settings.sheet
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         check_bytes(place, sum(entry.file_size for entry in archive.infolist()), MAX_FILE_BYTES)
     with closing(
@@ -124,7 +163,7 @@ def _excel(content: bytes, place: str, wanted: Collection[str], name: str | None
         if len(book.worksheets) > 1:
             place = f"{place}, sheet '{sheet.title}'"
             notes += [] if name else [f"Of the workbook's sheets, only '{sheet.title}' was read."]
-        return build_table(place, _sheet_rows(sheet), wanted, notes)
+        return build_table(place, _sheet_rows(sheet), wanted, settings.columns, notes)
 
 
 def _choose_sheet(sheets: list[Any], place: str, wanted: Collection[str], name: str | None) -> Any:
@@ -165,7 +204,7 @@ def _parquet(content: bytes, place: str) -> Table:
     cells = np.empty((table.num_rows, table.num_columns), dtype=TEXT)
     for index, column in enumerate(table.columns):
         cells[:, index] = list(map(_cell, column.to_pylist()))
-    return named_table(place, list(map(tidy, table.column_names)), cells, np.arange(len(cells)) + 1)
+    return named_table(place, table.column_names, cells, np.arange(len(cells)) + 1, [])
 
 
 def _cell(value: object) -> str:

@@ -1,34 +1,32 @@
 """The columns that say what a record is and whose it is, and never reach the model."""
 
+import posixpath
 import re
 from dataclasses import dataclass
 
 import numpy as np
 
+from fedaudit.data.dataset import TargetKind
 from fedaudit.data.naming import Named, fold, name_categories, number_ids
 from fedaudit.data.settings import DataSettings
 from fedaudit.data.sources.catalogue import PARTS, parts_named
-from fedaudit.data.tables.numbers import GAPS
-from fedaudit.data.tables.table import Table, header_key
+from fedaudit.data.tables.headers import (
+    FEW_VALUES,
+    ID_ENDINGS,
+    distinct,
+    header_words,
+    likely_group,
+    person_headers,
+    rounded_ids,
+    split_header,
+)
+from fedaudit.data.tables.labels import filled, read_labels
+from fedaudit.data.tables.table import Table
+from fedaudit.data.targets import Targets
 from fedaudit.support.arrays import Ints
-from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
+from fedaudit.support.errors import Fault, collect_into, raise_faults
 
-# The likeliest first.
-_PERSON_WORDS = (
-    *("patient", "subject", "person", "participant", "customer", "user", "mrn", "pid"),
-    *("patid", "patno", "ptid", "subj", "usubjid", "nhsno", "nhsnumber", "medicalrecord"),
-)
-GROUP_WORDS = (*_PERSON_WORDS, "individual", "case", "account", "scan", "study", "lesion", "group")
-_ID_WORDS = (
-    *("id", "uid", "uuid", "no", "nr", "number", "code", "key", "name"),
-    *("nbr", "num", "#", "identifier", "ref", "pseudonym"),
-)
-_ID_PREFIX = re.compile("anon(ymous|ymi[sz]ed)?|pseudo(nymi[sz]ed)?|unique|hashed")
-ID_ENDINGS = ("id", "uid", "uuid", "mrn")
-FEW_VALUES = 20
-# With fewer values, a column such as `patient` tells patients from controls.
-_LEAST_PEOPLE = 4
-_SPLIT_WORDS = ("split", "set", "subset", "partition", "fold", "dataset")
+_PART_IN_NAME = re.compile(rf"(?:^|[\W_])({'|'.join(PARTS)})(?![^\W_])", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,35 +35,41 @@ class Roles:
     groups: Ints | None
     sites: Named | None
     parts: Ints | None
+    targets: Targets | None = None
 
 
 def wanted_columns(settings: DataSettings) -> list[str]:
-    names = (settings.label or "label", settings.group, settings.site, settings.id, settings.file)
-    return [name for name in (*names, settings.split) if name]
+    names = (settings.group, settings.site, settings.id, settings.file, settings.split)
+    return [*(settings.labels or ["label"]), *filter(None, names)]
 
 
 def role_headers(table: Table, settings: DataSettings) -> set[str]:
-    found = (*map(table.find, wanted_columns(settings)), split_header(table))
+    found = (*map(table.find, wanted_columns(settings)), split_header(table), table.origin)
     return {header for header in found if header}
 
 
 def read_roles(
-    table: Table, settings: DataSettings, notes: list[str], default_labels: Named | None = None
+    table: Table,
+    settings: DataSettings,
+    notes: list[str],
+    default_labels: Named | None = None,
+    reads: TargetKind = "class",
+    default_groups: Ints | None = None,
 ) -> Roles:
+    """Read the label, group, site and split columns, and raise all their faults at once.
+
+    The defaults stand in where the table has no such column and the spec names none.
+    """
     faults: list[Fault] = []
-    labels, groups, sites, parts = default_labels, None, None, None
+    labels, targets, groups, sites, parts = default_labels, None, default_groups, None, None
     with collect_into(faults):
         if settings.label or table.find("label") or labels is None:
-            labels = name_categories(filled(table, _label_header(table, settings), "label"))
+            labels, targets = read_labels(table, settings, reads, notes)
     with collect_into(faults):
         if settings.group:
-            header = table.require(settings.group, "data.group")
-            groups = read_groups(table, header, notes)
+            groups = read_groups(table, table.require(settings.group, "data.group"), notes)
     with collect_into(faults):
-        if settings.site:
-            sites = name_categories(
-                filled(table, table.require(settings.site, "data.site"), "site")
-            )
+        sites = _read_sites(table, settings)
     with collect_into(faults):
         parts = _read_split(table, settings)
     with collect_into(faults):
@@ -74,7 +78,64 @@ def read_roles(
     raise_faults(faults)
     assert labels is not None
     notes += _group_notes(table, settings, groups)
-    return Roles(labels, groups, sites, parts)
+    return Roles(labels, groups, sites, parts, targets)
+
+
+def read_groups(table: Table, header: str, notes: list[str]) -> Ints:
+    ids = filled(table, header, "group")
+    if rounded := rounded_ids(ids):
+        where = np.array([text in rounded for text in ids])
+        cause = "a spreadsheet has rounded the ids to {}, so that different ones may look alike"
+        raise table.error(header, where, cause, "Export the column again, as text")
+    return number_ids(ids, notes)
+
+
+def sites_of_files(table: Table) -> Named | None:
+    """The sites of a table joined from several files: what is left of each name that differs."""
+    if table.origin is None:
+        return None
+    files = distinct(table, table.origin)
+    has_parts = _parts_of_files(table) is not None
+    names = {file: _PART_IN_NAME.sub("", file) if has_parts else file for file in files}
+    words = {file: re.findall(r"[/.]?[^/.]+", f"/{name}") for file, name in names.items()}
+    if len(set(map(tuple, words.values()))) == 1:
+        return None
+    start = len(posixpath.commonprefix(list(words.values())))
+    end = len(posixpath.commonprefix([own[start:][::-1] for own in words.values()]))
+    short = {
+        file: "".join(own[start : len(own) - end]).strip("/._- ") for file, own in words.items()
+    }
+    return name_categories([short[file] or file for file in table[table.origin].tolist()])
+
+
+def _parts_of_files(table: Table) -> Ints | None:
+    """The split, where the name of every joined file has a word such as `train` or `test`."""
+    files = table[table.origin].tolist() if table.origin else []
+    found = {file: _PART_IN_NAME.findall(file) for file in set(files)}
+    if not found or not all(found.values()):
+        return None
+    return parts_named([found[file][-1] for file in files])
+
+
+def _read_sites(table: Table, settings: DataSettings) -> Named | None:
+    header = table.require(settings.site, "data.site") if settings.site else None
+    if header in (None, table.origin):
+        # Files that are people, or classes, are not sites as well.
+        taken = map(table.find, [*settings.labels, settings.group or ""])
+        return None if header is None and table.origin in taken else sites_of_files(table)
+    assert header is not None
+    return name_categories(filled(table, header, "site"))
+
+
+def _read_split(table: Table, settings: DataSettings) -> Ints | None:
+    header = table.require(settings.split, "data.split") if settings.split else split_header(table)
+    if header is None:
+        return _parts_of_files(table)
+    cells = table[header].tolist()
+    if unknown := {text for text in set(cells) if fold(text) not in PARTS}:
+        where = np.array([text in unknown for text in cells])
+        raise table.error(header, where, "{} is not a split", "Write train, val or test")
+    return parts_named(cells)
 
 
 def _group_notes(table: Table, settings: DataSettings, groups: Ints | None) -> list[str]:
@@ -91,6 +152,11 @@ def _group_notes(table: Table, settings: DataSettings, groups: Ints | None) -> l
         sharing, likely = "Different groups", next(parted, None)
     if not likely:
         return []
+    if rounded_ids(distinct(table, likely)):
+        return [
+            f"A spreadsheet has rounded the ids in the column '{likely}', so it no longer tells "
+            "people apart. Export it again as text, and name it in data.group."
+        ]
     return [
         f"{sharing} share values in the column '{likely}'. If it names a person, set "
         f'data.group = "{likely}": otherwise accuracy is flattered and the risk understated.'
@@ -105,84 +171,6 @@ def _spans(cells: list[str], groups: Ints) -> bool:
 def _recurring_id(table: Table, taken: set[str]) -> str | None:
     for header in table.headers:
         is_id = header not in taken and "".join(header_words(header)[-1:]) in ID_ENDINGS
-        if is_id and FEW_VALUES < len(set(table[header].tolist())) < len(table):
+        if is_id and FEW_VALUES < len(distinct(table, header)) < len(table):
             return header
     return None
-
-
-def read_groups(table: Table, header: str, notes: list[str]) -> Ints:
-    ids = filled(table, header, "group")
-    is_rounded = np.array([bool(re.fullmatch(r"\d([.,]\d+)?E\+\d\d", text)) for text in ids])
-    if is_rounded.any():
-        cause = "a spreadsheet has rounded the ids to {}, so that different ones may look alike"
-        raise table.error(header, is_rounded, cause, "Export the column again, as text")
-    return number_ids(ids, notes)
-
-
-def filled(table: Table, header: str, role: str) -> list[str]:
-    """The column's cells, none of which may be missing."""
-    cells: list[str] = table[header].tolist()
-    # NA is also a region.
-    missing = GAPS - {"na"} if role == "site" else GAPS
-    if gaps := {text for text in set(cells) if fold(text) in missing}:
-        where = np.array([text in gaps for text in cells])
-        raise table.error(header, where, f"the {role} is missing", "Fill it in, or remove the row")
-    return cells
-
-
-def header_words(header: str) -> list[str]:
-    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", header).casefold())
-
-
-def named_like(table: Table, words: tuple[str, ...]) -> list[str]:
-    """The headers such as `patient` and `Patient ID`, in the order of the words."""
-    keys = {header_key(header).replace(".", ""): header for header in table.headers}
-    bare = {key[found.end() :]: keys[key] for key in keys if (found := _ID_PREFIX.match(key))}
-    keys = bare | keys
-    names = (word + ending for word in words for ending in (*_ID_WORDS, ""))
-    return [keys[name] for name in names if name in keys]
-
-
-def person_headers(table: Table) -> list[str]:
-    """The columns that can hardly be anything but a person's id, even in a study of a few."""
-    return [
-        header
-        for header in named_like(table, _PERSON_WORDS)
-        if len(set(table[header].tolist())) >= _LEAST_PEOPLE
-    ]
-
-
-def likely_group(table: Table, taken: set[str]) -> str | None:
-    """A column that is named like a person, and has many values of which some recur."""
-    people = person_headers(table)
-    for header in named_like(table, GROUP_WORDS):
-        distinct = len(set(table[header].tolist()))
-        is_many = header in people or distinct >= min(10, len(table) / 5)
-        if header not in taken and is_many and distinct < len(table):
-            return header
-    return None
-
-
-def split_header(table: Table) -> str | None:
-    for header in named_like(table, _SPLIT_WORDS):
-        if all(fold(text) in PARTS for text in set(table[header].tolist())):
-            return header
-    return None
-
-
-def _label_header(table: Table, settings: DataSettings) -> str:
-    if settings.label is None and not table.find("label"):
-        remedy = f"Set data.label to one of: {', '.join(table.headers[:40])}"
-        raise InputError.at(table.place, "no column is named as the label", remedy)
-    return table.require(settings.label or "label", "data.label")
-
-
-def _read_split(table: Table, settings: DataSettings) -> Ints | None:
-    header = table.require(settings.split, "data.split") if settings.split else split_header(table)
-    if header is None:
-        return None
-    cells = table[header].tolist()
-    if unknown := {text for text in set(cells) if fold(text) not in PARTS}:
-        where = np.array([text in unknown for text in cells])
-        raise table.error(header, where, "{} is not a split", "Write train, val or test")
-    return parts_named(cells)

@@ -1,0 +1,124 @@
+"""Whose each image is, where no column says so: from its path, or from DICOM's PatientID."""
+
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from fedaudit.data.images import medical
+from fedaudit.data.images.files import decoding, first_faults
+from fedaudit.data.naming import number_ids
+from fedaudit.data.settings import DataSettings
+from fedaudit.data.sources.tree import Tree
+from fedaudit.data.tables.table import header_key
+from fedaudit.support.arrays import Ints
+from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
+
+PATIENT_ID = "PatientID"
+"""As `data.group`, it takes each DICOM file's group from its header."""
+
+_PERSON = re.compile(
+    r"(?<![a-z])((?:patient|subject|participant|person|case|subj|sub|pat|pid|pt|p)[-_ ]?)(\d+)",
+    re.IGNORECASE,
+)
+_BIDS = r"sub-[A-Za-z0-9]+"
+_NUMBERED_VIEW = r"(\d{3,})[-_]\d+\.\w+$"
+"""As in ChestX-ray14's 00000013_005.png, the sixth image of patient 13."""
+_LEAST_PEOPLE = 4
+_LEAST_UNNAMED_PEOPLE = 20
+_FILES_SAMPLED = 200
+
+
+def asks_for_patient_id(settings: DataSettings) -> bool:
+    return header_key(settings.group or "") == header_key(PATIENT_ID)
+
+
+def groups_of_files(
+    tree: Tree, names: Sequence[str], settings: DataSettings, notes: list[str]
+) -> Ints | None:
+    """The groups by `data.group_pattern` or `data.group = "PatientID"`, if either is set."""
+    if settings.group_pattern:
+        ids = [_matched(settings.group_pattern, name) for name in names]
+        cause = "data.group_pattern finds nobody in its path"
+        remedy = "Give a pattern that matches every image's path within the source"
+    elif asks_for_patient_id(settings):
+        ids = _patient_ids(tree, names)
+        cause = "it is no DICOM file with a PatientID"
+        remedy = (
+            "List the files and their patients in a manifest, and name that column in data.group"
+        )
+    else:
+        return None
+    lacking = [name for name, found in zip(names, ids, strict=True) if not found]
+    raise_faults(first_faults([Fault(tree.place(n), cause, remedy) for n in lacking], tree.path))
+    return number_ids(ids, notes)
+
+
+def likely_pattern(names: Sequence[str]) -> str | None:
+    """A `group_pattern` that finds several people, some of them in more than one of these paths."""
+    names = list(dict.fromkeys(names))
+    sample = names[:: max(1, len(names) // _FILES_SAMPLED)]
+    found = [match for name in sample for match in _PERSON.finditer(name)]
+    spellings = Counter(re.sub(r"[-_ ]", "", match[1]).lower() for match in found)
+    patterns = []
+    for word, _ in spellings.most_common(3):
+        own = [match for match in found if match[1].lower().rstrip("-_ ") == word]
+        prefix = own[0][1] if len({match[1] for match in own}) == 1 else f"(?i){word}[-_ ]?"
+        # MIMIC-CXR shelves patient p10000032 in the folder p10.
+        digits = max(len(match[2]) for match in own)
+        patterns += [rf"{prefix}\d+", rf"{prefix}\d{{{digits}}}"]
+    counts = {pattern: _people(pattern, names) for pattern in (*patterns, _BIDS)}
+    if (best := max(counts, key=counts.__getitem__)) and counts[best] >= _LEAST_PEOPLE:
+        return best
+    folders = len({posixpath.dirname(name) for name in names})
+    is_many = _people(_NUMBERED_VIEW, names) >= max(_LEAST_UNNAMED_PEOPLE, 2 * folders)
+    return _NUMBERED_VIEW if is_many else None
+
+
+def has_patient_ids(tree: Tree, names: Sequence[str]) -> bool:
+    """Whether all are DICOM files, of several patients of whom some have more than one."""
+    try:
+        if not all(_patient_ids(tree, names[:1])):
+            return False
+        ids = _patient_ids(tree, names)
+    except InputError:
+        return False  # Loading reports it, with all the other faults.
+    return all(ids) and _LEAST_PEOPLE <= len(set(ids)) < len(ids)
+
+
+def pattern_note(names: Sequence[str]) -> list[str]:
+    if (pattern := likely_pattern(names)) is None:
+        return []
+    return [
+        "The images' paths seem to name people, some of them more than once. If they do, set "
+        f"data.group_pattern = '{pattern}': otherwise accuracy is flattered and the risk "
+        "understated."
+    ]
+
+
+def _matched(pattern: str, name: str) -> str:
+    """What the pattern's brackets hold, or all that it matches if it has none."""
+    match = re.search(pattern, name)
+    return "/".join(filter(None, match.groups() or [match[0]])) if match else ""
+
+
+def _people(pattern: str, names: Sequence[str]) -> int:
+    """How many the pattern finds, or 0 unless it fits every path and somebody recurs."""
+    ids = set()
+    for name in names:
+        if not (found := _matched(pattern, name)):
+            return 0
+        ids.add(found)
+    return len(ids) if len(ids) < len(names) else 0
+
+
+def _patient_ids(tree: Tree, names: Sequence[str]) -> list[str]:
+    faults: list[Fault] = []
+    ids = dict.fromkeys(names, "")
+    for name in ids:
+        with collect_into(faults), decoding(tree.place(name)), tree.open(name) as file:
+            if medical.is_dicom(name, file.read(medical.DICOM_MARK_END)):
+                file.seek(0)
+                ids[name] = medical.dicom_patient(file)
+    raise_faults(first_faults(faults, tree.path))
+    return [ids[name] for name in names]
