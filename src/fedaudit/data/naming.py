@@ -42,6 +42,8 @@ def tidy(text: str) -> str:
 
 def fold(text: str) -> str:
     """The form in which two spellings of one name are equal."""
+    if text.isascii():
+        return " ".join(text.lower().split())
     return tidy(text).translate(_HALF_WIDTH).casefold()
 
 

@@ -71,7 +71,7 @@ def path_headers(table: Table) -> list[str]:
     """The columns in which most cells end as the name of an image file does."""
     return [
         header
-        for header in table.headers
+        for header in table.worded_headers
         if (sample := [text for text in _sample(table, header) if text])
         and sum(text.lower().endswith(IMAGE_SUFFIXES) for text in sample) * 2 >= len(sample)
     ]

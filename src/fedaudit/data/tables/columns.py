@@ -37,7 +37,8 @@ def read_column(
     """Floats with NaN for a gap, or else the indices of categories."""
     if not is_category and (values := _numeric(table, header, numbers, settings)) is not None:
         return _checked(table, header, values, settings)
-    named = name_categories(with_one_gap(table[header].tolist(), settings))
+    column = table.coded(header)
+    named = name_categories(with_one_gap(column.names, settings))
     most = MAX_CATEGORIES if is_category else min(MAX_CATEGORIES, max(FEW_VALUES, len(table) / 2))
     if len(named.names) > most:
         raise UnusableColumnError.at(
@@ -45,7 +46,7 @@ def read_column(
             f"it holds {len(named.names):,} different texts, which are too many for categories",
             "List it in data.ignore, or name it as data.id or data.group",
         )
-    return named.indices
+    return named.indices[column.indices]
 
 
 def listed_column(
@@ -62,12 +63,12 @@ def listed_column(
     return np.array([places.get(text, -1) for text in cells])
 
 
-def present_texts(cells: list[str], settings: DataSettings) -> set[str]:
+def present_texts(cells: Collection[str], settings: DataSettings) -> set[str]:
     gaps = GAPS | {fold(text) for text in settings.missing}
     return {text for text in set(cells) if fold(text) not in gaps}
 
 
-def with_one_gap(cells: list[str], settings: DataSettings) -> list[str]:
+def with_one_gap(cells: Collection[str], settings: DataSettings) -> list[str]:
     """The cells, with every way to write a missing value as the empty text."""
     present = present_texts(cells, settings)
     return [text if text in present else "" for text in cells]
@@ -80,10 +81,10 @@ def _numeric(
     values, is_text = numbers.read(header)
     if not is_text.any():
         return values
-    cells: list[str] = table[header].tolist()
-    present = present_texts(cells, settings)
+    column = table.coded(header)
+    present = present_texts(column.names, settings)
     if (meanings := _truths(present) or _days(table, header, present)) is not None:
-        return np.array([meanings.get(text, np.nan) for text in cells])
+        return np.array([meanings.get(text, np.nan) for text in column.names])[column.indices]
     if is_text.sum() <= np.count_nonzero(~np.isnan(values)):
         raise table.error(
             header,

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from fedaudit.data.limits import MAX_CATEGORIES
 from fedaudit.data.naming import GAPS, TRUTH, category_keys, fold, name_categories
 from fedaudit.data.settings import DataSettings
@@ -40,6 +42,7 @@ _MOST_SITES = 200
 _LEAST_FINDINGS = 3
 _LEAST_WORDS_OF_PROSE = 5
 _SAMPLE_ROWS = 200
+_FEW_WORDS = 0.25
 
 Choices = Mapping[str, str | list[str]]
 """What the user gave to `init`, by key of `[data]` or `task`. A role of "" means there is none."""
@@ -203,14 +206,16 @@ def _task_of_labels(roles: _Roles) -> tuple[str, str]:
 
 def _copies(table: Table, original: str, headers: list[str]) -> list[str]:
     """Columns that say the same in other words. Given the label, a model has nothing to learn."""
-    values = name_categories(table[original].tolist()).indices.tolist()
-    count = len(set(values))
+    column = table.coded(original)
+    values = name_categories(column.names).indices[column.indices]
+    count = int(values.max()) + 1
     return [
         header
         for header in headers
         if count * 2 <= len(table)  # Any two columns that never recur would match.
-        and len(set(cells := table[header].tolist())) == count
-        and len(set(zip(cells, values, strict=True))) == count
+        and len(set(table[header][:_SAMPLE_ROWS].tolist())) <= count
+        and len((other := table.coded(header)).names) == count
+        and len(np.unique(values * count + other.indices)) == count
     ]
 
 
@@ -253,9 +258,9 @@ def _feature_guesses(roles: _Roles, ids: list[str]) -> list[Guess]:
 
 def _has_few_words(table: Table, header: str, numbers: NumberReader) -> bool:
     """Whether so few cells make it a column of categories that the test records may have none."""
-    texts = table[header][numbers.read(header)[1]].tolist()
-    truths = {text for text in set(texts) if fold(text) in TRUTH}
-    return sum(text not in truths for text in texts) * 4 < len(table)
+    column = table.coded(header)
+    is_truth = np.array([fold(text) in TRUTH for text in column.names])[column.indices]
+    return bool((numbers.read(header)[1] & ~is_truth).mean() < _FEW_WORDS)
 
 
 def _has_codes(table: Table, header: str) -> bool:

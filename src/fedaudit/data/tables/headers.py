@@ -63,7 +63,7 @@ def named_like(table: Table, words: tuple[str, ...]) -> list[str]:
 
 
 def distinct(table: Table, header: str) -> set[str]:
-    return set(table[header].tolist())
+    return set(table.coded(header).names)
 
 
 def person_headers(table: Table) -> list[str]:

@@ -119,7 +119,7 @@ def survival_note(time: str, event: str) -> str:
 
 
 def _present(table: Table, header: str) -> set[str]:
-    return {text for text in set(table[header].tolist()) if fold(text) not in GAPS}
+    return {text for text in table.coded(header).names if fold(text) not in GAPS}
 
 
 def _classes(table: Table, headers: list[str], settings: DataSettings, notes: list[str]) -> Named:

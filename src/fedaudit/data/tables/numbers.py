@@ -69,7 +69,7 @@ class NumberReader:
     @cached_property
     def needs_evidence(self) -> bool:
         """Whether the decimal mark is neither given nor plain from the lack of any comma."""
-        return not self._decimal and (self._table.has_semicolons or _holds(self._table.cells, ","))
+        return not self._decimal and (self._table.has_semicolons or self._table.has_commas)
 
     def read(self, header: str) -> tuple[Floats, Bools]:
         """The values, with NaN for a gap or for text, and which cells hold such text."""
@@ -77,7 +77,7 @@ class NumberReader:
         values = self._plain(cells)
         is_text = np.zeros(len(cells), dtype=bool)
         if values is None:
-            values, is_text = self._spelled(header, cells.tolist())
+            values, is_text = self._spelled(header)
         if self._codes:
             values[np.isin(values, self._codes)] = np.nan
         return values, is_text
@@ -87,33 +87,36 @@ class NumberReader:
         mark = self._decimal or self._table_mark
         if mark == "," and not _holds(cells, "."):
             cells, mark = np.strings.replace(cells, ",", "."), "."
-        if mark == "." and not _holds(cells, "_"):
+        if mark == ".":
             with suppress(ValueError), np.errstate(all="ignore"):
-                values: Floats = np.where(cells == "", "nan", cells).astype(np.float64)
-                return values
+                is_given = cells != ""
+                values = np.full(len(cells), np.nan)
+                values[is_given] = (cells if is_given.all() else cells[is_given]).astype(np.float64)
+                return None if _holds(cells, "_") else values  # Python reads 1_0 as 10.
         return None
 
-    def _spelled(self, header: str, cells: list[str]) -> tuple[Floats, Bools]:
-        found = {text: readings(text) for text in dict.fromkeys(cells)}
+    def _spelled(self, header: str) -> tuple[Floats, Bools]:
+        column = self._table.coded(header)
+        found = {text: readings(text) for text in column.names}
         gaps = _NUMERIC_GAPS | self._missing
         words = {text for text in found if not found[text] and fold(text) not in gaps}
-        own = _marks_shown(found[text] for text in set(self._evidence[header].tolist()))
+        own = _marks_shown(found[text] for text in self._evidence.coded(header).names)
         mark = self._decimal or (self._table_mark if not own else _only(own))
         doubtful = {text for text, values in found.items() if len(set(values.values())) > 1}
         if doubtful and mark is None and len(words) * 2 < len(found):
             raise self._table.error(
                 header,
-                np.array([text in doubtful for text in cells]),
+                np.array([text in doubtful for text in found])[column.indices],
                 "in {}, the mark may be a decimal mark or may set off thousands",
                 "Save the numbers with a decimal point and no other mark, or in a spec set "
                 'data.decimal to "." or ","',
             )
-        number = {
-            text: values.get(mark or ".", next(iter(values.values()), math.nan))
-            for text, values in found.items()
-        }
-        is_text = np.array([text in words for text in cells])
-        return np.array([number[text] for text in cells]), is_text
+        numbers = [
+            values.get(mark or ".", next(iter(values.values()), math.nan))
+            for values in found.values()
+        ]
+        is_text = np.array([text in words for text in found])
+        return np.array(numbers)[column.indices], is_text[column.indices]
 
     @cached_property
     def _table_mark(self) -> str | None:

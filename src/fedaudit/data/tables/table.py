@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from fedaudit.data.limits import check_cells
-from fedaudit.data.naming import GAPS, fold, listing, plural, tidy
+from fedaudit.data.naming import GAPS, Named, fold, listing, plural, tidy
 from fedaudit.support.arrays import Array, Bools, Ints
 from fedaudit.support.errors import Fault, InputError, suggest
 
@@ -20,6 +20,7 @@ Row = tuple[int, list[str]]
 
 TEXT = np.dtypes.StringDType()
 HEAD_ROWS = 100
+_FIRST_ROWS = 3
 _BATCH_CELLS = 100_000
 _NUMBER = re.compile(r"[+-]?[0-9.,]+(e[+-]?[0-9]+)?")
 _COPY_NUMBER = re.compile(r" \(\d+\)$")
@@ -49,6 +50,15 @@ class Table:
 
     def __getitem__(self, header: str) -> Array:
         return self.cells[:, self._positions[header]]
+
+    def coded(self, header: str) -> Named:
+        """The column's distinct texts, and which one each row has, so that each is read once."""
+        if header not in self._coded:
+            cells = self[header].tolist()
+            places = {text: place for place, text in enumerate(dict.fromkeys(cells))}
+            indices = np.fromiter(map(places.__getitem__, cells), np.int32, len(cells))
+            self._coded[header] = Named(indices, tuple(places))
+        return self._coded[header]
 
     def take(self, rows: Ints | Bools) -> Self:
         return replace(self, cells=self.cells[rows], rows=self.rows[rows])
@@ -84,12 +94,26 @@ class Table:
         return {header_key(header): header for header in reversed(self.headers)}
 
     @cached_property
+    def worded_headers(self) -> list[str]:
+        """All but the columns that start with numbers, which are most of a wide table."""
+        starts = zip(self.headers, self.cells[:_FIRST_ROWS].T.tolist(), strict=True)
+        return [header for header, cells in starts if not all(map(_NUMBER.fullmatch, cells))]
+
+    @cached_property
+    def has_commas(self) -> bool:
+        return bool((np.strings.find(self.cells, ",") >= 0).any())
+
+    @cached_property
+    def _coded(self) -> dict[str, Named]:
+        return {}
+
+    @cached_property
     def _positions(self) -> dict[str, int]:
         return {header: position for position, header in enumerate(self.headers)}
 
 
 def header_key(name: str) -> str:
-    return re.sub(r"[\s_\-]+", "", fold(name)).removeprefix("#")
+    return fold(name).replace(" ", "").replace("_", "").replace("-", "").removeprefix("#")
 
 
 def stated_name(header: str) -> str:
