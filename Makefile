@@ -18,7 +18,7 @@ demo: install
 test: install
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
-# Starts Ray, Flower and Chromium.
+# Starts Ray, Flower, NVFlare and Chromium.
 test-integration: install
 	$(BIN)/pytest -q -m integration
 

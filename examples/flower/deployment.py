@@ -54,10 +54,12 @@ class Deployment:
     def __exit__(self, *_: object) -> None:
         self.kill()
 
-    def submit(self, config: Mapping[str, object], log: Path) -> "subprocess.Popen[bytes]":
+    def submit(
+        self, config: Mapping[str, object], log: Path, app: Path = APP
+    ) -> "subprocess.Popen[bytes]":
         """Start a run of the app. The process ends when the run does."""
         options = ["--stream", "--run-config", _as_config(config)]
-        return self._spawn(log, ["flwr", "run", str(APP), "lab", *options])
+        return self._spawn(log, ["flwr", "run", str(app), "lab", *options])
 
     def kill(self) -> None:
         """End the processes that were started here, and those that they started."""

@@ -17,7 +17,7 @@ SECONDS_TO_TRAIN = 600
 
 
 def set_up_sites(out: Path) -> dict[str, Path]:
-    """Give each site a folder, with its records, the model's code and its spec."""
+    """Give each site a folder, with its records, the app's task.py and its spec."""
     digits = load_digits()
     images = (digits.images[:, None] / 16).astype(np.float32)
     order = np.random.default_rng(0).permutation(len(images))
@@ -35,16 +35,16 @@ def set_up_sites(out: Path) -> dict[str, Path]:
             x_test=images[test],
             y_test=digits.target[test],
         )
-        shutil.copy(APP / "hospitals" / "model.py", folder)
+        shutil.copy(APP / "hospitals" / "task.py", folder)
         shutil.copy(Path(__file__).with_name("site.toml"), folder)
     return records
 
 
-def train(flower: Deployment, server: Path, config: dict[str, object]) -> None:
+def train(flower: Deployment, server: Path, config: dict[str, object], app: Path = APP) -> None:
     """Run the app, which leaves its log and its final weights in the folder `server`."""
     server.mkdir(parents=True)
     log, weights = server / "run.log", server / "weights.safetensors"
-    flower.submit({"weights": str(weights), **config}, log).wait(SECONDS_TO_TRAIN)
+    flower.submit({"weights": str(weights), **config}, log, app).wait(SECONDS_TO_TRAIN)
     if not weights.exists():
         raise SystemExit(f"The run did not finish:\n{log.read_text()}")
 

@@ -5,8 +5,10 @@ from flwr.app import ConfigRecord
 from flwr.serverapp import strategy as strategies
 from flwr.serverapp.exception import PrivacyBudgetExhausted
 from scipy import optimize, stats
+from torch import nn
 
 from fedaudit.flower import CentralDP, MetricPrivacy, Recorder
+from fedaudit.flower.array_roles import guessed_names
 from fedaudit.flower.defenses import SystemNoise
 from fedaudit.support.errors import InputError
 from tests.flower.support import LocalGrid, initial, plain, read, record, wander
@@ -214,3 +216,107 @@ def test_two_nodes_of_one_site_count_once():
     strategy = CentralDP(fedavg(), clients=2, noise_multiplier=0, **plan)
     step, metrics = step_of(strategy, LocalGrid(only_north, ("north", "south", "north")))
     assert (np.linalg.norm(step), metrics["left-out"]) == pytest.approx((1 / 2, 1), rel=1e-5)
+
+
+def network():
+    """A frozen layer, then one with BatchNorm that trains."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 30), nn.Linear(30, 30), nn.BatchNorm1d(30), nn.Linear(30, 2))
+    model[0].requires_grad_(False)
+    return model
+
+
+def state_of(model, *, named):
+    state = model.state_dict()
+    return {n if named else str(at): a.numpy().copy() for at, (n, a) in enumerate(state.items())}
+
+
+def really_train(node, number, arrays):
+    model = network()
+    model.load_state_dict(
+        dict(zip(model.state_dict(), map(torch.tensor, arrays.values()), strict=True))
+    )
+    torch.manual_seed(node)
+    model(torch.randn(8, 4)).square().mean().backward()
+    torch.optim.SGD(model.parameters(), 0.1, weight_decay=0.1).step()
+    return state_of(model, named="0" not in arrays)
+
+
+@pytest.mark.parametrize("named", [True, False])
+@pytest.mark.parametrize("told", [True, False])
+def test_frozen_layers_get_no_noise_and_variances_stay_valid(named, told):
+    start = state_of(network(), named=named)
+    strategy = CentralDP(
+        fedavg(), clients=3, noise_multiplier=9.0, model=network() if told else None
+    )
+    after = plain(strategy.start(LocalGrid(really_train), record(start), num_rounds=1).arrays)
+    assert list(after) == list(start)
+    found = dict(zip(network().state_dict(), after.values(), strict=True))
+    same = {n for n, a in network().state_dict().items() if np.array_equal(found[n], a)}
+    assert same == {"0.weight", "0.bias", "2.num_batches_tracked"}
+    assert found["2.running_var"].min() == 0
+    assert found["1.weight"].std() == pytest.approx(3, rel=0.15)
+    assert any("most clients" in line for line in strategy.spent.assumptions) != told
+
+
+@pytest.mark.parametrize(
+    ("module", "dropped"),
+    [
+        (network(), None),
+        (network(), "num_batches_tracked"),
+        (nn.BatchNorm1d(5, affine=False), None),
+        (nn.TransformerEncoderLayer(8, 2, 8), None),
+    ],
+)
+def test_running_variances_are_found_in_a_list_and_nothing_else_is(module, dropped):
+    state = {n: a for n, a in module.state_dict().items() if not n.endswith(dropped or "?")}
+    guessed = guessed_names({str(at): array for at, array in enumerate(state.values())})
+    assert [name.endswith("running_var") for name in guessed.values()] == [
+        name.endswith("running_var") for name in state
+    ]
+
+
+def only(name):
+    def train(node, number, arrays):
+        return arrays | {name: wander(node, number, arrays)[name]}
+
+    return train
+
+
+@pytest.mark.parametrize(
+    "odd_one",
+    [only("bias"), wander, stand_still, lambda node, number, arrays: {"bias": arrays["bias"] + 1}],
+)
+def test_one_client_cannot_decide_which_arrays_get_noise(odd_one):
+    grid = LocalGrid(lambda node, *rest: (only("bias") if node else odd_one)(node, *rest))
+    step, metrics = step_of(CentralDP(fedavg(), clients=3, noise_multiplier=1.0), grid)
+    assert (step != 0).tolist() == [False] * 12 + [True] * 2
+    assert metrics["left-out"] == 0
+
+
+def test_where_clients_train_different_arrays_all_get_noise():
+    grid = LocalGrid(lambda node, *rest: only("bias" if node else "weight")(node, *rest), "ab")
+    assert step_of(CentralDP(fedavg(), clients=2, noise_multiplier=1.0), grid)[0].all()
+
+
+def test_another_network_is_refused():
+    strategy = MetricPrivacy(fedavg(), noise_multiplier=1.0, model=network())
+    with pytest.raises(InputError, match="network that the clients train"):
+        strategy.start(LocalGrid(), initial(), num_rounds=1)
+
+
+@pytest.mark.parametrize(("first_bad", "rounds", "asked"), [(1, 1, 1), (1, 9, 2), (3, 9, 5)])
+def test_it_stops_with_the_cause_when_no_reply_can_be_used(first_bad, rounds, asked):
+    def train(node, number, arrays):
+        return {f"module.{n}": a for n, a in arrays.items()} if number >= first_bad else arrays
+
+    grid, strategy = LocalGrid(train), CentralDP(fedavg(), clients=3, noise_multiplier=1.0)
+    with pytest.raises(InputError, match=r"no reply could be used.*'module\.weight'"):
+        strategy.start(grid, initial(), num_rounds=rounds)
+    assert max(grid.sent)[0] == asked
+
+
+def test_a_round_that_nobody_answers_does_not_stop_it():
+    grid = LocalGrid(lambda node, number, arrays: arrays if number % 2 == 0 else None)
+    result = CentralDP(fedavg(), clients=3, noise_multiplier=1.0).start(grid, initial(), 6)
+    assert len(result.train_metrics_clientapp) == 6

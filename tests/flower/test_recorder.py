@@ -7,9 +7,10 @@ import pytest
 from flwr.app import ConfigRecord
 from flwr.serverapp import strategy as strategies
 
-from fedaudit.flower import Recorder
+from fedaudit.federation.recording.inference import is_mean
+from fedaudit.flower import Recorder, site_name_mod
 from fedaudit.support.errors import InputError
-from tests.flower.support import NAMES, LocalGrid, initial, plain, read, wander
+from tests.flower.support import NAMES, LocalGrid, initial, plain, read, record, wander
 
 TRAIN_ONLY = {"fraction_evaluate": 0.0}
 
@@ -143,6 +144,65 @@ def test_the_claim_of_flowers_own_wrapper_is_recorded(tmp_path):
     assert (claim.clip_norm, claim.sigma) == pytest.approx((0.5, 0.2))
 
 
-def test_a_legacy_strategy_is_refused_with_a_remedy(tmp_path):
+def test_what_is_no_strategy_is_refused_with_a_remedy(tmp_path):
     with pytest.raises(InputError, match=r"flwr\.serverapp\.strategy"):
         Recorder(object(), tmp_path)
+
+
+def test_fractional_weights_are_kept(tmp_path):
+    Recorder(fedavg(), tmp_path).start(LocalGrid(counts=(0.2, 0.3, 0.5)), initial(), num_rounds=1)
+    assert read(tmp_path)[2][0].counts == (0.2, 0.3, 0.5)
+
+
+def test_flowers_own_mean_in_half_precision_is_seen_as_the_mean(tmp_path):
+    def train(node, number, arrays):
+        moved = wander(node, number, arrays)
+        return {name: (a + (moved[name] - a) / 100).astype(a.dtype) for name, a in arrays.items()}
+
+    start = record({"weight": np.random.default_rng(0).normal(size=500).astype(np.float16)})
+    Recorder(fedavg(), tmp_path).start(LocalGrid(train), start, num_rounds=2)
+    assert all(is_mean(played, 500) for played in read(tmp_path)[2])
+
+
+class Lenient(strategies.FedAvg):
+    """Takes replies of any make, as a strategy for control variates must, and keeps its model."""
+
+    def aggregate_train(self, server_round, replies):
+        return None, None
+
+
+def negated(arrays):
+    return {name: -50 * array for name, array in arrays.items()}
+
+
+@pytest.mark.parametrize(
+    ("records", "further"),
+    [
+        (lambda own: {"variates": negated(own), "arrays": own}, 2),
+        (lambda own: {"variates": negated(own), "trained": own}, 2),
+        (lambda own: {"arrays": {"prototypes": np.ones(3)}, "trained": own}, 1),
+        (lambda own: {"body": {"weight": own["weight"]}, "head": {"bias": own["bias"]}}, 0),
+    ],
+)
+def test_the_model_is_found_among_several_records(tmp_path, caplog, records, further):
+    def repack(message, context, call_next):
+        reply = call_next(message, context)
+        for key, arrays in records(plain(reply.content.pop("arrays"))).items():
+            reply.content[key] = record(arrays)
+        return reply
+
+    grid = LocalGrid(mods=[site_name_mod, repack])
+    Recorder(Lenient(**TRAIN_ONLY), tmp_path).start(grid, initial(), num_rounds=1)
+    recording = read(tmp_path)[0]
+    for update in recording.entries[0].updates:
+        assert_equal(recording.folder.read_model(update.model), grid.sent[1, update.site])
+        assert update.further_arrays == further
+    assert ("beside the model's" in caplog.text) == bool(further)
+
+
+def test_a_fault_in_reading_the_replies_costs_the_round_and_not_the_training(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedaudit.flower.recorder.SiteNames.of", lambda *_: 1 / 0)
+    recorder = Recorder(fedavg(), tmp_path)
+    result = recorder.start(LocalGrid(), initial(), num_rounds=2)
+    assert_equal(plain(result.arrays), plain(fedavg().start(LocalGrid(), initial(), 2).arrays))
+    assert recorder.lost_rounds == (1, 2)

@@ -50,6 +50,7 @@ def share(
     from fedaudit.federation.recording.share import export_share
 
     whole, screen = Recording.open(recording), console()
+    whole.require_sites()
     if site is None and out is None:
         for name in whole.manifest.sites:
             say(screen, name)

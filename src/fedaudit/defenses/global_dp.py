@@ -2,17 +2,20 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fedaudit.defenses.dp.accounted import DEFAULT_DELTA, NO_NOISE, ClipNorm, Delta, NoiseMultiplier
 from fedaudit.defenses.dp.accounting import Releases, epsilon_of
-from fedaudit.defenses.dp.clipping import clipped, noised, server_faults
+from fedaudit.defenses.dp.clipping import server_faults
 from fedaudit.federation.aggregation import AggregationHook, Updates
 from fedaudit.federation.defense import Defense, Setup
 from fedaudit.federation.guarantee import BEYOND_SERVER, Guarantee, NoGuarantee, Relation
+from fedaudit.federation.layout import Layout
 from fedaudit.support.errors import Fault
 
 _ASSUMPTIONS = (
@@ -23,7 +26,12 @@ _ASSUMPTIONS = (
 
 
 class GlobalDP(Defense):
-    """Clip each update to C, aggregate, and add noise of σ = zC / n to the aggregator's output."""
+    """Clip each update to C, aggregate, and add noise of σ = zC / n to the aggregator's output.
+
+    It does what Flower's `DifferentialPrivacyServerSideFixedClipping` does, flaws included. n is
+    the planned number of clients, whoever answers. An array of no dimensions, such as BatchNorm's
+    count of batches, counts towards an update's norm and is not itself scaled.
+    """
 
     name: ClassVar[str] = "global-dp"
 
@@ -60,23 +68,32 @@ class GlobalDP(Defense):
         )
 
     def in_aggregation(self, setup: Setup, rng: np.random.Generator) -> AggregationHook:
-        return _Hook(self, rng)
+        planned = setup.federation.clients_per_round(len(setup.client_sizes))
+        return _Hook(self.clip_norm, self.noise_multiplier * self.clip_norm / planned, rng)
 
 
 class _Hook(AggregationHook):
-    def __init__(self, settings: GlobalDP, rng: np.random.Generator) -> None:
-        self._settings = settings
-        self._rng = rng
+    def __init__(self, clip_norm: float, sigma: float, rng: np.random.Generator) -> None:
+        self._clip_norm, self._sigma, self._rng = clip_norm, sigma, rng
 
     def before(self, updates: Updates) -> Updates:
-        return clipped(updates, self._settings.clip_norm)[0]
+        updates.notes["clip_norm"] = self._clip_norm
+        deltas = updates.deltas
+        scalars = [slot.span.start for slot in updates.layout.slots if not slot.shape]
+        for delta in deltas:
+            norm, unscaled = float(delta.double().norm()), delta[scalars]
+            if not math.isfinite(norm):
+                delta.zero_()
+            elif norm > self._clip_norm:
+                delta *= self._clip_norm / norm
+                delta[scalars] = unscaled
+        return replace(updates, models=deltas.add_(updates.start))
 
     def after(self, model: Tensor, updates: Updates) -> Tensor:
         if not updates.clients:
             return updates.start
-        # The mean is over those who answered, so the noise has to be as well.
-        sigma = self._settings.noise_multiplier * self._settings.clip_norm / len(updates.clients)
-        return noised(model, updates, sigma, self._rng)
+        updates.notes["sigma"] = self._sigma
+        return model + torch.from_numpy(self._rng.normal(0, self._sigma, len(model))).to(model)
 
 
 def _why_sensitivity_fails(setup: Setup) -> str | None:
@@ -99,5 +116,11 @@ def _why_sensitivity_fails(setup: Setup) -> str | None:
         return (
             "Clients are weighted by their unequal sizes, so the largest moves the mean by up to "
             f"{weight:.3g} C, where the noise is made for {1 / sampled:.3g} C"
+        )
+    if scalars := [
+        slot.name for slot in Layout.of_module(setup.model.build(0)).slots if not slot.shape
+    ]:
+        return (
+            f"Flower's clipping leaves single numbers as they are, and the model has {scalars[0]}"
         )
     return None

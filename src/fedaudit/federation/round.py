@@ -22,9 +22,9 @@ class Round:
     senders: tuple[int, ...]
     sent: Tensor
     """The senders' models after local training, before any clipping or noise at the server."""
-    counts: tuple[int, ...]
-    """The senders' numbers of records."""
-    total_count: int
+    counts: tuple[float, ...]
+    """The senders' weights: their numbers of records, unless a recording has other weights."""
+    total_count: float
     """The records of all who were aggregated, some of whom a recording may leave out."""
     left_out: tuple[int, ...] = ()
     """Clients whose model held a NaN or an infinity, and which are not among the senders."""

@@ -82,7 +82,7 @@ class ObservedRound:
     after: Tensor
     sent: Mapping[int, Tensor]
     """The clients' models that reached it, its own included."""
-    counts: Mapping[int, int]
+    counts: Mapping[int, float]
     total_count: float
     """The records behind `after`."""
     layout: Layout

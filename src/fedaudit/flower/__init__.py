@@ -10,5 +10,6 @@ if find_spec("flwr") is None:
 from fedaudit.flower.defenses import CentralDP, MetricPrivacy
 from fedaudit.flower.messages import site_name_mod
 from fedaudit.flower.recorder import Recorder
+from fedaudit.flower.site_recorder import SiteRecorder
 
-__all__ = ["CentralDP", "MetricPrivacy", "Recorder", "site_name_mod"]
+__all__ = ["CentralDP", "MetricPrivacy", "Recorder", "SiteRecorder", "site_name_mod"]

@@ -2,36 +2,41 @@
 
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
-import torch
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import ArrayRecord
+from flwr.common import FitIns, Parameters
+from flwr.server import ClientManager
+from flwr.server.client_proxy import ClientProxy
 from flwr.serverapp import Grid
 from flwr.serverapp.exception import PrivacyBudgetExhausted
-from flwr.serverapp.strategy import FedAvg, Result, Strategy
+from flwr.serverapp.strategy import Result
 from pydantic import Field, model_validator
 from scipy.special import ndtri
-from torch import Tensor
+from torch import nn
 
 from fedaudit.defenses import central_dp, metric_privacy
 from fedaudit.defenses.dp.accounted import delta_caveats
 from fedaudit.defenses.dp.accounting import Releases
-from fedaudit.federation.aggregation import AggregationHook, Aggregator, Updates, finite_rows
 from fedaudit.federation.guarantee import Guarantee, NoGuarantee
-from fedaudit.federation.layout import Layout
 from fedaudit.federation.recording.format import Claim
-from fedaudit.flower.messages import Snapshot, claimed_name, record_count
-from fedaudit.flower.strategies import Wrapper, aggregator_settings
+from fedaudit.flower.defended import Defended, Release
+from fedaudit.flower.messages import Reply, Snapshot
+from fedaudit.flower.strategies import AnyStrategy
 from fedaudit.support.documents import validated
 from fedaudit.support.errors import InputError
 from fedaudit.support.settings import Count, Positive
 
 _BITS = 52
 _LOG = logging.getLogger("flwr")
-_RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_FROZEN_ARE_PUBLIC = (
+    "Arrays that most clients leave unchanged are not updated and get no noise. Which arrays "
+    "those are does not depend on the clients' records."
+)
 
 
 class SystemNoise(np.random.Generator):
@@ -49,102 +54,6 @@ class SystemNoise(np.random.Generator):
         words = np.frombuffer(os.urandom(8 * prod(shape)), dtype=np.uint64)
         uniform = ((words >> np.uint64(64 - _BITS)) + 0.5) / 2**_BITS
         return loc + scale * ndtri(uniform).reshape(shape)
-
-
-class Defended(Wrapper):
-    """The wrapped strategy samples and instructs the clients. The simulator's own code aggregates.
-
-    A reply that holds a NaN, or not the model's arrays, is left out and logged.
-    """
-
-    def __init__(self, strategy: Strategy, hook: AggregationHook) -> None:
-        super().__init__(strategy)
-        self.notes: Mapping[str, float] = {}
-        """The hook's figures of the last round, such as `sigma`."""
-        self._federation = aggregator_settings(strategy)
-        self._aggregator = Aggregator(self._federation, [hook])
-        self._rounds = 0
-        self._sent_out = Snapshot(ArrayRecord())
-
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        if not arrays:
-            cause = "it is empty, so there is nothing to measure an update from"
-            raise InputError.at("initial_arrays", cause, "Give the model's starting weights")
-        self._sent_out = Snapshot(arrays)
-        return self.strategy.configure_train(server_round, arrays, config, grid)
-
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        current = _tensors(self._sent_out)
-        layout = Layout.of_arrays(current, [n for n in current if n.endswith(_RUNNING_STATISTICS)])
-        replies = list(replies)
-        models = torch.empty(len(replies), layout.size)
-        accepted: list[Message] = []
-        clients: list[int] = []
-        counts: list[float] = []
-        for reply in replies:
-            try:
-                models[len(accepted)] = _model(reply, layout)
-                client, count = self._sender(reply)
-                if client in clients:
-                    raise ValueError("its site has answered already")
-            except (TypeError, ValueError, EOFError) as error:
-                _LOG.warning("Node %s is left out: %s", reply.metadata.src_node_id, error)
-                continue
-            accepted.append(reply)
-            clients.append(client)
-            counts.append(count)
-        start, models = layout.pack(current), models[: len(accepted)]
-        updates = Updates.by_count(server_round, layout, start, clients, models, counts)
-        released = layout.unpack(self._aggregator(updates))
-        self._rounds += 1
-        self.notes = updates.notes
-        arrays = ArrayRecord({name: Array(released[name].numpy()) for name in current})
-        metrics = self._clients_metrics(accepted)
-        metrics.update(self._figures(), **{"left-out": len(replies) - len(accepted)})
-        return arrays, metrics
-
-    def _sender(self, reply: Message) -> tuple[int, float]:
-        """The client's number for the hook, and its weight. A `ValueError` leaves it out."""
-        key = cast(FedAvg, self.strategy).weighted_by_key
-        if not (count := record_count(reply, key)):
-            raise ValueError(f"its reply has no positive '{key}'")
-        return reply.metadata.src_node_id, count
-
-    def _figures(self) -> dict[str, float]:
-        """What the round's metrics say of the defence."""
-        return {name.replace("_", "-"): float(value) for name, value in self.notes.items()}
-
-    def _clients_metrics(self, replies: list[Message]) -> MetricRecord:
-        strategy = cast(FedAvg, self.strategy)
-        key = strategy.weighted_by_key
-        contents = [
-            reply.content
-            for reply in replies
-            if len(reply.content.metric_records) == 1 and record_count(reply, key)
-        ]
-        return strategy.train_metrics_aggr_fn(contents, key) if contents else MetricRecord()
-
-
-def _tensors(arrays: Snapshot) -> dict[str, Tensor]:
-    return {name: torch.from_numpy(array) for name, array in arrays.items()}
-
-
-def _model(reply: Message, layout: Layout) -> Tensor:
-    if reply.has_error():
-        raise ValueError(f"it failed: {reply.error.reason}")
-    arrays = _tensors(Snapshot.of_reply(reply) or Snapshot(ArrayRecord()))
-    if {name: array.shape for name, array in arrays.items()} != {
-        slot.name: slot.shape for slot in layout.slots
-    }:
-        raise ValueError("its arrays are not those of the model")
-    model = layout.pack(arrays)
-    if not finite_rows(model[None])[0]:
-        raise ValueError("its model holds a NaN or an infinity")
-    return model
 
 
 class _Deployment(central_dp.CentralDP):
@@ -174,13 +83,23 @@ class CentralDP(Defended):
 
     Args:
         clients: The number expected in a round. It is the mean's denominator, whoever answers.
-        budget: `start` ends before the round that would take ε above this.
+        budget: Training ends before the round that would take ε above this.
+        model: The network, which says what is frozen and names a list's arrays. Without it, an
+            array counts as frozen while most clients leave it unchanged.
         settings: The keys of `central-dp` in a spec. `epsilon` needs `rounds`, and is a budget
             too. `weight_cap` needs `planned_sizes`, the records that each named site plans to use.
     """
 
+    infers_frozen = True
+
     def __init__(
-        self, strategy: Strategy, *, clients: int, budget: float | None = None, **settings: Any
+        self,
+        strategy: AnyStrategy,
+        *,
+        clients: int,
+        budget: float | None = None,
+        model: nn.Module | None = None,
+        **settings: Any,
     ) -> None:
         plan = validated(
             _Deployment, {"clients": clients, "budget": budget, **settings}, "CentralDP"
@@ -190,9 +109,8 @@ class CentralDP(Defended):
         self.budget = min(filter(None, (plan.budget, plan.epsilon)), default=None)
         self._weights = plan.weights(list(plan.planned_sizes.values()) or [1])
         weights = self._weights if plan.planned_sizes else None
-        super().__init__(
-            strategy, plan.hook(self.noise_multiplier, clients, SystemNoise(), weights)
-        )
+        hook = plan.hook(self.noise_multiplier, clients, SystemNoise(), weights)
+        super().__init__(strategy, hook, model)
         if self._federation.aggregator == "fedmedian":
             cause = "central-dp bounds one client's effect on a sum, and FedMedian takes a median"
             raise InputError.at("strategy", cause, "Wrap FedAvg or a server optimiser")
@@ -228,21 +146,14 @@ class CentralDP(Defended):
             result.arrays = result.arrays or initial_arrays
         return result
 
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
+    def configure_fit(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, FitIns]]:
+        """A legacy server cannot be told to stop, so the rounds beyond the budget ask nobody."""
         if not self._can_afford(1):
-            raise PrivacyBudgetExhausted(self._refusal())
-        return super().configure_train(server_round, arrays, config, grid)
-
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        if not self._can_afford(1):
-            raise PrivacyBudgetExhausted(self._refusal())
-        released = super().aggregate_train(server_round, replies)
-        _LOG.info("Privacy spent: %s", self._epsilon_text(self._rounds))
-        return released
+            _LOG.warning("Round %d is skipped. %s", server_round, self._refusal())
+            return []
+        return super().configure_fit(server_round, parameters, client_manager)
 
     def summary(self) -> None:
         plan, noise = self.defense, self.noise_multiplier
@@ -251,12 +162,22 @@ class CentralDP(Defended):
             _LOG.warning("%s", caveat)
         super().summary()
 
-    def _sender(self, reply: Message) -> tuple[int, float]:
+    def _send_out(self, model: Snapshot) -> None:
+        self._require_budget()
+        super()._send_out(model)
+
+    def _release(self, number: int, replies: Sequence[Reply], failures: Sequence[str]) -> Release:
+        self._require_budget()
+        release = super()._release(number, replies, failures)
+        _LOG.info("Privacy spent: %s", self._epsilon_text(self._rounds))
+        return release
+
+    def _sender(self, reply: Reply, row: int) -> tuple[int, float]:
         """A count that a client reports depends on its data, so no weight is taken from it."""
         sites = list(self.defense.planned_sizes)
-        if sites and claimed_name(reply) not in sites:
-            raise ValueError(f"'{claimed_name(reply)}' is not in planned_sizes")
-        return sites.index(claimed_name(reply)) if sites else reply.metadata.src_node_id, 1
+        if sites and reply.site not in sites:
+            raise ValueError(f"'{reply.site}' is not in planned_sizes")
+        return sites.index(reply.site) if sites else row, 1
 
     def _figures(self) -> dict[str, float]:
         spent = self.spent
@@ -265,7 +186,10 @@ class CentralDP(Defended):
 
     def _after(self, rounds: int) -> Guarantee | None:
         claims = self.defense.spent(self.noise_multiplier, rounds)
-        return None if isinstance(claims, NoGuarantee) else claims[0]
+        if isinstance(claims, NoGuarantee):
+            return None
+        more = (_FROZEN_ARE_PUBLIC,) if self._has_inferred_frozen else ()
+        return replace(claims[0], assumptions=(*claims[0].assumptions, *more))
 
     def _epsilon_text(self, rounds: int) -> str:
         spent = self._after(rounds)
@@ -279,6 +203,10 @@ class CentralDP(Defended):
         spent = self._after(self._rounds + more_rounds)
         return spent is not None and spent.epsilon <= self.budget
 
+    def _require_budget(self) -> None:
+        if not self._can_afford(1):
+            raise PrivacyBudgetExhausted(self._refusal())
+
     def _refusal(self) -> str:
         cost = self._epsilon_text(self._rounds + 1)
         return f"Another round would break the budget of {self.budget:g}: {cost}"
@@ -290,13 +218,17 @@ class MetricPrivacy(Defended):
     It has no formal guarantee: d depends on the private updates, and shows in the noise.
 
     Args:
+        model: The network, which says what is frozen and names a list's arrays. Without it, the
+            distance and the noise cover every array that is sent, as in the paper.
         settings: The keys of `metric-privacy` in a spec, such as `clip_norm` and
             `noise_multiplier`.
     """
 
-    def __init__(self, strategy: Strategy, **settings: Any) -> None:
+    def __init__(
+        self, strategy: AnyStrategy, *, model: nn.Module | None = None, **settings: Any
+    ) -> None:
         self.defense = validated(metric_privacy.MetricPrivacy, settings, "MetricPrivacy")
-        super().__init__(strategy, self.defense.hook(SystemNoise()))
+        super().__init__(strategy, self.defense.hook(SystemNoise()), model)
 
     @property
     def claim(self) -> Claim:

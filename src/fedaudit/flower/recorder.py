@@ -1,25 +1,53 @@
 """A strategy that records the strategy inside it."""
 
+import inspect
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.common import FitIns, Parameters, Scalar
+from flwr.server import ClientManager, LegacyContext, Server
+from flwr.server.client_proxy import ClientProxy
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Result, Strategy
+from flwr.serverapp.strategy import Result
 
 from fedaudit.federation.recording.writer import RecordingWriter, Update
-from fedaudit.flower.messages import SiteNames, Snapshot, record_count
-from fedaudit.flower.strategies import Wrapper, claim_of, weight_key
+from fedaudit.flower.claims import claim_of, clip_norm_of
+from fedaudit.flower.messages import (
+    LegacyFailures,
+    LegacyResults,
+    Reply,
+    SiteNames,
+    Snapshot,
+    is_secure_sum,
+)
+from fedaudit.flower.strategies import DEFAULT_WEIGHT_KEY, AnyStrategy, Wrapper, setting_of
+
+_LOG = logging.getLogger("flwr")
+
+
+@dataclass
+class _OpenRound:
+    """What is known of a round before its aggregation."""
+
+    before: Snapshot = field(default_factory=lambda: Snapshot({}))
+    asked: int = 0
+    updates: list[Update] = field(default_factory=list)
+    clip_norm: float | None = None
+    is_secure: bool = False
+    error: Exception | None = None
 
 
 class Recorder(Wrapper):
     """Writes a recording of any strategy's rounds, and leaves its results as they are.
 
+    It takes a strategy from `flwr.serverapp.strategy` or from the legacy `flwr.server.strategy`.
     Put it outermost, so that it sees the updates before any clipping and the model after any
-    noise. A round that cannot be written is logged as an error, and training goes on.
+    noise. What cannot be written is logged as an error, and training goes on.
 
     Args:
         directory: A new or empty folder on the server.
@@ -29,7 +57,7 @@ class Recorder(Wrapper):
 
     def __init__(
         self,
-        strategy: Strategy,
+        strategy: AnyStrategy,
         directory: str | os.PathLike[str],
         *,
         every: int = 1,
@@ -37,18 +65,22 @@ class Recorder(Wrapper):
     ) -> None:
         super().__init__(strategy)
         self._writer = RecordingWriter(
-            directory,
-            every=every,
-            global_only=global_only,
-            source="flower",
-            alarm=logging.getLogger("flwr").error,
+            directory, every=every, global_only=global_only, source="flower", alarm=_LOG.error
         )
-        self._configure, self._aggregate = strategy.configure_train, strategy.aggregate_train
+        self._configure: Any = getattr(strategy, "configure_train", None)
+        self._aggregate: Any = getattr(strategy, "aggregate_train", None)
         self._names = SiteNames()
         self._requests: dict[int, str] = {}
         self._number = 0
-        self._asked = 0
-        self._before = Snapshot(ArrayRecord())
+        self._round = _OpenRound()
+        self._idle_rounds: list[int] = []
+        self._last_round: int | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        """A server of the user's own may read attributes of its strategy."""
+        if name.startswith("_") or name == "strategy":
+            raise AttributeError(name)
+        return getattr(self.strategy, name)
 
     @property
     def lost_rounds(self) -> tuple[int, ...]:
@@ -61,54 +93,105 @@ class Recorder(Wrapper):
 
     def start(self, *args: Any, **kwargs: Any) -> Result:
         """Run the wrapped strategy's own `start`. A second call goes on with the recording."""
+        self._require_start()
         with self._listening():
-            result = self.strategy.start(*args, **kwargs)
+            result: Result = self.strategy.start(*args, **kwargs)
         self.close()
         return result
 
     def close(self) -> None:
-        """Mark the run as finished. Only a loop that does without `start` needs to call it."""
+        """Mark the run as finished. Only a training loop of the user's own needs to call it."""
         self._writer.close()
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        self._before = Snapshot(arrays)
+        before = Snapshot.of_record(arrays)
         messages = list(self._configure(server_round, arrays, config, grid))
-        self._asked = len(messages)
+        self._round = _OpenRound(before, len(messages))
         return messages
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         replies = list(replies)
-        # Strategies change the replies in place, so these are taken first.
-        updates = self._updates([reply for reply in replies if reply.has_content()])
+        record_key = setting_of(self.strategy, "arrayrecord_key", "arrays")
+        weight_key = setting_of(self.strategy, "weighted_by_key", DEFAULT_WEIGHT_KEY)
+        self._take(
+            Reply.of_message(reply, self._round.before, record_key, weight_key)
+            for reply in replies
+            if reply.has_content()
+        )
         arrays, metrics = self._aggregate(server_round, replies)
-        self._number = max(self._number + 1, server_round)
-        try:
-            self._writer.claim, notes = claim_of(self.strategy)
-            self._writer.add_round(
-                self._number,
-                self._before,
-                self._before if arrays is None else Snapshot(arrays),
-                updates,
-                failed=max(0, self._asked - len(updates)),
-                notes=notes,
-                unlearning=self._requests.get(self._number),
-            )
-        except Exception as error:  # Whatever it is, it must not end the training.
-            self._writer.lose_round(self._number, error)
+        self._write(server_round, lambda: None if arrays is None else Snapshot.of_record(arrays))
         return arrays, metrics
 
-    def _updates(self, replies: list[Message]) -> list[Update]:
-        key = weight_key(self.strategy)
-        counts = (record_count(reply, key) for reply in replies)
-        updates = [
-            Update(name, Snapshot.of_reply(reply), 0 if count is None else round(count))
-            for name, reply, count in zip(self._names.of(replies), replies, counts, strict=True)
-        ]
-        return sorted(updates, key=lambda update: update.site)
+    def configure_fit(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, FitIns]]:
+        self._round = _OpenRound(Snapshot.of_parameters(parameters))
+        self._last_round = _planned_rounds()
+        if self._last_round is None and not self._number:
+            _LOG.warning("Call the Recorder's close() after the last round, or no audit can pass.")
+        instructions: list[tuple[ClientProxy, FitIns]]
+        instructions = self.strategy.configure_fit(server_round, parameters, client_manager)
+        if instructions:
+            for idle in self._idle_rounds:  # Written only now, since the run may end in them.
+                self._write(idle, lambda: None)
+            self._idle_rounds, self._round.asked = [], len(instructions)
+        else:  # Flower then skips the aggregation.
+            self._idle_rounds.append(server_round)
+            self._close_after(server_round)
+        return instructions
+
+    def aggregate_fit(
+        self, server_round: int, results: LegacyResults, failures: LegacyFailures
+    ) -> tuple[Parameters | None, dict[str, Scalar]]:
+        if is_secure_sum(results, self._round.before):
+            self._round.is_secure = True
+            self._writer.keep_no_updates()
+        self._take(Reply.of_result(client, result) for client, result in results)
+        released, metrics = self.strategy.aggregate_fit(server_round, results, failures)
+        self._write(server_round, lambda: Snapshot.of_parameters(released) if released else None)
+        self._close_after(server_round)
+        return released, metrics
+
+    def _take(self, replies: Iterable[Reply]) -> None:
+        """Keep the replies before the aggregation, since strategies change them in place."""
+        try:
+            taken = list(replies)
+            named = zip(self._names.of(taken), taken, strict=True)
+            updates = (reply.as_update(name) for name, reply in named)
+            self._round.updates = sorted(updates, key=lambda update: update.site)
+            self._round.clip_norm = clip_norm_of(self.strategy)
+        except Exception as error:  # Whatever it is, it must not end the training.
+            self._round.error = error
+
+    def _write(self, server_round: int, released: Callable[[], Snapshot | None]) -> None:
+        """`released` gives the new global model, or None if the old one stays."""
+        self._number, current = max(self._number + 1, server_round), self._round
+        try:
+            if current.error is not None:
+                raise current.error
+            claim, notes = claim_of(self.strategy, current.clip_norm)
+            self._writer.claim = claim or self._writer.claim
+            self._writer.add_round(
+                self._number,
+                current.before,
+                released() or current.before,
+                current.updates,
+                failed=max(0, current.asked - len(current.updates)),
+                notes=notes,
+                unlearning=self._requests.get(self._number),
+                secure_aggregation=current.is_secure,
+            )
+        except Exception as error:  # As above.
+            self._writer.lose_round(self._number, error)
+        self._round = _OpenRound(current.before)
+
+    def _close_after(self, server_round: int) -> None:
+        if server_round == self._last_round:
+            self.close()
 
     @contextmanager
     def _listening(self) -> Iterator[None]:
@@ -123,3 +206,19 @@ class Recorder(Wrapper):
             for name in hooks:
                 del attributes[name]
             attributes.update(shadowed)
+
+
+def _planned_rounds() -> int | None:
+    """How many rounds the calling server or workflow will run.
+
+    The legacy interface tells a strategy neither that nor when the run ends, so this looks at the
+    callers' arguments: `Server.fit(num_rounds)`, or a workflow's `LegacyContext`.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        names = frame.f_locals
+        if isinstance(names.get("self"), Server) and isinstance(names.get("num_rounds"), int):
+            return int(names["num_rounds"])
+        if isinstance(context := names.get("context"), LegacyContext):
+            return context.config.num_rounds
+    return None

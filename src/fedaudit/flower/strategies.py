@@ -1,118 +1,125 @@
-"""Wrapping a Flower strategy, and reading its aggregation rule and its privacy claim."""
+"""Wrapping a strategy of either of Flower's interfaces, and reading its aggregation rule."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Protocol, runtime_checkable
+from collections.abc import Iterator
+from typing import Any, Final
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
-from flwr.serverapp import Grid
+from flwr.common import Parameters, Scalar
+from flwr.server import ClientManager
+from flwr.server import strategy as legacy
 from flwr.serverapp import strategy as flower
-from flwr.serverapp.strategy import Strategy
 
-from fedaudit.federation.recording.format import Claim
 from fedaudit.federation.settings import FederationSettings
 from fedaudit.support.errors import InputError
 
+AnyStrategy = flower.Strategy | legacy.Strategy
+DEFAULT_WEIGHT_KEY: Final = "num-examples"
+
+_RULES = {
+    "fedavg": (flower.FedAvg.aggregate_train, legacy.FedAvg.aggregate_fit),
+    "fedmedian": (flower.FedMedian.aggregate_train, legacy.FedMedian.aggregate_fit),
+    "fedavgm": (flower.FedAvgM.aggregate_train, legacy.FedAvgM.aggregate_fit),
+    "fedadam": (flower.FedAdam.aggregate_train, legacy.FedAdam.aggregate_fit),
+    "fedyogi": (flower.FedYogi.aggregate_train, legacy.FedYogi.aggregate_fit),
+}
 _KNOWN = "FedAvg, FedProx, FedAvgM, FedOpt, FedAdam, FedYogi or FedMedian"
 
 
-class Wrapper(Strategy):
-    """The base of strategies that add to another's training and leave evaluation to it."""
+class Wrapper(flower.Strategy, legacy.Strategy):
+    """The base of strategies that add to another's training and leave the rest to it.
 
-    def __init__(self, strategy: Strategy) -> None:
-        if not isinstance(strategy, Strategy):
+    It has both interfaces. Flower calls the one that the wrapped strategy has.
+    """
+
+    def __init__(self, strategy: AnyStrategy) -> None:
+        if not isinstance(strategy, AnyStrategy):
             raise InputError.at(
                 "strategy",
-                f"{type(strategy).__name__} is not a strategy of Flower's Message API",
-                "Give an instance of a class from flwr.serverapp.strategy",
+                f"{type(strategy).__name__} is not a strategy of Flower's",
+                "Give an instance of a class from flwr.serverapp.strategy or flwr.server.strategy",
             )
-        self.strategy = strategy
+        self.strategy: Any = strategy
 
+    # Both interfaces have these two methods, and the legacy one gives them other arguments.
     def configure_evaluate(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        return self.strategy.configure_evaluate(server_round, arrays, config, grid)
+        self,
+        server_round: int,
+        arrays: Any = None,
+        config: Any = None,
+        grid: Any = None,
+        **by_name: Any,
+    ) -> Any:
+        given = [value for value in (arrays, config) if value is not None]
+        if self._is_current:
+            given.append(grid)
+        return self.strategy.configure_evaluate(server_round, *given, **by_name)
 
     def aggregate_evaluate(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> MetricRecord | None:
-        return self.strategy.aggregate_evaluate(server_round, replies)
+        self, server_round: int, replies: Any = None, *failures: Any, **by_name: Any
+    ) -> Any:
+        given = [] if replies is None else [replies]
+        return self.strategy.aggregate_evaluate(server_round, *given, *failures, **by_name)
 
     def summary(self) -> None:
         self.strategy.summary()
 
+    def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
+        parameters: Parameters | None = self.strategy.initialize_parameters(client_manager)
+        return parameters
 
-def layers(strategy: Strategy) -> Iterator[Strategy]:
+    def evaluate(
+        self, server_round: int, parameters: Parameters
+    ) -> tuple[float, dict[str, Scalar]] | None:
+        result: tuple[float, dict[str, Scalar]] | None
+        result = self.strategy.evaluate(server_round, parameters)
+        return result
+
+    @property
+    def _is_current(self) -> bool:
+        return isinstance(list(layers(self))[-1], flower.Strategy)
+
+    def _require_start(self) -> None:
+        if not self._is_current:
+            cause = "it is of Flower's legacy interface, which has no start"
+            remedy = "Give the wrapper to ServerAppComponents, as you gave the strategy"
+            raise InputError.at("strategy", cause, remedy)
+
+
+def layers(strategy: AnyStrategy) -> Iterator[AnyStrategy]:
     """A strategy and those inside it, which Flower's wrappers and ours keep in `strategy`."""
     yield strategy
-    if isinstance(inner := getattr(strategy, "strategy", None), Strategy):
+    if isinstance(inner := getattr(strategy, "strategy", None), AnyStrategy):
         yield from layers(inner)
 
 
-def weight_key(strategy: Strategy) -> str:
-    """The metric in which a reply gives its number of records."""
-    keys = (getattr(layer, "weighted_by_key", None) for layer in layers(strategy))
-    return next((key for key in keys if isinstance(key, str)), "num-examples")
+def setting_of(strategy: AnyStrategy, name: str, default: str) -> str:
+    """A text setting, such as `weighted_by_key`, from the outermost layer that has it."""
+    values = (getattr(layer, name, None) for layer in layers(strategy))
+    return next((value for value in values if isinstance(value, str)), default)
 
 
-def aggregator_settings(strategy: Strategy) -> FederationSettings:
+def aggregation_rule(strategy: Any) -> str | None:
+    """The spec's name for a strategy's rule. None if it aggregates in a way of its own."""
+    is_current = isinstance(strategy, flower.Strategy)
+    method = getattr(type(strategy), "aggregate_train" if is_current else "aggregate_fit")
+    rule = next((name for name, methods in _RULES.items() if method in methods), None)
+    return "fedavg" if rule == "fedavgm" and not strategy.server_opt else rule
+
+
+def aggregator_settings(strategy: Any) -> FederationSettings:
     """The spec's settings for a strategy's aggregation rule. An unknown rule is refused."""
-    keys = _aggregator_keys(strategy) if type(strategy).start is Strategy.start else None
-    if keys is None:
+    rule, start = aggregation_rule(strategy), flower.Strategy.start
+    if rule is None or getattr(type(strategy), "start", start) is not start:
         raise InputError.at(
             "strategy",
-            f"{type(strategy).__name__} has its own aggregate_train or start, and the defence "
-            "has to do the aggregation itself",
+            f"{type(strategy).__name__} has its own aggregation or start, and the defence has to "
+            "do the aggregation itself",
             f"Wrap {_KNOWN}, and put a Recorder outermost",
         )
+    keys: dict[str, Any] = {"aggregator": rule}
+    if rule == "fedavgm":
+        keys["server_learning_rate"] = strategy.server_learning_rate
+        keys["server_momentum"] = strategy.server_momentum
+    elif rule in ("fedadam", "fedyogi"):
+        keys["server_learning_rate"] = strategy.eta
+        keys |= {name: getattr(strategy, name) for name in ("beta_1", "beta_2", "tau")}
     return FederationSettings(**keys)
-
-
-def _aggregator_keys(strategy: Any) -> dict[str, Any] | None:
-    rule = type(strategy).aggregate_train
-    if rule is flower.FedAvg.aggregate_train:
-        return {"aggregator": "fedavg"}
-    if rule is flower.FedMedian.aggregate_train:
-        return {"aggregator": "fedmedian"}
-    if rule is flower.FedAvgM.aggregate_train:
-        if not strategy.server_opt:
-            return {"aggregator": "fedavg"}
-        return {
-            "aggregator": "fedavgm",
-            "server_learning_rate": strategy.server_learning_rate,
-            "server_momentum": strategy.server_momentum,
-        }
-    if rule in (flower.FedAdam.aggregate_train, flower.FedYogi.aggregate_train):
-        return {
-            "aggregator": "fedadam" if rule is flower.FedAdam.aggregate_train else "fedyogi",
-            "server_learning_rate": strategy.eta,
-            "beta_1": strategy.beta_1,
-            "beta_2": strategy.beta_2,
-            "tau": strategy.tau,
-        }
-    return None
-
-
-@runtime_checkable
-class Claimant(Protocol):
-    @property
-    def claim(self) -> Claim: ...
-
-    @property
-    def notes(self) -> Mapping[str, float]:
-        """The figures of its last round."""
-
-
-def claim_of(strategy: Strategy) -> tuple[Claim | None, Mapping[str, float]]:
-    """The claim as it stands, and the notes of the last round."""
-    for layer in layers(strategy):
-        if isinstance(layer, Claimant):
-            return layer.claim, layer.notes
-        if isinstance(layer, flower.DifferentialPrivacyServerSideFixedClipping):
-            claim = Claim(
-                mechanism="global-dp",
-                clip_norm=layer.clipping_norm,
-                sigma=layer.noise_multiplier * layer.clipping_norm / layer.num_sampled_clients,
-                releases_mean=type(layer.strategy).aggregate_train is flower.FedAvg.aggregate_train,
-            )
-            return claim, {}
-    return None, {}

@@ -19,7 +19,7 @@ from fedaudit.support.estimate import corrected
 
 REPLAYED = "replayed-"
 _UNDERSTATEMENT = 4
-"""The factor by which a leak's excess over chance may be too low. docs/flower.md measures it."""
+"""The factor by which a leak's excess over chance may be too low. docs/sites.md measures it."""
 _CAVEAT = (
     "The reference models are an approximation, trained at the site without the other sites' "
     "records. An attacker with more data finds more, so read every figure as a floor."

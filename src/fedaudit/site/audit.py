@@ -72,7 +72,7 @@ def audit_site(site: Site, runner: Runner, device: str = "cpu") -> SiteAudit:
     result = SiteResult(
         site=site.name,
         run=manifest.run,
-        models=site.recording.fingerprint,
+        models=site.recording.run_digest,
         rounds=manifest.rounds_run,
         sites=list(manifest.sites),
         site_count=site.recording.site_count,
@@ -100,8 +100,7 @@ def _unlearning(rankings: Judgement, is_shared: bool) -> Judgement:
 
 def _warnings(site: Site, claimed: Guarantee | NoGuarantee) -> list[str]:
     warnings = [claimed.caveat] if isinstance(claimed, Guarantee) and claimed.caveat else []
-    listed, reported = len(site.dataset.train), site.counts.get(site.index, 0)
-    if site.spec.site.counts_records and listed < reported:
+    if len(site.dataset.train) < site.reported_records:
         warnings.append(
             "The site lists fewer training records than it reported in the run. The audit says "
             "nothing of the rest."

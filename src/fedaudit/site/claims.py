@@ -10,6 +10,7 @@ from torch import Tensor
 from fedaudit.defenses.dp.accounting import Releases, epsilon_of
 from fedaudit.federation.guarantee import Guarantee, NoGuarantee
 from fedaudit.federation.layout import Layout
+from fedaudit.federation.recording.inference import rounding
 from fedaudit.federation.recording.reader import Recording
 from fedaudit.federation.round import Round
 from fedaudit.questions.game import Judgement
@@ -57,6 +58,10 @@ class ClaimCheck:
         self._bare: str | None = None
         """An array that got less noise than the claim says."""
         self._overshoots = False
+        self._longest = 0.0
+        """Where the clients are to clip, their longest update, in clip norms."""
+        self._unclipped: str | None = None
+        """An array of whole numbers that the server released, which no clipping covers."""
         self._passed = self._excess = self._variance = 0.0
         """How much got past the clip norm, how much would without clipping, and its variance."""
 
@@ -69,6 +74,11 @@ class ClaimCheck:
         if sigma is None or clip is None or sigma < 0 or clip <= 0:
             return
         step = (played.after[0] - played.before[0])[: self._end]
+        self._unclipped = self._unclipped or _moved_counter(self._layout, played)
+        if claim.clipped_by == "clients":
+            for model in played.sent[:, : self._end]:
+                length = float(torch.dist(model, played.before[0, : self._end])) - rounding(model)
+                self._longest = max(self._longest, length / clip)
         if self._sees_all:
             whole, freedom = self._regress(played, clip)
             noise = whole[: self._end]
@@ -97,7 +107,11 @@ class ClaimCheck:
     @property
     def clipping(self) -> Outcome:
         margin = DEVIATIONS * sqrt(self._variance) + SLACK * self._excess
-        if self._overshoots or self._weights.is_exceeded or self._passed > margin:
+        if self._overshoots or self._weights.is_exceeded or self._longest > 1 + SLACK:
+            return "contradicted"
+        if self._longest:
+            return "agrees" if self._sees_all else "cannot tell"
+        if self._passed > margin:
             return "contradicted"
         return "agrees" if self._passed < self._excess - margin else "cannot tell"
 
@@ -109,14 +123,24 @@ class ClaimCheck:
 
     def guarantee(self) -> Guarantee | NoGuarantee:
         """The server's ε, if the noise that was seen is enough for it."""
-        claimed = self._claim and self._claim.guarantee
-        if not claimed:
+        if self._claim is None:
+            if self._recording.manifest.recorded_by == "site":
+                return NoGuarantee("A site's own recording holds no claim of the server's.")
             return NoGuarantee("The server claims no guarantee.")
+        if (claimed := self._claim.guarantee) is None:
+            return NoGuarantee(
+                f"The server claims {self._claim.mechanism}, and states no ε for it."
+            )
+        if self._unclipped:
+            cause = f"It releases {self._unclipped}, which no clipping covers"
+            return NoGuarantee(f"The server claims {claimed}. {cause}.")
         if claimed.unit != "client" or "server" in claimed.observers:
             return NoGuarantee(f"The server claims {claimed}. Its own noise cannot show that.")
         if self.noise != "agrees" or self.clipping == "contradicted":
             return NoGuarantee(f"The server claims {claimed}. The recording does not bear it out.")
         rounds = self._recording.manifest.rounds_run - self._recording.initial.round
+        # A round that the server gave up on released nothing new.
+        rounds -= sum(entry.after == entry.before for entry in self._recording.entries)
         releases = Releases(rounds, replaced=claimed.relation == "replace")
         multiplier = min(found.multiplier for found in self._noises)
         if epsilon_of(releases, multiplier, claimed.delta) > claimed.epsilon * (1 + 4 * SLACK):
@@ -161,7 +185,7 @@ class ClaimCheck:
         noise = torch.cat([(step[span] - weights @ deltas(span)).float() for span in spans_of_all])
         rank = round(float((inverse @ gram).trace()))
         if rank == len(played.senders) < self._end:
-            shares = gram.new_tensor(played.counts) / max(played.total_count, 1)
+            shares = gram.new_tensor(played.counts) / (played.total_count or 1)
             if self._claim and self._claim.largest_weight:
                 shares = torch.full_like(shares, self._claim.largest_weight)
             allowed = shares * (clip / gram.diagonal().sqrt()).clamp(max=1)
@@ -184,7 +208,9 @@ class ClaimCheck:
 
     def _table(self, mechanism: str) -> Table:
         clipping = "nothing"
-        if self._excess:
+        if self._longest:
+            clipping = f"the longest update is {self._longest:.2f} of the clip norm"
+        elif self._excess:
             clipping = f"{max(self._passed / self._excess, 0):.0%} of the excess got through"
         return Table(
             id="server-claim",
@@ -195,6 +221,13 @@ class ClaimCheck:
             columns=["Claim", "Seen", "Outcome"],
             rows=[["Noise", self._weakest(), self.noise], ["Clipping", clipping, self.clipping]],
         )
+
+
+def _moved_counter(layout: Layout, played: Round) -> str | None:
+    """A name such as BatchNorm's count of batches, which Flower's wrappers average unclipped."""
+    moved = (played.after[0] - played.before[0]).abs() >= 1
+    counters = (slot for slot in layout.slots if not slot.dtype.is_floating_point)
+    return next((slot.name for slot in counters if moved[slot.span].any()), None)
 
 
 def _along_own_update(played: Round, step: Tensor) -> float:

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from fedaudit.attacks.membership.probabilities import log_probabilities
+from fedaudit.data.naming import listing
 from fedaudit.data.twins import twin_warning
 from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
@@ -24,6 +25,7 @@ _SURE = 0.999
 _LEAST_FIT = 0.6
 _FEWEST_OF_A_CLASS = 10
 _COUNT_TOLERANCE = 1.05
+_NAMES_SHOWN = 3
 
 _gap = partial(CoverageGap, "membership")
 
@@ -53,9 +55,23 @@ def _follows_on(site: Site) -> bool:
     )
 
 
+def _unsent_arrays(site: Site) -> list[str]:
+    """Arrays that the site's network trains and the first model holds, but no round carries."""
+    shared, slots = site.recording.shared_arrays, site.model.layout.by_name
+    unsent = (own for recorded, own in site.model.names.items() if recorded not in shared)
+    return [name for name in unsent if name in slots and slots[name].dtype.is_floating_point]
+
+
 def _of_recording(site: Site) -> Iterator[CoverageGap]:
     recording, manifest = site.recording, site.recording.manifest
-    if not manifest.finished:
+    if not manifest.finished and manifest.recorded_by == "site":
+        yield _gap(
+            "outsider",
+            "The last global model that the site received is that of round "
+            f"{recording.latest.round}, and later ones may leak more. Give the recorder the number "
+            "of rounds, and have the server send the final model for evaluation.",
+        )
+    elif not manifest.finished:
         yield _gap(
             "outsider",
             f"The recording stops after round {recording.latest.round}, and the run had not "
@@ -71,8 +87,25 @@ def _of_recording(site: Site) -> Iterator[CoverageGap]:
             f"The recording holds {len(recording.entries):,} of {manifest.rounds_run:,} rounds, "
             "and participants and the server saw them all.",
         )
-    if manifest.global_only:
+    if manifest.secure_aggregation:
+        yield _gap(
+            "server",
+            "Behind secure aggregation the server sees no single update. It does see their sum "
+            "before any step or noise of its own, and the recording holds only what it released.",
+        )
+    elif manifest.global_only:
         yield _gap("server", "The recording holds no updates, and the server saw them all.")
+    own = (u for entry in recording.entries for u in entry.updates if u.site == site.index)
+    if any(update.further_arrays for update in own):
+        yield _gap("server", "The site sent arrays beside its model, which no attack has read.")
+    if unsent := _unsent_arrays(site):
+        yield _gap(
+            "outsider",
+            f"The sites never send {listing(unsent, _NAMES_SHOWN)}, which the audit takes as "
+            "unchanged. If they are not trained, freeze them in the model with "
+            "requires_grad_(False). If each site trains its own, name them in "
+            "federation.local_layers.",
+        )
     if not _follows_on(site):
         yield _gap(
             "outsider",
@@ -102,18 +135,20 @@ def _of_rounds(site: Site, seen: Inspection) -> Iterator[CoverageGap]:
             "The global model is not the mean of the updates. A participant can undo the server's "
             "step: set federation.aggregator and its keys as in the run.",
         )
-    if manifest.share_of is not None and not manifest.global_only and not seen.all_means:
+    has_updates = not manifest.global_only and not manifest.secure_aggregation
+    if manifest.share_of is not None and has_updates and not seen.all_means:
         yield _gap(
             "server",
-            "The server compares an update with the other sites'. A share gives their mean only "
-            "if the global model is the plain mean, with no clipping, noise or server optimiser.",
+            "The server compares an update with the other sites'. One site's updates give their "
+            "mean only if the server's recording shows that the global model is the plain mean, "
+            "with no clipping, noise or server optimiser.",
         )
 
 
 def _of_records(seen: Inspection, candidates: Records, truth: Truth) -> Iterator[CoverageGap]:
     site, network = seen.site, seen.network
-    dataset, reported = site.dataset, site.counts.get(site.index, 0)
-    if site.spec.site.counts_records and 0 < reported * _COUNT_TOLERANCE < len(dataset.train):
+    dataset, reported = site.dataset, site.reported_records
+    if 0 < reported * _COUNT_TOLERANCE < len(dataset.train):
         yield _gap(
             "outsider",
             f"The site lists {len(dataset.train):,} training records and reported {reported:,} in "

@@ -16,7 +16,8 @@ from fedaudit.federation.defense import Defense
 from fedaudit.federation.guarantee import Observer
 from fedaudit.federation.network import Network
 from fedaudit.federation.recording.format import RoundEntry
-from fedaudit.federation.recording.reader import Recording, is_mean
+from fedaudit.federation.recording.inference import is_mean
+from fedaudit.federation.recording.reader import Recording
 from fedaudit.federation.round import Round
 from fedaudit.federation.view import FederationProtocol
 from fedaudit.questions.membership.candidates import CandidateSet
@@ -66,8 +67,7 @@ class RecordedRun:
         return latest if latest.isfinite().all() else final
 
     def latest(self, network: Network) -> Tensor:
-        arrays = self.recording.folder.read_model(self.recording.latest.model)
-        return self.model.pack(arrays).to(network.device)
+        return self.model.pack(self.recording.latest_model()).to(network.device)
 
     def was_mean(self, entry: RoundEntry, played: Round) -> bool:
         """Whether the round released the plain mean of its updates."""
@@ -77,7 +77,7 @@ class RecordedRun:
     def as_simulated(self, entry: RoundEntry, played: Round) -> Round:
         """Numbered from 1, with the published clip norm, and with counts that attacks can trust."""
         if self.site in played.senders:
-            if not self.sees_others and not self.was_mean(entry, played):
+            if not self.sees_others and not self._shows_the_others(entry, played):
                 # The step would give a false mean of the others: take the update alone.
                 played = replace(played, total_count=played.counts[0])
             if not all(played.counts):
@@ -87,6 +87,12 @@ class RecordedRun:
         notes = {"clip_norm": claim.clip_norm} if claim and claim.clip_norm else {}
         number = played.number - self.recording.initial.round
         return replace(played, number=number, notes={**notes, **played.notes}, left_out=())
+
+    def _shows_the_others(self, entry: RoundEntry, played: Round) -> bool:
+        """A site alone cannot check the mean, but sees whether the step went its own way."""
+        if self.recording.manifest.recorded_by == "server":
+            return self.was_mean(entry, played)
+        return bool((played.sent - played.after).norm() < (played.sent - played.before).norm())
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

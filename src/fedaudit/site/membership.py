@@ -31,6 +31,10 @@ class SiteMembershipGame(MembershipGame):
         self.settings = site.spec.attacking
         task = site.model.factory.task
         wanted = attacks_of(self.settings, site.spec.base, task)
+        is_masked = site.recording.manifest.secure_aggregation
+        # Nobody gets a masked update, unless there are two sites and each knows its own.
+        if is_masked and site.recording.site_count > 2:
+            wanted = [attack for attack in wanted if attack.needs != "updates"]
         running = tuple(
             attack
             for attack in wanted
@@ -38,7 +42,7 @@ class SiteMembershipGame(MembershipGame):
             and (site.sees_others or not isinstance(attack, PeerTrajectory))
         )
         recorded, self._local, replayed = site_federations(
-            site, running, is_exact=inspection.all_means
+            site, running, is_exact=inspection.all_means or is_masked
         )
         pool = np.concatenate([site.dataset.train, site.dataset.test])
         positive = PositiveControl(

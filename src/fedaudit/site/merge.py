@@ -64,7 +64,7 @@ def _disagreements(
     results: Mapping[Path, SiteResult], recording: Recording | None
 ) -> Iterator[Fault]:
     (first_path, first), *_ = results.items()
-    if recording and (first.run, first.models) != (recording.manifest.run, recording.fingerprint):
+    if recording and (first.run, first.models) != (recording.manifest.run, recording.run_digest):
         cause = f"it is not of the run in {recording.folder.root}, as that stands now"
         yield Fault(str(first_path), cause, "Give the recording that the shares came from")
     seen: dict[str, Path] = {}

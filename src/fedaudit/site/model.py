@@ -39,7 +39,7 @@ class FittedModel:
         start = {names[name]: array for name, array in first.items()}
         layout, state = Layout.of_module(module), module.state_dict()
         _require_fit(start, {name: tuple(array.shape) for name, array in state.items()}, layout)
-        latest = recording.folder.read_model(recording.latest.model)
+        latest = recording.latest_model()
         _require_frozen(
             start, {names.get(n, n): array for n, array in latest.items()}, layout, state
         )

@@ -62,13 +62,19 @@ class Site:
         return manifest.share_of is None and not manifest.global_only
 
     @cached_property
-    def counts(self) -> dict[int, int]:
-        """The largest number of records that each listed site reported."""
-        counts: dict[int, int] = {}
+    def counts(self) -> dict[int, float]:
+        """The largest weight that each listed site reported."""
+        counts: dict[int, float] = {}
         for entry in self.recording.entries:
             for update in entry.updates:
                 counts[update.site] = max(update.count, counts.get(update.site, 0))
         return counts
+
+    @property
+    def reported_records(self) -> int:
+        """The most records that the site said it trained on. 0 if its weight is something else."""
+        is_count = self.spec.site.counts_records and self.recording.counts_records
+        return int(self.counts.get(self.index, 0)) if is_count else 0
 
 
 def _index(recording: Recording, name: str | None, place: str) -> int:

@@ -124,14 +124,8 @@ def test_under_global_dp_one_large_client_moves_the_mean_by_its_weight():
     assert server(capped, setup)(deltas)[0][0] == pytest.approx(0.5)
 
 
-def test_global_dps_noise_covers_a_round_that_one_client_misses():
-    step, notes = server(GlobalDP(noise_multiplier=1.0))(along_first(5, 0, 0))
-    without, _ = server(GlobalDP(noise_multiplier=1.0))(along_first(0, 0, 0))
-    assert (step - without).norm() == pytest.approx(notes["sigma"])
-
-
 @pytest.mark.parametrize("aggregator", ["fedavg", "fedadam", "fedyogi"])
-@pytest.mark.parametrize("kind", ALL)
+@pytest.mark.parametrize("kind", [MetricPrivacy, CentralDP])
 def test_buffers_are_clipped_and_counters_release_nothing(kind, aggregator):
     module = nn.BatchNorm1d(3)
     module.register_buffer("scale", torch.tensor(1.0))

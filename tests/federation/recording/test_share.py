@@ -6,6 +6,7 @@ from fedaudit.federation.recording.share import export_share
 from fedaudit.federation.recording.writer import RecordingWriter, Update
 from fedaudit.support.errors import InputError
 from tests.federation.recording.support import PACK, add_round, files, model, write
+from tests.helpers import command
 
 
 def share_of(recording, site, out, **options):
@@ -49,6 +50,16 @@ def test_it_says_whether_the_step_was_the_mean(tmp_path, released, is_mean):
         writer.add_round(1, model(0.0), model(released), updates)
     share = share_of(Recording.open(tmp_path / "run"), "a", tmp_path / "share")
     assert share.entries[0].is_mean is is_mean
+
+
+def test_a_run_in_which_every_client_failed_is_named_as_such(tmp_path, capsys):
+    with RecordingWriter(tmp_path / "run") as writer:
+        for number in (1, 2):
+            writer.add_round(number, model(0.0), model(0.0), failed=3)
+    for options in ([], ["--site", "north", "--out", tmp_path / "share"]):
+        status, _, output = command(capsys, "share", tmp_path / "run", *options)
+        assert status == 2
+        assert "no site sent an update in any round, and 6 requests" in " ".join(output.split())
 
 
 def test_a_wrong_site_is_refused(tmp_path):

@@ -133,6 +133,41 @@ def test_an_unusable_update_is_left_out_and_the_rest_kept(tmp_path, bad):
     assert torch.equal(played.sent[0], PACK(model(2.0)))
 
 
+@pytest.mark.parametrize(
+    ("sent", "count", "said"),
+    [
+        ({"weight": torch.ones(5)}, 1, "other shapes for weight"),
+        ({"module.weight": torch.ones(2, 3)}, 1, "none of its arrays, module.weight"),
+        ({}, 1, "holds no arrays"),
+        (model(1.0) | {"variate": torch.ones(2)}, 1, "beside the model's"),
+        (model(1.0), float("nan"), "weight nan"),
+    ],
+)
+def test_what_cannot_be_kept_is_said_once_and_in_the_first_round(tmp_path, sent, count, said):
+    alarms = []
+    with RecordingWriter(tmp_path, alarm=alarms.append) as writer:
+        for number in (1, 2):
+            writer.add_round(number, model(0.0), model(1.0), [Update("north", sent, count)])
+    (alarm,) = alarms
+    assert all(part in alarm for part in (said, "round 1", "'north'"))
+
+
+def test_the_models_arrays_are_kept_from_among_others(tmp_path):
+    with RecordingWriter(tmp_path) as writer:
+        sent = model(2.0) | {"variate": torch.ones(2), "note": np.array("text")}
+        writer.add_round(1, model(0.0), model(1.0), [Update("a", sent, 1, further_arrays=1)])
+    recording = Recording.open(tmp_path)
+    assert recording.entries[0].updates[0].further_arrays == 3
+    assert torch.equal(next(recording.rounds(PACK)).sent[0], PACK(model(2.0)))
+
+
+def test_a_round_without_a_starting_model_is_lost_and_the_next_one_starts_the_recording(tmp_path):
+    with RecordingWriter(tmp_path) as writer:
+        writer.add_round(1, {}, model(mean_value(1)), [Update("north", model(1.0), 1)])
+        add_round(writer, 2)
+    assert (writer.lost, Recording.open(tmp_path).initial.round) == ([1], 1)
+
+
 @pytest.mark.parametrize("writes_left", range(6))
 def test_a_full_disk_is_reported_and_costs_only_its_rounds(tmp_path, monkeypatch, writes_left):
     alarms = []

@@ -7,7 +7,7 @@ from flwr.serverapp.strategy import FedAvg
 from safetensors.torch import save_file
 
 from fedaudit.flower import CentralDP, MetricPrivacy, Recorder
-from hospitals.model import build
+from hospitals.task import build
 
 app = ServerApp()
 

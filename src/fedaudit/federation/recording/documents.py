@@ -23,7 +23,7 @@ def read_file(path: Path, remedy: str, most_bytes: int = MAX_RESULT_BYTES) -> by
 def parse_versioned(
     text: bytes, path: Path, name: str, version: int, remedy: str
 ) -> dict[str, Any]:
-    """The document without its `format` and `version`, once both are known to be ours."""
+    """The document without its `format` and `version`, which may be any from 1 to `version`."""
     try:
         content = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -34,7 +34,7 @@ def parse_versioned(
     if isinstance(found, int) and found > version:
         cause = f"it has the newer format version {found}, and this fedaudit reads up to {version}"
         raise InputError.at(path, cause, "Upgrade fedaudit")
-    if found != version:
+    if found not in range(1, version + 1):
         raise InputError.at(path, "it has no known format version", remedy)
     return content
 

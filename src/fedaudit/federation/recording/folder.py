@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -22,9 +23,12 @@ from fedaudit.federation.recording.format import (
     Manifest,
     RoundEntry,
 )
+from fedaudit.support.arrays import Array
 from fedaudit.support.errors import InputError
 from fedaudit.support.files import MAX_MODEL_BYTES, MAX_RESULT_BYTES, OWNER_ONLY_FOLDER, replacing
 
+Arrays = Mapping[str, Tensor | Array]
+"""A model's arrays by name, such as a `state_dict`."""
 Kind = Literal["models", "rounds"]
 _SUFFIXES: dict[Kind, str] = {"models": "safetensors", "rounds": "json"}
 COPY_AGAIN = "Copy the whole recording from the server again"
@@ -69,6 +73,9 @@ class Folder:
             _write_durably(self.path(kind, file), *pieces)
         return file
 
+    def write_model(self, arrays: Arrays) -> File:
+        return self.write("models", *safetensors_pieces(as_tensors(arrays)))
+
     def write_round(self, entry: RoundEntry) -> File:
         return self.write("rounds", entry.model_dump_json(indent=1).encode())
 
@@ -101,10 +108,22 @@ class Folder:
     def read_model(self, file: File) -> dict[str, Tensor]:
         content = self.read("models", file)
         try:
-            return safetensors.torch.load(content)
+            # The library's order changes from one call to the next.
+            return dict(sorted(safetensors.torch.load(content).items()))
         except (safetensors.SafetensorError, KeyError) as error:
-            cause = f"it is not a safetensors file that can be read: {error}"
-            raise InputError.at(self.path("models", file), cause, COPY_AGAIN) from None
+            raise _unreadable(self.path("models", file), error) from None
+
+    def read_shapes(self, *files: File) -> dict[str, tuple[int, ...]]:
+        """The name and shape of every array in these models, from the files' headers alone."""
+        shapes = {}
+        for path in (self.path("models", file) for file in files):
+            try:
+                with safetensors.safe_open(path, "pt") as model:
+                    names = model.keys()
+                    shapes |= {name: tuple(model.get_slice(name).get_shape()) for name in names}
+            except (safetensors.SafetensorError, OSError) as error:
+                raise _unreadable(path, error) from None
+        return shapes
 
     def read_round(self, file: File) -> RoundEntry:
         content = self.read("rounds", file)
@@ -128,11 +147,28 @@ def _altered(path: Path) -> InputError:
     return InputError.at(path, "it was altered: its checksum does not match", COPY_AGAIN)
 
 
+def _unreadable(path: Path, error: Exception) -> InputError:
+    return InputError.at(path, f"it was altered, or is no safetensors file: {error}", COPY_AGAIN)
+
+
 def _write_durably(path: Path, *pieces: Piece) -> None:
     with replacing(path, private=True) as file:
         file.writelines(pieces)
         file.flush()
         os.fsync(file.fileno())
+
+
+def as_tensors(arrays: Arrays) -> dict[str, Tensor]:
+    """Dense tensors on the CPU that share no memory, which safetensors refuses in tied weights."""
+    tensors, storages = {}, set()
+    for name, array in arrays.items():
+        if not isinstance(array, Tensor):
+            array = torch.from_numpy(np.require(array, requirements=["C", "W"]))
+        tensor = array.detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        tensors[name] = tensor.clone() if storage in storages else tensor
+        storages.add(storage)
+    return tensors
 
 
 def safetensors_pieces(tensors: Mapping[str, Tensor]) -> list[Piece]:

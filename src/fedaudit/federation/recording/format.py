@@ -1,4 +1,7 @@
-"""The JSON documents of a recording, as docs/formats.md describes them."""
+"""The JSON documents of a recording, as docs/formats.md describes them.
+
+Version 2 only adds keys, and their defaults are what version 1 meant, so both read alike.
+"""
 
 from typing import Annotated, Final, Literal, Self
 
@@ -8,12 +11,16 @@ from fedaudit.federation.guarantee import Guarantee
 from fedaudit.support.settings import Count, NonNegative, Positive
 
 FORMAT: Final = "fedaudit-recording"
-VERSION: Final = 1
+VERSION: Final = 2
 MANIFEST = "recording.json"
 LONGEST_NAME = 120
 
 Index = Annotated[int, Field(ge=0, lt=2**53)]
+Weight = Index | Annotated[float, Field(ge=0, lt=2**53)]
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Source = Literal["flower", "nvflare", "simulation", "other"]
+Form = Literal["model", "difference", "negated-difference"]
+"""What an update holds: the trained model, that less the received one, or the reverse."""
 
 
 def tidy_name(name: object) -> str:
@@ -44,6 +51,7 @@ class Claim(Document):
     mechanism: str
     clip_norm: Positive | None = None
     """Null where it changes from round to round. Each round's notes then hold it."""
+    clipped_by: Literal["server", "clients"] = "server"
     sigma: NonNegative | None = None
     """The noise on each coordinate of the aggregate. Null likewise."""
     largest_weight: Positive | None = None
@@ -57,18 +65,25 @@ class Claim(Document):
 class UpdateEntry(Document):
     site: Index
     """A position in the manifest's `sites`."""
-    count: Index
+    count: Weight
+    """Its weight in the mean, which is usually its number of records."""
     model: File | None
     """Null if only global models are kept, or if the reply held no usable model."""
+    form: Form | None = None
+    """Null if the writer was not told. The reader then infers it."""
+    further_arrays: Index = 0
+    """How many arrays the site sent beside the model's. They are not kept."""
 
 
 class RoundEntry(Document):
     number: Count
     before: File
     after: File
+    after_seen: bool = True
+    """False if the round's result never reached the recorder. `after` then repeats `before`."""
     updates: tuple[UpdateEntry, ...]
-    total_count: Index
-    """The records of all who sent a model, whom a share does not list."""
+    total_count: Weight | None
+    """The weights of all who sent a model, whom a share does not list. A site cannot see it."""
     failed: Index = 0
     """The clients that were asked to train and sent an error, or nothing."""
     notes: dict[str, float] = {}
@@ -85,14 +100,20 @@ class Release(Document):
 
 class Manifest(Document):
     run: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
-    """Drawn at random when the recording starts."""
-    source: Literal["flower", "simulation", "other"]
+    """Drawn at random by a server. Sites that record themselves derive it from the run's id."""
+    source: Source
+    recorded_by: Literal["server", "site"] = "server"
+    secure_aggregation: bool = False
+    """Whether every round's updates reached the server masked, so that it saw only their sum."""
+    counts_records: bool = True
+    """False where weights are known to be something else, such as NVFlare's numbers of steps."""
     every: Count
     global_only: bool
     sites: tuple[SiteName, ...] = ()
     unnamed_sites: Index = 0
     """Further sites, whose names a share withholds."""
     share_of: Index | None = None
+    """The only site whose updates it holds, in a share or in a site's own recording."""
     claim: Claim | None = None
     rounds_run: Index = 0
     finished: bool = False

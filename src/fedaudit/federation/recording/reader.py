@@ -4,16 +4,26 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import cached_property
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from fedaudit.data.naming import listing, plural
 from fedaudit.federation.aggregation import finite_rows
 from fedaudit.federation.recording.folder import COPY_AGAIN, Folder
-from fedaudit.federation.recording.format import MANIFEST, Manifest, Release, RoundEntry
+from fedaudit.federation.recording.format import (
+    MANIFEST,
+    Form,
+    Manifest,
+    Release,
+    RoundEntry,
+    UpdateEntry,
+)
+from fedaudit.federation.recording.inference import FormEvidence, as_model
 from fedaudit.federation.round import Round
 from fedaudit.federation.topology import Topology
 from fedaudit.support.errors import InputError, suggest
@@ -21,8 +31,8 @@ from fedaudit.support.errors import InputError, suggest
 Pack = Callable[[Mapping[str, Tensor]], Tensor]
 """From a model's recorded arrays to its flat vector, as `Layout.pack`."""
 
-_TOLERANCE = 0.01
-_ROUNDING = 1e-6
+_ROUNDS_FOR_FORM = 3
+_UPDATES_FOR_FORM = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +47,8 @@ class Recording:
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        folder = Folder(path.parent if path.name == MANIFEST else path)
+        """Open a recording's folder, its manifest, or a folder that holds just one recording."""
+        folder = Folder(_root(path))
         manifest = folder.read_manifest()
         if manifest.initial is None or manifest.latest is None:
             raise InputError.at(path, "it holds no finished round", "Record at least one round")
@@ -52,32 +63,98 @@ class Recording:
 
     @property
     def fingerprint(self) -> str:
-        """A digest of the released models, which is the same in every site's share."""
+        """A digest of the released models, which is the same in every site's share.
+
+        A site's own recording has no server's behind it, so its digest covers the updates too.
+        """
         steps = [(entry.number, entry.before.sha256, entry.after.sha256) for entry in self.entries]
         ends = [self.initial.model.sha256, self.latest.model.sha256, self.manifest.rounds_run]
+        if self.manifest.recorded_by == "site":
+            ends += [file.sha256 for file in self.manifest.rounds]
         return hashlib.sha256(json.dumps([steps, ends]).encode()).hexdigest()
+
+    @property
+    def run_digest(self) -> str:
+        """What the results of all sites must agree on. Sites see different rounds of one run."""
+        if self.manifest.recorded_by == "site":
+            return hashlib.sha256(self.manifest.run.encode()).hexdigest()
+        return self.fingerprint
+
+    @property
+    def counts_records(self) -> bool:
+        """False if the weights cannot be numbers of records, being fractions or steps."""
+        weights = (update.count for entry in self.entries for update in entry.updates)
+        return self.manifest.counts_records and all(weight % 1 == 0 for weight in weights)
+
+    @cached_property
+    def shared_arrays(self) -> frozenset[str]:
+        """The names of the arrays that sites send and the server releases.
+
+        A network's other arrays are frozen, or stay at each site.
+        """
+        released = self.folder.read_shapes(self.latest.model, *{e.after for e in self.entries})
+        sent = {u.model for entry in self.entries for u in entry.updates if u.model}
+        return frozenset(released.keys() & (self.folder.read_shapes(*sent) or released).keys())
+
+    def latest_model(self) -> dict[str, Tensor]:
+        """The newest global model. An array that it omits is as the server last released it."""
+        arrays: dict[str, Tensor] = {}
+        earlier = (entry.after for entry in reversed(self.entries))
+        for file in (self.latest.model, *earlier, self.initial.model):
+            if self.folder.read_shapes(file).keys() - arrays.keys():
+                arrays = self.folder.read_model(file) | arrays
+        return arrays
+
+    def form_of(self, update: UpdateEntry) -> Form:
+        """Whether an update is stored as a model or as a difference. `rounds` yields models."""
+        return update.form or self._inferred_form
+
+    def require_sites(self) -> None:
+        """Refuse a recording in which no site ever answered."""
+        if not self.manifest.sites:
+            failed = plural(sum(entry.failed for entry in self.entries), "request")
+            cause = f"no site sent an update in any round, and {failed} to train failed"
+            remedy = "Look for the clients' errors in the run's log, and record the run again"
+            raise InputError.at(self.folder.root, cause, remedy)
 
     def site_index(self, name: str, place: str) -> int:
         """The position of a site whose updates this recording can hold."""
+        self.require_sites()
         sites, owner = self.manifest.sites, self.manifest.share_of
         if owner is not None and name != sites[owner]:
             cause = f"the recording is the share of '{sites[owner]}', not of '{name}'"
-            raise InputError.at(place, cause, "Ask the server for this site's own share")
+            raise InputError.at(place, cause, "Give this site's own share or recording")
         if name not in sites:
-            remedy = suggest(name, sites) if sites else "Record the sites' updates"
-            raise InputError.at(place, f"the recording has no site '{name}'", remedy)
+            raise InputError.at(place, f"the recording has no site '{name}'", suggest(name, sites))
         return sites.index(name)
 
     def rounds(self, pack: Pack, only: int | None = None) -> Iterator[Round]:
-        """The rounds that were kept, one in memory at a time. `only` reads one site's updates."""
-        after, held = torch.empty(0), None
+        """The rounds that were kept, one in memory at a time.
+
+        Args:
+            pack: It gets whole models: a difference is added to the model that the site
+                received, and an array that a message omits counts as unchanged.
+            only: The one site whose updates are read.
+        """
+        received, held = self.folder.read_model(self.initial.model), self.initial.model
+        before = pack(received)
         for entry in self.entries:
-            before = after if entry.before == held else pack(self.folder.read_model(entry.before))
-            after, held = pack(self.folder.read_model(entry.after)), entry.after
-            yield self._round(entry, before, after, pack, only)
+            if entry.before != held:
+                received = received | self.folder.read_model(entry.before)
+                before = pack(received)
+            released = received | self.folder.read_model(entry.after)
+            after = pack(released)
+            yield self._round(entry, received, before, after, pack, only)
+            received, held, before = released, entry.after, after
 
     def _round(
-        self, entry: RoundEntry, before: Tensor, after: Tensor, pack: Pack, only: int | None
+        self,
+        entry: RoundEntry,
+        received: dict[str, Tensor],
+        before: Tensor,
+        after: Tensor,
+        pack: Pack,
+        only: int | None,
     ) -> Round:
         kept = () if self.manifest.global_only else entry.updates
         updates = [update for update in kept if only in (None, update.site)]
@@ -87,13 +164,18 @@ class Recording:
         for update in updates:
             row = sent[len(senders)]
             if update.model is not None:
-                row.copy_(pack(self.folder.read_model(update.model)))
+                model = as_model(
+                    self.folder.read_model(update.model), self.form_of(update), received
+                )
+                row.copy_(pack(received | model))
                 if finite_rows(row[None])[0]:
                     senders.append(update.site)
                     counts.append(update.count)
                     continue
             left_out.append(update.site)
-        if updates and only is None and self.manifest.share_of is None:
+        if total is None:  # A site knows only its own weight, and takes the others' to be alike.
+            total = sum(counts) * self.site_count
+        elif updates and only is None and self.manifest.share_of is None:
             total = sum(counts)
         return Round(
             number=entry.number,
@@ -108,10 +190,23 @@ class Recording:
             notes=entry.notes,
         )
 
+    @cached_property
+    def _inferred_form(self) -> Form:
+        """From the first, a middle and the last round: an app sends one form throughout."""
+        entries = [entry for entry in self.entries if any(u.model for u in entry.updates)]
+        places = torch.linspace(0, len(entries) - 1, _ROUNDS_FOR_FORM).round().long().unique()
+        evidence, read = FormEvidence(), self.folder.read_model
+        for entry in (entries[place] for place in places.tolist()):
+            sent = (read(u.model) for u in entry.updates if u.model and u.form is None)
+            evidence.add(read(entry.before), read(entry.after), islice(sent, _UPDATES_FOR_FORM))
+        return evidence.form
+
     def _require_consistent(self) -> None:
         numbers = [self.initial.round, *(entry.number for entry in self.entries)]
         is_ordered = all(one < other for one, other in pairwise(numbers))
-        if not (is_ordered and numbers[-1] <= self.latest.round <= self.manifest.rounds_run):
+        released = max([numbers[0], *(e.number - (not e.after_seen) for e in self.entries)])
+        is_within = max(numbers[-1], self.latest.round) <= self.manifest.rounds_run
+        if not (is_ordered and is_within and released <= self.latest.round):
             raise InputError.at(self.folder.root, "its rounds are out of order", COPY_AGAIN)
         models = {self.initial.model, self.latest.model}
         for entry in self.entries:
@@ -125,10 +220,12 @@ class Recording:
             self.folder.require_whole("models", model)
 
 
-def is_mean(played: Round, parameters: int) -> bool:
-    """Whether the released parameters are the mean by counts of all the models in the round."""
-    before, after = played.before[0, :parameters], played.after[0, :parameters]
-    shares = before.new_tensor(played.counts) / max(played.total_count, 1)
-    mean = shares @ played.sent[:, :parameters] + (1 - shares.sum()) * before
-    allowed = _TOLERANCE * torch.dist(mean, before) + _ROUNDING * before.norm()
-    return not played.left_out and bool(torch.dist(after, mean) <= allowed)
+def _root(path: Path) -> Path:
+    """A site's recorder makes a folder for each run inside the one that it is given."""
+    if path.name == MANIFEST:
+        return path.parent
+    inside = [] if (path / MANIFEST).exists() else sorted(path.glob(f"*/{MANIFEST}"))
+    if len(inside) > 1:
+        remedy = f"Name one of them: {listing([found.parent.name for found in inside])}"
+        raise InputError.at(path, "it holds several recordings", remedy)
+    return inside[0].parent if inside else path

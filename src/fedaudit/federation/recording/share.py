@@ -7,8 +7,9 @@ from torch import Tensor
 
 from fedaudit.federation.layout import Layout
 from fedaudit.federation.recording.folder import Folder
-from fedaudit.federation.recording.format import File, RoundEntry
-from fedaudit.federation.recording.reader import Recording, is_mean
+from fedaudit.federation.recording.format import File, RoundEntry, UpdateEntry
+from fedaudit.federation.recording.inference import is_mean
+from fedaudit.federation.recording.reader import Recording
 from fedaudit.support.errors import InputError
 from fedaudit.support.files import filling_folder
 
@@ -18,8 +19,8 @@ _ACCOUNTED_NOTES = ("sigma", "clip_norm", "weight")
 def export_share(recording: Recording, site: str, out: Path, *, hide_names: bool = False) -> None:
     """Write a recording that holds no model which the site did not itself receive or send.
 
-    Notes that no ε covers stay behind, as figures such as the distance between clients are computed
-    from the others' updates. With `hide_names`, so do the other sites' names.
+    Notes that are computed from the others' updates without noise, such as the distance between
+    clients, stay behind. With `hide_names`, so do the other sites' names.
     """
     if recording.manifest.share_of is not None:
         cause = "it is already one site's share"
@@ -27,7 +28,8 @@ def export_share(recording: Recording, site: str, out: Path, *, hide_names: bool
     own = recording.site_index(site, "--site")
     index = 0 if hide_names else own
     claim = recording.manifest.claim
-    public = _ACCOUNTED_NOTES if claim and claim.guarantee else ()
+    # An adaptive clip norm follows a noisy count, and the claim cannot be checked without it.
+    public = _ACCOUNTED_NOTES if claim and (claim.guarantee or not claim.clip_norm) else ()
     folder = Folder(out)
     copied: set[File] = set()
 
@@ -36,18 +38,24 @@ def export_share(recording: Recording, site: str, out: Path, *, hide_names: bool
             if model is not None and model not in copied:
                 copied.add(folder.write("models", recording.folder.read("models", model)))
 
+    def as_shared(update: UpdateEntry) -> UpdateEntry:
+        # The server's recording has more to infer the form from than a share.
+        form = recording.form_of(update) if update.model else None
+        return update.model_copy(update={"site": index, "form": form})
+
     with filling_folder(out):
         folder.require_unused()
         folder.create()
         copy(recording.initial.model, recording.latest.model)
         rounds = []
         for entry, was_mean in zip(recording.entries, _means(recording), strict=True):
-            updates = [u.model_copy(update={"site": index}) for u in entry.updates if u.site == own]
+            updates = [as_shared(update) for update in entry.updates if update.site == own]
             copy(entry.before, entry.after, *(update.model for update in updates))
             shared = RoundEntry(
                 number=entry.number,
                 before=entry.before,
                 after=entry.after,
+                after_seen=entry.after_seen,
                 updates=tuple(updates),
                 total_count=entry.total_count,
                 notes={name: entry.notes[name] for name in public if name in entry.notes},
@@ -63,7 +71,10 @@ def export_share(recording: Recording, site: str, out: Path, *, hide_names: bool
 
 def _means(recording: Recording) -> list[bool]:
     """For each round, whether it released the updates' mean, which only the server can check."""
-    first = recording.folder.read_model(recording.initial.model)
+    initial = recording.folder.read_model(recording.initial.model)
+    first = {name: array for name, array in initial.items() if name in recording.shared_arrays}
+    if not first:
+        return [False] * len(recording.entries)
     layout = Layout.of_arrays(first)
 
     def pack(arrays: Mapping[str, Tensor]) -> Tensor:

@@ -21,7 +21,7 @@ def record_simulation(simulator: Simulator, writer: RecordingWriter, names: Sequ
     with writer:
         for played in simulator:
             sent = zip(played.senders, played.sent, played.counts, strict=True)
-            updates = [Update(names[client], layout.unpack(row), n) for client, row, n in sent]
+            updates = [Update(names[c], layout.unpack(row), n, form="model") for c, row, n in sent]
             updates += [Update(names[client], None, 0) for client in played.left_out]
             before, after = whole(played.before[0]), whole(played.after[0])
             writer.add_round(played.number, before, after, updates, notes=played.notes)

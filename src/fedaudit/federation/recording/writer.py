@@ -7,52 +7,110 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import isfinite
 from pathlib import Path
 from types import TracebackType
-from typing import Literal, Self
+from typing import Self, get_args
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from fedaudit.federation.recording.folder import Folder, safetensors_pieces
+from fedaudit.data.naming import listing
+from fedaudit.federation.recording.folder import Arrays, Folder, as_tensors
 from fedaudit.federation.recording.format import (
     Claim,
     File,
+    Form,
     Manifest,
     Release,
     RoundEntry,
+    Source,
     UpdateEntry,
     tidy_name,
 )
-from fedaudit.support.arrays import Array
-from fedaudit.support.errors import InputError
-
-Arrays = Mapping[str, Tensor | Array]
-"""A model's arrays by name, such as a `state_dict`."""
+from fedaudit.support.errors import InputError, suggest
 
 _FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
 _THREADS = 4
+_LARGEST_WEIGHT = 2**40
+_NAMES_SHOWN = 3
 _LOG = logging.getLogger("fedaudit")
 
 
 @dataclass(frozen=True, eq=False)
 class Update:
-    """What a site sent: its whole model after local training, and its number of records."""
+    """What a site sent after local training, and its weight in the mean."""
 
     site: str
     arrays: Arrays | None
-    """None for a reply that held no usable model."""
-    count: int
+    """The model or a part of it, in any type. None for a reply that held no usable model."""
+    count: float
+    """Its number of records, or any other weight, such as 0.2."""
+    form: Form | None = field(default=None, kw_only=True)
+    """Whether the arrays are a model or a difference. By default the reader infers it."""
+    further_arrays: int = field(default=0, kw_only=True)
+    """How many more arrays the site sent, such as control variates, which `arrays` omits."""
+
+    def __post_init__(self) -> None:
+        if self.form not in (None, *get_args(Form)):
+            remedy = suggest(str(self.form), get_args(Form))
+            raise InputError.at("form", f"it is {self.form!r}", remedy)
+
+
+def write_update(
+    folder: Folder, site: int, update: Update, shapes: Mapping[str, tuple[int, ...]] | None
+) -> tuple[UpdateEntry, list[str]]:
+    """Store the arrays that belong to the model. One malformed reply must not cost the round.
+
+    Args:
+        site: The sender's position among the recording's sites.
+        shapes: Those of the global model's arrays. With None, only the weight is kept.
+
+    Returns:
+        The update's entry, and a sentence for each thing that could not be kept.
+    """
+    model, further, losses = None, update.further_arrays, []
+    if update.arrays is not None and shapes is not None:
+        try:
+            arrays = _of_the_model(update.arrays, shapes)
+        except (TypeError, ValueError, EOFError) as error:
+            losses.append(f"The update of '{tidy_name(update.site)}' is not recorded: {error}.")
+        else:
+            model, further = folder.write_model(arrays), further + len(update.arrays) - len(arrays)
+    if further:
+        losses.append(
+            f"'{tidy_name(update.site)}' sends arrays beside the model's. They are not recorded, "
+            "so no audit can say what they show to the server."
+        )
+    weight = float(update.count)
+    if not 0 <= weight < _LARGEST_WEIGHT:
+        losses.append(f"The weight {weight} of '{tidy_name(update.site)}' is recorded as 0.")
+        weight = 0.0
+    count = int(weight) if weight.is_integer() else weight
+    entry = UpdateEntry(
+        site=site, count=count, model=model, form=update.form, further_arrays=further
+    )
+    return entry, losses
+
+
+def _of_the_model(arrays: Arrays, shapes: Mapping[str, tuple[int, ...]]) -> Arrays:
+    if not arrays:
+        raise ValueError("it holds no arrays")
+    tensors = as_tensors({name: arrays[name] for name in arrays if name in shapes})
+    if not tensors:
+        names = listing([tidy_name(name) for name in arrays], _NAMES_SHOWN)
+        raise ValueError(f"the global model has none of its arrays, {names}")
+    if wrong := [name for name, tensor in tensors.items() if tensor.shape != shapes[name]]:
+        raise ValueError(f"the global model has other shapes for {listing(wrong, _NAMES_SHOWN)}")
+    return tensors
 
 
 class RecordingWriter:
     """Writes a recording that is complete after each round, and readable by its owner only.
 
     A round that cannot be written, as on a full disk, raises nothing: it is logged as an error,
-    listed in `lost`, and keeps an audit of the recording from passing.
+    listed in `lost`, and keeps an audit of the recording from passing. So does an update that
+    does not fit the global model, except that the rest of its round is kept.
 
     Args:
         directory: A new or empty folder.
@@ -60,6 +118,9 @@ class RecordingWriter:
         global_only: Keep no site's update.
         claim: The clipping and noise that the server applies, for the sites to check.
         sites: The sites that are known beforehand. Others are added as they first send.
+        counts_records: Whether an update's weight can be its number of records.
+        source: The framework that trains.
+        alarm: Called with a message whenever something cannot be recorded.
     """
 
     def __init__(
@@ -70,7 +131,8 @@ class RecordingWriter:
         global_only: bool = False,
         claim: Claim | None = None,
         sites: Sequence[str] = (),
-        source: Literal["flower", "simulation", "other"] = "other",
+        counts_records: bool = True,
+        source: Source = "other",
         alarm: Callable[[str], None] = _LOG.error,
     ) -> None:
         if not isinstance(every, int | np.integer) or every < 1:
@@ -83,8 +145,14 @@ class RecordingWriter:
         self._sites = {name: at for at, name in enumerate(_distinct(sites))}
         self._rounds_run = 0
         self._models: set[File] = set()
+        self._reported: set[str] = set()
+        self._masked: list[bool] = []
         self._manifest = Manifest(
-            run=secrets.token_hex(16), source=source, every=int(every), global_only=global_only
+            run=secrets.token_hex(16),
+            source=source,
+            counts_records=counts_records,
+            every=int(every),
+            global_only=global_only,
         )
         try:
             self._folder.require_unused()
@@ -99,60 +167,71 @@ class RecordingWriter:
         self,
         number: int,
         before: Arrays,
-        after: Arrays,
+        after: Arrays | None,
         updates: Sequence[Update] = (),
         *,
         failed: int = 0,
         notes: Mapping[str, float] | None = None,
         unlearning: str | None = None,
+        secure_aggregation: bool = False,
     ) -> None:
         """Add a finished round, counted from 1.
 
         Args:
             before: The global model that the sites received. A `state_dict` shares its module's
                 memory, so copy it before the module changes.
-            after: The global model that the server released, with any noise.
+            after: The global model that the server released, with any noise. None if it is
+                not known.
             updates: What the sites sent, before any clipping at the server.
             failed: How many sites were asked to train and sent nothing.
             notes: Figures of the round, such as `sigma` and `clip_norm` where they vary.
             unlearning: The site whose request to forget was carried out in this round.
+            secure_aggregation: Whether the server saw only the sum of the updates.
         """
         if number <= self._rounds_run:
             cause = f"round {number} does not come after round {self._rounds_run}"
             raise InputError.at("number", cause, "Count from 1, and start a recording for each run")
         sites = [self._index(name) for name in _distinct([update.site for update in updates])]
         self._rounds_run = number
+        self._masked += [secure_aggregation] if updates else []
+        if not before:
+            self.lose_round(number, ValueError("the server sent out no model"))
+            return
         try:
             self._folder.create()
             is_kept = number % self._manifest.every == 0 or unlearning is not None
             first = self._manifest.initial
-            start = self._write_model(before) if is_kept or first is None else first.model
-            end = self._write_model(after)
-            rounds, models = self._manifest.rounds, set() if first else {start}
+            start = self._folder.write_model(before) if is_kept or first is None else first.model
+            end = self._folder.write_model(before if after is None else after)
+            initial = first or Release(round=number - 1, model=start)
+            rounds, models = self._manifest.rounds, {initial.model}
             if is_kept:
-                entries = self._write_updates(sites, updates, before)
+                entries = self._write_updates(sites, updates, (initial.model, start, end))
+                sent = zip(entries, updates, strict=True)
                 entry = RoundEntry(
                     number=number,
                     before=start,
                     after=end,
+                    after_seen=after is not None,
                     updates=entries,
-                    total_count=sum(u.count for u in updates if u.arrays is not None),
+                    total_count=sum(kept.count for kept, u in sent if u.arrays is not None),
                     failed=failed,
                     notes={key: value for key, value in (notes or {}).items() if isfinite(value)},
                     unlearning=None if unlearning is None else self._index(tidy_name(unlearning)),
                 )
                 rounds += (self._folder.write_round(entry),)
                 models |= {start, end, *(entry.model for entry in entries if entry.model)}
-            self._commit(
-                initial=first or Release(round=number - 1, model=start),
-                latest=Release(round=number, model=end),
-                rounds=rounds,
-            )
+            latest = Release(round=number - (after is None), model=end)
+            self._commit(initial=initial, latest=latest, rounds=rounds)
             self._models |= models
         except OSError as error:
             self.lose_round(number, error)
         finally:
             self._remove_unlisted_models()
+
+    def keep_no_updates(self) -> None:
+        """Keep only weights and global models, as a server must behind secure aggregation."""
+        self._manifest = self._manifest.model_copy(update={"global_only": True})
 
     def lose_round(self, number: int, error: Exception) -> None:
         """Say that a round took place and could not be recorded."""
@@ -183,36 +262,27 @@ class RecordingWriter:
         return self._sites.setdefault(name, len(self._sites))
 
     def _write_updates(
-        self, sites: Sequence[int], updates: Sequence[Update], before: Arrays
+        self, sites: Sequence[int], updates: Sequence[Update], global_models: Sequence[File]
     ) -> tuple[UpdateEntry, ...]:
-        shapes = {name: tuple(array.shape) for name, array in before.items()}
+        shapes = None if self._manifest.global_only else self._folder.read_shapes(*global_models)
 
-        def write(site: int, update: Update) -> UpdateEntry:
-            model = None
-            if update.arrays is not None and not self._manifest.global_only:
-                model = self._write_if_usable(update.arrays, shapes)
-            return UpdateEntry(site=site, count=update.count, model=model)
+        def write(site: int, update: Update) -> tuple[UpdateEntry, list[str]]:
+            return write_update(self._folder, site, update, shapes)
 
         with ThreadPoolExecutor(_THREADS) as pool:
-            return tuple(pool.map(write, sites, updates))
-
-    def _write_if_usable(self, arrays: Arrays, shapes: Mapping[str, object]) -> File | None:
-        """One client's malformed reply must not cost the round."""
-        try:
-            tensors = _tensors(arrays)
-        except (TypeError, ValueError, EOFError):
-            return None
-        fits = all(shapes.get(name) == tuple(tensor.shape) for name, tensor in tensors.items())
-        return self._write_model(tensors) if tensors and fits else None
-
-    def _write_model(self, arrays: Arrays) -> File:
-        return self._folder.write("models", *safetensors_pieces(_tensors(arrays)))
+            written = list(pool.map(write, sites, updates))
+        for loss in (loss for _, losses in written for loss in losses):
+            if loss not in self._reported:
+                self._reported.add(loss)
+                self._alarm(f"RECORDING INCOMPLETE from round {self._rounds_run}: {loss}")
+        return tuple(entry for entry, _ in written)
 
     def _commit(self, **changes: object) -> None:
         state = {
             "sites": tuple(self._sites),
             "rounds_run": self._rounds_run,
             "claim": self.claim,
+            "secure_aggregation": bool(self._masked) and all(self._masked),
             "finished": False,
         }
         manifest = self._manifest.model_copy(update=state | changes)
@@ -241,16 +311,3 @@ def _distinct(names: Sequence[str]) -> list[str]:
     if len(set(tidy)) < len(tidy):
         raise InputError.at("sites", "two sites have one name", "Give each a name of its own")
     return tidy
-
-
-def _tensors(arrays: Arrays) -> dict[str, Tensor]:
-    """Dense tensors on the CPU that share no memory, which safetensors refuses in tied weights."""
-    tensors, storages = {}, set()
-    for name, array in arrays.items():
-        if not isinstance(array, Tensor):
-            array = torch.from_numpy(np.require(array, requirements=["C", "W"]))
-        tensor = array.detach().cpu().contiguous()
-        storage = tensor.untyped_storage().data_ptr()
-        tensors[name] = tensor.clone() if storage in storages else tensor
-        storages.add(storage)
-    return tensors

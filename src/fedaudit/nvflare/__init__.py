@@ -1,0 +1,12 @@
+"""Recording an NVFlare job. Needs the `nvflare` extra."""
+
+from importlib.util import find_spec
+
+from fedaudit.support.errors import missing_extra
+
+if find_spec("nvflare") is None:
+    raise ImportError(str(missing_extra(__name__, "it", "nvflare")))
+
+from fedaudit.nvflare.recorder import Recorder
+
+__all__ = ["Recorder"]
