@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 from torch import Tensor
 
-from fedaudit.defenses.dp.accounted import NO_NOISE, AccountedDefense, delta_caveats
+from fedaudit.defenses.dp.accounted import NO_NOISE, AccountedDefense, accounted, delta_caveats
 from fedaudit.defenses.dp.accounting import Releases, epsilon_of
 from fedaudit.defenses.dp.adaptive import ZEROING_COST, AdaptiveClipping
 from fedaudit.defenses.dp.clipping import clipped, noised, server_faults
@@ -123,8 +123,10 @@ class CentralDP(AccountedDefense):
         def claim(relation: Relation) -> Guarantee:
             releases = Releases(rounds, rate, replaced=relation == "replace")
             cost = ZEROING_COST if self.adaptive and relation == "zero-out" else 1
-            epsilon = epsilon_of(releases, noise_multiplier / cost, self.delta)
-            return Guarantee(epsilon, self.delta, "client", relation, BEYOND_SERVER, assumptions)
+            mechanism = releases, noise_multiplier / cost
+            return accounted(
+                [mechanism], self.delta, "client", relation, BEYOND_SERVER, assumptions
+            )
 
         claims = [claim("replace"), claim("zero-out")]
         return claims if noise_multiplier and math.isfinite(claims[0].epsilon) else NO_NOISE

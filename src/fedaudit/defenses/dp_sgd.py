@@ -1,12 +1,12 @@
-"""Record-level differential privacy in each client's training (Abadi et al. 2016), by Opacus."""
+"""Record-level differential privacy in each client's training (Abadi et al. 2016)."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar
 
-from fedaudit.defenses.dp.accounted import NO_NOISE, AccountedDefense, delta_caveats
-from fedaudit.defenses.dp.accounting import Releases, epsilon_of
+from fedaudit.defenses.dp.accounted import NO_NOISE, AccountedDefense, accounted, delta_caveats
+from fedaudit.defenses.dp.accounting import Releases
 from fedaudit.federation.defense import Setup
 from fedaudit.federation.guarantee import (
     BEYOND_SERVER,
@@ -50,15 +50,12 @@ class DPSGD(AccountedDefense):
         plans = set(_releases(setup))
 
         def claim(unit: Unit, relation: Relation, together: int = 1) -> Guarantee:
-            epsilon = max(
-                epsilon_of(
-                    Releases(runs * plan.steps, plan.rate, relation == "replace", together),
-                    self.noise(plan),
-                    self.delta,
-                )
+            replaced = relation == "replace"
+            mechanisms = [
+                (Releases(runs * plan.steps, plan.rate, replaced, together), self.noise(plan))
                 for plan in plans
-            )
-            return Guarantee(epsilon, self.delta, unit, relation, observers, _ASSUMPTIONS)
+            ]
+            return accounted(mechanisms, self.delta, unit, relation, observers, _ASSUMPTIONS)
 
         claims = [claim("record", "add-or-remove"), claim("record", "replace")]
         if setup.largest_group:

@@ -8,6 +8,7 @@ from fedaudit.defenses.confidence_clipping import ConfidenceClipping
 from fedaudit.defenses.dp_sgd import DPSGD
 from fedaudit.defenses.global_dp import GlobalDP
 from fedaudit.defenses.l2 import L2
+from fedaudit.defenses.local_dp import LocalDP
 from fedaudit.defenses.metric_privacy import MetricPrivacy
 from fedaudit.federation.defense import Defense
 
@@ -18,6 +19,7 @@ _ALL: tuple[type[Defense], ...] = (
     DPSGD,
     GlobalDP,
     L2,
+    LocalDP,
     MetricPrivacy,
 )
 DEFENSES: Mapping[str, type[Defense]] = {defense.name: defense for defense in _ALL}

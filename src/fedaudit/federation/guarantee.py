@@ -1,8 +1,15 @@
 """A formal guarantee as plain data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import ROUND_CEILING, Context, Decimal
-from typing import Literal
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
+
+from fedaudit.stats.tradeoff import Profile, highest_tpr
+from fedaudit.support.arrays import Floats
 
 Observer = Literal["outsider", "participant", "server"]
 OBSERVERS: tuple[Observer, ...] = ("outsider", "participant", "server")
@@ -32,6 +39,27 @@ class Guarantee:
     relation: Relation
     observers: tuple[Observer, ...]
     assumptions: tuple[str, ...] = ()
+    profile: Annotated[SkipJsonSchema[Profile], Field(exclude=True)] = field(
+        default=(), compare=False, repr=False
+    )
+    """Every (ε, δ) that the same mechanism has, the stated pair first. Files do not keep it."""
+
+    @property
+    def has_curve(self) -> bool:
+        """Whether more than one pair is known. A copy with another ε has lost its profile."""
+        return self.profile[:1] == ((self.epsilon, self.delta),)
+
+    def highest_tpr(self, fpr: Floats) -> Floats:
+        """The most that any attack can reach at these false positive rates."""
+        return highest_tpr(self.profile if self.has_curve else ((self.epsilon, self.delta),), fpr)
+
+    def reconstruction_bound(self, prior: float) -> float:
+        """The highest chance of rebuilding a record, if it is `prior` without the model.
+
+        Whether a guess is near the record is a test with that false positive rate, so the
+        trade-off curve bounds it (Hayes et al. 2023; Kaissis et al. 2023).
+        """
+        return float(self.highest_tpr(np.array([prior]))[0])
 
     def __str__(self) -> str:
         """An ε is never shown without its δ, its unit and whom it holds against."""

@@ -30,8 +30,9 @@ def choose_trainer(network: Network, training: LocalTraining) -> Trainer:
 
 
 def train_clients(network: Network, training: LocalTraining, fits: Sequence[ClientFit]) -> Tensor:
-    """The clients' models after training, a row for each."""
-    return choose_trainer(network, training).train(network, training, fits)
+    """The clients' models as they send them after training, a row for each."""
+    trained = choose_trainer(network, training).train(network, training, fits)
+    return training.as_sent(network.layout, fits, trained)
 
 
 class _ProcedureTrainer(Trainer):

@@ -8,12 +8,16 @@ from typing import Any, Literal, Self
 import numpy as np
 from torch import Tensor
 
+from fedaudit.federation.layout import Layout
 from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
 from fedaudit.federation.settings import Augmentation, FederationSettings
 from fedaudit.support.arrays import Ints
 from fedaudit.support.seeding import stream
 from fedaudit.tasks.task import Task
+
+SendingStep = Callable[[Layout, Tensor, Tensor, np.random.Generator], Tensor]
+"""From the model that a client received and the one that it trained, to the one that it sends."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +58,8 @@ class LocalTraining:
     """Replaces the ordinary loop: a `Trainer`, or a function that returns the new weights."""
     hides_count: bool = False
     """Whether a client reports its planned size, as its true one would give a record away."""
+    before_sending: tuple[SendingStep, ...] = ()
+    """What a client does to its trained model, whichever loop trained it."""
 
     @classmethod
     def of(cls, settings: FederationSettings) -> Self:
@@ -70,6 +76,13 @@ class LocalTraining:
             augment=tuple(settings.augment),
             precision=settings.precision,
         )
+
+    def as_sent(self, layout: Layout, fits: Sequence[ClientFit], models: Tensor) -> Tensor:
+        """These trained models after `before_sending`, which changes them in place."""
+        for place, step in enumerate(self.before_sending):
+            for model, fit in zip(models, fits, strict=True):
+                model.copy_(step(layout, fit.start, model, stream(fit.seed, "sending", place)))
+        return models
 
     def task_of(self, network: Network, records: Records) -> Task:
         """The network's task, with the class weights of the client that holds these records."""

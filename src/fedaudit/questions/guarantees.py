@@ -81,6 +81,13 @@ def accounts_at_server(defense: Defense) -> bool:
     return defense.changes_aggregation and not _overrides(defense, "in_training")
 
 
+def accounts_before_sending(defense: Defense, setup: Setup) -> bool:
+    """Whether its claims must hold however the clients train, as it acts on what they send."""
+    training = LocalTraining.of(setup.federation)
+    own = defense.in_training(training, setup)
+    return bool(own.before_sending) and own.procedure == training.procedure
+
+
 def _stated(defense: Defense, setup: Setup, runs: int) -> Sequence[Guarantee] | NoGuarantee:
     claims = defense.guarantees(setup)
     if runs == 1 or isinstance(claims, NoGuarantee):
@@ -103,10 +110,13 @@ def _why_void(defense: Defense, stack: Sequence[Defense], setup: Setup) -> str |
                 return f"The defence {other.name} also reads the updates before the noise is added"
     if others and _overrides(defense, "in_training"):
         training = LocalTraining.of(setup.federation)
-        own = defense.in_training(training, setup).procedure
+        own = defense.in_training(training, setup)
+        # A step before sending covers any loop, so its ε does not rest on which one trains.
+        rests_on_loop = own.procedure != training.procedure or not own.before_sending
         for member in stack:
             training = member.in_training(training, setup)
-        if training.procedure != own:
+        keeps_steps = all(step in training.before_sending for step in own.before_sending)
+        if not keeps_steps or (rests_on_loop and training.procedure != own.procedure):
             return "Another defence in the stack replaces the clients' training"
     return None
 

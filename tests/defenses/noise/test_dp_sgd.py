@@ -6,8 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from opacus import GradSampleModule
+from opacus.optimizers import DPOptimizer
 
-from fedaudit.defenses.dp import private_training
+from fedaudit.defenses.dp import private_training, record_gradients
 from fedaudit.defenses.dp.accounting import Releases, epsilon_of
 from fedaudit.defenses.dp_sgd import DPSGD
 from fedaudit.federation.network import Network
@@ -16,6 +18,7 @@ from fedaudit.federation.simulator import Simulator, train_clients
 from fedaudit.federation.training import ClientFit, LocalTraining
 from fedaudit.models.factory import ModelFactory
 from fedaudit.models.settings import ModelSettings
+from fedaudit.support.seeding import derive_seed
 from tests.defenses.noise.support import setup_of
 
 SGD = {"optimizer": "sgd", "learning_rate": 1.0}
@@ -73,7 +76,7 @@ def test_without_noise_or_clipping_a_full_batch_is_ordinary_training(keys):
 def test_cutting_a_batch_into_parts_changes_nothing(monkeypatch):
     setup, defense = setup_of((30,), batch_size=10, **SGD), DPSGD(noise_multiplier=1.0)
     whole = update(defense, setup, records(30))
-    monkeypatch.setattr(private_training, "_MOST_GRADIENT_VALUES", 3 * len(whole))
+    monkeypatch.setattr(record_gradients, "_MOST_RECORDS", 3)
     torch.testing.assert_close(update(defense, setup, records(30)), whole)
 
 
@@ -113,57 +116,21 @@ def test_a_group_has_its_own_larger_epsilon():
     assert "up to 4" in defense.caveats(replace(setup, largest_group=4))[0]
 
 
-def faults(model):
-    return " ".join(map(str, DPSGD(noise_multiplier=1.0).faults(setup_of(model=model))))
-
-
-def test_built_in_models_train_with_group_norm_and_not_with_batch_norm():
-    assert 'model.norm = "group"' in faults(model_of((1, 8, 8), name="cnn", norm="batch"))
-    assert not faults(model_of((1, 8, 8), name="cnn", norm="group", dropout=0.5))
-    assert not faults(model_of((1, 8, 8), name="cnn", norm="batch", freeze=["norm*"]))
-
-
-OWN = """
-import torch
-from torch import nn
-
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.last, self.unused = nn.Linear(5, 4), nn.Linear(4, 3), nn.Linear(1, 1)
-        self.layer = {layer}
-        self.register_buffer("kept", torch.ones(4))
-
-    def forward(self, x):
-        x = self.first(x)
-        {line}
-        return self.last(x)
-
-def build(input_shape, num_classes):
-    return Net()
-"""
-
-
-@pytest.mark.parametrize(
-    ("layer", "line", "said"),
-    [
-        ("nn.ReLU(inplace=True)", "x = self.layer(x) * self.kept", ""),
-        ("nn.BatchNorm1d(4, affine=False)", "x = self.layer(x)", "GroupNorm"),
-        ("nn.LSTM(4, 4)", "x = self.layer(x)[0]", "opacus.layers.DPLSTM"),
-        ("None", "x = x - x.mean(0)", "depends on the others in its batch"),
-        ("None", "self.kept += x.detach().mean()", "writes to kept"),
-        ("None", "x = x @ self.first.weight[:, :4]", "outside its own layer"),
-        ("nn.Linear(2, 2)", "x = self.layer(x.reshape(-1, 2)).reshape(-1, 4)", "first axis"),
-        ("None", "x += 1", "x = x + y"),
-    ],
-)
-def test_a_model_of_ones_own_gets_the_reason_and_the_remedy(tmp_path, layer, line, said):
-    (tmp_path / "net.py").write_text(OWN.format(layer=layer, line=line))
-    model = model_of(base=tmp_path, name="net.py:build")
-    if said:
-        assert said in faults(model)
-    else:
-        assert not faults(model)
-        step = update(DPSGD(noise_multiplier=1.0), setup_of((8,), model), records(8))
-        assert step[:-4].all()
-        assert not step[-4:].any()
+def test_a_round_is_the_one_that_opacus_takes_with_the_same_batches_and_noise():
+    setup, held = setup_of((40,), model_of(hidden=[16]), batch_size=8, **SGD), records(40)
+    defense, network = DPSGD(clip_norm=0.7, noise_multiplier=0.8), Network(setup.model, 0)
+    (plan,) = defense.in_training(LocalTraining.of(setup.federation), setup).procedure.plans
+    module = GradSampleModule(network.load(network.initial).train())
+    optimizer = DPOptimizer(
+        torch.optim.SGD(module.parameters(), 1.0),
+        noise_multiplier=0.8,
+        max_grad_norm=0.7,
+        expected_batch_size=8,
+        generator=torch.Generator().manual_seed(derive_seed(0, "noise")),
+    )
+    for batch in private_training.poisson_batches(40, plan, seed=0):
+        inputs, labels = network.batch(held, batch)
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(module(inputs.requires_grad_()), labels).backward()
+        optimizer.step()
+    torch.testing.assert_close(update(defense, setup, held), network.read() - network.initial)

@@ -1,10 +1,16 @@
 """From noise to ε and back, by dp-accounting. Every ε of the product comes from here."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
+from scipy.special import log_ndtr, ndtr
+
+from fedaudit.stats.tradeoff import Profile
+from fedaudit.support.arrays import Floats
 
 MOST_NOISE = 1000.0
 """A target ε that needs a larger noise multiplier counts as out of reach."""
@@ -15,6 +21,7 @@ _LARGEST_SAMPLED_EPSILON = 500
 _LARGEST_SAMPLED_SHIFT = 100
 _LARGEST_SAMPLED_GROUP = 64
 _GRID_POINTS = 10_000
+_PROFILE_EPSILONS = np.append(0, np.geomspace(0.01, 100, 80))
 
 
 @dataclass(frozen=True)
@@ -53,7 +60,7 @@ def epsilon_of(releases: Releases, noise_multiplier: float, delta: float) -> flo
         unsampled = float(dp_accounting.get_epsilon_gaussian(sigma, delta))
     if not _sampling_counts(releases, noise_multiplier):
         return unsampled
-    sampled = _sampled_epsilon(releases, noise_multiplier, delta)
+    sampled = float(_sampled(releases, noise_multiplier).get_epsilon(delta))
     return min(sampled, unsampled) if sampled < _LARGEST_SAMPLED_EPSILON else unsampled
 
 
@@ -73,6 +80,27 @@ def noise_for(releases: Releases, epsilon: float, delta: float) -> float | None:
     return enough
 
 
+def profile_of(mechanisms: Collection[tuple[Releases, float]], delta: float) -> Profile:
+    """The (ε, δ) pairs that hold for each of these releases at its noise, that of `delta` first."""
+    each = [(epsilon_of(*mechanism, delta), _deltas(*mechanism)) for mechanism in mechanisms]
+    deltas = np.max([deltas for _, deltas in each], axis=0)
+    stated = max(epsilon for epsilon, _ in each), delta
+    return (stated, *zip(_PROFILE_EPSILONS.tolist(), deltas.tolist(), strict=True))
+
+
+@lru_cache(maxsize=4096)
+def _deltas(releases: Releases, noise_multiplier: float) -> Floats:
+    epsilons = _PROFILE_EPSILONS
+    if not releases.steps or noise_multiplier < _LEAST_NOISE:
+        return np.full(len(epsilons), 1.0 if releases.steps else 0.0)
+    # The Gaussian mechanism's exact δ (Balle and Wang 2018).
+    mu = releases.sensitivity * math.sqrt(releases.steps) / noise_multiplier
+    deltas = ndtr(mu / 2 - epsilons / mu) - np.exp(epsilons + log_ndtr(-mu / 2 - epsilons / mu))
+    if _sampling_counts(releases, noise_multiplier):
+        deltas = np.fmin(deltas, _sampled(releases, noise_multiplier).get_delta(epsilons))
+    return np.asarray(np.clip(deltas, 0, 1))
+
+
 def _sampling_counts(releases: Releases, noise_multiplier: float) -> bool:
     return (
         releases.rate < 1
@@ -81,7 +109,9 @@ def _sampling_counts(releases: Releases, noise_multiplier: float) -> bool:
     )
 
 
-def _sampled_epsilon(releases: Releases, noise_multiplier: float, delta: float) -> float:
+@lru_cache(maxsize=8)
+def _sampled(releases: Releases, noise_multiplier: float) -> Any:
+    """The accountant, with all the steps composed."""
     import dp_accounting
     from dp_accounting import dp_event
     from scipy.stats import binom
@@ -99,7 +129,7 @@ def _sampled_epsilon(releases: Releases, noise_multiplier: float, delta: float) 
         relations.REPLACE_ONE if releases.replaced else relations.ADD_OR_REMOVE_ONE,
         _grid_step(releases, noise_multiplier),
     )
-    return float(accountant.compose(step, releases.steps).get_epsilon(delta))
+    return accountant.compose(step, releases.steps)
 
 
 def _grid_step(releases: Releases, noise_multiplier: float) -> float:

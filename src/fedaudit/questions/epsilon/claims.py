@@ -1,4 +1,4 @@
-"""Lower bounds on ε beside the claims that they test."""
+"""What attacks reached, beside the claims that they test."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from fedaudit.federation.guarantee import Guarantee, NoGuarantee, Observer, Relation, Unit
 from fedaudit.questions.game import Judgement
 from fedaudit.stats.epsilon import EpsilonBound
+from fedaudit.stats.tradeoff import SIGNIFICANCE, CurveCheck
 from fedaudit.support.estimate import Estimate
 from fedaudit.support.exhibits import Table
 
 SHARES = 2
-"""A planted attack and the ordinary ones test the same claim, and halve the chance of error."""
+"""Two kinds of attack test each claim, and halve the chance of error between them."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Challenge:
     attack: str
     bound: EpsilonBound
     claim: Guarantee | None
+    curve: CurveCheck | None = None
 
     @property
     def metrics(self) -> dict[str, Estimate]:
@@ -29,6 +31,8 @@ class Challenge:
     @property
     def details(self) -> dict[str, float]:
         claimed = {"epsilon_claimed": self.claim.epsilon} if self.claim else {}
+        if self.curve and self.curve.detectable and not self.curve.is_refuted:
+            claimed["detectable_noise_share"] = self.curve.detectable
         return {"epsilon_ceiling": self.bound.ceiling, **claimed}
 
 
@@ -65,9 +69,46 @@ def compare(challenges: Sequence[Challenge], table_id: str, title: str) -> Judge
             id=table_id,
             title=title,
             caption="The true ε is at least the bound, with 95% confidence for all the attacks on "
-            "a claim together. A bound under the claim proves nothing, and a claim above the "
-            "largest bound that the sample could give was not put to the test.",
+            "a claim together. A bound under the claim proves nothing, and these bounds cannot "
+            "refute a claim above the largest that the sample could give.",
             columns=["Attack", "Claim", "Lower bound", "Largest possible bound", "The claim is"],
+            rows=rows,
+        )
+        judgement.exhibits.append(table)
+    return judgement
+
+
+def compare_curves(challenges: Sequence[Challenge]) -> Judgement:
+    """The same for the trade-off curves, with the size of fault that each test could find."""
+    judgement = Judgement()
+    rows: list[list[str | int | float | Estimate | None]] = []
+    for challenge in challenges:
+        if (check := challenge.curve) is None:
+            continue
+        outcome, power = "not refuted", "no fault that it can name"
+        if check.is_refuted:
+            outcome, power = "refuted", "this fault"
+            judgement.refutations.append(
+                f"The mechanism behind the claim of {challenge.claim}, does not work as stated: "
+                f"{challenge.attack} identifies at least {check.tpr:.1%} at a false positive rate "
+                f"of at most {check.fpr:.1%}, where its noise would allow {check.allowed:.1%}."
+            )
+        elif check.detectable:
+            power = f"noise cut to {check.detectable:.0%} or less"
+        rates = check.fpr, check.tpr, check.allowed
+        rows.append([challenge.attack, str(challenge.claim), *rates, outcome, power])
+    if rows:
+        table = Table(
+            id="epsilon-curve",
+            title="The stated mechanism against a planted worst case",
+            caption="The stated clipping and noise limit the true positive rate (TPR) at every "
+            "false positive rate (FPR). An attack beyond that limit refutes the mechanism as "
+            "stated, and is no bound on ε. An intact one is refuted in at most 1 test in "
+            f"{1 / SIGNIFICANCE:,.0f}. The last column is estimated, for nine tests in ten.",
+            columns=[
+                *("Attack", "Claim", "FPR, at most", "TPR, at least", "TPR allowed"),
+                *("The mechanism is", "The test could find"),
+            ],
             rows=rows,
         )
         judgement.exhibits.append(table)

@@ -1,35 +1,45 @@
-"""The planted attacks on an arm's claims. A bound above a claim fails the audit."""
+"""The planted attacks on an arm's claims. One that beats a claim fails the audit."""
 
 import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fedaudit.federation.guarantee import Guarantee
+from fedaudit.federation.guarantee import Guarantee, NoGuarantee, Relation
 from fedaudit.jobs.job import Job, Outputs
 from fedaudit.questions.arm import Arm
-from fedaudit.questions.epsilon.claims import Challenge, compare, matching
+from fedaudit.questions.epsilon.claims import Challenge, compare, compare_curves, matching
+from fedaudit.questions.epsilon.plant import Plant
 from fedaudit.questions.epsilon.planted_client import PlantedClient
+from fedaudit.questions.epsilon.planted_gradients import PlantedGradients
 from fedaudit.questions.epsilon.planted_records import PlantedRecords
 from fedaudit.questions.epsilon.settings import EpsilonAuditSettings
 from fedaudit.questions.game import Game, Judgement
-from fedaudit.questions.guarantees import accounts_at_server, arm_guarantees
+from fedaudit.questions.guarantees import (
+    accounts_at_server,
+    accounts_before_sending,
+    arm_guarantees,
+)
 from fedaudit.questions.membership.settings import MembershipSettings
 from fedaudit.questions.participation.settings import ParticipationSettings
+from fedaudit.questions.registry import QUESTIONS
 from fedaudit.questions.results import Finding
 
 _ROUNDS_ON_A_SIDE = 10_000
 _MOST_PLANTED_VALUES = 2**26
-_DEFAULT_TRIALS = (100, 1000)
-
-Plant = PlantedClient | PlantedRecords
+_DEFAULT_TRIALS = (300, 1000)
+"""The fewest are enough to find half the noise missing at ε = 4."""
+_RELATIONS: tuple[Relation, ...] = ("replace", "zero-out", "add-or-remove")
 
 
 class EpsilonGame(Game):
     """It has no jobs in an arm that claims no ε."""
 
     def __init__(self, arm: Arm) -> None:
-        self._plants = list(_plants(arm))
+        asked = [name for name in QUESTIONS if getattr(arm.spec, name, None) is not None]
+        is_wanted = asked or arm.spec.table(EpsilonAuditSettings)
+        self._plants = [*_client_plants(arm), *_record_plants(arm)] if is_wanted else []
+        self._asked = asked
 
     def jobs(self) -> Sequence[Job]:
         return [job for plant in self._plants for job in plant.jobs()]
@@ -37,58 +47,78 @@ class EpsilonGame(Game):
     def summary(self) -> Sequence[str]:
         return [
             f"The ε for a {plant.claim.unit} is tested with {plant.description}, which can refute "
-            f"a claim of up to {plant.ceiling():.2f}."
+            + "the stated noise at any ε, and " * plant.tests_curve
+            + f"a claim of up to {plant.ceiling():.2f}."
             for plant in self._plants
         ]
 
     def judge(self, outputs: Outputs) -> Judgement:
-        challenges = [Challenge(p.attack, p.bound(outputs), p.claim) for p in self._plants]
+        challenges = [
+            Challenge(plant.attack, plant.bound(outputs), plant.claim, plant.curve_check(outputs))
+            for plant in self._plants
+        ]
         judgement = compare(
             challenges, "epsilon-planted", "The claimed ε against a planted worst case"
         )
-        judgement.findings += map(_finding, self._plants, challenges)
+        judgement.extend(compare_curves(challenges))
+        judgement.findings += map(self._finding, self._plants, challenges)
         return judgement
 
+    def _finding(self, plant: Plant, challenge: Challenge) -> Finding:
+        """It stands under the question that its claim is about, if that one is asked."""
+        about = "participation" if plant.claim.unit == "client" else "membership"
+        can_ask = (q for q in (about, *self._asked) if plant.observer in QUESTIONS[q].observers)
+        fitting = list(can_ask) or ["membership"]
+        return Finding(
+            question=next((name for name in fitting if name in self._asked), fitting[0]),
+            observer=plant.observer,
+            attack=plant.attack,
+            metrics=challenge.metrics,
+            unit=plant.unit,
+            covers=f"the noise and the coins, for {plant.description}",
+            details=challenge.details,
+        )
 
-def _plants(arm: Arm) -> Iterator[Plant]:
-    spec, claims = arm.spec, arm_guarantees(arm)
+
+def _client_plants(arm: Arm) -> Iterator[Plant]:
+    spec, recipe = arm.spec, arm.recipe
+    settings = spec.table(EpsilonAuditSettings)
+    trials = settings.trials if settings else None
+    if trials is None:
+        is_the_topic = settings or spec.table(ParticipationSettings)
+        affordable = _ROUNDS_ON_A_SIDE // spec.federation.rounds if is_the_topic else 0
+        trials = int(np.clip(affordable, *_DEFAULT_TRIALS))
+    claims = arm_guarantees(arm)
+    if not trials or isinstance(claims, NoGuarantee):
+        return
+    for defense in arm.defenses:
+        own = matching(defense.guarantees(recipe.setup), "client", _RELATIONS, "participant")
+        # The arm's claim may be larger than the defence's own, as where a retraining counts too.
+        if not own or not (claim := next((c for c in claims if _is_like(c, own)), None)):
+            continue
+        # A claim that rests on how the clients train is not about planted updates.
+        if accounts_before_sending(defense, recipe.setup) and claim.relation != "add-or-remove":
+            yield PlantedClient(recipe, claim, trials, spec.seed, is_local=True)
+        elif accounts_at_server(defense) and spec.federation.has_server:
+            yield PlantedClient(recipe, claim, trials, spec.seed)
+
+
+def _is_like(claim: Guarantee, own: Guarantee) -> bool:
+    is_same_kind = (claim.unit, claim.relation) == (own.unit, own.relation)
+    return is_same_kind and claim.observers == own.observers and claim.epsilon >= own.epsilon
+
+
+def _record_plants(arm: Arm) -> Iterator[Plant]:
+    spec, recipe = arm.spec, arm.recipe
     asked = spec.table(EpsilonAuditSettings)
     settings = asked or EpsilonAuditSettings()
-    claim = matching(claims, "client", ("replace", "zero-out", "add-or-remove"), "participant")
-    trials = settings.trials
-    if trials is None:
-        trials = int(np.clip(_ROUNDS_ON_A_SIDE // spec.federation.rounds, *_DEFAULT_TRIALS))
-    if (
-        claim
-        and trials
-        and (asked or spec.table(ParticipationSettings))
-        and _is_servers(claim, arm)
-    ):
-        yield PlantedClient(arm.recipe, claim, trials, spec.seed)
-    claim = matching(claims, "record", ["add-or-remove"], "participant")
+    claim = matching(arm_guarantees(arm), "record", ["add-or-remove"], "participant")
+    if not claim or not min(recipe.client_sizes):
+        return
+    if settings.gradients and recipe.defenses:
+        yield PlantedGradients(recipe, claim, settings.gradients, spec.seed)
     room = _MOST_PLANTED_VALUES // math.prod(arm.dataset.input_shape)
-    count = min(settings.records, room, *arm.recipe.client_sizes)
-    if claim and count and (asked or spec.table(MembershipSettings)):
-        yield PlantedRecords(arm.recipe, claim, count, spec.seed)
-
-
-def _is_servers(claim: Guarantee, arm: Arm) -> bool:
-    """A claim that rests on the clients' own training is not about planted updates."""
-    return arm.spec.federation.has_server and all(
-        accounts_at_server(defense)
-        for defense in arm.defenses
-        if matching(defense.guarantees(arm.recipe.setup), "client", [claim.relation], "participant")
-    )
-
-
-def _finding(plant: Plant, challenge: Challenge) -> Finding:
-    is_client = isinstance(plant, PlantedClient)
-    return Finding(
-        question="participation" if is_client else "membership",
-        observer="participant" if is_client else plant.claim.observers[-1],
-        attack=plant.attack,
-        metrics=challenge.metrics,
-        unit="trial" if is_client else "record",
-        covers=f"the noise and the coins, for {plant.description}",
-        details=challenge.details,
-    )
+    count = min(settings.records, room, *recipe.client_sizes)
+    # These train the user's own model twice more.
+    if count and (asked or spec.table(MembershipSettings)):
+        yield PlantedRecords(recipe, claim, count, spec.seed)

@@ -13,9 +13,9 @@ from torch import Tensor
 from fedaudit.federation.guarantee import Guarantee
 from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
-from fedaudit.jobs.job import Effort, Job, Output, Outputs
+from fedaudit.jobs.job import Effort, Job, Output
+from fedaudit.questions.epsilon.plant import Plant
 from fedaudit.questions.recipe import Recipe
-from fedaudit.stats.epsilon import EpsilonBound, epsilon_from_one_run
 from fedaudit.support.arrays import Floats
 from fedaudit.support.seeding import derive_seed, stream
 from fedaudit.tasks.task import Measure
@@ -53,40 +53,23 @@ class PlantedRecordsRun(Job):
         return Effort(self.recipe, share, queries=2 * self.count * self.recipe.federation.rounds)
 
 
-class PlantedRecords:
+class PlantedRecords(Plant):
     attack = "planted-records"
+    unit = "record"
+    has_independent_scores = False
 
     def __init__(self, recipe: Recipe, claim: Guarantee, count: int, seed: int) -> None:
-        self.claim, self.count = claim, count
+        self.claim, self.count, self.observer = claim, count, claim.observers[-1]
         self.description = f"{count:,} planted records, in one run"
         sees_updates = recipe.protocol().recipient("updates") in claim.observers
-        self._runs = [
-            PlantedRecordsRun(
-                recipe, count, sees_updates, derive_seed(seed, "planted records", use)
-            )
+        self.calibration, self.judged = (
+            [
+                PlantedRecordsRun(
+                    recipe, count, sees_updates, derive_seed(seed, "planted records", use)
+                )
+            ]
             for use in ("calibration", "judged")
-        ]
-
-    def jobs(self) -> list[Job]:
-        return list(self._runs)
-
-    def bound(self, outputs: Outputs) -> EpsilonBound:
-        calibration, judged = (outputs[run] for run in self._runs)
-        if any(np.ptp(run["coin"].astype(int)) == 0 for run in (calibration, judged)):
-            return EpsilonBound(0.0, 0.0)
-        return epsilon_from_one_run(
-            calibration["score"],
-            calibration["coin"],
-            judged["score"],
-            judged["coin"],
-            self.claim.delta,
         )
-
-    def ceiling(self) -> float:
-        coins = np.arange(max(self.count, 2)) % 2 == 0
-        return epsilon_from_one_run(
-            coins * 1.0, coins, coins * 1.0, coins, self.claim.delta
-        ).ceiling
 
 
 def _gain(network: Network, records: Records, before: Tensor, after: Tensor) -> Floats:

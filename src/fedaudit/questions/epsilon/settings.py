@@ -10,11 +10,12 @@ from fedaudit.support.settings import MAX_RECORDS, Settings
 class EpsilonAuditSettings(Settings):
     """Put each claimed ε to the test with a planted worst case.
 
-    Without this table, a client's ε is tested if participation is asked, and a record's ε if
-    membership is.
+    Without this table, every claim is tested if any question is asked.
     """
 
     trials: Annotated[int, Field(ge=0, le=1_000_000)] | None = None
-    """Runs on each side for the planted client: 1,000, or fewer beyond 10 rounds. 0 skips it."""
+    """Runs on each side for the planted client: up to 1,000 by default. 0 skips it."""
     records: Annotated[int, Field(ge=0, le=MAX_RECORDS)] = 1000
     """The most planted records, in place of those of one client. 0 skips them."""
+    gradients: Annotated[int, Field(ge=0, le=1_000_000)] = 3000
+    """The planted gradients that test a record's ε, or fewer in a long training. 0 skips them."""
