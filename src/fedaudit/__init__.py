@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from fedaudit.federation.defense import Defense, Host, Setup
     from fedaudit.federation.guarantee import Guarantee, NoGuarantee
     from fedaudit.federation.network import Network
+    from fedaudit.federation.own_loop import TrainingContext
     from fedaudit.federation.recording.writer import RecordingWriter, Update
     from fedaudit.federation.records import Records
     from fedaudit.federation.training import LocalTraining
@@ -73,6 +74,7 @@ __all__ = [
     "Setup",
     "SignalAttack",
     "Task",
+    "TrainingContext",
     "UnlearningAttack",
     "UnlearningView",
     "Update",
@@ -100,6 +102,7 @@ _MODULES = {
     "federation.defense": ["Defense", "Host", "Setup"],
     "federation.guarantee": ["Guarantee", "NoGuarantee"],
     "federation.network": ["Network"],
+    "federation.own_loop": ["TrainingContext"],
     "federation.recording.writer": ["RecordingWriter", "Update"],
     "federation.records": ["Records"],
     "federation.training": ["LocalTraining"],

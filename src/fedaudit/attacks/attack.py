@@ -61,10 +61,10 @@ class Attack(Pluggable, ABC):
         """Whether it has a meaning for this task. If not, it is left out."""
         return task.has_classes or not self.needs_classes
 
-    def observer_in(self, protocol: FederationProtocol) -> Observer | None:
+    def observer_in(self, situation: FederationProtocol) -> Observer | None:
         """The weakest observer who can run it in this federation, if anybody can."""
-        observer = max(protocol.recipient(self.needs), self.observer, key=OBSERVERS.index)
-        return observer if protocol.has_server or observer != "server" else None
+        observer = max(situation.recipient(self.needs), self.observer, key=OBSERVERS.index)
+        return observer if situation.has_server or observer != "server" else None
 
     @abstractmethod
     def observe(self, view: Any) -> Signals:

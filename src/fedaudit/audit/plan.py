@@ -1,6 +1,6 @@
 """Everything that can be known before training: the arms, their games, and every fault."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +11,7 @@ from fedaudit.audit.questions import asked, deciding, game_makers, policy_faults
 from fedaudit.audit.resources import Resources
 from fedaudit.audit.spec import Spec
 from fedaudit.audit.sweep import ArmSpec, arm_specs
+from fedaudit.federation.defense import Defense, Setup
 from fedaudit.jobs.job import Job
 from fedaudit.questions.arm import Arm
 from fedaudit.questions.game import Game, Tuning
@@ -50,6 +51,7 @@ class ArmPlan:
         arm, policy = self.arm, self.arm.spec.policy
         warnings = [
             *arm.model.warnings(),
+            *_training_warnings(arm),
             *(caveat for defense in arm.defenses for caveat in defense.caveats(arm.recipe.setup)),
             *guarantee_caveats(arm),
             *(warning for game in self.games for warning in game.warnings()),
@@ -74,6 +76,7 @@ class ArmPlan:
 class Plan:
     spec: Spec
     arms: Sequence[ArmPlan]
+    notes: Sequence[str] = ()
 
     def jobs(self) -> list[Job]:
         """All the work, with each defence as it stands before any tuning."""
@@ -81,8 +84,9 @@ class Plan:
         return [*tuning, *(job for arm in self.arms for job in arm.jobs())]
 
     def warnings(self) -> list[str]:
-        """Those about the data, which concern every arm."""
-        return list(dict.fromkeys(w for plan in self.arms for w in plan.arm.dataset.warnings))
+        """Those about the data and the user's code, which concern every arm."""
+        of_data = (warning for plan in self.arms for warning in plan.arm.dataset.warnings)
+        return list(dict.fromkeys([*of_data, *self.notes]))
 
 
 def make_plan(source: Spec | SpecSource, store: Path) -> Plan:
@@ -104,7 +108,7 @@ def make_plan(source: Spec | SpecSource, store: Path) -> Plan:
         with collect_into(faults), blaming_user_code():
             plans.append(ArmPlan.of(_arm(arm_spec, resources), is_deciding))
     raise_faults(faults)
-    return Plan(spec, plans)
+    return Plan(spec, plans, resources.warnings)
 
 
 def _arm(arm_spec: ArmSpec, resources: Resources) -> Arm:
@@ -113,6 +117,33 @@ def _arm(arm_spec: ArmSpec, resources: Resources) -> Arm:
     raise_faults(
         replace(fault, place=".".join(filter(None, (place, fault.place))))
         for place, defense in zip(stack.places, arm.defenses, strict=True)
-        for fault in defense.faults(arm.recipe.setup)
+        for fault in defense.faults(arm.recipe.setup) or _conflicts(defense, arm.recipe.setup)
     )
     return arm
+
+
+def _conflicts(defense: Defense, setup: Setup) -> Iterator[Fault]:
+    """Where a defence would be reported as applied, and could not be."""
+    is_summed = setup.federation.secure_aggregation
+    if is_summed and defense.changes_aggregation and not defense.works_on_sums:
+        cause = f"{defense.name} needs single updates, which secure_aggregation hides"
+        yield Fault("", cause, "Remove one of the two")
+    if setup.own_loop and (own := setup.training([defense])).runs_own_loop:
+        plain = setup.training()
+        if replace(own, before_sending=(), hides_count=plain.hides_count) != plain:
+            cause = f"{defense.name} changes the built-in loop, which federation.train replaces"
+            yield Fault("", cause, "Make the change in your own function")
+
+
+def _training_warnings(arm: Arm) -> Iterator[str]:
+    federation, sizes = arm.spec.federation, arm.recipe.client_sizes
+    if arm.own_loop and not arm.recipe.setup.training(arm.defenses).runs_own_loop:
+        yield (
+            "This defence replaces federation.train with a loop of its own, which follows the "
+            "other keys of [federation]. The figures are for that loop, and not for yours."
+        )
+    if federation.secure_aggregation and (count := federation.clients_per_round(len(sizes))) <= 3:
+        yield (
+            f"Secure aggregation hides little in a sum of {count:g}: whoever knows all the updates "
+            "but one has that one too."
+        )

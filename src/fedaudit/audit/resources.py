@@ -8,9 +8,15 @@ from fedaudit.audit.spec import Spec
 from fedaudit.data.dataset import Dataset
 from fedaudit.data.load import load_dataset
 from fedaudit.data.partition import Partition, PartitionSettings, partition
+from fedaudit.federation.local_layers import local_names
+from fedaudit.federation.network import Network
+from fedaudit.federation.own_loop import load_loop, try_loop
+from fedaudit.federation.records import Records
 from fedaudit.models.factory import ModelFactory
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
 from fedaudit.support.seeding import stream
+from fedaudit.support.settings import InMemory
+from fedaudit.support.usercode import UserCode
 from fedaudit.tasks.registry import make_task, task_class
 from fedaudit.tasks.task import Task
 
@@ -21,19 +27,38 @@ class Resources:
     def __init__(self, store: Path) -> None:
         self._store = store
         self._made: dict[tuple[object, ...], Any] = {}
+        self.warnings: list[str] = []
 
-    def of(self, spec: Spec) -> tuple[Dataset, ModelFactory, Partition]:
+    def of(self, spec: Spec) -> tuple[Dataset, ModelFactory, Partition, UserCode | None]:
+        # First, as a file that hangs on import often holds the model and the data too.
+        loop = self._own_loop(spec)
         task, dataset = self.task(spec)
         faults: list[Fault] = []
         if spec.federation.augment and not dataset.is_images:
             faults.append(Fault("federation.augment", "the records are not images", "Remove it"))
         with collect_into(faults):
             task.weighted(spec.federation.class_weights, lambda: dataset.targets_of(dataset.test))
+        with collect_into(faults):
+            task.smoothed(spec.federation.label_smoothing)
         for make in (self.model, self.partition):
             with collect_into(faults):
                 make(spec)
         raise_faults(faults)
-        return dataset, self.model(spec), self.partition(spec)
+        model, shares = self.model(spec), self.partition(spec)
+        if patterns := spec.federation.local_layers:
+            local_names(Network(model, 0), patterns)
+        if loop:
+            largest = Records.of(dataset, max(shares.records, key=len))
+            self.warnings += self._once(
+                ("trial", id(loop), id(model)), lambda: try_loop(loop, model, largest)
+            )
+        return dataset, model, shares, loop
+
+    def _own_loop(self, spec: Spec) -> UserCode | None:
+        if (name := spec.federation.train) is None:
+            return None
+        key = "loop", id(name) if isinstance(name, InMemory) else name
+        return self._once(key, lambda: load_loop(name, spec.base))
 
     def task(self, spec: Spec) -> tuple[Task, Dataset]:
         reads = self._once(

@@ -44,11 +44,15 @@ def check_spec(spec: Path, workers: int | None, device: str) -> None:
 def _setting(arm: Arm) -> Iterable[str]:
     dataset, federation, sizes = arm.dataset, arm.spec.federation, arm.recipe.client_sizes
     groups = "" if dataset.groups is None else f" in {plural(dataset.groups.max() + 1, 'group')}"
+    kinds = plural(dataset.num_classes, "class") if arm.model.task.has_classes else None
+    target = f"in {kinds}" if kinds else f"for the task '{arm.model.task.name}'"
+    loop = f" by {arm.own_loop.name}" if arm.own_loop else ""
     held = f"{min(sizes):,}" if min(sizes) == max(sizes) else f"{min(sizes):,} to {max(sizes):,}"
     return (
         f"{len(dataset.train):,} training and {len(dataset.test):,} test records{groups}, of shape "
-        f"{' × '.join(map(str, dataset.input_shape))}, in {plural(dataset.num_classes, 'class')}.",
-        f"{plural(len(sizes), 'client')} of {held} records train {arm.model.settings.name} for "
+        f"{' × '.join(map(str, dataset.input_shape))}, {target}.",
+        f"The model is given {arm.model.describe_inputs()}.",
+        f"{plural(len(sizes), 'client')} of {held} records train {arm.model.settings.name}{loop} for "
         f"{plural(federation.rounds, 'round')}, on the topology '{federation.topology}'.",
     )
 

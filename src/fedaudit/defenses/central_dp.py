@@ -34,6 +34,7 @@ class CentralDP(AccountedDefense):
     """
 
     name: ClassVar[str] = "central-dp"
+    works_on_sums: ClassVar[bool] = True  # The clients can clip.
 
     weight_cap: RecordCount | None = None
     """Weigh clients by their planned sizes, up to this many records. By default, equally."""

@@ -34,6 +34,7 @@ class GlobalDP(Defense):
     """
 
     name: ClassVar[str] = "global-dp"
+    works_on_sums: ClassVar[bool] = True  # The clients can clip.
 
     clip_norm: ClipNorm = 1.0
     """C: the L2 norm to which each update is cut."""

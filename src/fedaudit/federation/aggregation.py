@@ -85,6 +85,8 @@ class Aggregator:
         self._settings = settings
         self._hooks = hooks
         self._state: State = {}
+        self.summed: Tensor | None = None
+        """Under secure aggregation, the last round's mean before any noise."""
 
     def __call__(self, updates: Updates) -> Tensor:
         """The next model. Hooks run in a round with no update too, or its silence would show."""
@@ -93,6 +95,7 @@ class Aggregator:
         for hook in self._hooks:
             updates = hook.before(updates)
         model = updates.median() if self._settings.aggregator == "fedmedian" else updates.mean()
+        self.summed = model if self._settings.secure_aggregation else None
         for hook in self._hooks:
             model = hook.between(model, updates)
         model = self._step(model, updates)

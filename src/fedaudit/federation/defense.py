@@ -1,7 +1,7 @@
 """What a defence is: settings, hooks, and a formal guarantee or the reason for having none."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -16,7 +16,7 @@ from fedaudit.support.arrays import Array, Floats
 from fedaudit.support.errors import Fault
 from fedaudit.support.exhibits import Exhibit
 from fedaudit.support.settings import Settings
-from fedaudit.support.usercode import Pluggable
+from fedaudit.support.usercode import Pluggable, UserCode
 
 Query = Callable[[Array], Floats]
 """A served model: from features as stored, such as 8-bit images, to logits or log-probabilities."""
@@ -33,6 +33,17 @@ class Setup:
     feature_type: str = "uint8"
     largest_group: int | None = None
     """The most records in one group, where the data has groups."""
+    own_loop: UserCode | None = None
+    """The function that `federation.train` names."""
+    population: Records | None = None
+    """Records that no client trains on, and that an observer may hold."""
+
+    def training(self, defenses: Sequence["Defense"] = ()) -> LocalTraining:
+        """How the clients train under these defences."""
+        training = replace(LocalTraining.of(self.federation), own_loop=self.own_loop)
+        for defense in defenses:
+            training = defense.in_training(training, self)
+        return training
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +68,8 @@ class Defense(Pluggable, Settings):
     name: ClassVar[str]
     reads_records: ClassVar[bool] = False
     """Whether it reads training records outside any accounting, which voids a stack's ε."""
+    works_on_sums: ClassVar[bool] = False
+    """Whether its part in aggregation can do without single updates at the server."""
 
     def faults(self, setup: Setup) -> list[Fault]:
         """Why it cannot work in this federation. Places are its own keys, or else empty."""

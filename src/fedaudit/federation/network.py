@@ -21,6 +21,7 @@ class Network:
         self.device = torch.device(device)
         self._module = factory.build(seed).to(self.device)
         self.layout = Layout.of_module(self._module)
+        self.array_names = frozenset(self._arrays())
         self.initial = self.read()
 
     def load(self, weights: Tensor) -> nn.Module:

@@ -85,9 +85,19 @@ def make_optimizer(
     parameters: Sequence[nn.Parameter], training: LocalTraining
 ) -> torch.optim.Optimizer:
     rate, decay = training.learning_rate, training.weight_decay
-    if training.optimizer == "adam":
-        return torch.optim.Adam(parameters, rate, weight_decay=decay, fused=True)
-    return torch.optim.SGD(parameters, rate, momentum=training.momentum, weight_decay=decay)
+    optimizer: torch.optim.Optimizer
+    if training.optimizer == "sgd":
+        optimizer = torch.optim.SGD(parameters, rate, training.momentum, weight_decay=decay)
+    else:
+        kind = torch.optim.AdamW if training.optimizer == "adamw" else torch.optim.Adam
+        optimizer = kind(parameters, rate, weight_decay=decay, fused=True)
+    if most := training.max_grad_norm:
+
+        def clip(*_: object) -> None:
+            nn.utils.clip_grad_norm_(parameters, most)
+
+        optimizer.register_step_pre_hook(clip)
+    return optimizer
 
 
 def add_proximal_gradient(

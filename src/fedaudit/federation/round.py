@@ -30,9 +30,16 @@ class Round:
     """Clients whose model held a NaN or an infinity, and which are not among the senders."""
     notes: Mapping[str, float] = field(default_factory=dict)
     """What the defences have to say of this round, such as the noise's σ."""
+    summed: Tensor | None = None
+    """Under secure aggregation: the weighted mean that the server unmasks, before its own noise."""
 
     def received_by(self, client: int) -> Tensor:
         return self.before[self.topology.model_of[client]]
 
     def sent_by(self, client: int) -> Tensor | None:
         return self.sent[self.senders.index(client)] if client in self.senders else None
+
+    def unmasked(self, client: int) -> Tensor | None:
+        """The nearest to a client's model that its recipient gets: the model, or else the sum."""
+        own = self.sent_by(client)
+        return own if own is None or self.summed is None else self.summed

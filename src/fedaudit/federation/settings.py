@@ -1,6 +1,8 @@
 """The `[federation]` table."""
 
-from typing import Literal
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
 
 from fedaudit.data.partition import PartitionSettings
 from fedaudit.support.settings import (
@@ -8,15 +10,24 @@ from fedaudit.support.settings import (
     NonNegative,
     Positive,
     RecordCount,
+    Reference,
     Repetitions,
     Share,
 )
+from fedaudit.support.usercode import is_code_reference
 
 TopologyName = Literal["server", "full", "ring", "star"]
 AggregatorName = Literal[
     "fedavg", "fedavgm", "fedmedian", "fedprox", "fedopt", "fedadam", "fedyogi"
 ]
 Augmentation = Literal["flip", "crop", "rotate"]
+OptimizerName = Literal["sgd", "adam", "adamw"]
+
+
+def _code(reference: str) -> str:
+    if not is_code_reference(reference):
+        raise ValueError(f"'{reference}' names no Python file. Write file.py:function")
+    return reference
 
 
 class FederationSettings(PartitionSettings):
@@ -35,19 +46,31 @@ class FederationSettings(PartitionSettings):
     """The share of the clients that trains in a round."""
     client_sampling: Literal["fixed", "poisson"] = "fixed"
     """`fixed` draws the same number of clients each round; `poisson` tosses a coin for each."""
+    secure_aggregation: bool = False
+    """Whether the server is shown only who took part, and the weighted sum of their models."""
+    local_layers: list[Annotated[str, Field(min_length=1)]] = []
+    """Layers that stay at each client, as in FedBN and FedPer: names, or patterns with *."""
 
+    train: Annotated[Reference, AfterValidator(_code)] | None = None
+    """Your own loop as `file.py:function`, called as train(model, dataset, context)."""
     local_epochs: Repetitions = 1
     """Passes over a client's records in a round."""
     batch_size: RecordCount = 32
     """Records in a local step."""
-    optimizer: Literal["sgd", "adam"] = "adam"
+    optimizer: OptimizerName = "adam"
     """The clients' optimiser. Its state starts afresh each round."""
     learning_rate: NonNegative = 0.001
     """The clients' learning rate."""
+    schedule: Literal["constant", "cosine"] = "constant"
+    """`cosine` lowers the rate from round to round, along half a cosine that ends at 0."""
     momentum: BelowOne = 0.0
     """The momentum of `sgd`."""
     weight_decay: NonNegative = 0.0
-    """This multiple of the parameters is added to their gradient."""
+    """This multiple of the parameters is added to their gradient. `adamw` shrinks them instead."""
+    max_grad_norm: Positive | None = None
+    """The L2 norm to which each batch's gradient is cut. It gives no privacy guarantee."""
+    label_smoothing: BelowOne = 0.0
+    """The share of each target that is spread evenly over all classes."""
     class_weights: Literal["balanced"] | list[Positive] | None = None
     """A loss weight for each class, or `balanced` by each client's own class counts."""
     augment: list[Augmentation] = []
@@ -67,6 +90,15 @@ class FederationSettings(PartitionSettings):
     """β₂ of `fedadam` and `fedyogi`."""
     tau: Positive = 0.001
     """τ of `fedadam` and `fedyogi`."""
+
+    @model_validator(mode="after")
+    def _can_be_summed(self) -> Self:
+        if self.secure_aggregation and not self.has_server:
+            raise ValueError(f"secure_aggregation needs a server, and '{self.topology}' has none. Remove it")
+        if self.secure_aggregation and self.aggregator == "fedmedian":
+            cause = "fedmedian needs every update in the clear, and secure_aggregation hides them"
+            raise ValueError(f"{cause}. Use another aggregator")
+        return self
 
     @property
     def has_server(self) -> bool:

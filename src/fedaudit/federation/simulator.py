@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ from torch import Tensor
 
 from fedaudit.federation.aggregation import AggregationHook, Aggregator, Updates, finite_rows
 from fedaudit.federation.defense import Defense, Setup
+from fedaudit.federation.local_layers import OBSERVER, LocalLayers
 from fedaudit.federation.network import Network
+from fedaudit.federation.own_loop import OwnLoopTrainer
 from fedaudit.federation.plain import PlainTrainer
 from fedaudit.federation.records import Records
 from fedaudit.federation.round import Round
@@ -21,18 +24,24 @@ from fedaudit.support.seeding import derive_seed, stream
 
 
 def choose_trainer(network: Network, training: LocalTraining) -> Trainer:
-    """The one place where a trainer is chosen: a defence's own, or else the fastest that fits."""
+    """The one place where a trainer is chosen: a defence's, the user's, or the fastest."""
     if isinstance(training.procedure, Trainer):
         return training.procedure
     if training.procedure:
         return _ProcedureTrainer()
+    if training.own_loop:
+        return OwnLoopTrainer()
     return StackedTrainer() if StackedTrainer.accepts(network, training) else PlainTrainer()
 
 
 def train_clients(network: Network, training: LocalTraining, fits: Sequence[ClientFit]) -> Tensor:
     """The clients' models as they send them after training, a row for each."""
-    trained = choose_trainer(network, training).train(network, training, fits)
-    return training.as_sent(network.layout, fits, trained)
+    return training.as_sent(network.layout, fits, _trained(network, training, fits))
+
+
+def _trained(network: Network, training: LocalTraining, fits: Sequence[ClientFit]) -> Tensor:
+    training = training.in_round(fits[0].number) if fits else training
+    return choose_trainer(network, training).train(network, training, fits)
 
 
 class _ProcedureTrainer(Trainer):
@@ -57,12 +66,13 @@ class Simulator:
         self.settings = setup.federation
         self.clients = clients
         self.topology = Topology(self.settings.topology, len(clients))
-        self.training = LocalTraining.of(self.settings)
-        for defense in defenses:
-            self.training = defense.in_training(self.training, setup)
+        self.training = setup.training(defenses)
         self.models = network.initial.expand(len(self.topology.aggregation_groups), -1)
         """The current models, a row for each aggregation group."""
         self._states: dict[int, dict[str, Any]] = defaultdict(dict)
+        patterns = self.settings.local_layers
+        self._local = LocalLayers(network, patterns) if patterns else None
+        self._population = setup.population
         self._seed = seed
         self._sampling_seed = seed if sampling_seed is None else sampling_seed
         self._planned_sizes = setup.client_sizes
@@ -76,6 +86,14 @@ class Simulator:
             clients = self.sampled(number)
             yield self.aggregate(number, clients, self.train(number, clients))
 
+    @property
+    def served(self) -> Tensor:
+        """The models that answer queries: `models` or, with local layers, one for each client."""
+        if self._local is None:
+            return self.models
+        rows = enumerate(self.topology.model_of)
+        return torch.stack([self._local.fill(self.models[row], client) for client, row in rows])
+
     def sampled(self, number: int) -> list[int]:
         """The clients that train in this round. One with no records has nothing to send."""
         rng, size = stream(self._sampling_seed, "sampling", number), len(self.clients)
@@ -88,12 +106,19 @@ class Simulator:
     def fit_of(self, number: int, client: int) -> ClientFit:
         """This client's part in the round, starting from its current model."""
         start = self.models[self.topology.model_of[client]]
+        start = self._local.fill(start, client) if self._local else start
         seed = derive_seed(self._seed, "local", number, client)
         return ClientFit(client, start, self.clients[client], seed, number, self._states[client])
 
     def train(self, number: int, clients: Sequence[int]) -> Tensor:
         fits = [self.fit_of(number, client) for client in clients]
-        return train_clients(self.network, self.training, fits)
+        if self._local is None:
+            return train_clients(self.network, self.training, fits)
+        trained = _trained(self.network, self.training, fits)
+        for client, model in zip(clients, trained, strict=True):
+            self._local.keep(client, model)
+        shared = [replace(fit, start=self._local.fill(fit.start)) for fit in fits]
+        return self.training.as_sent(self.network.layout, shared, self._local.fill(trained))
 
     def aggregate(self, number: int, clients: Sequence[int], sent: Tensor) -> Round:
         """Finish a round with the models that these clients sent, and move on to its result."""
@@ -117,7 +142,7 @@ class Simulator:
             after.append(aggregator(updates))
             notes.update(updates.notes)
         before, self.models = self.models, torch.stack(after)
-        return Round(
+        round_ = Round(
             number=number,
             topology=self.topology,
             before=before,
@@ -128,6 +153,25 @@ class Simulator:
             total_count=sum(counts),
             left_out=tuple(client for client in clients if not finite[client]),
             notes=notes,
+            summed=self._aggregators[0].summed if senders else None,
+        )
+        return self._with_observers_layers(round_, self._local) if self._local else round_
+
+    def _with_observers_layers(self, round_: Round, local: LocalLayers) -> Round:
+        """Nobody else gets a client's local layers, so an observer trains some on its own records."""
+        self.models = local.fill(self.models)  # A server's noise falls on them too.
+        if self._population is not None:
+            start, seed = local.fill(self.models[0], OBSERVER), derive_seed(self._seed, "observer")
+            own = self._population.take(slice(max(self._planned_sizes)))
+            fit = ClientFit(0, start, own, seed, round_.number, self._states[OBSERVER])
+            training = replace(self.training, procedure=None)
+            local.keep(OBSERVER, _trained(self.network, training, [fit])[0])
+        return replace(
+            round_,
+            before=local.fill(round_.before, OBSERVER),
+            after=local.fill(round_.after, OBSERVER),
+            sent=local.fill(round_.sent, OBSERVER),
+            summed=None if round_.summed is None else local.fill(round_.summed, OBSERVER),
         )
 
     def _count(self, client: int) -> int:

@@ -1,8 +1,9 @@
 """Local training: its settings, a client's part in a round, and the interface of a trainer."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -11,9 +12,10 @@ from torch import Tensor
 from fedaudit.federation.layout import Layout
 from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
-from fedaudit.federation.settings import Augmentation, FederationSettings
+from fedaudit.federation.settings import Augmentation, FederationSettings, OptimizerName
 from fedaudit.support.arrays import Ints
 from fedaudit.support.seeding import stream
+from fedaudit.support.usercode import UserCode
 from fedaudit.tasks.task import Task
 
 SendingStep = Callable[[Layout, Tensor, Tensor, np.random.Generator], Tensor]
@@ -46,7 +48,7 @@ class LocalTraining:
 
     epochs: int
     batch_size: int
-    optimizer: Literal["sgd", "adam"]
+    optimizer: OptimizerName
     learning_rate: float
     momentum: float = 0.0
     weight_decay: float = 0.0
@@ -60,6 +62,12 @@ class LocalTraining:
     """Whether a client reports its planned size, as its true one would give a record away."""
     before_sending: tuple[SendingStep, ...] = ()
     """What a client does to its trained model, whichever loop trained it."""
+    label_smoothing: float = 0.0
+    max_grad_norm: float | None = None
+    cosine_rounds: int = 0
+    """The rounds over which the learning rate falls to 0. With none, it stays as it is."""
+    own_loop: UserCode | None = None
+    """The user's `federation.train`. It reads none of these settings, and a `procedure` wins."""
 
     @classmethod
     def of(cls, settings: FederationSettings) -> Self:
@@ -75,7 +83,21 @@ class LocalTraining:
             class_weights=tuple(weights) if isinstance(weights, list) else weights,
             augment=tuple(settings.augment),
             precision=settings.precision,
+            label_smoothing=settings.label_smoothing,
+            max_grad_norm=settings.max_grad_norm,
+            cosine_rounds=settings.rounds * (settings.schedule == "cosine"),
         )
+
+    def in_round(self, number: int) -> Self:
+        """With the learning rate of this round, as `CosineAnnealingLR` gives it."""
+        if not self.cosine_rounds:
+            return self
+        share = (1 + math.cos(math.pi * (number - 1) / self.cosine_rounds)) / 2
+        return replace(self, learning_rate=self.learning_rate * share, cosine_rounds=0)
+
+    @property
+    def runs_own_loop(self) -> bool:
+        return self.own_loop is not None and self.procedure is None
 
     def as_sent(self, layout: Layout, fits: Sequence[ClientFit], models: Tensor) -> Tensor:
         """These trained models after `before_sending`, which changes them in place."""
@@ -85,8 +107,9 @@ class LocalTraining:
         return models
 
     def task_of(self, network: Network, records: Records) -> Task:
-        """The network's task, with the class weights of the client that holds these records."""
-        return network.task.weighted(self.class_weights, records.targets)
+        """The network's task, with the loss of the client that holds these records."""
+        task = network.task.weighted(self.class_weights, records.targets)
+        return task.smoothed(self.label_smoothing)
 
     def loss_weights(self, records: Records, network: Network) -> Tensor | None:
         """Each class's weight in this client's loss, for a loop that writes out its own."""

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from types import EllipsisType
 from typing import Literal
 
 from torch import Tensor
@@ -49,8 +50,21 @@ class FederationProtocol:
             return "outsider"
         return "server" if access == "updates" and self.has_server else "participant"
 
+    @property
+    def shows_sums_only(self) -> bool:
+        """Whether secure aggregation hides single updates. Of two clients, each has the other's."""
+        return self.settings.secure_aggregation and not (self.clients == 2 and self.is_exact)
+
+    @property
+    def serving_nodes(self) -> list[int | None]:
+        """A node for each model that is served; None is the server, or anybody if all are alike."""
+        is_alike = len(self.topology.aggregation_groups) == 1 and not self.defenses
+        if not self.settings.local_layers and (self.has_server or is_alike):
+            return [None]
+        return list(range(self.clients))
+
     def updates_shown(self, observer: Observer, node: int | None) -> tuple[int, ...]:
-        """The clients whose own models reach an observer. `node` is the client, if it is one."""
+        """The clients whose models reach an observer, if only within a sum. `node` is its own."""
         if observer == "server":
             return tuple(range(self.clients))
         if observer == "outsider" or node is None:
@@ -61,9 +75,11 @@ class FederationProtocol:
         """The weakest observer who can work out all that this one is shown.
 
         Of two clients, each takes its own update out of the mean and has the other's. Where one
-        client sends in a round, the global model is that client's model.
+        client sends in a round, the global model is that client's model. And it is all that
+        secure aggregation shows to the server.
         """
-        is_exposed = self.clients == 2 or (self.clients > 1 and self.has_lone_senders)
+        is_mean_enough = self.has_lone_senders or self.settings.secure_aggregation
+        is_exposed = self.clients == 2 or (self.clients > 1 and is_mean_enough)
         return "participant" if observer == "server" and is_exposed and self.is_exact else observer
 
 
@@ -92,6 +108,8 @@ class ObservedRound:
     """The length to which the server cuts each update, which it publishes."""
     weight: float | None = None
     """Each model's share in the mean, where the server weighs all alike."""
+    is_summed: bool = False
+    """Whether secure aggregation has put the senders' weighted mean in place of each one's model."""
 
     @property
     def parameters(self) -> int:
@@ -116,6 +134,8 @@ class ObservedRound:
         """The mean of the other clients' models. If none was seen, it comes from the step."""
         if client not in self.sent:
             return self.mean
+        if self.is_summed:
+            return self.before
         if len(self.sent) > 1:
             return (self._sum - self.sent[client]) / (len(self.sent) - 1)
         share = self.weight or self.counts[client] / self.total_count
@@ -155,7 +175,7 @@ class RoundViews:
         self._round, self._protocol, self._layout = round_, protocol, layout
         self._aggregate = aggregate
         self._shown: dict[tuple[Observer, int | None], ObservedRound] = {}
-        self._copies: dict[tuple[str, int], Tensor] = {}
+        self._copies: dict[tuple[str, int | EllipsisType], Tensor] = {}
 
     def shown_to(self, observer: Observer, node: int | None) -> ObservedRound:
         if (observer, node) in self._shown:
@@ -170,6 +190,11 @@ class RoundViews:
             counts = {client: planned[client] for client in rows}
             total = sum(planned[client] for client in topology.aggregation_groups[own])
             total *= self._protocol.settings.client_fraction
+        is_summed = observer == "server" and self._protocol.shows_sums_only
+        sent = {
+            client: self._copy("summed", ...) if is_summed else self._copy("sent", row)
+            for client, row in rows.items()
+        }
         self._shown[observer, node] = ObservedRound(
             number=round_.number,
             rounds=self._protocol.settings.rounds,
@@ -177,17 +202,18 @@ class RoundViews:
             node=node,
             before=self._copy("before", own),
             after=self._copy("after", own),
-            sent={client: self._copy("sent", row) for client, row in rows.items()},
+            sent=sent,
             counts=counts,
             total_count=total,
             layout=self._layout,
             aggregate=self._aggregate,
             clip_norm=round_.notes.get("clip_norm"),
             weight=round_.notes.get("weight"),
+            is_summed=is_summed,
         )
         return self._shown[observer, node]
 
-    def _copy(self, kind: str, row: int) -> Tensor:
+    def _copy(self, kind: str, row: int | EllipsisType) -> Tensor:
         # A row's storage would lead to the rows of the others.
         if (kind, row) not in self._copies:
             self._copies[kind, row] = getattr(self._round, kind)[row].clone()

@@ -16,6 +16,8 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from fedaudit.models.settings import Normalization
 from fedaudit.support.errors import Fault, raise_faults, suggest
 
+_FREEZE = "model.freeze"
+
 
 @dataclass(frozen=True, eq=False)
 class _Normalise:
@@ -66,7 +68,7 @@ def tensor_names(model: nn.Module) -> list[str]:
     return [name for name, _ in (*model.named_parameters(), *model.named_buffers())]
 
 
-def matching_tensors(model: nn.Module, patterns: Iterable[str]) -> set[str]:
+def matching_tensors(model: nn.Module, patterns: Iterable[str], place: str = _FREEZE) -> set[str]:
     """The parameters and buffers that the patterns name, themselves or by a layer above them."""
     names = tensor_names(model)
     found: set[str] = set()
@@ -74,8 +76,9 @@ def matching_tensors(model: nn.Module, patterns: Iterable[str]) -> set[str]:
     for pattern in patterns:
         matches = {n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")}
         if not matches:
-            remedy = suggest(pattern, {"backbone", *(name.split(".")[0] for name in names)})
-            faults.append(Fault("model.freeze", f"no layer matches '{pattern}'", remedy))
+            layers = [name.split(".")[0] for name in names] + ["backbone"] * (place == _FREEZE)
+            remedy = suggest(pattern, set(layers))
+            faults.append(Fault(place, f"no layer matches '{pattern}'", remedy))
         found |= matches
     raise_faults(faults)
     return found

@@ -15,6 +15,7 @@ from fedaudit.models.factory import ModelFactory
 from fedaudit.questions.policy import Policy
 from fedaudit.questions.recipe import Recipe
 from fedaudit.support.settings import Settings
+from fedaudit.support.usercode import UserCode
 
 _Table = TypeVar("_Table", bound=Settings)
 
@@ -49,6 +50,7 @@ class Arm:
     model: ModelFactory
     partition: Partition
     """The same for every defence, so that arms differ in nothing else."""
+    own_loop: UserCode | None = None
 
     @cached_property
     def recipe(self) -> Recipe:
@@ -58,6 +60,7 @@ class Arm:
             self.spec.federation,
             tuple(map(len, self.partition.records)),
             tuple(defense for defense in self.defenses if defense.changes_training),
+            self.own_loop,
         )
 
     @property

@@ -18,6 +18,7 @@ from fedaudit.federation.simulator import Simulator
 from fedaudit.jobs.job import Rates
 from fedaudit.models.factory import ModelFactory
 from fedaudit.support.arrays import Array
+from fedaudit.support.errors import InputError
 from fedaudit.support.randomness import seeded_globals
 
 if TYPE_CHECKING:
@@ -100,7 +101,7 @@ def _measured(model: ModelFactory) -> ModelSize:
         if next(layer.children(), None) is None and not isinstance(layer, torch.jit.ScriptModule):
             layer.register_forward_hook(count)
     with torch.no_grad(), seeded_globals(0):
-        module(torch.zeros(records, *model.input_shape))
+        model.forward(module, model.example(records)[0])
     weights = sum(parameter.numel() for parameter in module.parameters())
     trained = sum(p.numel() for p in module.parameters() if p.requires_grad)
     inputs = math.prod(model.input_shape)
@@ -146,6 +147,8 @@ class _Trial:
         """A line through two short rounds, for what each client costs and what each step does."""
         settings, everyone = self._recipe.federation, len(self._recipe.client_sizes)
         per_round = settings.clients_per_round(everyone) * len(self._sizes) / everyone
+        if self._simulator.training.runs_own_loop:
+            return per_round * self._own_loop(float(self._sizes.mean()))
         if self._simulator.training.procedure:
             return per_round * settings.local_epochs * float(self._sizes.mean()) * self._visit()
         steps = settings.local_epochs * float(np.ceil(self._sizes / self._batch).mean())
@@ -163,7 +166,20 @@ class _Trial:
         dataset, network = self._recipe.dataset, self._simulator.network
         count = chunks(1, dataset.input_shape)[0].stop
         records = Records.of(dataset, np.resize(dataset.train, count))
-        return self._seconds(partial(network.logits, network.initial, records)) / len(records)
+        return self._seconds(partial(network.measure, network.task.signal, network.initial, records)) / len(records)
+
+    def _own_loop(self, records: float) -> float:
+        """The user's loop cannot be broken off, so it gets more and more records."""
+        count, simulator = 16, self._simulator
+        while True:
+            count = min(4 * count, math.ceil(records))
+            simulator.clients = [self._records(count)] * len(simulator.clients)
+            with suppress(InputError):  # It may need a whole client.
+                seconds = self._seconds(partial(simulator.train, 1, [0]))
+                if count >= records or seconds > self._budget / 4:
+                    return seconds * records / count
+            if count >= records:
+                return 0.0
 
     def _visit(self) -> float:
         """A record's time in a defence's own loop, which cannot be shortened, only broken off."""

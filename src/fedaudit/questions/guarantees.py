@@ -6,7 +6,6 @@ from dataclasses import replace
 from fedaudit.defenses.dp.accounted import AccountedDefense
 from fedaudit.federation.defense import Defense, Setup
 from fedaudit.federation.guarantee import Guarantee, NoGuarantee
-from fedaudit.federation.training import LocalTraining
 from fedaudit.questions.arm import Arm
 from fedaudit.support.exhibits import Exhibit
 from fedaudit.unlearning.settings import UnlearningSettings
@@ -83,7 +82,7 @@ def accounts_at_server(defense: Defense) -> bool:
 
 def accounts_before_sending(defense: Defense, setup: Setup) -> bool:
     """Whether its claims must hold however the clients train, as it acts on what they send."""
-    training = LocalTraining.of(setup.federation)
+    training = setup.training()
     own = defense.in_training(training, setup)
     return bool(own.before_sending) and own.procedure == training.procedure
 
@@ -104,12 +103,15 @@ def _why_void(defense: Defense, stack: Sequence[Defense], setup: Setup) -> str |
             return f"The defence {other.name} reads the training records outside any accounting"
         if other.origin and other.changes_answers and not _declares(other, "reads_records"):
             return f"The defence {other.name} gets the records and does not set reads_records"
-    if defense.changes_aggregation:
-        for other in others:
-            if other.changes_aggregation:
-                return f"The defence {other.name} also reads the updates before the noise is added"
+    is_in_training = setup.training([defense]).procedure is not None
+    if setup.own_loop and is_in_training:
+        return "The clients really train by federation.train, and not by the accounted loop"
+    if setup.federation.local_layers and not is_in_training:
+        return "Each client serves local layers that no noise has touched"
+    if defense.changes_aggregation and (also := [o for o in others if o.changes_aggregation]):
+        return f"The defence {also[0].name} also reads the updates before the noise is added"
     if others and _overrides(defense, "in_training"):
-        training = LocalTraining.of(setup.federation)
+        training = setup.training()
         own = defense.in_training(training, setup)
         # A step before sending covers any loop, so its ε does not rest on which one trains.
         rests_on_loop = own.procedure != training.procedure or not own.before_sending

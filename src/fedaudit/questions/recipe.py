@@ -17,7 +17,8 @@ from fedaudit.federation.topology import Topology
 from fedaudit.federation.view import FederationProtocol
 from fedaudit.models.factory import ModelFactory
 from fedaudit.questions.cost import RecipeCost
-from fedaudit.support.seeding import derive_seed
+from fedaudit.support.seeding import derive_seed, stream
+from fedaudit.support.usercode import UserCode
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,13 +30,20 @@ class Recipe:
     """The records that each client plans to train on, which is public."""
     defenses: tuple[Defense, ...] = ()
     """Only those that change training, so that query-time arms share their federations."""
+    own_loop: UserCode | None = None
 
     @cached_property
     def setup(self) -> Setup:
         groups = self.dataset.groups
         largest = None if groups is None else int(np.bincount(groups[self.dataset.train]).max())
         feature_type = self.dataset.features.dtype.name
-        return Setup(self.federation, self.model, self.client_sizes, feature_type, largest)
+        public = self.federation, self.model, self.client_sizes, feature_type, largest
+        return Setup(*public, self.own_loop, self.population)
+
+    @cached_property
+    def population(self) -> Records:
+        """The test records, shuffled: those that an attacker may hold."""
+        return Records.of(self.dataset, stream(0, "population").permutation(self.dataset.test))
 
     @cached_property
     def topology(self) -> Topology:
@@ -77,7 +85,8 @@ class Served:
     defenses: Sequence[Defense] = ()
 
     def __call__(self, node: int | None) -> Query:
-        row = 0 if node is None else self.recipe.topology.model_of[node]
+        is_by_client = len(self.models) == len(self.clients)
+        row = 0 if node is None else node if is_by_client else self.recipe.topology.model_of[node]
         query: Query = partial(self.network.logits, self.models[row])
         for defense in self.defenses:
             query = defense.at_query(query, self.host(node))

@@ -16,7 +16,6 @@ from fedaudit.questions.arm import Arm
 from fedaudit.questions.game import CoverageGap, Game, Judgement
 from fedaudit.questions.learning import learning_exhibits, log_of
 from fedaudit.questions.membership.jobs import FederationJob
-from fedaudit.questions.membership.positions import serving_nodes
 from fedaudit.questions.membership.simulated import federations_of
 from fedaudit.questions.registry import QUESTIONS
 from fedaudit.questions.results import UtilityFigure
@@ -94,7 +93,7 @@ class UtilityJob(Job):
 
     @property
     def _nodes(self) -> list[int | None]:
-        return serving_nodes(self.training.recipe.topology, bool(self.defenses))
+        return self.training.protocol(self.defenses).serving_nodes
 
 
 class UtilityGame(Game):

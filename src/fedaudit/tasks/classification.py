@@ -89,6 +89,7 @@ class Classification(Task):
         ),
     }
     _class_weights: Tensor | None = None
+    _smoothing = 0.0
 
     def __init__(self, names: Sequence[str]) -> None:
         super().__init__(names)
@@ -119,14 +120,22 @@ class Classification(Task):
         refuse_sigmoid(outputs)
 
     def record_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return functional.cross_entropy(outputs, targets, reduction="none")
+        smoothing = self._smoothing
+        return functional.cross_entropy(outputs, targets, reduction="none", label_smoothing=smoothing)
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         if type(self).record_losses is not Classification.record_losses:
             weights = self.record_weights(targets)
             return self.record_losses(outputs, targets) @ weights / weights.sum()
         by_class = None if self._class_weights is None else self._class_weights.to(outputs)
-        return functional.cross_entropy(outputs, targets, by_class)
+        return functional.cross_entropy(outputs, targets, by_class, label_smoothing=self._smoothing)
+
+    def smoothed(self, share: float) -> Self:
+        if not share:
+            return self
+        task = copy.copy(self)
+        task._smoothing = share
+        return task
 
     def weighted(self, class_weights: ClassWeights, targets: Callable[[], Array]) -> Self:
         if class_weights is None:

@@ -118,6 +118,13 @@ class Task(Pluggable):
         cause = f"the task '{self.name}' has no classes to weigh"
         raise InputError.at("federation.class_weights", cause, "Remove it")
 
+    def smoothed(self, share: float) -> Self:
+        """The task with `federation.label_smoothing` in its loss."""
+        if not share:
+            return self
+        cause = f"the task '{self.name}' has no labels to smooth"
+        raise InputError.at("federation.label_smoothing", cause, "Remove it")
+
     def record_weights(self, targets: Tensor) -> Tensor:
         """The weight that `loss` gives to each of `record_losses`."""
         return torch.ones(len(targets), device=targets.device)

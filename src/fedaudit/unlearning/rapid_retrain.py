@@ -43,7 +43,8 @@ def _preconditioned(simulator: Simulator, seed: int) -> Iterator[Round]:
             replace(simulator.fit_of(number, client), seed=derive_seed(seed, number, client))
             for client in clients
         ]
-        sent = PreconditionedTrainer().train(simulator.network, simulator.training, fits)
+        trained = PreconditionedTrainer().train(simulator.network, simulator.training, fits)
+        sent = simulator.training.as_sent(simulator.network.layout, fits, trained)
         yield simulator.aggregate(number, clients, sent)
 
 

@@ -103,7 +103,8 @@ def _replace(trained: Trained, sent: Mapping[int, Tensor], seed: int) -> Run:
     merger = _merger(trained, list(sent), "server", seed)
     merger.models = trained.run.last.shared.mean(dim=0, keepdim=True)
     merged = merger.aggregate(1, range(len(sent)), torch.stack(list(sent.values())))
-    models = Models(merged.after.expand_as(trained.run.last.shared), sent)
+    seen = sent if merged.summed is None else dict.fromkeys(sent, merged.summed)
+    models = Models(merged.after.expand_as(trained.run.last.shared), seen)
     return Run(models, models, Run.of([merged], ()).finite)
 
 

@@ -49,7 +49,7 @@ class Run:
                 opening = each.after
             finite &= not each.left_out
             for client in watched:
-                if (model := each.sent_by(client)) is not None:
+                if (model := each.unmasked(client)) is not None:
                     last[client] = model.clone()
                     first.setdefault(client, last[client])
         finite &= bool(each.after.isfinite().all())

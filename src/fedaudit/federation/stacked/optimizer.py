@@ -1,4 +1,4 @@
-"""SGD and Adam for a stack, by the rules of `torch.optim`."""
+"""SGD, Adam and AdamW for a stack, by the rules of `torch.optim`."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ class Parameter:
     """
 
     def __init__(self, value: Tensor, training: LocalTraining) -> None:
-        adam = training.optimizer == "adam"
+        adam = training.optimizer != "sgd"
         self.value = value
         self.anchor = value.clone() if training.proximal_mu else None
         self.moments = [torch.zeros_like(value) for _ in range(2 * adam)]
@@ -66,7 +66,7 @@ class Optimizer:
         for parameter in self._pending:
             if parameter.anchor is not None:
                 parameter.sink.add_(parameter.value - parameter.anchor, alpha=training.proximal_mu)
-        if training.optimizer == "adam":
+        if training.optimizer != "sgd":
             self._adam()
             return
         for parameter in self._pending:
@@ -76,7 +76,8 @@ class Optimizer:
 
     def _adam(self) -> None:
         # The kernel behind Adam(fused=True), without bookkeeping that costs as much as a step.
-        torch._fused_adam_(
+        kernel = torch._fused_adamw_ if self._training.optimizer == "adamw" else torch._fused_adam_
+        kernel(
             [p.value for p in self._pending],
             [p.sink for p in self._pending],
             [p.moments[0] for p in self._pending],

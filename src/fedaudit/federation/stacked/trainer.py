@@ -35,6 +35,7 @@ class StackedTrainer(Trainer):
             and settings.kind in ("mlp", "cnn")
             and settings.norm in (None, "none")
             and not network.factory.frozen
+            and not (training.label_smoothing or training.max_grad_norm)
             # Other devices draw their dropout masks inside a kernel that takes no generator.
             and (not settings.dropout or network.device.type == "cpu")
         )
@@ -100,7 +101,7 @@ def _most_clients(network: Network, training: LocalTraining, batch_size: int) ->
         channels = network.layout.by_name[f"{name}.bias"].shape[0]
         # A layer's maps, and as much again for their pooled values and positions.
         per_record += 2 * channels * (shape[1] >> halvings) * (shape[2] >> halvings)
-    copies = 4 if training.optimizer == "adam" else 2 if training.momentum else 1
+    copies = 4 if training.optimizer != "sgd" else 2 if training.momentum else 1
     needed = 4 * (copies * network.layout.size + batch_size * per_record)
     room = CPU_STACK_BYTES if network.device.type == "cpu" else ACCELERATOR_STACK_BYTES
     return max(1, room // needed)

@@ -75,5 +75,6 @@ class Plant:
 
 def stand_in_setup(recipe: Recipe, model: ModelFactory) -> Setup:
     """The arm's federation around another model, less the keys that fit only the user's own."""
-    unfit = {"class_weights": None, "augment": []}
-    return replace(recipe.setup, model=model, federation=recipe.federation.model_copy(update=unfit))
+    unfit = {"class_weights": None, "augment": [], "local_layers": [], "label_smoothing": 0.0}
+    federation = recipe.federation.model_copy(update=unfit)
+    return replace(recipe.setup, model=model, federation=federation, own_loop=None, population=None)

@@ -21,7 +21,6 @@ from fedaudit.questions.membership.observing import AttackerKnowledge, RoundObse
 from fedaudit.questions.membership.positions import AttackAssignment
 from fedaudit.questions.recipe import Recipe, Served
 from fedaudit.support.arrays import Bools, Ints
-from fedaudit.support.seeding import stream
 
 _POPULATION = 1000
 _SECONDS_A_DEFENDED_QUERY = 1e-4
@@ -93,7 +92,7 @@ class FederationJob(Job):
             self.protocol(query_defenses),
             self.candidate_set.candidates(dataset),
             self.candidate_set.holders,
-            Records.of(dataset, stream(0, "population").permutation(dataset.test)[:_POPULATION]),
+            self.recipe.population.take(slice(_POPULATION)),
         )
 
     def served(self, output: Output, defenses: Sequence[Defense], device: str) -> Served:
@@ -119,7 +118,7 @@ class SimulatedJob(FederationJob):
         for round_ in simulator:
             show(round_)
             del round_  # Or the clients' models of two rounds would be held at once.
-        return simulator.models
+        return simulator.served
 
     def simulator(self, network: Network) -> Simulator:
         setup, defenses = self.recipe.setup, self.recipe.defenses

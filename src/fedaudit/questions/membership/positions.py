@@ -7,7 +7,6 @@ import numpy as np
 
 from fedaudit.attacks.attack import Attack, QueryAttack
 from fedaudit.federation.guarantee import Observer
-from fedaudit.federation.topology import Topology
 from fedaudit.federation.view import FederationProtocol
 from fedaudit.support.arrays import Ints
 
@@ -56,13 +55,6 @@ def assign(
     return tuple(found)
 
 
-def serving_nodes(topology: Topology, is_defended: bool) -> list[int | None]:
-    """A node for each model that is served. A defence makes even equal weights answer apart."""
-    if topology.has_server or (len(topology.aggregation_groups) == 1 and not is_defended):
-        return [None]
-    return list(range(topology.size))
-
-
 def _positions(
     observer: Observer, protocol: FederationProtocol, sizes: Ints
 ) -> list[AttackerPosition]:
@@ -76,7 +68,7 @@ def _positions(
             AttackerPosition(
                 node, tuple(h for h in everybody if not is_shared or node in (None, h))
             )
-            for node in serving_nodes(protocol.topology, bool(protocol.defenses))
+            for node in protocol.serving_nodes
         ]
     if not is_shared:
         nodes = range(protocol.clients)

@@ -83,10 +83,11 @@ class ParticipationTrials(Job):
         simulator = self.recipe.simulator(self._clients(assignment, held, seed), seed, device)
         observed = self._follow_rounds(simulator, shadows, test)
         served = Served(
-            self.recipe, simulator.network, simulator.models, simulator.clients, self.query_defenses
+            self.recipe, simulator.network, simulator.served, simulator.clients, self.query_defenses
         )
         for pair, shadow in shadows.items():
-            query = served(None if self.recipe.federation.has_server else pair.attacker)
+            is_central = self.recipe.federation.has_server and not self.protocol.settings.local_layers
+            query = served(None if is_central else pair.attacker)
             for attack in self.attacks:
                 if isinstance(attack, QueryAttack):
                     rng = stream(0, attack.name)
@@ -154,5 +155,6 @@ def signal_prefix(pair: TargetPair, attack: Attack) -> str:
 def _trained_aside(simulator: Simulator, round_: Round, client: int, seed: int) -> Tensor:
     """What a client that sent nothing would have sent."""
     local_seed = derive_seed(seed, "aside", round_.number)
-    task = ClientFit(client, round_.received_by(client), simulator.clients[client], local_seed)
-    return train_clients(simulator.network, simulator.training, [task])[0]
+    start, records = round_.received_by(client), simulator.clients[client]
+    fit = ClientFit(client, start, records, local_seed, round_.number)
+    return train_clients(simulator.network, simulator.training, [fit])[0]

@@ -85,7 +85,7 @@ class TrainedFederation:
         end = self.network.layout.parameters
         for each in rounds:
             for requester, observer in self._observers.items():
-                if (sent := each.sent_by(requester)) is not None:
+                if (sent := each.unmasked(requester)) is not None:
                     aggregated = each.after[self._topology.model_of[observer]]
                     models = each.received_by(observer), sent, aggregated
                     self._ratios[requester].append(step_ratio(*(m[:end] for m in models)))

@@ -23,7 +23,7 @@ from fedaudit.questions.unlearning.trials import table
 from fedaudit.stats.overlap import top_overlap
 from fedaudit.stats.rates import bounded_mean
 from fedaudit.support.arrays import Array
-from fedaudit.support.errors import raise_faults
+from fedaudit.support.errors import Fault, raise_faults
 from fedaudit.support.estimate import Estimate, growth_to_settle
 from fedaudit.unlearning.settings import UnlearningSettings
 
@@ -35,6 +35,7 @@ class UnlearningGame(Game):
     def __init__(self, arm: Arm, settings: UnlearningSettings) -> None:
         self._arm, self._settings = arm, settings
         raise_faults(arm.model.task.class_faults("unlearning", "naming labels", "Remove the table"))
+        raise_faults(_conflicts(arm, settings))
         spec, kinds = arm.spec, [UnlearningAttack]
         attacks = with_own_attacks("unlearning", ATTACKS, settings.extra_attacks, spec.base, kinds)
         self._plan = Plan(arm.recipe, arm.partition, settings, spec.seed, spec.repeats, attacks)
@@ -218,3 +219,13 @@ class UnlearningGame(Game):
 def _fitted_threshold(attempt: Attempt, fitted: Output) -> float | None:
     threshold = fitted.get(f"threshold/{attempt.column}")
     return None if threshold is None else float(threshold[0])
+
+
+def _conflicts(arm: Arm, settings: UnlearningSettings) -> Iterator[Fault]:
+    federation = arm.spec.federation
+    if federation.local_layers:
+        cause = "its methods make one shared model forget, and federation.local_layers has many"
+        yield Fault("unlearning", cause, "Remove one of the two")
+    if federation.secure_aggregation and settings.method == "federaser":
+        cause = "federaser stores single updates, which federation.secure_aggregation hides"
+        yield Fault("unlearning.method", cause, "Use another method")
