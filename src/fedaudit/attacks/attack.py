@@ -1,15 +1,17 @@
 """The one shape of an attack on any question: it observes federations, and then scores."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
 from fedaudit.attacks.views import QueryView, RoundView
 from fedaudit.federation.guarantee import OBSERVERS, Observer
+from fedaudit.federation.records import Records
 from fedaudit.federation.view import Access, FederationProtocol
+from fedaudit.models.factory import ModelFactory
 from fedaudit.support.arrays import Array, Bools, Floats, Ints
 from fedaudit.support.errors import InputError
 from fedaudit.support.usercode import Pluggable
@@ -17,6 +19,7 @@ from fedaudit.tasks.task import Task
 
 Signals = Mapping[str, Array]
 """The named arrays that an attack keeps of one federation."""
+_Attack = TypeVar("_Attack", bound="Attack")
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +40,10 @@ class Evidence:
     """Each candidate's class or, where the task has none, its stratum."""
     prior: Floats | None = None
     """How likely each candidate is to be in before any model is seen, if not all are alike."""
+    candidates: Records | None = None
+    """For membership, the records themselves."""
+    units: Ints | None = None
+    """For membership, each candidate's group. The candidates of one are in or out together."""
 
     @property
     def mask(self) -> Bools:
@@ -61,6 +68,10 @@ class Attack(Pluggable, ABC):
         """Whether it has a meaning for this task. If not, it is left out."""
         return task.has_classes or not self.needs_classes
 
+    def why_unfit(self, model: ModelFactory) -> str | None:
+        """Why it does not apply to this model, if so. It is left out, and the report says why."""
+        return None
+
     def observer_in(self, situation: FederationProtocol) -> Observer | None:
         """The weakest observer who can run it in this federation, if anybody can."""
         observer = max(situation.recipient(self.needs), self.observer, key=OBSERVERS.index)
@@ -74,9 +85,21 @@ class Attack(Pluggable, ABC):
     def score(self, evidence: Evidence) -> Floats:
         """A row for each target and a column for each candidate. Higher means "it was in"."""
 
+    def exposure(self, evidence: Evidence) -> Floats | None:
+        """For membership: by how many standard deviations training moves each candidate's score.
+
+        It may read the references only. Without it, the most exposed are those of `lira`.
+        """
+        return None
+
     def details(self, evidence: Evidence) -> Mapping[str, float]:
         """Further figures for the report."""
         return {}
+
+    @property
+    def signal_set(self) -> str:
+        """The name under which its signals are kept. Attacks that observe alike share one."""
+        return self.name
 
     @property
     def fingerprint(self) -> str:
@@ -129,6 +152,10 @@ class RoundAttack(Attack):
         `score` gets each name's mean over the rounds, with NaN where there never was a number.
         """
 
+    def reads_holder(self, protocol: FederationProtocol) -> bool:
+        """If not, one view holds the candidates of all holders, which is much faster."""
+        return True
+
     def finish(self, view: RoundView) -> Signals:
         """Further signals after the last round, from `view.state`. `seen.sent` is empty now."""
         return {}
@@ -139,7 +166,7 @@ class AttackRun:
 
     def __init__(self, attack: RoundAttack) -> None:
         self._attack = attack
-        self.state: dict[str, Any] = {}
+        self.state: dict[Any, Any] = {}
         self._totals: dict[str, Floats] = {}
         """For each signal, its sums and its counts."""
         self._last: RoundView | None = None
@@ -168,9 +195,14 @@ class AttackRun:
         return means | {name: np.asarray(signal) for name, signal in final.items()}
 
 
+def fitting(attacks: Iterable[_Attack], model: ModelFactory) -> tuple[_Attack, ...]:
+    """Those that apply to this model."""
+    return tuple(attack for attack in attacks if not attack.why_unfit(model))
+
+
 def scores_of(attack: Attack, evidence: Evidence, targets: int) -> Floats:
     """The attack's scores for so many targets, with their shape checked."""
-    scores = np.asarray(attack.score(evidence), dtype=np.float64)
+    scores = np.array(attack.score(evidence), dtype=np.float64)
     if scores.shape != (expected := (targets, len(evidence.labels))):
         raise InputError.at(
             place_of(attack),

@@ -1,9 +1,9 @@
 """What an attack is handed. No view holds a federation's seed, or the answer to the question."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +16,8 @@ from fedaudit.federation.view import FederationProtocol, ObservedRound
 from fedaudit.models.factory import ModelFactory
 from fedaudit.support.arrays import Floats
 from fedaudit.tasks.task import Measure, Task
+
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,10 +78,30 @@ class RoundView:
     protocol: FederationProtocol
     network: Network
     """`network.load(weights)` gives the differentiable module with any weights."""
-    state: dict[str, Any] = field(default_factory=dict)
+    state: dict[Any, Any] = field(default_factory=dict)
     """The attack's own, kept from round to round for this holder in this federation."""
     known: dict[tuple[str, int], Floats] = field(default_factory=dict, repr=False)
     """Shared among attacks, so that each of the round's models is run once."""
+    others: Records | None = field(default=None, repr=False)
+    """See `acquaintances`."""
+    common: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+    """See `once`."""
+
+    @property
+    def acquaintances(self) -> Records:
+        """All holders' candidates and the population, shuffled.
+
+        Use these to learn what records are like. At a site the population is the non-members, so
+        whatever is fitted to it alone would tell them apart with no leak.
+        """
+        return self.candidates if self.others is None else self.others
+
+    def once(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
+        """What is the same for all holders in this round, from this observer's place."""
+        if key not in self.common:
+            self.common[key] = make()
+        made: _Value = self.common[key]
+        return made
 
     def logits(self, weights: Tensor) -> Floats:
         """The candidates' outputs under any weights. `signal` needs far less memory."""

@@ -6,8 +6,10 @@ from importlib.metadata import version
 from typing import Any
 
 from fedaudit.audit.plan import ArmPlan, Plan
+from fedaudit.audit.proofs import Proofs
 from fedaudit.audit.questions import asked
 from fedaudit.audit.verdict import decide, worst
+from fedaudit.data.dataset import Dataset
 from fedaudit.federation.guarantee import Guarantee, NoGuarantee, Observer
 from fedaudit.jobs.job import Outputs
 from fedaudit.jobs.runner import Runner
@@ -81,6 +83,7 @@ def _judged(plan: ArmPlan, earlier: Judgement, outputs: Outputs, siblings: int) 
         asked(arm.spec),
         siblings if plan.decides else 1,
         arm_guarantees(arm),
+        arm.dataset,
         defense=arm.name,
         settings=dict(arm.swept),
         defense_settings=[{"name": d.name, **d.model_dump(mode="json")} for d in arm.defenses],
@@ -95,10 +98,11 @@ def arm_result(
     cells: Sequence[tuple[str, Observer]],
     siblings: int,
     claimed: Sequence[Guarantee] | NoGuarantee,
+    dataset: Dataset,
     **description: Any,
 ) -> ArmResult:
     """Decide on an arm or a site. `description` holds the fields that do not rest on the games."""
-    decision = decide(judgement, policy, cells, siblings)
+    decision = decide(judgement, policy, cells, siblings, Proofs.on(dataset, claimed))
     guarantees = [] if isinstance(claimed, NoGuarantee) else list(claimed)
     questions = {question for question, _ in cells}
     return ArmResult(
@@ -112,7 +116,8 @@ def arm_result(
         findings=judgement.findings,
         controls=judgement.controls,
         gaps=list(dict.fromkeys(gap.reason for gap in judgement.gaps if gap.question in questions)),
-        warnings=list(dict.fromkeys(judgement.warnings)),
+        unfit=list(dict.fromkeys(judgement.unfit)),
+        warnings=list(dict.fromkeys([*decision.warnings, *judgement.warnings])),
         exhibits=judgement.exhibits,
         **description,
     )

@@ -1,11 +1,14 @@
 """Pass, fail or inconclusive. A pass means only that these attacks failed."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from fedaudit.federation.guarantee import OBSERVERS, Observer
+from fedaudit.audit.proofs import NO_PROOFS, Proofs
+from fedaudit.data.naming import listing
+from fedaudit.federation.guarantee import OBSERVERS, Guarantee, Observer
 from fedaudit.questions.game import GatedMetric, Judgement
 from fedaudit.questions.policy import Policy
 from fedaudit.questions.question import Metric
@@ -23,6 +26,7 @@ class Decision:
     verdict: Verdict | None
     reasons: list[str]
     cells: list[Cell]
+    warnings: list[str] = field(default_factory=list)
 
 
 def worst(verdicts: Iterable[Verdict | None]) -> Verdict | None:
@@ -35,33 +39,105 @@ def decide(
     policy: Policy | None,
     asked: Sequence[tuple[str, Observer]],
     siblings: int = 1,
+    proofs: Proofs = NO_PROOFS,
 ) -> Decision:
     """The verdict on one arm. `siblings` counts the arms of which any one can fail the audit."""
     judged = [cell for cell in asked if policy and policy.judges(*cell)]
     limits = {question: policy.limits(question) for question, _ in judged if policy}
+    readings = _readings(judgement, judged, limits, siblings)
+    verdicts: dict[tuple[str, Observer], Verdict | None] = {}
+    proved: dict[tuple[str, Observer], Guarantee] = {}
+    obstacles, doubts = [], []
+    for cell in judged:
+        own = [r for r in readings if _counts_for(r.figure.question, r.figure.observer, cell)]
+        own = [r for r in own if not r.figure.only_fails or r.verdict == "fail"]
+        unmeasured = _unmeasured(cell, limits[cell[0]], own)
+        own_obstacles = _obstacles(judgement, cell, has_figures=bool(own)) + unmeasured
+        verdict = worst([*(r.verdict for r in own), "inconclusive" if own_obstacles else None])
+        proof = proofs.of(*cell, policy) if verdict == "inconclusive" else None
+        if proof and _yields_to_proof(judgement, cell, readings):
+            verdict, proved[cell] = "pass", proof
+        else:
+            obstacles += own_obstacles
+            doubts += own
+        verdicts[cell] = verdict
+    cells = [
+        Cell(question=q, observer=o, verdict=verdicts.get((q, o)), rests_on_proof=(q, o) in proved)
+        for q, o in asked
+    ]
+    verdict = "fail" if judgement.refutations else worst(verdicts.values())
+    if verdict == "fail":
+        reasons = [*judgement.refutations, *_told(readings, "fail", len(readings))]
+        return Decision(verdict, reasons, cells, _on_proof(proved))
+    reasons = [*dict.fromkeys(obstacles), *_told(doubts, "inconclusive", len(readings))]
+    return Decision(verdict, reasons, cells, [*_on_proof(proved), *_too_small(readings)])
+
+
+def _readings(
+    judgement: Judgement,
+    judged: Sequence[tuple[str, Observer]],
+    limits: Mapping[str, Mapping[str, float]],
+    siblings: int,
+) -> list["_Reading"]:
     gated = [
         figure
         for figure in judgement.gated
         if any(_counts_for(figure.question, figure.observer, cell) for cell in judged)
         and figure.metric in limits[figure.question]
     ]
-    strict = corrected(CONFIDENCE, len(gated) * siblings)
-    readings = [
-        _Reading(figure, limits[figure.question][figure.metric], strict) for figure in gated
-    ]
-    verdicts, obstacles = {}, []
-    for cell in judged:
-        own = [r for r in readings if _counts_for(r.figure.question, r.figure.observer, cell)]
-        own_obstacles = _obstacles(judgement, cell, has_figures=bool(own))
-        verdicts[cell] = worst(
-            [*(r.verdict for r in own), "inconclusive" if own_obstacles else None]
+    # Classes are corrected among themselves, or their number would blunt every other figure.
+    counts = Counter(figure.only_fails for figure in gated)
+    return [
+        _Reading(
+            figure,
+            limits[figure.question][figure.metric],
+            corrected(CONFIDENCE, counts[figure.only_fails] * siblings),
         )
-        obstacles += own_obstacles
-    cells = [Cell(question=q, observer=o, verdict=verdicts.get((q, o))) for q, o in asked]
-    verdict = "fail" if judgement.refutations else worst(verdicts.values())
-    if verdict == "fail":
-        return Decision(verdict, [*judgement.refutations, *_told(readings, "fail")], cells)
-    return Decision(verdict, [*dict.fromkeys(obstacles), *_told(readings, "inconclusive")], cells)
+        for figure in gated
+    ]
+
+
+def _unmeasured(
+    cell: tuple[str, Observer], limits: Mapping[str, float], readings: Sequence["_Reading"]
+) -> list[str]:
+    """A limit on the worst off that no attack has a figure for is not met by that."""
+    measured = {reading.figure.metric for reading in readings}
+    return [
+        f"No attack gave the {metric.title}, which takes two reference models or more."
+        for metric in map(QUESTIONS[cell[0]].metric, limits)
+        if metric.is_of_the_worst_off and measured and metric.id not in measured
+    ]
+
+
+def _yields_to_proof(
+    judgement: Judgement, cell: tuple[str, Observer], readings: Sequence["_Reading"]
+) -> bool:
+    """A proof settles doubt. It outweighs neither a leak nor a fault in the audit itself."""
+    gaps = [gap for gap in judgement.gaps if not gap.yields_to_proof]
+    own = [r for r in readings if _counts_for(r.figure.question, r.figure.observer, cell)]
+    return not (
+        judgement.refutations
+        or _obstacles(replace(judgement, gaps=gaps), cell, has_figures=bool(own))
+        or any(reading.is_beyond for reading in own if not reading.figure.only_fails)
+    )
+
+
+def _on_proof(proved: Mapping[tuple[str, Observer], Guarantee]) -> list[str]:
+    cells: dict[tuple[str, Guarantee], list[str]] = {}
+    for (question, observer), proof in proved.items():
+        cells.setdefault((question, proof), []).append(f"the {observer}")
+    return [
+        f"The pass on {question} for {listing(observers)} rests on proof, since the sample is too "
+        f"small to show it: {proof}."
+        for (question, proof), observers in cells.items()
+    ]
+
+
+def _too_small(readings: Sequence["_Reading"]) -> list[str]:
+    unclear = (r for r in readings if r.figure.only_fails and r.verdict == "inconclusive")
+    scopes = list(dict.fromkeys(r.figure.scope for r in sorted(unclear, key=lambda r: -r.weight)))
+    ending = "A leak beyond the limit is not ruled out there."
+    return [f"The sample is too small to tell for {listing(scopes)}. {ending}"] * bool(scopes)
 
 
 def _counts_for(question: str, observer: Observer, cell: tuple[str, Observer]) -> bool:
@@ -83,9 +159,10 @@ def _obstacles(judgement: Judgement, cell: tuple[str, Observer], has_figures: bo
     return obstacles
 
 
-def _told(readings: Sequence["_Reading"], verdict: Verdict) -> list[str]:
+def _told(readings: Sequence["_Reading"], verdict: Verdict, total: int) -> list[str]:
     """The weightiest readings, and of each kind one before a second of any."""
-    chosen = sorted((r for r in readings if r.verdict == verdict), key=lambda r: -r.weight)
+    distinct = {id(reading): reading for reading in readings}.values()
+    chosen = sorted((r for r in distinct if r.verdict == verdict), key=lambda r: -r.weight)
     first: dict[tuple[str, ...], _Reading] = {}
     for reading in chosen:
         figure = reading.figure
@@ -94,7 +171,7 @@ def _told(readings: Sequence["_Reading"], verdict: Verdict) -> list[str]:
     lines = list(dict.fromkeys(map(str, shown)))
     if rest := len(chosen) - len(shown):
         state = "beyond their limits" if verdict == "fail" else "not settled"
-        lines.append(f"{rest:,} more of the {len(readings):,} gated figures are {state}.")
+        lines.append(f"{rest:,} more of the {total:,} gated figures are {state}.")
     return lines
 
 
@@ -119,6 +196,11 @@ class _Reading:
         if low > self.limit and self._span(self.figure.interval(self.strict))[0] > self.limit:
             return "fail"
         return "inconclusive"
+
+    @property
+    def is_beyond(self) -> bool:
+        """Whether the whole interval is, before any correction."""
+        return self._span(self.estimate)[0] > self.limit
 
     @property
     def weight(self) -> float:
@@ -169,9 +251,9 @@ class _Reading:
 
     def _remedy(self) -> str:
         value = self.estimate.value or 0.0
-        is_beyond = (self._mirrored(value) if self._is_turned else value) > self.limit
-        estimate = self.figure.interval(self.strict) if is_beyond else self.estimate
-        growth = growth_to_settle(estimate, self._near_limit)
+        if (self._mirrored(value) if self._is_turned else value) > self.limit:
+            return "The figure lies beyond it, so more data would most likely show a fail."
+        growth = growth_to_settle(self.estimate, self._near_limit)
         if growth is None or growth > _HOPELESS_GROWTH:
             return "It lies so near the limit that no practical sample would settle it."
         more = max(math.ceil(self.figure.sample * (growth - 1)), self.figure.sample // 10, 1)

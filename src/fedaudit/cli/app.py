@@ -134,7 +134,7 @@ def compare(
     new: Annotated[Path, typer.Argument(help="The later one.")],
     markdown: Annotated[bool, typer.Option("--markdown", help="For a pull request.")] = False,
 ) -> None:
-    """Exit with 3 if leakage has grown beyond what the intervals explain."""
+    """Exit with 3 if leakage has grown beyond what the intervals explain, or an ε is weaker."""
     from fedaudit.cli.compare import compare_reports
 
     raise typer.Exit(compare_reports(old, new, markdown))

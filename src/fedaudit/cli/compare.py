@@ -22,6 +22,6 @@ def compare_reports(old: Path, new: Path, as_markdown: bool) -> Status:
         print(comparison_markdown(comparison), end="")
     else:
         print_comparison(comparison, console())
-    if comparison.grown:
+    if comparison.has_failed:
         return Status.FAILED
     return Status.INCONCLUSIVE if comparison.is_inconclusive else Status.DONE

@@ -130,6 +130,7 @@ def starter_spec(
         "[policy]",
         _line("max_auc", 0.6, "0.5 is guessing, and 1 is certainty"),
         _line("max_tpr_at_1pct_fpr", 0.05, "members found, at one false alarm in 100"),
+        _line("max_auc_most_exposed", 0.8, "the AUC for the 2% who are most at risk"),
     ]
     return "\n".join(lines) + "\n"
 

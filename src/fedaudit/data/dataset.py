@@ -47,6 +47,8 @@ class Dataset:
     """Further inputs of the model, such as the columns beside an image. Each is (N, ...)."""
     fitted_on_training: tuple[str, ...] = ()
     """What training records decided about how all are encoded, and the remedy. It voids any ε."""
+    positions: Ints | None = None
+    """Each record's place in its source's catalogue."""
 
     def __len__(self) -> int:
         return len(self.labels)

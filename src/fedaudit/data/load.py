@@ -84,7 +84,10 @@ def dataset_of(
     if catalogue.encoding_check:
         fitted += catalogue.encoding_check(selection.records, selection.is_test, features.array)
     return replace(
-        dataset, warnings=tuple(dict.fromkeys(warnings)), fitted_on_training=tuple(fitted)
+        dataset,
+        warnings=tuple(dict.fromkeys(warnings)),
+        fitted_on_training=tuple(fitted),
+        positions=store.put(selection.records.astype(np.int64)).array,
     )
 
 

@@ -145,7 +145,7 @@ def as_text(value: object) -> str:
     return "" if value is None else str(value)
 
 
-def number_ids(ids: Iterable[str], notes: list[str]) -> Ints:
+def number_ids(ids: Iterable[str], notes: list[str]) -> Named:
     """Indices by first appearance. Ids are text, so `007` is not `7`.
 
     But `7.0` is, as that is how pandas writes the ids of a column that once had a gap.
@@ -170,7 +170,9 @@ def number_ids(ids: Iterable[str], notes: list[str]) -> Ints:
             f"{plural(unknown, 'record')} with a group id such as 'unknown': taken for one "
             "person's. Give them their own ids, or remove them."
         )
-    return np.array([numbers[text] for text in spellings], dtype=np.int64)
+    first = {number: text for text, number in reversed(numbers.items())}
+    indices = np.array([numbers[text] for text in spellings], dtype=np.int64)
+    return Named(indices, tuple(first[number] for number in range(len(index))))
 
 
 def plural(count: int, noun: str) -> str:

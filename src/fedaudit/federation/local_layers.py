@@ -30,7 +30,9 @@ class LocalLayers:
     """Each client's own values for part of a model's vector."""
 
     def __init__(self, network: Network, patterns: Sequence[str]) -> None:
-        spans = (network.layout.by_name[name].span for name in sorted(local_names(network, patterns)))
+        spans = (
+            network.layout.by_name[name].span for name in sorted(local_names(network, patterns))
+        )
         self._places = torch.cat([torch.arange(s.start, s.stop) for s in spans]).to(network.device)
         self._initial = network.initial[self._places]
         self._kept: dict[int, Tensor] = {}

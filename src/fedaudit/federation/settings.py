@@ -94,7 +94,9 @@ class FederationSettings(PartitionSettings):
     @model_validator(mode="after")
     def _can_be_summed(self) -> Self:
         if self.secure_aggregation and not self.has_server:
-            raise ValueError(f"secure_aggregation needs a server, and '{self.topology}' has none. Remove it")
+            raise ValueError(
+                f"secure_aggregation needs a server, and '{self.topology}' has none. Remove it"
+            )
         if self.secure_aggregation and self.aggregator == "fedmedian":
             cause = "fedmedian needs every update in the clear, and secure_aggregation hides them"
             raise ValueError(f"{cause}. Use another aggregator")

@@ -126,6 +126,11 @@ class ObservedRound:
         """The clients' mean, with any noise."""
         return self.after if self.aggregate is None else self.aggregate
 
+    @cached_property
+    def peers(self) -> Tensor:
+        """The mean of the clients' models, less the observer's own if it is one of them."""
+        return self.mean if self.node is None else self.mean_without(self.node)
+
     def arrays(self, weights: Tensor) -> dict[str, Tensor]:
         """A model, or a difference of models, by layer: named and shaped as in a state dict."""
         return self.layout.views(weights)

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 from fedaudit.data.dataset import Dataset
 from fedaudit.data.partition import Partition
+from fedaudit.data.settings import DataSettings
 from fedaudit.federation.defense import Defense
 from fedaudit.federation.settings import FederationSettings
 from fedaudit.federation.view import FederationProtocol
@@ -29,6 +30,8 @@ class SpecTables(Protocol):
     def repeats(self) -> int: ...
     @property
     def base(self) -> Path: ...
+    @property
+    def data(self) -> DataSettings: ...
     @property
     def federation(self) -> FederationSettings: ...
     @property

@@ -166,7 +166,9 @@ class _Trial:
         dataset, network = self._recipe.dataset, self._simulator.network
         count = chunks(1, dataset.input_shape)[0].stop
         records = Records.of(dataset, np.resize(dataset.train, count))
-        return self._seconds(partial(network.measure, network.task.signal, network.initial, records)) / len(records)
+        return self._seconds(
+            partial(network.measure, network.task.signal, network.initial, records)
+        ) / len(records)
 
     def _own_loop(self, records: float) -> float:
         """The user's loop cannot be broken off, so it gets more and more records."""

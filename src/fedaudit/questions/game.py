@@ -30,6 +30,8 @@ class GatedMetric:
     """What `sample` counts, in the plural and as the user would raise it: `trials`, `records`."""
     scope: str = ""
     """Whom it is about, if not everybody: `client 2`."""
+    only_fails: bool = False
+    """Whether it can fail an audit, and yet holds back no pass if it is too small to tell."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class CoverageGap:
     question: str
     observer: Observer
     reason: str
+    yields_to_proof: bool = False
+    """Whether it only doubts the attacks' strength, which a guarantee makes up for."""
 
 
 @dataclass
@@ -53,6 +57,8 @@ class Judgement:
     """Claims that an attack disproved. Each fails the audit, whatever the policy says."""
     warnings: list[str] = field(default_factory=list)
     exhibits: list[Exhibit] = field(default_factory=list)
+    unfit: list[str] = field(default_factory=list)
+    """Attacks that do not apply to this model, each with the reason. They hold back no pass."""
 
     @classmethod
     def of(

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, create_model
 from fedaudit.federation.guarantee import OBSERVERS, Observer
 from fedaudit.questions.question import Limit
 from fedaudit.questions.registry import QUESTIONS
-from fedaudit.support.settings import Settings
+from fedaudit.support.settings import Positive, Settings
 
 
 class Policy(Settings):
@@ -19,6 +19,8 @@ class Policy(Settings):
     """Whom the limits hold against."""
     arm: str | None = None
     """The defence whose verdict is the audit's. By default the first, or else `none`."""
+    max_epsilon: Positive | None = None
+    """An accounted ε within this settles what small samples leave inconclusive."""
 
     def limits(self, question: str) -> dict[str, float]:
         """The limits in force on a question, by metric. A limit of 1 is none."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from fedaudit.federation.guarantee import Observer
 from fedaudit.support.settings import Settings
@@ -56,6 +56,8 @@ class Metric:
     decimals: int = 2
     is_percentage: bool = False
     phrases: Phrases = Phrases()
+    is_of_the_worst_off: bool = False
+    """Whether it is about a few units, so that its width says nothing of the sample as a whole."""
 
 
 AUC = Metric(
@@ -120,6 +122,8 @@ class Question:
     leak_warnings: tuple[str, ...] = ()
     """How those warnings begin that tell of a leak which no metric measures."""
     breakdown: Breakdown | None = None
+    secret: Literal["record", "client"] | None = None
+    """Whose presence it is about, and so which guarantees bound it."""
 
     @property
     def title(self) -> str:

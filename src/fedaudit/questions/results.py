@@ -86,6 +86,8 @@ class Cell(Plain):
     observer: Observer
     verdict: Verdict | None
     """Null where the policy does not judge it."""
+    rests_on_proof: bool = False
+    """Whether it passes only because an ε within `policy.max_epsilon` settles what is in doubt."""
 
 
 class UtilityFigure(Plain):
@@ -150,6 +152,8 @@ class ArmResult(Plain):
     controls: list[Control] = Field(default_factory=list)
     gaps: list[str] = Field(default_factory=list)
     """What was asked for and could not be tested."""
+    unfit: list[str] = Field(default_factory=list)
+    """Attacks that do not apply to this model, and why."""
     warnings: list[str] = Field(default_factory=list)
     """What belongs beside the verdict, such as a model that is no better than guessing."""
     exhibits: list[Exhibit] = Field(default_factory=list)
@@ -166,7 +170,7 @@ class Provenance(Plain):
 
 class AuditResult(Plain):
     schema_version: Literal[1] = 1
-    source: Literal["simulation", "recording"] = "simulation"
+    source: Literal["simulation", "recording", "model"] = "simulation"
     verdict: Verdict | None = None
     """Null without a policy, unless a claimed ε was refuted."""
     reasons: list[str] = Field(default_factory=list)

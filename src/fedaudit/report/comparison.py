@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fedaudit.data.naming import listing, plural
-from fedaudit.federation.guarantee import OBSERVERS, Observer
+from fedaudit.federation.guarantee import OBSERVERS, Guarantee, Observer
 from fedaudit.questions.registry import QUESTIONS
 from fedaudit.questions.results import ArmResult, AuditResult
 from fedaudit.report.content.arms import UNDEFENDED, arm_label, context_of, utility_of
@@ -22,6 +22,7 @@ from fedaudit.report.content.tables import Entry, TextTable, estimate_entry
 from fedaudit.report.formatting import first_few, setting, style_of
 
 _ROWS_SHOWN = 20
+_EPSILON_TOLERANCE = 1.01
 _SCOPES = {"all": "", "groups": "whole groups", "client": "site", "class": "class"}
 
 
@@ -52,16 +53,24 @@ class Comparison:
     doubts: list[str] = field(default_factory=list)
     """Why the new report's figures cannot show that nothing grew."""
     notes: list[str] = field(default_factory=list)
+    weakened: list[str] = field(default_factory=list)
+    """Guarantees that are lost, refuted or larger."""
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.grown or self.weakened)
 
     @property
     def is_inconclusive(self) -> bool:
-        return not self.grown and (bool(self.lost or self.doubts) or not self.compared)
+        return not self.has_failed and (bool(self.lost or self.doubts) or not self.compared)
 
     @property
     def headline(self) -> str:
         figures = plural(self.compared, "figure")
         if self.grown:
             return f"Leakage has grown, in {len(self.grown):,} of {figures}."
+        if self.weakened:
+            return "A guarantee is weaker than it was."
         if not self.compared:
             return "Inconclusive: the reports have no figure of leakage in common."
         if self.lost:
@@ -73,7 +82,7 @@ class Comparison:
     @property
     def lines(self) -> list[str]:
         fallen = [f"Leakage has fallen in {plural(self.fallen, 'figure')}."] * bool(self.fallen)
-        lines = [*self.lost, *dict.fromkeys(self.doubts), *fallen, *self.notes]
+        lines = [*self.weakened, *self.lost, *dict.fromkeys(self.doubts), *fallen, *self.notes]
         return first_few(lines, _ROWS_SHOWN, "of the same kinds")
 
     @property
@@ -90,6 +99,7 @@ def compare(old: AuditResult, new: AuditResult) -> Comparison:
     for before, after in pairs:
         label = " in place of ".join(dict.fromkeys((arm_label(new, after), arm_label(old, before))))
         _compare_arms(comparison, label, before, after)
+        comparison.weakened += _weakened(label, before, after)
         comparison.doubts += _doubts(label, before, after)
         comparison.notes += _arm_notes(label, before, after)
     paired = {id(arm) for pair in pairs for arm in pair}
@@ -204,12 +214,31 @@ def _grown_part(
     return max(grown, key=lambda pair: pair[1].low - pair[0].high, default=None)
 
 
+def _weakened(label: str, old: ArmResult, new: ArmResult) -> Iterator[str]:
+    if new.refutations and not old.refutations:
+        yield f"For {label}, the guarantee is now refuted. {new.refutations[0]}"
+    held = [claim for claim in (new.guarantee, *new.other_guarantees) if claim]
+    for claim in () if old.refutations else (old.guarantee, *old.other_guarantees):
+        if claim and not any(_implies(other, claim) for other in held):
+            alike = (x for x in held if (x.unit, x.relation) == (claim.unit, claim.relation))
+            yield f"For {label}, the guarantee was {claim}, and is {next(alike, 'gone')}."
+            return
+
+
+def _implies(new: Guarantee, old: Guarantee) -> bool:
+    """Allowing for the accountant's rounding."""
+    return (
+        (new.unit, new.relation) == (old.unit, old.relation)
+        and new.epsilon <= old.epsilon * _EPSILON_TOLERANCE
+        and new.delta <= old.delta
+        and set(new.observers) >= set(old.observers)
+    )
+
+
 def _doubts(label: str, old: ArmResult, new: ArmResult) -> Iterator[str]:
     for control in new.controls:
         if not control.held:
             yield f"For {label}, the {control.kind} control for {control.question} did not hold."
-    if new.refutations and not old.refutations:
-        yield f"For {label}, the guarantee is now refuted. {new.refutations[0]}"
     if new.gaps and not old.gaps:
         yield f"For {label}, less was tested. {new.gaps[0]}"
 
@@ -240,8 +269,12 @@ def _earlier_attacks(figures: dict[_Key, list[Measurement]], new: _Key) -> list[
 
 
 def _arm_notes(label: str, old: ArmResult, new: ArmResult) -> Iterator[str]:
-    if old.guarantee and str(old.guarantee) != str(new.guarantee):
-        yield f"For {label}, the guarantee was {old.guarantee}, and is {new.guarantee or 'gone'}."
+    if (
+        old.guarantee
+        and new.guarantee
+        and new.guarantee.epsilon * _EPSILON_TOLERANCE < old.guarantee.epsilon
+    ):
+        yield f"For {label}, the guarantee is now {new.guarantee}."
     before, after = utility_of(old), utility_of(new)
     if before.id != after.id:  # Such as accuracy and AUROC, for classes of unequal size.
         before, after = (utility_of(arm.model_copy(update={"utility": None})) for arm in (old, new))

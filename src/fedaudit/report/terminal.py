@@ -68,7 +68,7 @@ def print_comparison(comparison: Comparison, console: Console) -> None:
         screen.table(comparison.table)
         console.print()
     verdict: Verdict = "inconclusive" if comparison.is_inconclusive else "pass"
-    screen.line(comparison.headline, _COLOURS["fail" if comparison.grown else verdict])
+    screen.line(comparison.headline, _COLOURS["fail" if comparison.has_failed else verdict])
     screen.items(map(screen.text, comparison.lines))
 
 

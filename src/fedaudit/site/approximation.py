@@ -43,7 +43,7 @@ def approximation_of(
         gaps += _beside_replays(replays, judged, policy)
     elif policy:
         gaps += _with_margin(judged.gated, policy)
-    return Judgement(gaps=gaps, warnings=[_CAVEAT])
+    return Judgement(gaps=[replace(gap, yields_to_proof=True) for gap in gaps], warnings=[_CAVEAT])
 
 
 def _beside_replays(

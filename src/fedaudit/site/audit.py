@@ -64,6 +64,7 @@ def audit_site(site: Site, runner: Runner, device: str = "cpu") -> SiteAudit:
         asked,
         site.recording.site_count,
         [claimed] if isinstance(claimed, Guarantee) else claimed,
+        dataset,
         defense=manifest.claim.mechanism if manifest.claim else "none",
         settings={"site": site.name},
         decides=True,

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedaudit.attacks.attack import Attack, QueryAttack, RoundAttack
+from fedaudit.attacks.attack import Attack, QueryAttack, RoundAttack, fitting
 from fedaudit.attacks.membership.trajectory import PeerTrajectory
 from fedaudit.jobs.job import Job, Outputs
 from fedaudit.questions.game import Judgement
 from fedaudit.questions.membership.controls import PositiveControl
 from fedaudit.questions.membership.findings import Truth, judge_attack
-from fedaudit.questions.membership.game import MembershipGame, attacks_of
+from fedaudit.questions.membership.game import MembershipGame, attacks_of, class_column
 from fedaudit.site.approximation import REPLAYED, approximation_of
 from fedaudit.site.coverage import can_replay, gaps_of
 from fedaudit.site.federations import site_federations
@@ -34,10 +34,10 @@ class SiteMembershipGame(MembershipGame):
         is_masked = site.recording.manifest.secure_aggregation
         # Nobody gets a masked update, unless there are two sites and each knows its own.
         if is_masked and site.recording.site_count > 2:
-            wanted = [attack for attack in wanted if attack.needs != "updates"]
+            wanted = tuple(attack for attack in wanted if attack.needs != "updates")
         running = tuple(
             attack
-            for attack in wanted
+            for attack in fitting(wanted, site.model.factory)
             if not self.why_skipped(attack)
             and (site.sees_others or not isinstance(attack, PeerTrajectory))
         )
@@ -49,8 +49,10 @@ class SiteMembershipGame(MembershipGame):
             replace(site.dataset, train=pool), task, "server", site.spec.seed
         )
         super().__init__(recorded, wanted, self.settings, positive, calibrated_on=self._local)
-        self._truth = Truth.of(
-            recorded.targets, np.ones((1, len(recorded.candidate_set)), np.bool_)
+        self._truth = replace(
+            Truth.of(recorded.targets, np.ones((1, len(recorded.candidate_set)), np.bool_)),
+            class_column=class_column(site.spec.data, task),
+            min_cell=site.spec.site.min_cell,
         )
         self._require_cells()
         self._replays = [

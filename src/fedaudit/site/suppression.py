@@ -7,7 +7,7 @@ from fedaudit.questions.results import ArmResult, Finding, Part, UtilityFigure
 from fedaudit.support.estimate import Estimate
 
 _SCALE = 1000
-_METRICS = ("auc", "tpr_at_1pct_fpr", "tpr_at_0.1pct_fpr")
+_METRICS = ("auc", "tpr_at_1pct_fpr", "tpr_at_0.1pct_fpr", "auc_most_exposed")
 """Not F1, whose threshold would come from references on another scale."""
 
 

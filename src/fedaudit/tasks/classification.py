@@ -121,7 +121,9 @@ class Classification(Task):
 
     def record_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         smoothing = self._smoothing
-        return functional.cross_entropy(outputs, targets, reduction="none", label_smoothing=smoothing)
+        return functional.cross_entropy(
+            outputs, targets, reduction="none", label_smoothing=smoothing
+        )
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         if type(self).record_losses is not Classification.record_losses:

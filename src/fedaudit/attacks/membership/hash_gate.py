@@ -15,7 +15,7 @@ import numpy as np
 
 from fedaudit.attacks.attack import Evidence, QueryAttack, Signals
 from fedaudit.attacks.membership.hash_search import Search
-from fedaudit.attacks.membership.lira import likelihood_ratio
+from fedaudit.attacks.membership.lira import joined_ratio
 from fedaudit.attacks.membership.probabilities import log_probabilities
 from fedaudit.attacks.views import QueryView
 from fedaudit.data.hash_index import HashIndex
@@ -98,7 +98,7 @@ class HashEvasion(GateAttack):
 
     def score(self, evidence: Evidence) -> Floats:
         targets, references = evidence.targets["signal"], evidence.references["signal"]
-        return likelihood_ratio(targets, references, evidence.mask)
+        return joined_ratio(targets[..., None], references[..., None], evidence)
 
 
 class TwoQuery(GateAttack):

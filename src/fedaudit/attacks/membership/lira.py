@@ -1,15 +1,20 @@
 """The likelihood ratio attack (Carlini et al. 2022), with its estimates pooled across records."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+
 import numpy as np
 
 from fedaudit.attacks.attack import Evidence, SignalAttack
+from fedaudit.attacks.membership.gaussians import Curves, Gaussians, side_means
+from fedaudit.attacks.membership.neighbours import neighbour_residuals
 from fedaudit.support.arrays import Bools, Floats
 
-_POOLED_WEIGHT = 16
-"""The pooled variance counts as this many references of a record's own."""
-_RECORDS_A_TERM = 20
-_MOST_TERMS = 4
-_LEAST_VARIANCE = 1e-12
+_FEWEST_TO_COMPARE = 50
+"""With fewer candidates, the others say too little of a model to be worth their noise."""
+_RIDGE = 0.15
+_UNBOUNDED = 1e20
+"""A signal beyond this stands for a probability of 0 or 1, which a defence may answer."""
 
 
 class Lira(SignalAttack):
@@ -17,71 +22,100 @@ class Lira(SignalAttack):
     min_references = 1
 
     def score(self, evidence: Evidence) -> Floats:
-        targets, references = evidence.targets["signal"], evidence.references["signal"]
-        return joined_ratio(targets, references, evidence.mask)
+        return joined_ratio(evidence.targets["signal"], evidence.references["signal"], evidence)
+
+    def exposure(self, evidence: Evidence) -> Floats | None:
+        return joined_separation(evidence.references["signal"], evidence)
 
 
-def joined_ratio(targets: Floats, references: Floats, mask: Bools) -> Floats:
-    """The log ratio of a signal with several columns, along its last axis, taken as independent."""
-    columns = zip(np.moveaxis(targets, -1, 0), np.moveaxis(references, -1, 0), strict=True)
-    return np.asarray(np.sum([likelihood_ratio(*column, mask) for column in columns], axis=0))
+@dataclass(frozen=True, eq=False)
+class _Column:
+    targets: Floats
+    references: Floats
+    gaussians: Gaussians
 
 
-def likelihood_ratio(targets: Floats, references: Floats, mask: Bools) -> Floats:
-    """The log ratio of two Gaussians, fitted to each record's signal when it is in and when out.
+def joined_ratio(targets: Floats, references: Floats, evidence: Evidence) -> Floats:
+    """The log ratio of a signal's likelihood if each record is in, to that if it is out.
 
-    Rows are federations and columns are records. With few references, noise often gives the gap
-    between a record's two means the wrong sign, and the attack then guesses backwards. So each
-    gap is drawn towards that of similar records, as far as noise explains the difference.
+    Each column is calibrated alone, as it is and less what its neighbours predict. The columns are
+    then joined as one Gaussian, so that those which repeat each other count once.
+
+    Args:
+        targets: (targets, records, columns). The first column rises with a better fit.
+        references: (references, records, columns).
+        evidence: For the references' mask, and the candidates.
+
+    Returns:
+        (targets, records); NaN for a signal that is not a number.
     """
     if not np.isfinite(references).all():
-        return np.full(targets.shape, np.nan)
-    inside, outside = side_means(references, mask)
-    ins, outs = mask.sum(axis=0), (~mask).sum(axis=0)
-    variances = _variances(references, mask, inside, outside)
-    noise = variances[0] / np.maximum(ins, 1) + variances[1] / np.maximum(outs, 1)
-    gap = _shrunk(inside - outside, inside + outside, np.where(ins * outs > 0, noise, np.inf))
-    lower = references.mean(axis=0) - gap * ins / len(mask)
-    surprises = [
-        (targets - mean) ** 2 / variance + np.log(variance)
-        for mean, variance in zip((lower + gap, lower), variances, strict=True)
-    ]
-    ratio: Floats = (surprises[1] - surprises[0]) / 2
-    return ratio
+        return np.full(targets.shape[:2], np.nan)
+    is_known = ~np.isnan(targets)
+    targets = np.where(is_known, targets, references.mean(axis=0))
+    columns = list(_columns(targets, references, evidence))
+    departures = np.stack([_departures(column) for column in columns], axis=-1)
+    ratio = (departures * _weights(columns, evidence.mask)).sum(axis=-1)
+    first = columns[0]
+    ratio += first.gaussians.spread_ratio(first.targets, first.references, evidence.mask)
+    return np.where(is_known.all(axis=-1), ratio, np.nan)
 
 
-def side_means(references: Floats, mask: Bools) -> tuple[Floats, Floats]:
-    """Each record's mean when in and when out. A missing one lies the usual gap from the other."""
-    ins, outs = mask.sum(axis=0), (~mask).sum(axis=0)
-    inside = np.where(mask, references, 0.0).sum(axis=0) / np.maximum(ins, 1)
-    outside = np.where(mask, 0.0, references).sum(axis=0) / np.maximum(outs, 1)
-    gap = inside[ins > 0].mean() - outside[outs > 0].mean() if ins.any() and outs.any() else 0.0
-    return np.where(ins, inside, outside + gap), np.where(outs, outside, inside - gap)
+def joined_separation(references: Floats, evidence: Evidence) -> Floats | None:
+    """How many standard deviations part each record's signal when in from that when out."""
+    if len(references) < 2 or not np.isfinite(references).all():
+        return None
+    columns = list(_columns(references[:0], references, evidence))
+    separations = np.stack([column.gaussians.separation for column in columns], axis=-1)
+    squares = (separations * _weights(columns, evidence.mask)).sum(axis=-1)
+    return np.sqrt(np.maximum(squares, 0))
 
 
-def _variances(references: Floats, mask: Bools, inside: Floats, outside: Floats) -> Floats:
-    """A row for each side: the side's pooled variance, times a scale for each record."""
-    sides = np.array([mask, ~mask])
-    squares = (sides * (references - np.where(mask, inside, outside)) ** 2).sum(axis=1)
-    freedom = np.maximum(sides.sum(axis=1) - 1, 0)
-    if not freedom.any(axis=1).all():
-        # With one reference a side, the gaps hold the noise of both.
-        variance = (inside - outside).var() / 2 if len(mask) > 1 else references.var()
-        return np.full(squares.shape, max(variance, _LEAST_VARIANCE))
-    pooled = np.maximum(squares.sum(axis=1) / freedom.sum(axis=1), _LEAST_VARIANCE)[:, None]
-    scale = ((squares / pooled).sum(axis=0) + _POOLED_WEIGHT) / (freedom.sum(0) + _POOLED_WEIGHT)
-    variances: Floats = pooled * scale
-    return variances
+def _columns(targets: Floats, references: Floats, evidence: Evidence) -> Iterator[_Column]:
+    first, mask = len(targets), evidence.mask
+    signals = _bounded(np.concatenate([targets, references]), references)
+    by_column = np.moveaxis(signals[first:], -1, 0)
+    levels = np.column_stack([np.mean(side_means(own, mask), axis=0) for own in by_column])
+    versions, isolation = [signals], None
+    if evidence.candidates is not None and len(levels) >= _FEWEST_TO_COMPARE and len(mask) > 1:
+        units = np.arange(len(levels)) if evidence.units is None else evidence.units
+        residuals, isolation = neighbour_residuals(signals, levels, evidence.candidates, units)
+        versions.append(residuals)
+    for index, level in enumerate(levels.T):
+        curves = Curves(level, evidence.labels, isolation)
+        for version in versions:
+            own = version[..., index]
+            fitted = Gaussians.fit(own[first:], mask, curves, rises=index == 0)
+            yield _Column(own[:first], own[first:], fitted)
 
 
-def _shrunk(gaps: Floats, levels: Floats, noise: Floats) -> Floats:
-    """Empirical Bayes, around a smooth curve in the level's rank: hard records gain the most."""
-    measured = np.isfinite(noise)
-    if not measured.any():
-        return gaps
-    ranks = np.searchsorted(np.sort(levels), levels) / len(levels)
-    terms = np.vander(ranks, min(1 + measured.sum() // _RECORDS_A_TERM, _MOST_TERMS))
-    usual = terms @ np.linalg.lstsq(terms[measured], gaps[measured])[0]
-    spread = max(float(((gaps - usual) ** 2 - noise)[measured].mean()), 0.0)
-    shrunk: Floats = usual + (gaps - usual) * spread / (spread + noise)
-    return shrunk
+def _bounded(signals: Floats, references: Floats) -> Floats:
+    """So that a few extreme answers cannot swamp what is fitted across records."""
+    usual = np.where(np.abs(references) < _UNBOUNDED, references, 0.0)
+    low, high = usual.min(axis=(0, 1)), usual.max(axis=(0, 1))
+    reach = np.where(high > low, high - low, 1.0)
+    bounded: Floats = signals.clip(low - reach, high + reach)
+    return bounded
+
+
+def _departures(column: _Column) -> Floats:
+    """How far each target lies above a record's middle, in standard deviations.
+
+    The middles are noisy, and a target may be surer or less sure than the references throughout.
+    A line through all the records allows for both, and needs nobody's membership.
+    """
+    middle, deviation = column.gaussians.middle, column.gaussians.deviation
+    departures: Floats = (column.targets - middle) / deviation
+    if len(middle) < _FEWEST_TO_COMPARE:
+        return departures
+    line = np.vander(middle - middle.mean(), 2) / deviation[:, None]
+    return departures - (line @ np.linalg.lstsq(line, departures.T)[0]).T
+
+
+def _weights(columns: list[_Column], mask: Bools) -> Floats:
+    """Fisher's discriminant for each record, with one correlation of the columns for all."""
+    noise = np.array([own.gaussians.noise(own.references, mask).ravel() for own in columns])
+    noise /= np.maximum(np.linalg.norm(noise, axis=1, keepdims=True), 1e-12)
+    correlation = (1 - _RIDGE) * (noise @ noise.T)
+    np.fill_diagonal(correlation, 1.0)
+    return np.linalg.solve(correlation, [own.gaussians.separation for own in columns]).T

@@ -4,10 +4,13 @@ from fedaudit.attacks.attack import Attack
 from fedaudit.attacks.membership.hash_gate import HashEvasion, TwoQuery
 from fedaudit.attacks.membership.lira import Lira
 from fedaudit.attacks.membership.rmia import Rmia
+from fedaudit.attacks.membership.running_statistics import PeerRunningStatistics, RunningStatistics
 from fedaudit.attacks.membership.shadow_classifier import ShadowClassifier
 from fedaudit.attacks.membership.simple import Confidence, Entropy, Loss, ModifiedEntropy
+from fedaudit.attacks.membership.touched_inputs import PeerTouchedInputs, TouchedInputs
 from fedaudit.attacks.membership.trajectory import LocalTrajectory, PeerTrajectory, Trajectory
 from fedaudit.attacks.membership.update_alignment import UpdateAlignment
+from fedaudit.attacks.membership.update_span import PeerUpdateSpan, UpdateSpan
 
 ATTACKS: tuple[Attack, ...] = (
     Loss(),
@@ -21,6 +24,12 @@ ATTACKS: tuple[Attack, ...] = (
     TwoQuery(),
     Trajectory(),
     PeerTrajectory(),
+    PeerUpdateSpan(),
+    PeerTouchedInputs(),
+    PeerRunningStatistics(),
     UpdateAlignment(),
     LocalTrajectory(),
+    UpdateSpan(),
+    TouchedInputs(),
+    RunningStatistics(),
 )

@@ -7,7 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from fedaudit.attacks.attack import Evidence, RoundAttack, Signals
-from fedaudit.attacks.membership.lira import joined_ratio, side_means
+from fedaudit.attacks.membership.gaussians import side_means
+from fedaudit.attacks.membership.lira import joined_ratio, joined_separation
 from fedaudit.attacks.views import RoundView
 from fedaudit.federation.guarantee import Observer
 from fedaudit.federation.view import FederationProtocol
@@ -31,21 +32,21 @@ class _OverRounds(RoundAttack):
         }
 
     def score(self, evidence: Evidence) -> Floats:
-        names = sorted(evidence.targets)
-        targets = np.stack([evidence.targets[name] for name in names], axis=-1)
-        references = np.stack([evidence.references[name] for name in names], axis=-1)
-        unseen = np.isnan(targets).all(axis=(-2, -1))
-        usual = np.stack([_usual(column) for column in np.moveaxis(references, -2, 0)], axis=-2)
-        targets, references = (np.where(np.isnan(x), usual, x) for x in (targets, references))
-        weights = _discriminant(references[:, :, 0], evidence.mask)
-        scores = joined_ratio(targets @ weights, references @ weights, evidence.mask)
-        return np.where(unseen, np.nan, scores)
+        is_seen = [~np.isnan(signal).all(axis=-1) for signal in evidence.targets.values()]
+        scores = joined_ratio(*_weighted_periods(evidence), evidence)
+        return np.where(np.any(is_seen, axis=0), scores, np.nan)
+
+    def exposure(self, evidence: Evidence) -> Floats | None:
+        return joined_separation(_weighted_periods(evidence)[1], evidence)
 
 
 class Trajectory(_OverRounds):
     """The global models; without a server, those of the neighbour nearest to the holder."""
 
     name = "trajectory"
+
+    def reads_holder(self, protocol: FederationProtocol) -> bool:
+        return not protocol.has_server
 
     def models(self, view: RoundView) -> Mapping[str, Tensor]:
         seen = view.seen
@@ -70,8 +71,10 @@ class PeerTrajectory(_OverRounds):
         return self.observer if situation.has_server else None
 
     def models(self, view: RoundView) -> Mapping[str, Tensor]:
-        seen = view.seen
-        return {"peers": seen.mean if seen.node is None else seen.mean_without(seen.node)}
+        return {"peers": view.seen.peers}
+
+    def reads_holder(self, protocol: FederationProtocol) -> bool:
+        return False
 
 
 class LocalTrajectory(_OverRounds):
@@ -86,6 +89,17 @@ class LocalTrajectory(_OverRounds):
         if view.holder not in seen.sent:
             return {}
         return {"holder": seen.sent[view.holder], "global": seen.after}
+
+
+def _weighted_periods(evidence: Evidence) -> tuple[Floats, Floats]:
+    """The signals of the targets and of the references, each summed over the periods."""
+    names = sorted(evidence.targets)
+    targets = np.stack([evidence.targets[name] for name in names], axis=-1)
+    references = np.stack([evidence.references[name] for name in names], axis=-1)
+    usual = np.stack([_usual(column) for column in np.moveaxis(references, -2, 0)], axis=-2)
+    targets, references = (np.where(np.isnan(x), usual, x) for x in (targets, references))
+    weights = _discriminant(references[:, :, 0], evidence.mask)
+    return targets @ weights, references @ weights
 
 
 def _usual(references: Floats) -> Floats:

@@ -72,6 +72,11 @@ class Catalogue:
     encoding_check: Callable[[Ints, Bools, Array], list[str]] | None = None
     """Given the records, which of them are for testing and their decoded features, says what
     training records decided about the encoding, with the remedy. Any such sentence voids an ε."""
+    ids: Sequence[str] = ()
+    """What the user calls each record. Like the next two, it is read only to list the exposed."""
+    group_names: Named | None = None
+    rows: Ints | None = None
+    """Each record's place in its table or among its files."""
 
     def __len__(self) -> int:
         return len(self.labels.indices)

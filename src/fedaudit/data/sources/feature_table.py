@@ -45,13 +45,16 @@ def read_feature_table(
         "a table of features" if columns else "a table of texts",
         features,
         roles.labels,
-        roles.groups,
+        roles.groups.indices if roles.groups else None,
         roles.sites,
         roles.parts,
         tuple(notes),
         ROLE_KEYS | LABEL_GAP_KEYS,
         targets=roles.targets,
         encoding_check=columns.fitted_on_training if columns else None,
+        ids=roles.ids,
+        group_names=roles.groups,
+        rows=roles.rows,
     )
 
 

@@ -33,13 +33,16 @@ def image_catalogue(
         layout,
         files,
         Named(roles.labels.indices[file], roles.labels.names),
-        groups=volumes if groups is None else groups[file],
+        groups=volumes if groups is None else groups.indices[file],
         sites=roles.sites and Named(roles.sites.indices[file], roles.sites.names),
         parts=None if roles.parts is None else roles.parts[file],
         notes=tuple(notes),
         targets=roles.targets and replace(roles.targets, values=roles.targets.values[file]),
         masks=masks,
         encoding_check=files.fitted_on_training,
+        ids=[(roles.ids or files.names)[index] for index in file.tolist()],
+        group_names=groups and Named(groups.indices[file], groups.names),
+        rows=None if roles.rows is None else roles.rows[file],
     )
 
 

@@ -67,11 +67,13 @@ def read_npz(archive: Archive, settings: DataSettings, reads: TargetKind = "clas
     if unread := [name.removesuffix(".npy") for name in archive.names if name not in arrays.read]:
         notes.append(f"These arrays of the archive were not read: {listing(unread)}.")
     ids = [as_text(value) for values in columns["group"] for value in values.tolist()]
+    groups = number_ids(ids, notes) if ids else None
     return Catalogue(
         "an NPZ archive",
         masks.images(features) if masks else ArrayFeatures(features, settings, digest),
         labels,
-        groups=number_ids(ids, notes) if ids else None,
+        groups=groups.indices if groups else None,
+        group_names=groups,
         sites=joined_names(columns["site"]) if columns["site"] else None,
         parts=np.repeat(parts_named(list(parts)), arrays.counts),
         notes=tuple(notes),

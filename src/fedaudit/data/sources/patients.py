@@ -7,11 +7,10 @@ from collections.abc import Sequence
 
 from fedaudit.data.images import medical
 from fedaudit.data.images.files import decoding, first_faults
-from fedaudit.data.naming import number_ids
+from fedaudit.data.naming import Named, number_ids
 from fedaudit.data.settings import DataSettings
 from fedaudit.data.sources.tree import Tree
 from fedaudit.data.tables.table import header_key
-from fedaudit.support.arrays import Ints
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
 
 PATIENT_ID = "PatientID"
@@ -35,7 +34,7 @@ def asks_for_patient_id(settings: DataSettings) -> bool:
 
 def groups_of_files(
     tree: Tree, names: Sequence[str], settings: DataSettings, notes: list[str]
-) -> Ints | None:
+) -> Named | None:
     """The groups by `data.group_pattern` or `data.group = "PatientID"`, if either is set."""
     if settings.group_pattern:
         ids = [_matched(settings.group_pattern, name) for name in names]

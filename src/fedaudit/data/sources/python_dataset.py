@@ -160,11 +160,13 @@ class _ItemCollector:
                 "The items have parts after the input and the label, which were not read. For a "
                 "model with several inputs, make each item ((image, columns), label)."
             )
+        groups = number_ids(self._ids["group"], notes) if self._ids["group"] else None
         return Catalogue(
             "a PyTorch dataset",
             features,
             labels,
-            groups=number_ids(self._ids["group"], notes) if self._ids["group"] else None,
+            groups=groups.indices if groups else None,
+            group_names=groups,
             sites=name_values(np.array(self._ids["site"])) if self._ids["site"] else None,
             parts=np.where(self._is_test, TEST, TRAINING),
             notes=tuple(notes),

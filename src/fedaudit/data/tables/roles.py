@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,10 +33,13 @@ _PART_IN_NAME = re.compile(rf"(?:^|[\W_])({'|'.join(PARTS)})(?![^\W_])", re.IGNO
 @dataclass(frozen=True, eq=False)
 class Roles:
     labels: Named
-    groups: Ints | None
+    groups: Named | None
     sites: Named | None
     parts: Ints | None
     targets: Targets | None = None
+    ids: Sequence[str] = ()
+    rows: Ints | None = None
+    """Each record's place in its table, where some rows may have been left out."""
 
 
 def wanted_columns(settings: DataSettings) -> list[str]:
@@ -54,7 +58,7 @@ def read_roles(
     notes: list[str],
     default_labels: Named | None = None,
     reads: TargetKind = "class",
-    default_groups: Ints | None = None,
+    default_groups: Named | None = None,
 ) -> Roles:
     """Read the label, group, site and split columns, and raise all their faults at once.
 
@@ -73,15 +77,14 @@ def read_roles(
     with collect_into(faults):
         parts = _read_split(table, settings)
     with collect_into(faults):
-        if settings.id:
-            table.require(settings.id, "data.id")
+        ids = table[table.require(settings.id, "data.id")].tolist() if settings.id else []
     raise_faults(faults)
     assert labels is not None
-    notes += _group_notes(table, settings, groups)
-    return Roles(labels, groups, sites, parts, targets)
+    notes += _group_notes(table, settings, groups.indices if groups else None)
+    return Roles(labels, groups, sites, parts, targets, ids, table.positions)
 
 
-def read_groups(table: Table, header: str, notes: list[str]) -> Ints:
+def read_groups(table: Table, header: str, notes: list[str]) -> Named:
     ids = filled(table, header, "group")
     if rounded := rounded_ids(ids):
         where = np.array([text in rounded for text in ids])

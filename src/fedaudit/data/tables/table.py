@@ -44,6 +44,8 @@ class Table:
     """Rows that could not be read. A reader raises these along with what it finds in the rest."""
     origin: str | None = None
     """In a table joined from several files, the added column that names each row's file."""
+    taken: Ints | None = None
+    """The positions of these rows in the table that they were taken from."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -61,7 +63,12 @@ class Table:
         return self._coded[header]
 
     def take(self, rows: Ints | Bools) -> Self:
-        return replace(self, cells=self.cells[rows], rows=self.rows[rows])
+        taken = self.positions[rows]
+        return replace(self, cells=self.cells[rows], rows=self.rows[rows], taken=taken)
+
+    @property
+    def positions(self) -> Ints:
+        return np.arange(len(self)) if self.taken is None else self.taken
 
     def find(self, name: str) -> str | None:
         """The header that a name means, whatever its spacing and letter case."""

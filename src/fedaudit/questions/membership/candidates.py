@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 
+from fedaudit.data.copies import has_copies, units_with_copies
 from fedaudit.data.dataset import Dataset
 from fedaudit.data.partition import Partition
 from fedaudit.data.units import Units
@@ -30,7 +31,9 @@ class CandidateSet:
         """With `count` candidates, to the nearest whole group; with all the records if None."""
         rows = np.concatenate(partition.records)
         holders = np.repeat(np.arange(len(partition.records)), list(map(len, partition.records)))
-        units = Units.of(rows, dataset.groups)
+        units = Units.of(
+            rows, units_with_copies(dataset) if has_copies(dataset) else dataset.groups
+        )
         order = rng.permutation(len(units))
         middles = np.cumsum(units.sizes[order]) - units.sizes[order] / 2
         chosen = np.isin(units.of_record, order[middles < (len(rows) if count is None else count)])

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from fedaudit.attacks.attack import fitting
 from fedaudit.attacks.membership.registry import ATTACKS
 from fedaudit.data.dataset import Dataset
 from fedaudit.federation.guarantee import Observer
@@ -70,7 +71,9 @@ class PositiveControl:
             candidate_set,
             derive_seed(seed, "positive control"),
             reference_count=2,
-            attacks=tuple(a for a in ATTACKS if a.name not in skip and a.suits(task)),
+            attacks=fitting(
+                (a for a in ATTACKS if a.name not in skip and a.suits(task)), recipe.model
+            ),
         )
         self._jobs = [self._federations.score_job(own) for own in self._federations.assignments]
 

@@ -1,13 +1,13 @@
 """From one attack's scores and the truth to its finding, and the figures that a policy reads."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
 import numpy as np
 
-from fedaudit.questions.game import Interval, Judgement, gated_metrics
+from fedaudit.questions.game import GatedMetric, Interval, Judgement, gated_metrics
 from fedaudit.questions.membership.jobs import FederationJob
 from fedaudit.questions.membership.positions import AttackAssignment
 from fedaudit.questions.membership.scoring import has_both_sides
@@ -19,6 +19,7 @@ from fedaudit.support.arrays import Array, Bools, Floats, Ints
 from fedaudit.support.estimate import Estimate
 
 _UNRESOLVED = Estimate(None, None, None)
+_MOST_EXPOSED_SHARE, _FEWEST_EXPOSED = 0.02, 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,10 @@ class Truth:
     client_names: Sequence[str] = ()
     """Without them, the finding is not broken down by client."""
     class_names: Sequence[str] = ()
+    class_column: str = ""
+    """What the user's data calls the label."""
+    min_cell: int = 0
+    """A class with fewer members or non-members is never named in a verdict."""
 
     @classmethod
     def of(
@@ -63,7 +68,9 @@ class Truth:
         return Ranking(scores[kept], self.mask[kept], self.clusters(kept))
 
     def clusters(self, kept: Bools) -> Ints | None:
-        is_plain = len(self.mask) == 1 and not self.has_groups
+        is_plain = (
+            len(self.mask) == 1 and not self.has_groups and self.units.max() + 1 == len(self.units)
+        )
         return None if is_plain else np.broadcast_to(self.units, kept.shape)[kept]
 
 
@@ -75,6 +82,7 @@ class Scored:
     guesses: Bools | None
     covered: Bools
     by_position: list[Floats]
+    exposure: Floats | None = None
 
     @classmethod
     def of(
@@ -84,7 +92,7 @@ class Scored:
         scores = np.full(truth.mask.shape, np.nan)
         guesses = np.zeros(truth.mask.shape, dtype=np.bool_)
         best = np.full(len(truth.holders), -np.inf)
-        by_position, has_guesses = [], True
+        by_position, has_guesses, exposure = [], True, np.full(len(best), np.nan)
         clients = max(len(truth.client_names), int(truth.holders.max()) + 1)
         for index, position in enumerate(assignment.positions):
             at = position.select(truth.holders)
@@ -94,9 +102,12 @@ class Scored:
             better = merit > best[at]
             best[at[better]] = merit[better]
             scores[:, at[better]] = by_position[-1][:, at[better]]
+            if f"{index}/exposure" in results:
+                exposure[at[better]] = results[f"{index}/exposure"][better]
             if has_guesses := has_guesses and f"{index}/guesses" in results:
                 guesses[:, at[better]] = results[f"{index}/guesses"][rows][:, better]
-        return cls(scores, guesses if has_guesses else None, np.isfinite(best), by_position)
+        known = None if np.isnan(exposure).all() else np.nan_to_num(exposure)
+        return cls(scores, guesses if has_guesses else None, np.isfinite(best), by_position, known)
 
     def is_finished(self, truth: Truth) -> bool:
         return not np.isnan(self.scores[truth.judged & self.covered]).any()
@@ -125,8 +136,12 @@ def judge_attack(
     truth: Truth,
     more_metrics: Mapping[str, Estimate] | None = None,
     name: str | None = None,
+    exposure: Floats | None = None,
 ) -> Judgement:
-    """The finding and the gated figures of one attack, from the results of `scoring.score`."""
+    """The finding and the gated figures of one attack, from the results of `scoring.score`.
+
+    `exposure` picks the most exposed for an attack that has no measure of its own.
+    """
     name, observer = name or assignment.attack.name, assignment.observer
     skipped = partial(Judgement.skipped, "membership", observer, name)
     scored = Scored.of(assignment, results, truth, slice(len(truth.mask)))
@@ -139,11 +154,13 @@ def judge_attack(
     clients: dict[str, Part] = {}
     for part, _ in by_holder:
         clients[part.name] = max(clients.get(part.name, part), part, key=_leak)
-    classes = [
-        _part(truth.class_names[label], truth.ranking(scored.scores, scored.covered & chosen))
+    by_class = {
+        truth.class_names[label]: truth.ranking(scored.scores, scored.covered & chosen)
         for label in np.unique(truth.labels[scored.covered])
         for chosen in [truth.labels == label]
-    ]
+    }
+    classes = [_part(*pair) for pair in by_class.items()]
+    exposed = _most_exposed(scored, truth, exposure)
     fpr, tpr = overall.curve()
     finding = Finding(
         question="membership",
@@ -151,6 +168,7 @@ def judge_attack(
         attack=name,
         metrics={
             **ScoreMetrics.of(overall).by_id(),
+            **({"auc_most_exposed": exposed.auc()} if exposed else {}),
             "f1": scored.f1(truth),
             **(more_metrics or {}),
         },
@@ -177,7 +195,43 @@ def judge_attack(
     for part, ranking in by_holder:
         auc = ranking.auc if ranking else lambda _: _UNRESOLVED
         judgement.gated += gated_metrics(finding, {"auc": auc}, sample, part.label)
+    if exposed:
+        judgement.gated += gated_metrics(finding, {"auc_most_exposed": exposed.auc}, sample)
+    judgement.gated += _gated_classes(finding, by_class, truth, sample)
     return judgement
+
+
+def unit_exposure(exposure: Floats, units: Ints) -> Floats:
+    """That of each unit's records together, as if they were independent."""
+    return np.sqrt(np.bincount(units, exposure**2))
+
+
+def _most_exposed(scored: Scored, truth: Truth, usual: Floats | None) -> Ranking | None:
+    """They are chosen on the references alone, so the choice knows nothing of a target's coins."""
+    if scored.exposure is not None:
+        usual = scored.exposure + (0 if usual is None else usual * 1e-3)
+    if usual is None:
+        return None
+    is_open = scored.covered & truth.judged.any(axis=0)
+    present = np.unique(truth.units[is_open])
+    count = max(_FEWEST_EXPOSED, round(_MOST_EXPOSED_SHARE * len(present)))
+    order = np.argsort(-unit_exposure(usual, truth.units)[present], kind="stable")
+    chosen = is_open & np.isin(truth.units, present[order[:count]])
+    if truth.has_groups:
+        return _group_ranking(scored.scores, chosen, truth)
+    return truth.ranking(scored.scores, chosen)
+
+
+def _gated_classes(
+    finding: Finding, rankings: Mapping[str, Ranking | None], truth: Truth, sample: int
+) -> Iterator[GatedMetric]:
+    for name, ranking in rankings.items() if len(rankings) > 1 else ():
+        if ranking and min(ranking.member_units, ranking.non_member_units) >= truth.min_cell:
+            scope = (
+                f"class {name} of {truth.class_column}" if truth.class_column else f"class {name}"
+            )
+            (figure,) = gated_metrics(finding, {"auc": ranking.auc}, sample, scope)
+            yield replace(figure, only_fails=True)
 
 
 def intervals_of(ranking: Ranking) -> dict[str, Interval]:

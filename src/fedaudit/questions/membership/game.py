@@ -4,18 +4,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from fedaudit.attacks.attack import Attack, QueryAttack, RoundAttack, place_of
+import numpy as np
+
+from fedaudit.attacks.attack import Attack, QueryAttack, RoundAttack, fitting, place_of
 from fedaudit.attacks.membership.registry import ATTACKS
 from fedaudit.data.naming import plural
+from fedaudit.data.settings import DataSettings
 from fedaudit.jobs.job import Job, Outputs
 from fedaudit.questions.game import CoverageGap, Game, Judgement
 from fedaudit.questions.membership.controls import PositiveControl, decoy_control
 from fedaudit.questions.membership.federations import Federations
-from fedaudit.questions.membership.findings import Truth, judge_attack
+from fedaudit.questions.membership.findings import Scored, Truth, judge_attack
 from fedaudit.questions.membership.positions import AttackAssignment
 from fedaudit.questions.membership.scoring import ScoreJob
 from fedaudit.questions.membership.settings import MembershipSettings
 from fedaudit.questions.own_attacks import with_own_attacks
+from fedaudit.support.arrays import Floats
 from fedaudit.support.errors import Fault, raise_faults, suggest
 from fedaudit.support.estimate import Estimate
 from fedaudit.tasks.task import Task
@@ -36,7 +40,15 @@ class MembershipGame(Game):
         positive: PositiveControl,
         client_names: Sequence[str] = (),
         calibrated_on: Federations | None = None,
+        class_column: str = "",
     ) -> None:
+        self._class_column, model = class_column, federations.recipe.model
+        self.unfit = [
+            f"{attack.name} does not apply: {reason}."
+            for attack in attacks
+            if attack.observer_in(federations.protocol) and (reason := attack.why_unfit(model))
+        ]
+        attacks = fitting(attacks, model)
         self.federations, self.settings = federations, settings
         self._wanted = replace(federations, attacks=attacks).assignments
         self._positive, self._client_names = positive, client_names
@@ -50,7 +62,7 @@ class MembershipGame(Game):
         return [*(job for _, job in self.scores), *self._positive.jobs()]
 
     def judge(self, outputs: Outputs) -> Judgement:
-        judgement = Judgement(controls=[self._positive.judge(outputs)])
+        judgement = Judgement(controls=[self._positive.judge(outputs)], unfit=list(self.unfit))
         if self.scores:
             judgement.extend(self.judge_attacks(outputs, self.truth(outputs)))
         for assignment in map(self.credited, self._wanted):
@@ -64,13 +76,24 @@ class MembershipGame(Game):
         judgement = Judgement()
         if len(self.scores[0][1].targets) > len(truth.mask):
             judgement.controls.append(decoy_control(scored, truth))
+        exposure = next(iter(self._exposures(outputs, truth)), None)
         for assignment, results in scored:
             more = self.more_metrics(assignment, outputs, truth)
-            judgement.extend(judge_attack(assignment, results, truth, more))
+            judgement.extend(judge_attack(assignment, results, truth, more, exposure=exposure))
         if any(results["left_out"] for _, results in scored):
             reason = "Training diverged in a federation that the attacks rely on."
             judgement.gaps.append(CoverageGap("membership", "outsider", reason))
         return judgement
+
+    def exposure(self, outputs: Outputs) -> Floats | None:
+        """Each candidate's, to the attack that it is most exposed to. None without references."""
+        found = self._exposures(outputs, self.truth(outputs)) if self.scores else []
+        return np.max(found, axis=0) if found else None
+
+    def _exposures(self, outputs: Outputs, truth: Truth) -> list[Floats]:
+        rows = slice(len(truth.mask))
+        scored = (Scored.of(own, outputs[job], truth, rows) for own, job in self.scores)
+        return [each.exposure for each in scored if each.exposure is not None]
 
     def more_metrics(
         self, assignment: AttackAssignment, outputs: Outputs, truth: Truth
@@ -80,7 +103,8 @@ class MembershipGame(Game):
     def truth(self, outputs: Outputs) -> Truth:
         targets = self.federations.targets
         judged = outputs[self.scores[0][1]]["judged"][: len(targets)]
-        return Truth.of(targets, judged, self._client_names)
+        truth = Truth.of(targets, judged, self._client_names)
+        return replace(truth, class_column=self._class_column)
 
     def credited(self, assignment: AttackAssignment) -> AttackAssignment:
         """With the weakest observer who can work out what the attack reads."""
@@ -112,3 +136,8 @@ def attacks_of(settings: MembershipSettings, base: Path, task: Task) -> tuple[At
         if attack.origin and not attack.suits(task)
     )
     return tuple(attack for attack in attacks if attack.suits(task))
+
+
+def class_column(data: DataSettings, task: Task) -> str:
+    """The name of the column that holds the classes, if the spec gives one."""
+    return data.labels[0] if task.has_classes and data.labels else ""

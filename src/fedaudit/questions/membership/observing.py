@@ -1,8 +1,10 @@
 """Letting the attacks follow a federation's rounds, and query the models that it serves."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +32,13 @@ class AttackerKnowledge:
     holders: Ints
     population: Records
 
+    @cached_property
+    def acquaintances(self) -> Records:
+        """The candidates and the population, each record once, in an order that tells nothing."""
+        everybody = Records.joined([self.candidates, self.population])
+        distinct = np.unique(everybody.rows, return_index=True)[1]
+        return everybody.take(stream(0, "acquaintances").permutation(distinct))
+
 
 class RoundObserver:
     """Call `observe` with each round in turn, and then `signals`. It keeps no round."""
@@ -39,34 +48,45 @@ class RoundObserver:
     ) -> None:
         self._network, self._known = network, known
         self._unstepper = Unstepper(known.protocol.settings, network.layout.parameters)
-        self._places = {h: np.flatnonzero(known.holders == h) for h in np.unique(known.holders)}
-        self._candidates = {h: known.candidates.take(at) for h, at in self._places.items()}
         self._runs = [
-            (assignment, index, {holder: AttackRun(attack) for holder in position.holders})
+            (assignment, index, {own: AttackRun(attack) for own in self._viewed(attack, position)})
             for assignment in assignments
             if isinstance(attack := assignment.attack, RoundAttack)
             for index, position in enumerate(assignment.positions)
         ]
+        self._places = {
+            holders: np.flatnonzero(np.isin(known.holders, holders))
+            for holders in {holders for _, _, runs in self._runs for holders in runs}
+        }
+        self._candidates = {own: known.candidates.take(at) for own, at in self._places.items()}
+
+    def _viewed(self, attack: RoundAttack, position: AttackerPosition) -> list[tuple[int, ...]]:
+        """The holders of each view."""
+        if attack.reads_holder(self._known.protocol):
+            return [(holder,) for holder in position.holders]
+        return [position.holders]
 
     def observe(self, round_: Round) -> None:
         if not self._runs:
             return
         known, network = self._known, self._network
         views = RoundViews(round_, known.protocol, network.layout, self._unstepper.of(round_))
-        measured: dict[int, dict[tuple[str, int], Floats]] = defaultdict(dict)
+        measured: dict[tuple[int, ...], dict[tuple[str, int], Floats]] = defaultdict(dict)
+        common: dict[int, dict[Hashable, Any]] = defaultdict(dict)
         for assignment, index, runs in self._runs:
             seen = views.shown_to(assignment.observer, assignment.positions[index].node)
-            for holder, run in runs.items():
-                given = self._candidates[holder], known.population, known.protocol, network
-                run.observe(RoundView(seen, holder, *given, run.state, measured[holder]))
+            for holders, run in runs.items():
+                given = self._candidates[holders], known.population, known.protocol, network
+                kept = run.state, measured[holders], known.acquaintances, common[id(seen.before)]
+                run.observe(RoundView(seen, holders[0], *given, *kept))
 
     def signals(self) -> dict[str, Array]:
         """Each has a row for each candidate of its position, in the candidates' order."""
         signals: dict[str, Array] = {}
         for assignment, index, runs in self._runs:
             judged = assignment.positions[index].select(self._known.holders)
-            for holder, run in runs.items():
-                rows = np.searchsorted(judged, self._places[holder])
+            for holders, run in runs.items():
+                rows = np.searchsorted(judged, self._places[holders])
                 for name, values in run.signals().items():
                     if values.shape[:1] != rows.shape:
                         raise InputError.at(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedaudit.attacks.attack import Attack, QueryAttack
+from fedaudit.attacks.attack import Attack
 from fedaudit.federation.guarantee import Observer
 from fedaudit.federation.view import FederationProtocol
 from fedaudit.support.arrays import Ints
@@ -32,10 +32,7 @@ class AttackAssignment:
 
     def prefix(self, position: int) -> str:
         """How the names of its signals begin, among those of all attacks in a job's output."""
-        attack = self.attack
-        return (
-            f"{attack.signal_set if isinstance(attack, QueryAttack) else attack.name}/{position}/"
-        )
+        return f"{self.attack.signal_set}/{position}/"
 
 
 def assign(

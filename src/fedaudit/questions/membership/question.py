@@ -32,6 +32,26 @@ TPR = Metric(
     ),
 )
 
+MOST_EXPOSED = Metric(
+    "auc_most_exposed",
+    "AUC of the most exposed",
+    chance=0.5,
+    limit=Limit("max_auc_most_exposed", "For membership of the 2% that are most exposed."),
+    is_two_sided=True,
+    decimals=3,
+    is_of_the_worst_off=True,
+    phrases=Phrases(
+        statement="Among the most exposed {units}, {who} picks right {count} times in 100.",
+        result="picks right {count} times among the most exposed",
+        full_result="picks right {count} times in 100 among the most exposed",
+        allowed="pick right {limit_count} times in 100 among the most exposed",
+        definition=(
+            "The most exposed are the 2%, and at least 100, whom the attacker's own models show "
+            "to be most at risk."
+        ),
+    ),
+)
+
 MEMBERSHIP = Question(
     name="membership",
     wording="Was this {unit} trained on?",
@@ -40,6 +60,7 @@ MEMBERSHIP = Question(
     metrics=(
         auc_of("{units} was trained on"),
         TPR,
+        MOST_EXPOSED,
         Metric(
             "tpr_at_0.1pct_fpr", "TPR at 0.1% FPR", chance=0.001, decimals=1, is_percentage=True
         ),
@@ -48,4 +69,5 @@ MEMBERSHIP = Question(
         EPSILON_BOUND,
     ),
     game="fedaudit.questions.membership.simulated:SimulatedMembershipGame",
+    secret="record",
 )

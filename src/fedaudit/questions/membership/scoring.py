@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fedaudit.attacks.attack import Attack, Evidence, Signals, scores_of, stacked
+from fedaudit.federation.records import Records
 from fedaudit.jobs.job import Effort, Job, Output
+from fedaudit.questions.membership.candidates import CandidateSet
 from fedaudit.questions.membership.jobs import FederationJob, QueryJob
 from fedaudit.questions.membership.positions import AttackAssignment
 from fedaudit.stats.ranking import Ranking
@@ -22,15 +24,17 @@ def score(
     targets: Sequence[Signals],
     references: Sequence[Signals],
     mask: Bools,
-    labels: Ints,
-    holders: Ints,
+    candidates: Records,
+    candidate_set: CandidateSet,
 ) -> dict[str, Array]:
     """One attack's results, for each position `p`. `mask` has a row for each reference.
 
     `p/scores` has a row for each target and a column for each candidate of the position. Where the
     references allow, `p/guesses` are the attack's yes and no, and `p/calibration` is its AUC on the
-    references for each of the position's holders. `details/NAME` are the attack's own figures.
+    references for each of the position's holders, and `p/exposure` is `Attack.exposure`.
+    `details/NAME` are the attack's own figures.
     """
+    labels, holders = candidate_set.labels, candidate_set.holders
     results: dict[str, Array] = {}
     details: dict[str, list[float]] = {}
     for index, position in enumerate(assignment.positions):
@@ -39,19 +43,36 @@ def score(
         if not signals:
             results[f"{index}/scores"] = np.full((len(targets), len(at)), np.nan)
             continue
-        evidence = Evidence(*_split(signals, len(targets)), mask[:, at], labels[at])
+        evidence = Evidence(
+            *_split(signals, len(targets)),
+            mask[:, at],
+            labels[at],
+            candidates=candidates.take(at),
+            units=candidate_set.units[at],
+        )
         # A model that diverged gives NaN, which the findings report.
         with np.errstate(all="ignore"):
             scores = scores_of(assignment.attack, evidence, len(targets))
             calibration = _calibrate(assignment.attack, evidence, holders[at])
+            if (exposure := assignment.attack.exposure(evidence)) is not None:
+                results[f"{index}/exposure"] = np.nan_to_num(exposure)
             for name, value in assignment.attack.details(evidence).items():
                 details.setdefault(name, []).append(value)
         if calibration:
             scores = calibration.sign * scores
+        for row, output in zip(scores, targets, strict=True):
+            _clear_the_silent(row, output["heard"][holders[at]] == 0)
+        if calibration:
             results[f"{index}/guesses"] = scores >= calibration.thresholds()[labels[at]]
             results[f"{index}/calibration"] = np.array(list(map(calibration.auc, position.holders)))
         results[f"{index}/scores"] = scores
     return results | {f"details/{name}": np.array(np.mean(x)) for name, x in details.items()}
+
+
+def _clear_the_silent(scores: Floats, is_silent: Bools) -> None:
+    """A client that never sent anything leaves nothing to read, and has trained on nothing."""
+    if not is_silent.all():
+        scores[is_silent & np.isnan(scores)] = np.nanmin(scores, initial=0) - 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +105,8 @@ def _calibrate(attack: Attack, evidence: Evidence, holders: Ints) -> _Calibratio
     held = min(_PAIR, len(evidence.mask))
     if not held or len(evidence.mask) - held < attack.min_references:
         return None
-    held_out = Evidence(*_split(evidence.references, held), evidence.mask[held:], evidence.labels)
+    pair, others = _split(evidence.references, held)
+    held_out = replace(evidence, targets=pair, references=others, coins=evidence.mask[held:])
     scores, mask = scores_of(attack, held_out, held), evidence.mask[:held]
     known = ~np.isnan(scores)
     if not has_both_sides(mask[known]):
@@ -125,9 +147,11 @@ class ScoreJob(Job):
         jobs = [_training(job) for job in (*self.targets, *self.references)]
         judged = np.array([job.judged(out["heard"]) for job, out in zip(jobs, inputs, strict=True)])
         mask = (judged & [job.mask for job in jobs])[first:]
-        labels, holders = candidate_set.labels, candidate_set.holders
+        candidates = candidate_set.candidates(jobs[0].recipe.dataset)
         return {
-            **score(self.assignment, inputs[:first], inputs[first:], mask, labels, holders),
+            **score(
+                self.assignment, inputs[:first], inputs[first:], mask, candidates, candidate_set
+            ),
             "judged": judged[:first],
             "left_out": np.array(sum(output["left_out"].sum() for output in inputs)),
         }

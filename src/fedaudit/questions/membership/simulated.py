@@ -5,7 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from fedaudit.attacks.attack import fitting
 from fedaudit.attacks.membership.registry import ATTACKS
+from fedaudit.data.copies import has_copies
 from fedaudit.data.naming import listing, plural
 from fedaudit.jobs.job import Job, Outputs
 from fedaudit.questions.arm import Arm
@@ -14,7 +16,7 @@ from fedaudit.questions.membership.candidates import CandidateSet
 from fedaudit.questions.membership.controls import PositiveControl
 from fedaudit.questions.membership.federations import Federations
 from fedaudit.questions.membership.findings import Scored, Truth
-from fedaudit.questions.membership.game import MembershipGame, attacks_of
+from fedaudit.questions.membership.game import MembershipGame, attacks_of, class_column
 from fedaudit.questions.membership.positions import AttackAssignment
 from fedaudit.questions.membership.settings import FEWEST_UNITS, MembershipSettings
 from fedaudit.stats.ranking import Ranking
@@ -40,7 +42,7 @@ def federations_of(arm: Arm) -> Federations:
     if settings is None:
         return plain
     suited = attacks_of(settings, spec.base, arm.model.task)
-    attacks = tuple(attack for attack in suited if attack.name not in settings.skip)
+    attacks = fitting((attack for attack in suited if attack.name not in settings.skip), arm.model)
     _require_candidates(arm, settings, candidate_set)
     return replace(
         plain, reference_count=settings.reference_models, attacks=attacks, has_decoy=True
@@ -53,7 +55,8 @@ class SimulatedMembershipGame(MembershipGame):
         task, topology = arm.model.task, spec.federation.topology
         positive = PositiveControl(arm.dataset, task, topology, spec.seed, settings.skip)
         attacks = attacks_of(settings, spec.base, task)
-        super().__init__(own, attacks, settings, positive, arm.partition.names)
+        column = class_column(spec.data, task)
+        super().__init__(own, attacks, settings, positive, arm.partition.names, None, column)
         self._arm = arm
         self._unit = "record" if arm.dataset.groups is None else "group"
         undefended = replace(own, recipe=replace(own.recipe, defenses=()), query_defenses=())
@@ -106,6 +109,7 @@ class SimulatedMembershipGame(MembershipGame):
             f"and to ±{_margin(smallest):.3f} for the smallest client.",
             *[f"{listing(unsuited)} read classes, which {task.name} has not, and are left out."]
             * bool(unsuited),
+            *self.unfit,
         ]
 
     def warnings(self) -> Sequence[str]:
@@ -114,6 +118,11 @@ class SimulatedMembershipGame(MembershipGame):
             warnings.append(
                 f"With {plural(references, 'reference federation')}, the calibrated membership "
                 "attacks are weaker than a patient attacker's, and understate the leak."
+            )
+        if has_copies(self._arm.dataset):
+            warnings.append(
+                "Some records are exactly equal. Each set of them is in or out together, and counts "
+                "as one, since leaving out a copy hides nothing."
             )
         limits, units = self._arm.limits("membership"), f"{self._unit}s"
         smallest, overall = self._smallest_client(), self.federations.candidate_set.unit_count

@@ -12,4 +12,5 @@ PARTICIPATION = Question(
     game="fedaudit.questions.participation.game:ParticipationGame",
     known_to=("server",),
     states_coverage=True,
+    secret="client",
 )

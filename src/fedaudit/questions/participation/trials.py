@@ -86,7 +86,9 @@ class ParticipationTrials(Job):
             self.recipe, simulator.network, simulator.served, simulator.clients, self.query_defenses
         )
         for pair, shadow in shadows.items():
-            is_central = self.recipe.federation.has_server and not self.protocol.settings.local_layers
+            is_central = (
+                self.recipe.federation.has_server and not self.protocol.settings.local_layers
+            )
             query = served(None if is_central else pair.attacker)
             for attack in self.attacks:
                 if isinstance(attack, QueryAttack):

@@ -68,8 +68,12 @@ def untested(result: AuditResult, arms: Arms) -> list[str]:
 
 
 def _left_out(one: ArmSummary) -> list[str]:
-    return one.arm.gaps + [
-        f"{finding.attack} was skipped: {finding.skipped}"
-        for finding in one.arm.findings
-        if finding.skipped and not any(finding.skipped in gap for gap in one.arm.gaps)
-    ]
+    return (
+        one.arm.gaps
+        + one.arm.unfit
+        + [
+            f"{finding.attack} was skipped: {finding.skipped}"
+            for finding in one.arm.findings
+            if finding.skipped and not any(finding.skipped in gap for gap in one.arm.gaps)
+        ]
+    )

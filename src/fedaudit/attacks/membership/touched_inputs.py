@@ -1,0 +1,162 @@
+"""Whether the weights that belong to a record's rarest values have moved.
+
+A weight for one category, word or code gets a gradient only from records that have that value.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from scipy import sparse
+from scipy.stats import rankdata
+from torch import Tensor
+
+from fedaudit.attacks.attack import Evidence, Signals
+from fedaudit.attacks.layer_inputs import Layer, layer_inputs, layers_of
+from fedaudit.attacks.membership.update_reading import UpdateReading
+from fedaudit.attacks.views import RoundView
+from fedaudit.federation.records import Records
+from fedaudit.models.factory import ModelFactory
+from fedaudit.support.arrays import Floats, Ints
+
+_MOST_SHARING = 8
+"""A value that more candidates have is trained on whatever one of them does."""
+_MOST_UNITS = 64
+_USUAL_SAMPLE = 255
+_DECAY_KNOTS = 64
+_ROUNDING = 1e-6
+"""Of the weights' size. A smaller move may be the rounding of a mean."""
+_CERTAIN = 8.0
+"""The exposure of a record that is identified outright, in standard deviations."""
+
+
+@dataclass(eq=False)
+class _RareValues:
+    columns: Ints
+    held: sparse.csr_array
+    """(candidates, columns): who has each."""
+    usual: Tensor | None
+    """For a dense layer, what the other records have in each column."""
+    moves: Floats
+    """For each, the squares of its weights' unexplained moves, summed over the rounds."""
+    floor: float = 0.0
+
+
+class TouchedInputs(UpdateReading):
+    name = "touched-inputs"
+    needs = "updates"
+    lacking = "the model has no trained weights that belong to one input alone"
+
+    def layers(self, model: ModelFactory) -> Sequence[Layer]:
+        return [layer for layer in layers_of(model) if layer.is_fixed and layer.kind != "norm"]
+
+    def observe(self, view: RoundView) -> Signals:
+        if (trained := self.trained(view)) is None:
+            return {}
+        if not view.state:
+            layers = self.layers(view.network.factory)
+            view.state.update({layer.name: (layer, _rare_values(view, layer)) for layer in layers})
+        starts, ends = view.seen.arrays(view.seen.before), view.seen.arrays(trained)
+        for layer, rare in view.state.values():
+            if not len(rare.columns):
+                continue
+            start, end = (layer.matrix(a)[:_MOST_UNITS, rare.columns].cpu() for a in (starts, ends))
+            step = None if layer.bias is None else (ends[layer.bias] - starts[layer.bias]).cpu()
+            rest = _unexplained(start.double(), (end - start).double(), step, rare.usual)
+            rare.moves += rest.square().mean(dim=0).nan_to_num().numpy()
+            rare.floor += float((_ROUNDING * start.double()).square().mean())
+        return {}
+
+    def finish(self, view: RoundView) -> Signals:
+        if not view.state:
+            return {}
+        evidence, alone = np.zeros((2, len(view.candidates)))
+        for _, rare in view.state.values():
+            sharing, has_moved = rare.held.sum(axis=0), rare.moves > rare.floor
+            surprise, is_exact = np.zeros(len(sharing)), has_moved.any() and not has_moved.all()
+            for count in np.unique(sharing):
+                own = sharing == count
+                ranks = (rankdata(rare.moves[own] * has_moved[own]) - 0.5) / own.sum()
+                # A weight that stood still clears a record, whatever its other values show.
+                exact = np.where(has_moved[own], 1 / count, -_CERTAIN) * is_exact
+                surprise[own] = (ranks - 0.5) / count + exact
+            evidence += rare.held @ surprise
+            alone += rare.held @ (has_moved & (sharing == 1))
+        return {"evidence": evidence, "alone": 1.0 * (alone > 0)}
+
+    def score(self, evidence: Evidence) -> Floats:
+        return evidence.targets["evidence"]
+
+    def exposure(self, evidence: Evidence) -> Floats | None:
+        """A record is certain to be found if a weight of its own moves just when it is in."""
+        if len(evidence.mask) < 2:
+            return None
+        is_telling = (np.nan_to_num(evidence.references["alone"]) == evidence.mask).all(axis=0)
+        return _CERTAIN * (is_telling & evidence.mask.any(axis=0))
+
+
+class PeerTouchedInputs(TouchedInputs):
+    needs = "global-models"
+
+
+def _rare_values(view: RoundView, layer: Layer) -> _RareValues:
+    usual = None
+    if layer.kind == "dense":
+        usual = view.once(("usual inputs", layer), partial(_usual_inputs, view, layer))
+    held = _values_held(view, view.candidates, layer, usual)
+    sharing = held.sum(axis=0)
+    # Among a small client's candidates every value is rare, so all that the attacker knows count.
+    known = view.once(("value counts", layer), partial(_commonness, view, layer, usual))
+    columns = np.flatnonzero((sharing > 0) & (sharing <= _MOST_SHARING) & (known < 0.25))
+    usual = None if usual is None else usual[columns]
+    return _RareValues(columns, held[:, columns], usual, np.zeros(len(columns)))
+
+
+def _sample(view: RoundView) -> Records:
+    return view.acquaintances.take(slice(_USUAL_SAMPLE))
+
+
+def _usual_inputs(view: RoundView, layer: Layer) -> Tensor:
+    """Not always 0: the inputs may have been normalised."""
+    given = layer_inputs(view.network, view.seen.before, _sample(view), [layer])[layer]
+    return given.flatten(0, 1).median(dim=0).values.cpu()
+
+
+def _commonness(view: RoundView, layer: Layer, usual: Tensor | None) -> Floats:
+    return np.asarray(_values_held(view, _sample(view), layer, usual).mean(axis=0))
+
+
+def _values_held(
+    view: RoundView, records: Records, layer: Layer, usual: Tensor | None
+) -> sparse.csr_array:
+    """(records, inputs): the ids that each record has, or the columns in which it is unusual."""
+    blocks = []
+    for block in records.blocks():
+        own = records.take(block)
+        given = layer_inputs(view.network, view.seen.before, own, [layer])[layer].cpu()
+        if usual is not None:
+            blocks.append(sparse.csr_array((given != usual).any(dim=1).numpy()))
+            continue
+        places = np.arange(len(own)).repeat(given.shape[1]), given.flatten().numpy()
+        shape = len(own), layer.inputs
+        blocks.append(sparse.csr_array((np.ones(given.numel(), np.bool_), places), shape))
+    return sparse.vstack(blocks, format="csr", dtype=np.float64)
+
+
+def _unexplained(start: Tensor, step: Tensor, bias: Tensor | None, usual: Tensor | None) -> Tensor:
+    """A step of (units, columns), less what weight decay and the other records account for."""
+    if usual is not None and usual.any():
+        # A constant input gets the bias's gradient, scaled, whatever the optimiser makes of it.
+        common = (step * usual.sign()).median(dim=1).values if bias is None else bias[: len(step)]
+        common = common.double()[:, None]
+        step = step - common * (usual != 0) * (common * step).sum(dim=0) / common.square().sum()
+    if (step == 0).double().mean() > 0.02:
+        return step
+    # Decay is the same function of every weight, which the median follows.
+    order = start.flatten().argsort()
+    bins = order.tensor_split(max(1, min(_DECAY_KNOTS, len(order) // 32)))
+    rates = (step / start).flatten().nan_to_num()
+    knots = np.array([(start.flatten()[at].median(), rates[at].median()) for at in bins])
+    return step - start * torch.from_numpy(np.interp(start.numpy(), *knots.T))
