@@ -69,7 +69,7 @@ def majority():
 
 
 def spec(**policy):
-    federation = {"partition": "dirichlet", "alpha": 0.1, "optimizer": "sgd", "rounds": 1}
+    federation = {"partition": "dirichlet", "alpha": 0.02, "optimizer": "sgd", "clients": 8}
     return tiny_spec(federation=federation, majority={"trials": 8}, policy=policy)
 
 

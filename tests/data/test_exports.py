@@ -30,7 +30,8 @@ def read(tmp_path, load):
 
 @pytest.mark.parametrize("codes", [CODES, CODES[:6]], ids=["with letters", "digits alone"])
 def test_codes_keep_their_spelling(read, codes):
-    data = read(as_csv([["code", "label"], *zip(codes * 5, codes * 5, strict=True)]), categorical=["code"],
+    data = read(as_csv([["code", "label"], *zip(codes * 5, codes * 5, strict=True)]),
+                categorical=["code"],
                 categories={"code": codes})  # fmt: skip
     assert label_names(data) == codes * 5
     assert data.features.argmax(axis=1).tolist() == list(range(len(codes))) * 5

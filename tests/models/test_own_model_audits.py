@@ -71,7 +71,7 @@ def answered(arm):
 def test_every_question_and_defence_in_worker_processes(spec):
     # Stacked, since each arm costs forty simulated deletion requests.
     defenses = [
-        {"name": "central-dp", **NOISE},
+        {"name": "central-dp", **NOISE, "also": [{"name": "local-dp", **NOISE}]},
         {"name": "global-dp", **NOISE, "also": [{"name": "l2"}, {"name": "confidence-clipping"}]},
         {"name": "metric-privacy", **NOISE, "also": [{"name": "augmixcloak"}]},
     ]

@@ -9,11 +9,11 @@ from fedaudit.support.errors import InputError
 
 BATCH = np.linspace(0, 1, 4 * 64, dtype=np.float32).reshape(4, 1, 8, 8)
 ENDING_WITH = """
-    class Net(nn.Linear):
+    class Net(nn.Sequential):
         def forward(self, x):
             z = super().forward(x.flatten(1))
             return {}
-    return Net(64, classes)
+    return Net(nn.Linear(64, classes))
 """
 
 
@@ -54,7 +54,7 @@ def test_logits_are_found_in_whatever_the_model_returns(own, output):
     factory = own(ENDING_WITH.format(output), freeze="backbone")
     assert factory.check(BATCH) == []
     model, inputs = factory.build(0), torch.tensor(BATCH)
-    expected = inputs.flatten(1) @ model.weight.T + model.bias
+    expected = inputs.flatten(1) @ model[0].weight.T + model[0].bias
     torch.testing.assert_close(factory.forward(model, inputs).softmax(1), expected.softmax(1))
 
 
@@ -90,9 +90,9 @@ def test_a_class_is_given_the_sizes_that_it_asks_for(tmp_path, create, parameter
 @pytest.mark.parametrize("narrow", ["half", "bfloat16"])
 def test_a_model_in_half_precision_is_audited_in_float32(own, narrow):
     body = ENDING_WITH.replace("x.flatten(1)", f"x.flatten(1).{narrow}()").format("z")
-    factory = own(body.replace("classes)", f"classes).{narrow}()"))
+    factory = own(body.replace("classes))", f"classes)).{narrow}()"))
     assert factory.check(BATCH) == []
-    assert factory.build(0).weight.dtype == torch.float32
+    assert factory.build(0)[0].weight.dtype == torch.float32
 
 
 CODES = np.arange(24).reshape(4, 6)
@@ -151,8 +151,7 @@ def test_a_model_made_on_import_is_copied_for_each_build(tmp_path, create):
     factory = create((4,), name="net.py:build")
     factory.build(0).bias.data.zero_()
     assert factory.build(0).bias.all()
-    with pytest.raises(InputError, match="'NET' is not a function"):
-        create((4,), name="net.py:NET")
+    assert create((4,), name="net.py:NET").build(0).weight.shape == (3, 4)
 
 
 @pytest.mark.parametrize(
@@ -161,7 +160,10 @@ def test_a_model_made_on_import_is_copied_for_each_build(tmp_path, create):
         ("return None", "returned NoneType"),
         ("raise KeyError('depth')", "net.py, line 5: KeyError"),
         ("net = nn.Linear(1, 1); net.rows = (x for x in []); return net", "copying the model"),
-        ("net = nn.Flatten(); net.spare = nn.LazyLinear(2); return net", "never run"),
+        (
+            "n = nn.Flatten(); n.x = nn.LazyLinear(2); return nn.Sequential(n, nn.Linear(64, 3))",
+            "never run",
+        ),
     ],
 )
 def test_a_function_that_gives_no_usable_model_is_explained(own, body, message):

@@ -138,7 +138,7 @@ class _Watcher(TorchFunctionMode):
     """Notes the first use of each trained array, and stops the model once it has those wanted."""
 
     def __init__(self, names: Mapping[int, str], wanted: Collection[str]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.names, self._wanted = names, wanted
         self.uses: dict[str, _Use] = {}
 

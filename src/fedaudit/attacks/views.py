@@ -14,7 +14,7 @@ from fedaudit.federation.network import Network, measure_answers
 from fedaudit.federation.records import Records
 from fedaudit.federation.view import FederationProtocol, ObservedRound
 from fedaudit.models.factory import ModelFactory
-from fedaudit.support.arrays import Floats
+from fedaudit.support.arrays import Floats, Ints
 from fedaudit.tasks.task import Measure, Task
 
 _Value = TypeVar("_Value")
@@ -86,6 +86,8 @@ class RoundView:
     """See `acquaintances`."""
     common: dict[Hashable, Any] = field(default_factory=dict, repr=False)
     """See `once`."""
+    among: tuple[Records, Ints] | None = field(default=None, repr=False)
+    """Where all holders share the global models: all their candidates, and these ones' places."""
 
     @property
     def acquaintances(self) -> Records:
@@ -123,9 +125,13 @@ class RoundView:
     def _once(
         self, name: str, weights: Tensor, read: Callable[[Tensor, Records], Floats]
     ) -> Floats:
-        if (key := (name, id(weights))) in self.known:
+        key, valid = (name, id(weights)), self.seen.layout.made_valid
+        if self.among and (weights is self.seen.before or weights is self.seen.after):
+            everybody, places = self.among
+            return self.once(key, lambda: read(valid(weights), everybody))[places]
+        if key in self.known:
             return self.known[key].copy()
-        values = read(self.seen.layout.made_valid(weights), self.candidates)
+        values = read(valid(weights), self.candidates)
         if self.seen.holds(weights):
             self.known[key] = values.copy()
         return values

@@ -52,8 +52,8 @@ def _setting(arm: Arm) -> Iterable[str]:
         f"{len(dataset.train):,} training and {len(dataset.test):,} test records{groups}, of shape "
         f"{' × '.join(map(str, dataset.input_shape))}, {target}.",
         f"The model is given {arm.model.describe_inputs()}.",
-        f"{plural(len(sizes), 'client')} of {held} records train {arm.model.settings.name}{loop} for "
-        f"{plural(federation.rounds, 'round')}, on the topology '{federation.topology}'.",
+        f"{plural(len(sizes), 'client')} of {held} records train {arm.model.settings.name}{loop} "
+        f"for {plural(federation.rounds, 'round')}, on the topology '{federation.topology}'.",
     )
 
 

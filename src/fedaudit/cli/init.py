@@ -23,7 +23,8 @@ from fedaudit.questions.membership.settings import FEWEST_UNITS
 from fedaudit.support.errors import InputError
 from fedaudit.support.files import write_file
 from fedaudit.support.usercode import is_code_reference
-from fedaudit.tasks.registry import TaskSettings, task_class
+from fedaudit.tasks.registry import task_class
+from fedaudit.tasks.settings import TaskSettings
 
 DEFAULT_SPEC = Path("audit.toml")
 _NOTABLE_IMBALANCE = 3

@@ -45,7 +45,7 @@ def read_scores(path: Path) -> ScoreFile:
             f"Rows share values in the column '{likely}'. If it names a person, rename it to "
             "'group': otherwise the intervals are too narrow."
         )
-    return ScoreFile(scores, members, groups, tuple(notes))
+    return ScoreFile(scores, members, groups.indices if groups else None, tuple(notes))
 
 
 def _header(table: Table, name: str) -> str:

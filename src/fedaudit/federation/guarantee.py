@@ -8,7 +8,6 @@ import numpy as np
 from pydantic import Field
 from pydantic.json_schema import SkipJsonSchema
 
-from fedaudit.stats.tradeoff import Profile, highest_tpr
 from fedaudit.support.arrays import Floats
 
 Observer = Literal["outsider", "participant", "server"]
@@ -16,11 +15,14 @@ OBSERVERS: tuple[Observer, ...] = ("outsider", "participant", "server")
 """From the weakest to the strongest. Each can also run the attacks of those before it."""
 BEYOND_SERVER: tuple[Observer, ...] = ("outsider", "participant")
 
+Profile = tuple[tuple[float, float], ...]
+"""Pairs of ε and δ that all hold."""
 Unit = Literal["record", "group", "client"]
 Relation = Literal["replace", "zero-out", "add-or-remove"]
 
 WEAK_EPSILON = 10
 MEANINGLESS_EPSILON = 100
+_LARGEST_EXPONENT = 700
 
 _CHANGES: dict[Relation, str] = {
     "replace": "replacing",
@@ -50,8 +52,17 @@ class Guarantee:
         return self.profile[:1] == ((self.epsilon, self.delta),)
 
     def highest_tpr(self, fpr: Floats) -> Floats:
-        """The most that any attack can reach at these false positive rates."""
-        return highest_tpr(self.profile if self.has_curve else ((self.epsilon, self.delta),), fpr)
+        """The most that any attack can reach at these false positive rates.
+
+        It is the least of the bounds that each (ε, δ) puts on a test, in both directions (Kairouz,
+        Oh and Viswanath 2015).
+        """
+        pairs = self.profile if self.has_curve else ((self.epsilon, self.delta),)
+        epsilons, deltas = np.array(pairs).T
+        ratios, rates = np.exp(np.minimum(epsilons, _LARGEST_EXPONENT)), fpr[..., None]
+        bounds = np.minimum(ratios * rates + deltas, 1 - (1 - deltas - rates) / ratios)
+        highest: Floats = np.minimum(bounds.min(axis=-1), 1)
+        return highest
 
     def reconstruction_bound(self, prior: float) -> float:
         """The highest chance of rebuilding a record, if it is `prior` without the model.

@@ -14,6 +14,8 @@ from fedaudit.models.settings import BUILT_IN
 from fedaudit.support.arrays import Array, Floats
 from fedaudit.tasks.task import Inputs, Measure, Task
 
+_OUTPUTS_AT_ONCE = 2**15
+
 
 class Network:
     def __init__(self, factory: ModelFactory, seed: int, device: str = "cpu") -> None:
@@ -94,12 +96,24 @@ def measure_answers(
     return _measured(model.task, measure, answers, records)
 
 
+def _gathered(batches: Iterator[tuple[slice, Tensor]]) -> Iterator[tuple[slice, Tensor]]:
+    """Batches of few outputs joined, since measuring each alone costs as much as running it."""
+    start, waiting = 0, []
+    for chunk, outputs in batches:
+        waiting.append(outputs)
+        if (chunk.stop - start) * outputs[0].numel() >= _OUTPUTS_AT_ONCE:
+            yield slice(start, chunk.stop), torch.cat(waiting) if len(waiting) > 1 else outputs
+            start, waiting = chunk.stop, []
+    if waiting:
+        yield slice(start, None), torch.cat(waiting)
+
+
 def _measured(
     task: Task, measure: Measure, batches: Iterator[tuple[slice, Tensor]], records: Records
 ) -> Floats:
     rows = [
         measure(outputs, task.targets(records.targets(chunk), outputs.device))
-        for chunk, outputs in batches
+        for chunk, outputs in _gathered(batches)
     ]
     if not rows:
         return np.empty((0, 1))

@@ -49,16 +49,35 @@ def batches(
     rng = stream(fit.seed, "augment")
     for positions in chosen:
         inputs, targets = network.batch(fit.records, positions)
-        if isinstance(inputs, Tensor):
-            yield augmented(inputs, training.augment, rng), targets
+        images, *others = inputs if isinstance(inputs, tuple) else [inputs]
+        if network.task.reads == "mask":
+            images, targets = augmented_with_masks(images, targets, training.augment, rng)
         else:
-            yield (augmented(inputs[0], training.augment, rng), *inputs[1:]), targets
+            images = augmented(images, training.augment, rng)
+        yield (images, *others) if others else images, targets
 
 
 def augmented(images: Tensor, kinds: Collection[Augmentation], rng: np.random.Generator) -> Tensor:
     """Each image mirrored, shifted by whole pixels and turned on its own, with black edges."""
     if not kinds or not len(images):
         return images
+    return functional.grid_sample(images, _random_grid(images, kinds, rng), align_corners=False)
+
+
+def augmented_with_masks(
+    images: Tensor, masks: Tensor, kinds: Collection[Augmentation], rng: np.random.Generator
+) -> tuple[Tensor, Tensor]:
+    """As `augmented`, with each mask moved along with its image."""
+    if not kinds or not len(images):
+        return images, masks
+    grid = _random_grid(images, kinds, rng)
+    moved = functional.grid_sample(masks[:, None].float(), grid, "nearest", align_corners=False)
+    return functional.grid_sample(images, grid, align_corners=False), moved[:, 0].long()
+
+
+def _random_grid(
+    images: Tensor, kinds: Collection[Augmentation], rng: np.random.Generator
+) -> Tensor:
     count, _, height, width = images.shape
     mirror = rng.choice([-1.0, 1.0], count) if "flip" in kinds else np.ones(count)
     angle = np.radians(rng.uniform(-1, 1, count) * MAX_DEGREES * ("rotate" in kinds))
@@ -72,8 +91,7 @@ def augmented(images: Tensor, kinds: Collection[Augmentation], rng: np.random.Ge
         [mirror * sin * width / height, cos, shift[:, 1]],
     ]
     affine = torch.from_numpy(np.array(rows).transpose(2, 0, 1)).to(images)
-    grid = functional.affine_grid(affine, list(images.shape), align_corners=False)
-    return functional.grid_sample(images, grid, align_corners=False)
+    return functional.affine_grid(affine, list(images.shape), align_corners=False)
 
 
 def trainable(module: nn.Module) -> list[nn.Parameter]:

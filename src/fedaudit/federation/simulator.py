@@ -158,7 +158,7 @@ class Simulator:
         return self._with_observers_layers(round_, self._local) if self._local else round_
 
     def _with_observers_layers(self, round_: Round, local: LocalLayers) -> Round:
-        """Nobody else gets a client's local layers, so an observer trains some on its own records."""
+        """Nobody else gets a client's local layers, so an observer trains some of its own."""
         self.models = local.fill(self.models)  # A server's noise falls on them too.
         if self._population is not None:
             start, seed = local.fill(self.models[0], OBSERVER), derive_seed(self._seed, "observer")

@@ -109,7 +109,7 @@ class ObservedRound:
     weight: float | None = None
     """Each model's share in the mean, where the server weighs all alike."""
     is_summed: bool = False
-    """Whether secure aggregation has put the senders' weighted mean in place of each one's model."""
+    """Whether secure aggregation has put the senders' weighted mean in place of each model."""
 
     @property
     def parameters(self) -> int:

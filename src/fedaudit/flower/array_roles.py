@@ -62,9 +62,7 @@ def guessed_names(arrays: Mapping[str, Tensor]) -> dict[str, str]:
 
 def _is_counter(array: Tensor) -> bool:
     """Averaging in Flower turns a counter into a float."""
-    return (
-        array.ndim == 0 and bool(array >= 0) and (not array.is_floating_point() or array % 1 == 0)
-    )
+    return array.ndim == 0 and bool(array >= 0) and bool(array % 1 == 0)
 
 
 def is_statistic(name: str) -> bool:

@@ -79,9 +79,7 @@ class Defended(Wrapper):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         self._send_out(Snapshot.of_record(arrays))
-        messages: Iterable[Message]
-        messages = self.strategy.configure_train(server_round, arrays, config, grid)
-        return messages
+        return list(self.strategy.configure_train(server_round, arrays, config, grid))
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
@@ -89,7 +87,7 @@ class Defended(Wrapper):
         replies, strategy = list(replies), self.strategy
         answers, key = [reply for reply in replies if reply.has_content()], strategy.weighted_by_key
         read = [Reply.of_message(a, self._sent_out, strategy.arrayrecord_key, key) for a in answers]
-        failures = [reply.error.reason for reply in replies if reply.has_error()]
+        failures = [str(reply.error.reason) for reply in replies if reply.has_error()]
         release = self._release(server_round, read, failures)
         contents = [
             answers[row].content
@@ -104,9 +102,7 @@ class Defended(Wrapper):
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
         self._send_out(Snapshot.of_parameters(parameters))
-        instructions: list[tuple[ClientProxy, FitIns]]
-        instructions = self.strategy.configure_fit(server_round, parameters, client_manager)
-        return instructions
+        return list(self.strategy.configure_fit(server_round, parameters, client_manager))
 
     def aggregate_fit(
         self, server_round: int, results: LegacyResults, failures: LegacyFailures

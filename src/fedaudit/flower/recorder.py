@@ -142,7 +142,7 @@ class Recorder(Wrapper):
         else:  # Flower then skips the aggregation.
             self._idle_rounds.append(server_round)
             self._close_after(server_round)
-        return instructions
+        return list(instructions)
 
     def aggregate_fit(
         self, server_round: int, results: LegacyResults, failures: LegacyFailures

@@ -1,7 +1,7 @@
 """Wrapping a strategy of either of Flower's interfaces, and reading its aggregation rule."""
 
 from collections.abc import Iterator
-from typing import Any, Final
+from typing import Any, Final, cast
 
 from flwr.common import Parameters, Scalar
 from flwr.server import ClientManager
@@ -40,7 +40,7 @@ class Wrapper(flower.Strategy, legacy.Strategy):
         self.strategy: Any = strategy
 
     # Both interfaces have these two methods, and the legacy one gives them other arguments.
-    def configure_evaluate(
+    def configure_evaluate(  # type: ignore[override]
         self,
         server_round: int,
         arrays: Any = None,
@@ -53,7 +53,7 @@ class Wrapper(flower.Strategy, legacy.Strategy):
             given.append(grid)
         return self.strategy.configure_evaluate(server_round, *given, **by_name)
 
-    def aggregate_evaluate(
+    def aggregate_evaluate(  # type: ignore[override]
         self, server_round: int, replies: Any = None, *failures: Any, **by_name: Any
     ) -> Any:
         given = [] if replies is None else [replies]
@@ -69,9 +69,7 @@ class Wrapper(flower.Strategy, legacy.Strategy):
     def evaluate(
         self, server_round: int, parameters: Parameters
     ) -> tuple[float, dict[str, Scalar]] | None:
-        result: tuple[float, dict[str, Scalar]] | None
-        result = self.strategy.evaluate(server_round, parameters)
-        return result
+        return cast(legacy.Strategy, self.strategy).evaluate(server_round, parameters)
 
     @property
     def _is_current(self) -> bool:

@@ -84,7 +84,7 @@ def _trace(
     calls: list[tuple[str, Tensor | None]] = []
 
     def note(name: str, layer: nn.Module, _: object, output: Tensor) -> None:
-        dense = isinstance(layer, nn.Linear) and output.ndim > 1
+        dense = isinstance(layer, nn.Linear) and getattr(output, "ndim", 0) > 1
         calls.append((name, output.flatten(1).clone() if dense else None))
 
     modes = {layer: layer.training for layer in model.modules()}

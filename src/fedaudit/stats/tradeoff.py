@@ -1,4 +1,4 @@
-"""The trade-off curve that a privacy claim puts on every attack, and a test of that curve."""
+"""A test of the trade-off curve that a privacy claim puts on every attack."""
 
 import math
 from collections.abc import Callable
@@ -10,35 +10,15 @@ from scipy.special import betaincinv, ndtr, ndtri
 from fedaudit.stats.inputs import scores_and_members
 from fedaudit.support.arrays import Bools, Floats
 
-Profile = tuple[tuple[float, float], ...]
-"""Pairs of ε and δ that all hold."""
 Curve = Callable[[Floats], Floats]
 """From false positive rates to the highest true positive rates that a claim allows."""
 
 SIGNIFICANCE = 0.001
 """A planted attack can reach the curve itself, and a refutation fails an audit."""
-_LARGEST_EXPONENT = 700
 _THRESHOLDS = 60
 _NOISE_SHARES = np.arange(1, 100) / 100
 _BAD_LUCK = 1.28
 """Standard errors by which each figure is taken to fall short, in judging a test's power."""
-
-
-def highest_tpr(profile: Profile, fpr: Floats) -> Floats:
-    """The least of the bounds that each (ε, δ) puts on a test, in both directions.
-
-    Args:
-        profile: One or more pairs that a mechanism satisfies.
-        fpr: False positive rates, in an array of any shape.
-
-    Returns:
-        The highest true positive rate at each (Kairouz, Oh and Viswanath 2015).
-    """
-    epsilons, deltas = np.array(profile).T
-    ratios, rates = np.exp(np.minimum(epsilons, _LARGEST_EXPONENT)), fpr[..., None]
-    bounds = np.minimum(ratios * rates + deltas, 1 - (1 - deltas - rates) / ratios)
-    highest: Floats = np.minimum(bounds.min(axis=-1), 1)
-    return highest
 
 
 @dataclass(frozen=True)

@@ -155,8 +155,10 @@ class Classification(Task):
         return self._class_weights.to(targets.device)[targets]
 
     def signal(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        logits = outputs.numpy(force=True).astype(np.float64)
-        return torch.from_numpy(log_odds(logits, targets.numpy(force=True)))
+        """As `log_odds`, with the classes first, along which reductions are fast."""
+        logits = outputs.detach().T.double().clamp(min=_NEVER).contiguous()
+        own = logits.gather(0, targets[None])[0]
+        return own - logits.scatter_(0, targets[None], -torch.inf).logsumexp(dim=0)
 
     def attack_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The cross-entropy by way of the log odds, so that it does not round to 0."""

@@ -106,7 +106,8 @@ class Segmentation(Task):
             return self
         if class_weights == "balanced":
             counts = sum(np.bincount(m.ravel(), minlength=self.num_outputs) for m in targets())
-            class_weights = 1 / np.maximum(counts * np.ones(self.num_outputs), 1)
+            class_weights = (1 / np.maximum(counts * np.ones(self.num_outputs), 1)).tolist()
+        assert not isinstance(class_weights, str | None)
         task = copy.copy(self)
         task._class_weights = listed_weights(class_weights, self.names, "class")
         return task

@@ -4,7 +4,7 @@ from scipy.special import softmax
 from scipy.stats import norm
 
 from fedaudit.attacks.attack import Evidence
-from fedaudit.attacks.membership.lira import Lira, likelihood_ratio
+from fedaudit.attacks.membership.lira import Lira
 from fedaudit.attacks.membership.rmia import Rmia
 from fedaudit.attacks.membership.shadow_classifier import ShadowClassifier
 from fedaudit.attacks.membership.simple import Confidence, Entropy, Loss, ModifiedEntropy
@@ -22,6 +22,11 @@ def paired_coins(rng, references, records):
 
 def auc(scores, members):
     return evaluate_scores(scores.ravel(), members.ravel()).auc.value
+
+
+def likelihood_ratio(targets, references, coins):
+    signals = ({"signal": each[..., None]} for each in (targets, references))
+    return Lira().score(Evidence(*signals, coins, np.zeros(coins.shape[1], dtype=int)))
 
 
 def answered(logits, labels):

@@ -77,18 +77,18 @@ def test_planted_records_expose_missing_noise_whatever_the_policy_says(broken):
 @pytest.mark.parametrize(
     ("name", "tables", "planted"),
     [
-        ("central-dp", {}, None),
-        ("central-dp", {"membership": {}}, None),
-        ("central-dp", {"participation": {}}, "client"),
-        ("central-dp", {"participation": {}, "epsilon_audit": {"trials": 0}}, None),
-        ("global-dp", {"epsilon_audit": {}}, "client"),
-        ("metric-privacy", {"epsilon_audit": {}}, None),
-        ("dp-sgd", {"participation": {}}, None),
-        ("dp-sgd", {"membership": {}}, "records"),
+        ("central-dp", {}, []),
+        ("central-dp", {"membership": {}}, ["client"]),
+        ("central-dp", {"participation": {}, "epsilon_audit": {"trials": 0}}, []),
+        ("global-dp", {"epsilon_audit": {}}, ["client"]),
+        ("local-dp", {"membership": {}}, ["client"]),
+        ("metric-privacy", {"epsilon_audit": {}}, []),
+        ("dp-sgd", {"participation": {}}, ["gradient"]),
+        ("dp-sgd", {"membership": {}}, ["gradient", "records"]),
     ],
 )
-def test_a_claim_is_tested_when_its_question_is_asked(name, tables, planted):
+def test_a_claim_is_tested_when_any_question_is_asked(name, tables, planted):
     spec = tiny_spec(defenses=[{"name": name, "noise_multiplier": 1.0}], **tables)
     game = EpsilonGame(plan(spec).arms[1].arm)
     assert bool(game.jobs()) == bool(planted)
-    assert [planted in line for line in game.summary()] == [True] * bool(planted)
+    assert all(plant in line for plant, line in zip(planted, game.summary(), strict=True))

@@ -38,7 +38,7 @@ class Gaussians:
     def fit(cls, references: Floats, mask: Bools, curves: "Curves", *, rises: bool) -> Self:
         """`rises` says that training raises the signal, unless the references show otherwise."""
         inside, outside = side_means(references, mask)
-        gaps, is_measured = inside - outside, mask.any(axis=0) & ~mask.all(axis=0)
+        gaps, is_measured = inside - outside, np.asarray(mask.any(axis=0) & ~mask.all(axis=0))
         if is_measured.any():
             gap, error = _pooled_gaps(gaps, is_measured, references, mask, curves)
         else:
@@ -122,14 +122,15 @@ class Curves:
     def error(self, weights: Floats) -> Floats:
         """The standard error of `fit`, if the weights are the values' inverse variances."""
         inverse = np.linalg.inv(self._normal(weights / weights.mean())) / weights.mean()
-        return np.sqrt(((self._terms @ inverse) * self._terms).sum(axis=1) + 1 / weights.sum())
+        variances: Floats = ((self._terms @ inverse) * self._terms).sum(axis=1) + 1 / weights.sum()
+        return np.sqrt(variances)
 
     def positive(self, squares: Floats) -> Floats:
         """A curve for variances: a few scoring steps of a gamma regression with a log link."""
         logs = np.full(len(squares), np.log(squares.mean() + _LEAST_VARIANCE))
         for _ in range(4):
             logs = self.fit(logs + np.minimum(squares / np.exp(logs) - 1, 8))
-        return np.exp(logs)
+        return np.asarray(np.exp(logs))
 
     def _normal(self, weights: Floats) -> Floats:
         normal: Floats = (self._terms.T * weights) @ self._terms

@@ -68,7 +68,7 @@ def joined_separation(references: Floats, evidence: Evidence) -> Floats | None:
     columns = list(_columns(references[:0], references, evidence))
     separations = np.stack([column.gaussians.separation for column in columns], axis=-1)
     squares = (separations * _weights(columns, evidence.mask)).sum(axis=-1)
-    return np.sqrt(np.maximum(squares, 0))
+    return np.asarray(np.sqrt(np.maximum(squares, 0)))
 
 
 def _columns(targets: Floats, references: Floats, evidence: Evidence) -> Iterator[_Column]:
@@ -118,4 +118,5 @@ def _weights(columns: list[_Column], mask: Bools) -> Floats:
     noise /= np.maximum(np.linalg.norm(noise, axis=1, keepdims=True), 1e-12)
     correlation = (1 - _RIDGE) * (noise @ noise.T)
     np.fill_diagonal(correlation, 1.0)
-    return np.linalg.solve(correlation, [own.gaussians.separation for own in columns]).T
+    separations = np.array([own.gaussians.separation for own in columns])
+    return np.asarray(np.linalg.solve(correlation, separations).T)

@@ -24,7 +24,6 @@ _ROUNDS_READ = 2 * PERIODS
 
 class RunningStatistics(UpdateReading):
     name = "running-statistics"
-    needs = "updates"
     lacking = "the model shares no running statistics"
 
     def layers(self, model: ModelFactory) -> Sequence[Layer]:

@@ -46,7 +46,6 @@ class _RareValues:
 
 class TouchedInputs(UpdateReading):
     name = "touched-inputs"
-    needs = "updates"
     lacking = "the model has no trained weights that belong to one input alone"
 
     def layers(self, model: ModelFactory) -> Sequence[Layer]:
@@ -94,7 +93,7 @@ class TouchedInputs(UpdateReading):
         if len(evidence.mask) < 2:
             return None
         is_telling = (np.nan_to_num(evidence.references["alone"]) == evidence.mask).all(axis=0)
-        return _CERTAIN * (is_telling & evidence.mask.any(axis=0))
+        return np.where(is_telling & evidence.mask.any(axis=0), _CERTAIN, 0.0)
 
 
 class PeerTouchedInputs(TouchedInputs):

@@ -10,7 +10,7 @@ from fedaudit.attacks.attack import RoundAttack
 from fedaudit.attacks.layer_inputs import Layer, layers_of
 from fedaudit.attacks.views import RoundView
 from fedaudit.federation.guarantee import Observer
-from fedaudit.federation.view import FederationProtocol
+from fedaudit.federation.view import Access, FederationProtocol
 from fedaudit.models.factory import ModelFactory
 
 
@@ -20,6 +20,7 @@ class UpdateReading(RoundAttack):
     Otherwise it reads what a participant gets: the global step, less its own part in it.
     """
 
+    needs: ClassVar[Access] = "updates"
     lacking: ClassVar[str]
     """Why it does not apply to a model in which `layers` finds nothing."""
 

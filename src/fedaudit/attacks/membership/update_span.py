@@ -32,6 +32,9 @@ _KEPT_VALUES = 2**25
 _WHITENING_RIDGE = 1e-3
 _RIDGES = (1e-9, 0.1)
 """Of the mean eigenvalue: the first finds an exact span, and the second a blurred one."""
+_DECAY_ROWS = 127
+_MOST_RECORDS_A_ROW = 16
+"""With more, the few rows of a layer whose inputs move show nothing."""
 _CLEAR = 4.0
 """Standard errors."""
 
@@ -46,7 +49,6 @@ class _Rows:
 
 class UpdateSpan(UpdateReading):
     name = "update-span"
-    needs = "updates"
     lacking = f"the model trains no dense layer with {_FEWEST_INPUTS} inputs or more"
 
     def layers(self, model: ModelFactory) -> Sequence[Layer]:
@@ -112,15 +114,21 @@ def _keep(view: RoundView, layer: Layer, trained: Tensor, most_values: int) -> N
 def _nearness(view: RoundView, layers: Sequence[Layer]) -> dict[str, Floats]:
     """For each layer, (candidates, ridges). It forgets the rows that it has used."""
     kept = {layer: view.state.pop(layer) for layer in layers if layer in view.state}
+    signals = {layer.name: np.zeros((len(view.candidates), len(_RIDGES))) for layer in kept}
+    kept = {
+        layer: rows
+        for layer, rows in kept.items()
+        if layer.is_fixed
+        or len(view.candidates) <= _MOST_RECORDS_A_ROW * sum(map(len, rows.updates))
+    }
     if not kept:
-        return {}
+        return signals
     whiteners = view.once(("span whiteners", *kept), partial(_whiteners, view, list(kept)))
     given = layer_inputs(view.network, view.seen.before, view.candidates, kept, _sampled)
-    signals = {}
     for layer, rows in kept.items():
         whitener, inputs = whiteners[layer], given[layer]
-        span = _without_decay(*(torch.cat(r).double() @ whitener for r in vars(rows).values()))
-        vectors = inputs.flatten(0, 1).double() @ whitener
+        span = _without_decay(torch.cat(rows.updates), torch.cat(rows.starts), whitener)
+        vectors = inputs.flatten(0, 1) @ whitener
         nearness = _log_nearness(span, vectors).view(*inputs.shape[:2], -1)
         signals[layer.name] = nearness.mean(dim=1).numpy()
     return signals
@@ -139,10 +147,10 @@ def _whiteners(view: RoundView, layers: Sequence[Layer]) -> dict[Layer, Tensor]:
     given = layer_inputs(view.network, view.seen.before, sample, layers, _sampled)
     whiteners = {}
     for layer, inputs in given.items():
-        vectors = inputs.flatten(0, 1).double().nan_to_num(0, 0, 0)
+        vectors = inputs.flatten(0, 1).nan_to_num(0, 0, 0)
         # Few records say little of the directions that they do not reach.
         ridge = _WHITENING_RIDGE if len(vectors) > 2 * vectors.shape[1] else 0.1
-        factor = _cholesky(vectors.T @ vectors, ridge)
+        factor = _cholesky((vectors.T @ vectors).double(), ridge).float()
         identity = torch.eye(len(factor), dtype=factor.dtype)
         whiteners[layer] = torch.linalg.solve_triangular(factor, identity, upper=False).T
     return whiteners
@@ -155,13 +163,17 @@ def _cholesky(moments: Tensor, ridge: float) -> Tensor:
     return factor
 
 
-def _without_decay(updates: Tensor, starts: Tensor) -> Tensor:
-    """Weight decay adds a multiple of the weights. Whitening makes it stand out, however small."""
-    size = starts.square().sum()
-    decay = (updates * starts).sum() / size
-    rest = updates - decay * starts
-    is_clear = decay.abs() > _CLEAR * (rest.square().mean() / size).sqrt()
-    return rest if is_clear else updates
+def _without_decay(updates: Tensor, starts: Tensor, whitener: Tensor) -> Tensor:
+    """The whitened updates, less the multiple of the weights that weight decay adds.
+
+    Whitening makes that multiple stand out, however small it is.
+    """
+    span, every = updates @ whitener, max(1, len(updates) // _DECAY_ROWS)
+    weights = starts[::every] @ whitener
+    size = weights.square().sum()
+    decay = (span[::every] * weights).sum() / size
+    error = ((span[::every] - decay * weights).square().mean() / size).sqrt()
+    return (updates - decay * starts) @ whitener if decay.abs() > _CLEAR * error else span
 
 
 def _log_nearness(span: Tensor, vectors: Tensor) -> Tensor:
@@ -169,17 +181,17 @@ def _log_nearness(span: Tensor, vectors: Tensor) -> Tensor:
     rows, width = span.shape
     if not (size := float(span.norm())) or not np.isfinite(size):
         return vectors.new_zeros((len(vectors), len(_RIDGES)))
-    span = span * (min(rows, width) ** 0.5 / size)
+    span = span.double() * (min(rows, width) ** 0.5 / size)
     moments = span.T @ span if rows >= width else span @ span.T
     distances = []
     for ridge in _RIDGES:
         factor = _cholesky(moments, ridge)
         if rows >= width:
-            solved = torch.linalg.solve_triangular(factor, vectors.T, upper=False)
+            solved = torch.linalg.solve_triangular(factor.float(), vectors.T, upper=False)
             distances.append(solved.square().sum(dim=0))
         else:
             # As a ridge regression's least loss, in which rounding errors cannot cancel.
-            mix = torch.cholesky_solve(span @ vectors.T, factor)
+            mix = torch.cholesky_solve(span @ vectors.T.double(), factor)
             missed = (vectors.T - span.T @ mix).square().sum(dim=0)
             distances.append(missed / ridge + mix.square().sum(dim=0))
     lengths = vectors.square().sum(dim=1, keepdim=True)
@@ -192,7 +204,7 @@ def _log_nearness(span: Tensor, vectors: Tensor) -> Tensor:
 def _weights(references: Floats, mask: Bools) -> Floats:
     """Fisher's direction among the figures that clearly part the references' members from the rest.
 
-    With no references, each counts as it is: a figure that shows a span has by far the widest range.
+    With no references each counts as it is: one that shows a span has by far the widest range.
     """
     plain = np.ones(references.shape[-1])
     if min(mask.sum(), (~mask).sum()) < 2:

@@ -67,7 +67,7 @@ class _Turn:
     def __call__(self, volume: Array) -> Array:
         """Turn an array that has channels before its three stored axes."""
         turned = volume.transpose(0, *(axis + 1 for axis in self.axes))
-        return np.flip(turned, [axis for axis, flip in enumerate(self.flips, 1) if flip])
+        return np.flip(turned, tuple(axis for axis, flip in enumerate(self.flips, 1) if flip))
 
 
 def has_dicom_mark(content: bytes) -> bool:

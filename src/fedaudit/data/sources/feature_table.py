@@ -95,7 +95,8 @@ def open_tables(tree: Tree, names: list[str], settings: DataSettings) -> Table:
     alike: dict[frozenset[str], list[str]] = defaultdict(list)
     for name in names:
         alike[frozenset(map(fold, tables[name].headers))].append(name)
-    wanted = [*wanted_columns(settings), *filter(None, settings.features or [settings.text])]
+    inputs = settings.features or filter(None, [settings.text])
+    wanted = [*wanted_columns(settings), *inputs]
     ranks = {columns: count_wanted(list(columns), wanted) for columns in alike}
     best = max(alike, key=ranks.__getitem__)
     # A table that has most of those columns may be a site's, with one of them misspelt.

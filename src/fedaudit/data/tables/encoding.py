@@ -115,7 +115,7 @@ class TableFeatures:
         settings = self.settings.model_copy(update={"standardize": None})
         numbers = NumberReader(tested, settings.decimal or ".", settings.missing)
         declared = {*map(tested.find, settings.categorical), *self.listed}
-        worded = set(compress(tested.headers, np.strings.isalpha(tested.cells).any(axis=0)))
+        worded = set(compress(tested.headers, np.strings.isalpha(tested.cells).sum(axis=0)))
         found = []
         for header, column in self.columns.items():
             if header not in declared and (column.dtype.kind != "f" or header in worded):

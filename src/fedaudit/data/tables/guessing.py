@@ -228,7 +228,7 @@ def _feature_guesses(roles: _Roles, ids: list[str]) -> list[Guess]:
     # Neither the time of an event nor whether it came is known when the other is predicted.
     if (pair := survival_headers(table)) and set(pair) & set(labels):
         unfit.update(pair)
-    ignored, categorical = [], []
+    ignored, categorical = list[str](), list[str]()
     for header in roles.free():
         if header in unfit:
             ignored.append(header)

@@ -33,7 +33,7 @@ def settle_labels(
         labels[uncertain] = _UNCERTAIN[settings.uncertain_labels]
         skipped |= uncertain & (settings.uncertain_labels == "unknown")
     # A record with some of its flags known can still be learnt from.
-    is_skipped = skipped.all(axis=1) if reads == "flags" else skipped.any(axis=1)
+    is_skipped = np.asarray(skipped.all(axis=1) if reads == "flags" else skipped.any(axis=1))
     if is_skipped.all():
         raise InputError.at(table.place, "no row has a label", "Name another column in data.label")
     if is_skipped.any():

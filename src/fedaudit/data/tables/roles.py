@@ -100,7 +100,10 @@ def sites_of_files(table: Table) -> Named | None:
     files = distinct(table, table.origin)
     has_parts = _parts_of_files(table) is not None
     names = {file: _PART_IN_NAME.sub("", file) if has_parts else file for file in files}
-    words = {file: re.findall(r"[/.]?[^/.]+", f"/{name}") for file, name in names.items()}
+    words = {
+        file: re.findall(r"[/.]?[^/.]+", f"/{name}".removesuffix(".gz"))
+        for file, name in names.items()
+    }
     if len(set(map(tuple, words.values()))) == 1:
         return None
     start = len(posixpath.commonprefix(list(words.values())))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.special import log_ndtr, ndtr
 
-from fedaudit.stats.tradeoff import Profile
+from fedaudit.federation.guarantee import Profile
 from fedaudit.support.arrays import Floats
 
 MOST_NOISE = 1000.0

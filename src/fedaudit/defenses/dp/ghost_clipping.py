@@ -128,7 +128,9 @@ class _Lookups(RecordGradients):
 
     def squared_norms(self) -> Tensor:
         records = torch.arange(len(self), device=self.ids.device)[:, None]
-        pairs, places = (records * self.shape[0] + self.ids).flatten().unique(return_inverse=True)
+        pairs, places = torch.unique(
+            (records * self.shape[0] + self.ids).flatten(), return_inverse=True
+        )
         errors = self.errors.flatten(0, 1)
         rows = errors.new_zeros(len(pairs), self.shape[1]).index_add_(0, places, errors)
         return rows.new_zeros(len(self)).index_add_(0, pairs // self.shape[0], _squared_norms(rows))

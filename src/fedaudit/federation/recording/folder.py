@@ -115,7 +115,7 @@ class Folder:
 
     def read_shapes(self, *files: File) -> dict[str, tuple[int, ...]]:
         """The name and shape of every array in these models, from the files' headers alone."""
-        shapes = {}
+        shapes: dict[str, tuple[int, ...]] = {}
         for path in (self.path("models", file) for file in files):
             try:
                 with safetensors.safe_open(path, "pt") as model:

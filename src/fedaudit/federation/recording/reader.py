@@ -194,7 +194,7 @@ class Recording:
     def _inferred_form(self) -> Form:
         """From the first, a middle and the last round: an app sends one form throughout."""
         entries = [entry for entry in self.entries if any(u.model for u in entry.updates)]
-        places = torch.linspace(0, len(entries) - 1, _ROUNDS_FOR_FORM).round().long().unique()
+        places = torch.unique(torch.linspace(0, len(entries) - 1, _ROUNDS_FOR_FORM).round().long())
         evidence, read = FormEvidence(), self.folder.read_model
         for entry in (entries[place] for place in places.tolist()):
             sent = (read(u.model) for u in entry.updates if u.model and u.form is None)

@@ -1,5 +1,6 @@
 """What every planted worst case gives: scores whose truth is known."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar, Literal
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from fedaudit.federation.defense import Setup
 from fedaudit.federation.guarantee import Guarantee, Observer
+from fedaudit.federation.settings import FederationSettings
 from fedaudit.jobs.job import Job, Outputs
 from fedaudit.models.factory import ModelFactory
 from fedaudit.questions.epsilon.claims import SHARES
@@ -32,8 +34,8 @@ class Plant:
     count: int
     """The judged units, on both sides together."""
     description: str
-    calibration: list[Job]
-    judged: list[Job]
+    calibration: Sequence[Job]
+    judged: Sequence[Job]
 
     def jobs(self) -> list[Job]:
         return [*self.calibration, *self.judged]
@@ -63,7 +65,7 @@ class Plant:
     def _samples(self, outputs: Outputs) -> tuple[Sample, Sample] | None:
         """The calibration's and the judged one, unless either has only one side."""
 
-        def sample(jobs: list[Job]) -> Sample:
+        def sample(jobs: Sequence[Job]) -> Sample:
             scores, coins = (
                 np.concatenate([outputs[j][k] for j in jobs]) for k in ("score", "coin")
             )
@@ -75,6 +77,7 @@ class Plant:
 
 def stand_in_setup(recipe: Recipe, model: ModelFactory) -> Setup:
     """The arm's federation around another model, less the keys that fit only the user's own."""
-    unfit = {"class_weights": None, "augment": [], "local_layers": [], "label_smoothing": 0.0}
+    keys = "class_weights", "augment", "local_layers", "label_smoothing"
+    unfit = {key: FederationSettings.model_fields[key].default for key in keys}
     federation = recipe.federation.model_copy(update=unfit)
     return replace(recipe.setup, model=model, federation=federation, own_loop=None, population=None)

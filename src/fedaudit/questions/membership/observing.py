@@ -78,7 +78,10 @@ class RoundObserver:
             for holders, run in runs.items():
                 given = self._candidates[holders], known.population, known.protocol, network
                 kept = run.state, measured[holders], known.acquaintances, common[id(seen.before)]
-                run.observe(RoundView(seen, holders[0], *given, *kept))
+                among = (
+                    (known.candidates, self._places[holders]) if len(round_.after) == 1 else None
+                )
+                run.observe(RoundView(seen, holders[0], *given, *kept, among))
 
     def signals(self) -> dict[str, Array]:
         """Each has a row for each candidate of its position, in the candidates' order."""

@@ -121,8 +121,8 @@ class SimulatedMembershipGame(MembershipGame):
             )
         if has_copies(self._arm.dataset):
             warnings.append(
-                "Some records are exactly equal. Each set of them is in or out together, and counts "
-                "as one, since leaving out a copy hides nothing."
+                "Some records are exactly equal. Each set of them is in or out together, and "
+                "counts as one, since leaving out a copy hides nothing."
             )
         limits, units = self._arm.limits("membership"), f"{self._unit}s"
         smallest, overall = self._smallest_client(), self.federations.candidate_set.unit_count
@@ -141,7 +141,7 @@ class SimulatedMembershipGame(MembershipGame):
 
     def _smallest_client(self) -> int:
         candidates = self.federations.candidate_set
-        counts = np.bincount(candidates.holders[np.unique(candidates.units, return_index=True)[1]])
+        counts = np.bincount(np.unique([candidates.holders, candidates.units], axis=1)[0])
         return int(counts[counts > 0].min())
 
 
