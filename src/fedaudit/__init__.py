@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from fedaudit.version import __version__
 
 if TYPE_CHECKING:
-    from fedaudit.api import run
+    from fedaudit.api import audit_finished_model, run
     from fedaudit.attacks.attack import Attack, Evidence, QueryAttack, RoundAttack, SignalAttack
     from fedaudit.attacks.participation.view import ParticipationView
     from fedaudit.attacks.unlearning.standalone import ulia
@@ -81,6 +81,7 @@ __all__ = [
     "Updates",
     "Utility",
     "__version__",
+    "audit_finished_model",
     "evaluate_scores",
     "load_spec",
     "register_question",
@@ -90,7 +91,7 @@ __all__ = [
 
 # Loaded on first use, so that `fedaudit --help` does not wait for PyTorch.
 _MODULES = {
-    "api": ["run"],
+    "api": ["audit_finished_model", "run"],
     "attacks.attack": ["Attack", "Evidence", "QueryAttack", "RoundAttack", "SignalAttack"],
     "attacks.participation.view": ["ParticipationView"],
     "attacks.unlearning.standalone": ["ulia"],

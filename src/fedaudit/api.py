@@ -8,19 +8,28 @@ from fedaudit.audit.plan import make_plan
 from fedaudit.audit.run import run_audit
 from fedaudit.audit.spec import Spec
 from fedaudit.jobs.cache import Cache
+from fedaudit.jobs.machine import local_devices
 from fedaudit.jobs.runner import Progress, Runner
+from fedaudit.questions.membership.game import MembershipGame
+from fedaudit.report.exposed import check_private_file, write_exposed
 from fedaudit.report.report import Report, check_writable
+from fedaudit.site.finished import FinishedMembershipGame, FinishedModel, audit_model
+from fedaudit.site.spec import load_site_spec
+from fedaudit.support.usercode import blaming_user_code
+
+AnyPath = str | PathLike[str]
 
 
 def run(
     spec: Spec | SpecSource,
-    out: str | PathLike[str] | None = None,
+    out: AnyPath | None = None,
     *,
     workers: int | None = None,
     device: str = "cpu",
     ray: str | None = None,
-    cache: str | PathLike[str] | None = None,
+    cache: AnyPath | None = None,
     progress: Progress | None = None,
+    exposed: AnyPath | None = None,
 ) -> Report:
     """Audit a federation, as `fedaudit run` does. A failed policy is a result, not an exception.
 
@@ -32,16 +41,70 @@ def run(
         ray: The address of a running Ray cluster to use in place of this machine.
         cache: Where to keep finished jobs. By default, `$FEDAUDIT_CACHE` or the user's cache.
         progress: Told as jobs begin and finish.
+        exposed: A CSV file to list the records in, the most exposed first.
 
     Raises:
         InputError: Before any training, with every fault in the spec, the data and the model.
     """
-    store = Cache(None if cache is None else Path(cache))
-    if out is not None:
-        store.require_outside(Path(out))
-        check_writable(Path(out))
+    store = _cache_beside(out, cache, {"--exposed": exposed})
     with Runner(store, workers, device, ray, progress) as runner:
-        report = Report.of(run_audit(make_plan(spec, store.data_folder), runner, device))
+        plan = make_plan(spec, store.data_folder)
+        listed = plan.game_for("--exposed", "membership", MembershipGame) if exposed else None
+        report = _written(Report.of(run_audit(plan, runner, device)), out)
+        if exposed and listed:
+            write_exposed(Path(exposed), listed[1], listed[0], runner, store.data_folder)
+    return report
+
+
+def audit_finished_model(
+    weights: AnyPath,
+    spec: AnyPath,
+    out: AnyPath | None = None,
+    *,
+    workers: int | None = None,
+    device: str = "cpu",
+    cache: AnyPath | None = None,
+    progress: Progress | None = None,
+    exposed: AnyPath | None = None,
+) -> Report:
+    """Audit a model from its weights, as `fedaudit model` does. The options are those of `run`.
+
+    Args:
+        weights: A safetensors or weights-only PyTorch file.
+        spec: A spec's file. Its training records are the members, and its test records are not.
+    """
+    store = _cache_beside(out, cache, {"--exposed": exposed})
+    with Runner(store, workers, device, progress=progress) as runner:
+        loaded = load_site_spec(Path(spec), needs_training=False)
+        with blaming_user_code():
+            model = FinishedModel.open(Path(weights), loaded, store.data_folder)
+            game = FinishedMembershipGame(model)
+        report = _written(
+            Report.of(audit_model(model, game, runner, local_devices(device)[0])), out
+        )
+        if exposed:
+            write_exposed(Path(exposed), game, loaded, runner, store.data_folder)
+    return report
+
+
+def _cache_beside(
+    out: AnyPath | None, cache: AnyPath | None, private: dict[str, AnyPath | None]
+) -> Cache:
+    """The cache, once it is sure that all that is asked for can be written."""
+    store, folder = (
+        Cache(None if cache is None else Path(cache)),
+        None if out is None else Path(out),
+    )
+    if folder is not None:
+        store.require_outside(folder)
+        check_writable(folder)
+    for option, path in private.items():
+        if path is not None:
+            check_private_file(Path(path), folder, option)
+    return store
+
+
+def _written(report: Report, out: AnyPath | None) -> Report:
     if out is not None:
         report.write(Path(out))
     return report

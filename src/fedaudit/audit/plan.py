@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar, cast
 
 from fedaudit.audit.loading import SpecSource, load_spec, sound_part
 from fedaudit.audit.questions import asked, deciding, game_makers, policy_faults
@@ -19,6 +19,8 @@ from fedaudit.questions.guarantees import guarantee_caveats
 from fedaudit.questions.utility import UtilityGame
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
 from fedaudit.support.usercode import blaming_user_code
+
+_Game = TypeVar("_Game", bound=Game)
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,14 @@ class Plan:
         """All the work, with each defence as it stands before any tuning."""
         tuning = [job for arm in self.arms for tuning in arm.tunings for job in tuning.jobs()]
         return [*tuning, *(job for arm in self.arms for job in arm.jobs())]
+
+    def game_for(self, option: str, question: str, kind: type[_Game]) -> tuple[Spec, _Game]:
+        """One question's game in the first arm that decides, for an option that needs it."""
+        for plan in sorted(self.arms, key=lambda plan: not plan.decides):
+            for game in plan.games:
+                if isinstance(game, kind):
+                    return cast(Spec, plan.arm.spec), game
+        raise InputError.at(option, f"the spec does not ask about {question}", f"Add [{question}]")
 
     def warnings(self) -> list[str]:
         """Those about the data and the user's code, which concern every arm."""

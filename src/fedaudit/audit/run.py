@@ -2,21 +2,23 @@
 
 import platform
 from collections.abc import Sequence
+from datetime import date
 from importlib.metadata import version
 from typing import Any
 
 from fedaudit.audit.plan import ArmPlan, Plan
 from fedaudit.audit.proofs import Proofs
 from fedaudit.audit.questions import asked
+from fedaudit.audit.spec import Spec
 from fedaudit.audit.verdict import decide, worst
 from fedaudit.data.dataset import Dataset
 from fedaudit.federation.guarantee import Guarantee, NoGuarantee, Observer
 from fedaudit.jobs.job import Outputs
 from fedaudit.jobs.runner import Runner
-from fedaudit.questions.game import Judgement
+from fedaudit.questions.game import CoverageGap, Judgement
 from fedaudit.questions.guarantees import arm_guarantees, defense_exhibits
 from fedaudit.questions.policy import Policy
-from fedaudit.questions.results import ArmResult, AuditResult, Provenance
+from fedaudit.questions.results import ArmResult, AuditResult, Provenance, UtilityFigure
 from fedaudit.support.paths import without_folders
 from fedaudit.support.usercode import blaming_user_code
 from fedaudit.version import __version__
@@ -41,14 +43,21 @@ def run_audit(plan: Plan, runner: Runner, device: str = "cpu") -> AuditResult:
         group_name=plan.spec.data.group,
         warnings=plan.warnings(),
         arms=judged,
-        provenance=Provenance(
-            spec=plan.spec.model_dump(mode="json", exclude_none=True),
-            versions=versions(),
-            data_fingerprint=plan.arms[0].arm.dataset.fingerprint,
-            device=device,
-        ),
+        provenance=provenance_of(plan.spec, plan.arms[0].arm.dataset, device),
     )
     return without_folders(result, plan.spec, plan.spec.base)
+
+
+def provenance_of(spec: Spec, dataset: Dataset, device: str) -> Provenance:
+    return Provenance(
+        spec=spec.model_dump(mode="json", exclude_none=True),
+        versions=versions(),
+        data_fingerprint=dataset.fingerprint,
+        device=device,
+        date=date.today().isoformat(),
+        training_records=len(dataset.train),
+        test_records=len(dataset.test),
+    )
 
 
 def versions() -> dict[str, str]:
@@ -102,6 +111,7 @@ def arm_result(
     **description: Any,
 ) -> ArmResult:
     """Decide on an arm or a site. `description` holds the fields that do not rest on the games."""
+    judgement.gaps += _short_of_utility(description.get("utility"), policy, cells)
     decision = decide(judgement, policy, cells, siblings, Proofs.on(dataset, claimed))
     guarantees = [] if isinstance(claimed, NoGuarantee) else list(claimed)
     questions = {question for question, _ in cells}
@@ -121,6 +131,18 @@ def arm_result(
         exhibits=judgement.exhibits,
         **description,
     )
+
+
+def _short_of_utility(
+    utility: UtilityFigure | None, policy: Policy | None, cells: Sequence[tuple[str, Observer]]
+) -> list[CoverageGap]:
+    """A model that is worse than it should be may not be the one that will leak."""
+    least = policy.min_utility if policy else None
+    if least is None or utility is None or utility.reaches(least):
+        return []
+    reached = "unknown" if utility.value is None else f"{utility.value:.3g}"
+    reason = f"The model's {utility.title} is {reached}, and policy.min_utility expects {least:g}."
+    return [CoverageGap(question, "outsider", reason) for question in dict(cells)]
 
 
 def _reasons(result: ArmResult, deciding: Sequence[ArmResult]) -> list[str]:

@@ -1,12 +1,14 @@
 """The commands, their arguments, and what becomes of an error."""
 
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from fedaudit.cli import recordings, site
+from fedaudit.cli.options import Device, Exposed, Out, Ray, SpecFile, Workers
 from fedaudit.cli.output import Status, console, say, tolerant_streams
 from fedaudit.support.errors import InputError, RunError
 from fedaudit.version import __version__
@@ -21,13 +23,6 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="The audit's TOML file.")]
-Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write the report to.")]
-Workers = Annotated[
-    int | None,
-    typer.Option(metavar="N", help="Processes to use. By default, what cores and memory allow."),
-]
-Device = Annotated[str, typer.Option(metavar="D", help="cpu, cuda, or GPUs as in cuda:0,cuda:1.")]
 Column = Annotated[
     str | None, typer.Option(metavar="COLUMN", help='In place of a guess; "" for none.')
 ]
@@ -107,14 +102,32 @@ def run(
     out: Out,
     workers: Workers = None,
     device: Device = "cpu",
-    ray: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="A running Ray cluster to use.")
-    ] = None,
+    ray: Ray = None,
+    exposed: Exposed = None,
 ) -> None:
     """Audit a simulated federation and write a report."""
     from fedaudit.cli.run import run_audit
 
-    raise typer.Exit(run_audit(spec, out, workers, device, ray))
+    raise typer.Exit(run_audit(spec, out, workers, device, ray, exposed=exposed))
+
+
+@app.command()
+def model(
+    weights: Annotated[Path, typer.Argument(help="A safetensors or weights-only PyTorch file.")],
+    spec: SpecFile,
+    out: Out,
+    workers: Workers = None,
+    device: Device = "cpu",
+    exposed: Exposed = None,
+) -> None:
+    """Audit a finished model, from its members and its non-members."""
+    from fedaudit.api import audit_finished_model
+    from fedaudit.cli.run import shown
+
+    audit = partial(
+        audit_finished_model, weights, spec, out, workers=workers, device=device, exposed=exposed
+    )
+    raise typer.Exit(shown(audit, out, {"exposed": exposed}))
 
 
 @app.command()

@@ -1,10 +1,14 @@
 """`fedaudit run` and `fedaudit demo`."""
 
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from fedaudit.api import run
 from fedaudit.cli.output import Status, console, say, status_of
 from fedaudit.cli.progress import terminal_progress
+from fedaudit.report.report import Report
 from fedaudit.report.terminal import print_summary
 from fedaudit.support.files import write_file
 
@@ -12,18 +16,31 @@ DEMO_SPEC = Path(__file__).with_name("demo.toml")
 
 
 def run_audit(
-    spec: Path, out: Path, workers: int | None, device: str = "cpu", ray: str | None = None
+    spec: Path,
+    out: Path,
+    workers: int | None,
+    device: str = "cpu",
+    ray: str | None = None,
+    **files: Path | None,
 ) -> Status:
+    options: dict[str, Any] = {"workers": workers, "device": device, "ray": ray, **files}
+    return shown(partial(run, spec, out, **options), out, files)
+
+
+def shown(audit: Callable[..., Report], out: Path, files: Mapping[str, Path | None]) -> Status:
+    """Run an audit with a progress bar, and print its summary."""
     errors = console(stderr=True)
     try:
         with terminal_progress(errors) as progress:
-            report = run(spec, out, workers=workers, device=device, ray=ray, progress=progress)
+            report = audit(progress=progress)
     except KeyboardInterrupt:
         say(errors, "Interrupted. Finished jobs are kept: run the same command to go on.")
         return Status.INTERRUPTED
     results = console()
     print_summary(report, results)
-    say(results, f"\nThe report is {out / 'report.html'}".strip())
+    say(results, f"The report is {out / 'report.html'}")
+    for path in filter(None, files.values()):
+        say(results, f"{path} shows records. Keep it to yourself.")
     return status_of(report.verdict)
 
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fedaudit.cli.options import Device, Exposed, Workers
 from fedaudit.cli.output import console, say, status_of
 from fedaudit.support.errors import InputError
 
@@ -21,8 +22,9 @@ def site(
     name: Annotated[
         str | None, typer.Option(metavar="SITE", help="The site. A share knows it already.")
     ] = None,
-    workers: Annotated[int | None, typer.Option(metavar="N", help="Processes to use.")] = None,
-    device: Annotated[str, typer.Option(metavar="D", help="cpu, cuda, or as in cuda:0.")] = "cpu",
+    workers: Workers = None,
+    device: Device = "cpu",
+    exposed: Exposed = None,
 ) -> None:
     """Audit a recorded run at one site."""
     from fedaudit.cli.progress import terminal_progress
@@ -30,6 +32,7 @@ def site(
     from fedaudit.jobs.cache import Cache
     from fedaudit.jobs.machine import local_devices
     from fedaudit.jobs.runner import Runner
+    from fedaudit.report.exposed import check_private_file, write_exposed
     from fedaudit.report.report import check_writable
     from fedaudit.site.audit import audit_site
     from fedaudit.site.site import Site
@@ -39,6 +42,8 @@ def site(
         cause = "the result is one JSON file, outside the recording"
         raise InputError.at(out, cause, "Give a name such as north.json")
     check_writable(out.parent)
+    if exposed:
+        check_private_file(exposed, recording, "--exposed")
     cache = Cache()
     with (
         terminal_progress(console(stderr=True)) as progress,
@@ -46,7 +51,9 @@ def site(
     ):
         here = Site.open(Recording.open(recording), load_site_spec(spec), cache.data_folder, name)
         audit = audit_site(here, runner, local_devices(device)[0])
-    audit.result.write(out)
+        audit.result.write(out)
+        if exposed:
+            write_exposed(exposed, audit.game, here.spec, runner, cache.data_folder)
     _show(audit, out)
     raise typer.Exit(status_of(audit.result.audit.verdict))
 

@@ -13,6 +13,7 @@ from fedaudit.federation.defense import Defense
 from fedaudit.federation.settings import FederationSettings
 from fedaudit.federation.view import FederationProtocol
 from fedaudit.models.factory import ModelFactory
+from fedaudit.models.settings import ModelSettings
 from fedaudit.questions.policy import Policy
 from fedaudit.questions.recipe import Recipe
 from fedaudit.support.settings import Settings
@@ -32,6 +33,8 @@ class SpecTables(Protocol):
     def base(self) -> Path: ...
     @property
     def data(self) -> DataSettings: ...
+    @property
+    def model(self) -> ModelSettings: ...
     @property
     def federation(self) -> FederationSettings: ...
     @property

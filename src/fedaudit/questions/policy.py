@@ -21,6 +21,8 @@ class Policy(Settings):
     """The defence whose verdict is the audit's. By default the first, or else `none`."""
     max_epsilon: Positive | None = None
     """An accounted ε within this settles what small samples leave inconclusive."""
+    min_utility: float | None = None
+    """No model passes that is worse than this by `task.utility`. `fedaudit model` requires it."""
 
     def limits(self, question: str) -> dict[str, float]:
         """The limits in force on a question, by metric. A limit of 1 is none."""

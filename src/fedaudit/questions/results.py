@@ -74,7 +74,8 @@ class Control(Plain):
     """A test of the audit itself."""
 
     question: Question
-    kind: Literal["negative", "positive"]
+    kind: Literal["negative", "positive", "fit"]
+    """`fit` is the test of a site's spec against its recording."""
     held: bool
     detail: str
 
@@ -111,6 +112,11 @@ class UtilityFigure(Plain):
     @property
     def estimate(self) -> Estimate:
         return Estimate(self.value, self.low, self.high)
+
+    def reaches(self, goal: float) -> bool:
+        if self.value is None:
+            return False
+        return self.value >= goal if self.higher_is_better else self.value <= goal
 
     @property
     def beats_chance(self) -> bool:
@@ -166,6 +172,10 @@ class Provenance(Plain):
     versions: dict[str, str]
     data_fingerprint: str | None = None
     device: str = "cpu"
+    date: str | None = None
+    """The day of the audit, as in 2026-01-31."""
+    training_records: int | None = None
+    test_records: int | None = None
 
 
 class AuditResult(Plain):

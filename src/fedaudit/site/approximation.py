@@ -42,7 +42,7 @@ def approximation_of(
     if policy and replays:
         gaps += _beside_replays(replays, judged, policy)
     elif policy:
-        gaps += _with_margin(judged.gated, policy)
+        gaps += with_margin(judged.gated, policy)
     return Judgement(gaps=[replace(gap, yields_to_proof=True) for gap in gaps], warnings=[_CAVEAT])
 
 
@@ -76,7 +76,7 @@ def _of_peers(site: Site) -> Iterator[CoverageGap]:
         )
 
 
-def _with_margin(figures: Sequence[GatedMetric], policy: Policy) -> Iterator[CoverageGap]:
+def with_margin(figures: Sequence[GatedMetric], policy: Policy) -> Iterator[CoverageGap]:
     limits = policy.limits("membership")
     gated = [figure for figure in figures if figure.metric in limits]
     doubted: set[Observer] = set()
@@ -92,7 +92,7 @@ def _with_margin(figures: Sequence[GatedMetric], policy: Policy) -> Iterator[Cov
             "membership",
             observer,
             f"The {observer} finds a leak. It is within the limits, but local references "
-            "understate a leak, and this recording cannot be replayed to see by how much.",
+            "understate a leak, and there is no recording that can be replayed to see by how much.",
         )
 
 

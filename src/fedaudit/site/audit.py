@@ -3,18 +3,23 @@
 from dataclasses import dataclass
 
 import numpy as np
+from pydantic import JsonValue
 
 from fedaudit.audit.run import arm_result, versions
+from fedaudit.data.naming import listing
+from fedaudit.data.partition import PartitionSettings
 from fedaudit.federation.guarantee import OBSERVERS, Guarantee, NoGuarantee, Observer
 from fedaudit.jobs.runner import Runner
 from fedaudit.questions.game import CoverageGap, Judgement
 from fedaudit.questions.utility import utility_fields
+from fedaudit.site.fit import fit_of
 from fedaudit.site.inspection import Inspection
 from fedaudit.site.membership import SiteMembershipGame
 from fedaudit.site.result import SiteResult
 from fedaudit.site.site import Site
 from fedaudit.site.suppression import for_sending
 from fedaudit.support.exhibits import Table
+from fedaudit.support.paths import without_folders
 from fedaudit.support.usercode import blaming_user_code
 
 _READ_TABLES = {
@@ -24,10 +29,13 @@ _READ_TABLES = {
     "data",
     "model",
     "federation",
+    "defenses",
     "membership",
     "policy",
     "site",
 }
+_PREPROCESSING = {"image_size", "channels", "window", "slices", "standardize", "max_tokens"}
+_OF_A_SIMULATION = {*PartitionSettings.model_fields, "rounds", "topology"}
 
 
 @dataclass(frozen=True)
@@ -37,15 +45,19 @@ class SiteAudit:
     """For the site's eyes only: they may count a few records, or name a rare class."""
     tables: list[Table]
     """The check of the server's claim, and ULIA's rankings, which the result may withhold."""
+    game: SiteMembershipGame
 
 
 def audit_site(site: Site, runner: Runner, device: str = "cpu") -> SiteAudit:
     with blaming_user_code():
         seen = Inspection(site, device)
-        game = SiteMembershipGame(seen)
+        fit = fit_of(site, runner)
+        game = SiteMembershipGame(seen, fit.defenses)
     outputs = runner.run(game.jobs())
     with blaming_user_code():
-        judgement = game.judge(outputs)
+        judgement = Judgement()
+        judgement.extend(fit.judgement)
+        judgement.extend(game.judge(outputs))
     spec, manifest = site.spec, site.recording.manifest
     judgement.extend(seen.claim.judge())
     asked: list[tuple[str, Observer]] = [("membership", observer) for observer in OBSERVERS]
@@ -82,11 +94,29 @@ def audit_site(site: Site, runner: Runner, device: str = "cpu") -> SiteAudit:
         reference_models=spec.attacking.reference_models,
         min_cell=spec.site.min_cell,
         versions=versions(),
+        settings=_settings(site),
         audit=for_sending(arm, spec.site.min_cell, hides_chance=is_cell_small),
     )
     shown = [*seen.claim.judge().exhibits, *seen.rankings.exhibits]
     tables = [exhibit for exhibit in shown if isinstance(exhibit, Table)]
-    return SiteAudit(result, [*dataset.warnings, *_unused(site)], tables)
+    notes = [*dataset.warnings, *site.notes, *_unused(site)]
+    return SiteAudit(without_folders(result, spec, spec.base), notes, tables, game)
+
+
+def _settings(site: Site) -> dict[str, JsonValue]:
+    """How the site prepares its records and trains, by dotted key. Nothing names a record."""
+    spec = site.spec
+    tables = {
+        "task": spec.task.model_dump(mode="json"),
+        "data": spec.data.model_dump(mode="json", include=_PREPROCESSING),
+        "model": spec.model.model_dump(mode="json", exclude={"weights"}),
+        "federation": spec.federation.model_dump(mode="json", exclude=_OF_A_SIMULATION),
+    }
+    flat = {f"{name}.{key}": value for name, own in tables.items() for key, value in own.items()}
+    defenses: JsonValue = [dict(table) for table in spec.defenses] or None
+    return {
+        key: value for key, value in (flat | {"defenses": defenses}).items() if value is not None
+    }
 
 
 def _unlearning(rankings: Judgement, is_shared: bool) -> Judgement:
@@ -105,6 +135,11 @@ def _warnings(site: Site, claimed: Guarantee | NoGuarantee) -> list[str]:
         warnings.append(
             "The site lists fewer training records than it reported in the run. The audit says "
             "nothing of the rest."
+        )
+    if local := sorted(site.model.local):
+        warnings.append(
+            f"The site kept {listing(local, 2)} to itself. Every observer is given their final "
+            "values, which a real one lacks, so the figures may overstate the leak."
         )
     is_marked = any(entry.unlearning == site.index for entry in site.recording.entries)
     if site.spec.policy and is_marked != bool(site.spec.policy.limits("unlearning")):

@@ -13,6 +13,7 @@ from fedaudit.data.twins import twin_warning
 from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
 from fedaudit.questions.game import CoverageGap
+from fedaudit.questions.membership.controls import ranks_members_higher
 from fedaudit.questions.membership.findings import Truth
 from fedaudit.questions.utility import utility_figure
 from fedaudit.site.inspection import Inspection
@@ -21,7 +22,6 @@ from fedaudit.stats.ranking import Ranking
 from fedaudit.support.arrays import Floats
 from fedaudit.support.seeding import stream
 
-_SURE = 0.999
 _LEAST_FIT = 0.6
 _FEWEST_OF_A_CLASS = 10
 _COUNT_TOLERANCE = 1.05
@@ -59,7 +59,8 @@ def _unsent_arrays(site: Site) -> list[str]:
     """Arrays that the site's network trains and the first model holds, but no round carries."""
     shared, slots = site.recording.shared_arrays, site.model.layout.by_name
     unsent = (own for recorded, own in site.model.names.items() if recorded not in shared)
-    return [name for name in unsent if name in slots and slots[name].dtype.is_floating_point]
+    trained = (name for name in unsent if name in slots and name not in site.model.local)
+    return [name for name in trained if slots[name].dtype.is_floating_point]
 
 
 def _of_recording(site: Site) -> Iterator[CoverageGap]:
@@ -104,7 +105,7 @@ def _of_recording(site: Site) -> Iterator[CoverageGap]:
             f"The sites never send {listing(unsent, _NAMES_SHOWN)}, which the audit takes as "
             "unchanged. If they are not trained, freeze them in the model with "
             "requires_grad_(False). If each site trains its own, name them in "
-            "federation.local_layers.",
+            "federation.local_layers, and give the site's final model as model.weights.",
         )
     if not _follows_on(site):
         yield _gap(
@@ -170,7 +171,7 @@ def _of_records(seen: Inspection, candidates: Records, truth: Truth) -> Iterator
             "apart. They learnt nothing, or the inputs or site.classes are not as in the run.",
         )
     odds = network.measure(network.task.signal, network.initial, candidates)[:, 0]
-    if np.isfinite(odds).all() and _ranks_members_higher_in_their_class(odds, truth):
+    if ranks_members_higher(odds, truth.labels, truth.mask[0], truth.units):
         yield _gap(
             "outsider",
             "The first recorded model already fits members better than held-out records, so "
@@ -206,9 +207,3 @@ def _knows_the_classes(logits: Floats, truth: Truth) -> bool:
     ]
     is_any_lost = any((auc.high or 1) < _LEAST_FIT for auc in aucs)
     return not is_any_lost and any((auc.low or 0) > _LEAST_FIT for auc in aucs)
-
-
-def _ranks_members_higher_in_their_class(odds: Floats, truth: Truth) -> bool:
-    means = np.bincount(truth.labels, odds) / np.maximum(np.bincount(truth.labels), 1)
-    ranking = Ranking(odds - means[truth.labels], truth.mask[0], truth.units)
-    return (ranking.auc(_SURE).low or 0) > 0.5

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fedaudit.attacks.attack import Attack, QueryAttack, RoundAttack
 from fedaudit.attacks.membership.trajectory import PeerTrajectory
+from fedaudit.data.dataset import Dataset
 from fedaudit.data.partition import PartitionSettings, partition
 from fedaudit.data.store import digest_of
 from fedaudit.federation.defense import Defense
@@ -211,48 +212,53 @@ class RecordedFederations(LocalFederations):
         )
 
 
-def site_federations(
-    site: Site, attacks: tuple[Attack, ...], *, is_exact: bool
-) -> tuple[RecordedFederations, LocalFederations, ReplayedFederations]:
-    """All on the same candidates: the site's members and non-members."""
-    dataset, seed, settings = site.dataset, site.spec.seed, site.spec.attacking
-    clients = PartitionSettings(clients=min(site.recording.site_count, _MOST_LOCAL_CLIENTS))
+def local_candidates(dataset: Dataset, clients: int, count: int | None, seed: int) -> CandidateSet:
+    """Members and non-members together, shared out among the clients of local federations."""
+    settings = PartitionSettings(clients=min(clients, _MOST_LOCAL_CLIENTS))
     pool = np.concatenate([dataset.train, dataset.test])
-    shares = partition(dataset, clients, stream(seed, "local clients"), pool)
-    shared = CandidateSet.draw(dataset, shares, settings.candidates, stream(seed, "candidates"))
-    shared = replace(shared, always=tuple(r[np.isin(r, dataset.train)] for r in shared.always))
-    real, replayed = _held_by(shared, site.index), _held_by(shared, 0)
-    count = settings.reference_models
+    shares = partition(dataset, settings, stream(seed, "local clients"), pool)
+    drawn = CandidateSet.draw(dataset, shares, count, stream(seed, "candidates"))
+    return replace(drawn, always=tuple(rows[np.isin(rows, dataset.train)] for rows in drawn.always))
+
+
+def site_federations(
+    site: Site, attacks: tuple[Attack, ...], defenses: tuple[Defense, ...], *, is_exact: bool
+) -> tuple[RecordedFederations, LocalFederations, ReplayedFederations]:
+    """All on the same candidates. `defenses` are those that the site trained under."""
+    seed, settings = site.spec.seed, site.spec.attacking
+    shared = local_candidates(site.dataset, site.recording.site_count, settings.candidates, seed)
+    real, replayed = held_by(shared, site.index), held_by(shared, 0)
+    count, recipe = settings.reference_models, site_recipe(site, defenses)
     calibrated = tuple(a for a in attacks if a.min_references and a.name != PeerTrajectory.name)
+    plain, source = sized_for(replace(recipe, defenses=()), real), RecordedRun.of(site)
     return (
-        RecordedFederations(
-            _recipe(site, real), real, seed, 1, 0, attacks, site=site, is_exact=is_exact
-        ),
-        LocalFederations(_recipe(site, shared), shared, seed, 0, count, attacks, (), count > 0),
+        RecordedFederations(plain, real, seed, 1, 0, attacks, site=site, is_exact=is_exact),
+        LocalFederations(sized_for(recipe, shared), shared, seed, 0, count, attacks, (), count > 0),
         ReplayedFederations(
-            _recipe(site, replayed),
-            replayed,
-            seed,
-            0,
-            count,
-            calibrated,
-            source=RecordedRun.of(site),
+            sized_for(recipe, replayed), replayed, seed, 0, count, calibrated, source=source
         ),
     )
 
 
-def _held_by(candidates: CandidateSet, client: int) -> CandidateSet:
+def held_by(candidates: CandidateSet, client: int) -> CandidateSet:
     always = np.concatenate(candidates.always)
     holders = np.full_like(candidates.holders, client)
     return replace(candidates, holders=holders, always=(*[always[:0]] * client, always))
 
 
-def _recipe(site: Site, candidates: CandidateSet) -> Recipe:
+def site_recipe(site: Site, defenses: tuple[Defense, ...]) -> Recipe:
+    """The site alone, training as its spec says. The recording has the say on all else."""
     as_recorded = {"rounds": site.rounds, "topology": "server", "client_fraction": 1.0}
+    as_recorded |= {"secure_aggregation": False, "local_layers": []}
     federation = site.spec.federation.model_copy(update=as_recorded)
+    sizes = (site.reported_records or len(site.dataset.train),)
+    return Recipe(site.dataset, site.model.factory, federation, sizes, defenses, site.own_loop)
+
+
+def sized_for(recipe: Recipe, candidates: CandidateSet) -> Recipe:
     drawn = np.bincount(candidates.holders, minlength=len(candidates.always))
     sizes = tuple(int(n) + len(rows) for n, rows in zip(drawn, candidates.always, strict=True))
-    return Recipe(site.dataset, site.model.factory, federation, sizes)
+    return replace(recipe, client_sizes=sizes)
 
 
 def _sends_alone(site: Site) -> bool:

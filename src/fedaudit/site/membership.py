@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedaudit.attacks.attack import Attack, QueryAttack, RoundAttack, fitting
+from fedaudit.attacks.attack import Attack, RoundAttack, fitting
 from fedaudit.attacks.membership.trajectory import PeerTrajectory
+from fedaudit.federation.defense import Defense
 from fedaudit.jobs.job import Job, Outputs
 from fedaudit.questions.game import Judgement
 from fedaudit.questions.membership.controls import PositiveControl
@@ -16,16 +17,14 @@ from fedaudit.site.approximation import REPLAYED, approximation_of
 from fedaudit.site.coverage import can_replay, gaps_of
 from fedaudit.site.federations import site_federations
 from fedaudit.site.inspection import Inspection
-from fedaudit.site.split import split_control
-from fedaudit.support.arrays import Floats
+from fedaudit.site.split import SplitCheck
 from fedaudit.support.errors import InputError
-from fedaudit.support.seeding import stream
 
 
 class SiteMembershipGame(MembershipGame):
     """Adds replayed references, and the checks that a split made by no coin calls for."""
 
-    def __init__(self, inspection: Inspection) -> None:
+    def __init__(self, inspection: Inspection, defenses: tuple[Defense, ...] = ()) -> None:
         self._inspection = inspection
         self._site = site = inspection.site
         self.settings = site.spec.attacking
@@ -42,7 +41,7 @@ class SiteMembershipGame(MembershipGame):
             and (site.sees_others or not isinstance(attack, PeerTrajectory))
         )
         recorded, self._local, replayed = site_federations(
-            site, running, is_exact=inspection.all_means or is_masked
+            site, running, defenses, is_exact=inspection.all_means or is_masked
         )
         pool = np.concatenate([site.dataset.train, site.dataset.test])
         positive = PositiveControl(
@@ -60,11 +59,10 @@ class SiteMembershipGame(MembershipGame):
             for assignment in recorded.assignments
             if assignment.attack in replayed.attacks and can_replay(inspection)
         ]
-        asking = [own for own in self._local.assignments if isinstance(own.attack, QueryAttack)]
-        self._answers = self._local.signals(asking[0], self._local.references) if asking else ()
+        self._split = SplitCheck(self._local)
 
     def jobs(self) -> Sequence[Job]:
-        return [*super().jobs(), *self._replays, *self._answers]
+        return [*super().jobs(), *self._replays, *self._split.jobs]
 
     def truth(self, outputs: Outputs) -> Truth:
         return self._truth
@@ -73,14 +71,7 @@ class SiteMembershipGame(MembershipGame):
         site, truth, judgement = self._site, self._truth, super().judge(outputs)
         candidates = self.federations.candidate_set.candidates(site.dataset)
         judgement.gaps += gaps_of(self._inspection, candidates, truth)
-        rng, losses = stream(site.spec.seed, "split"), self._out_of_training(outputs)
-        split = split_control(candidates, truth.mask[0], truth.units, losses, rng)
-        judgement.controls.append(split)
-        if not split.held:
-            # Nothing may be gated: a figure beyond its limit is then no evidence of a leak.
-            judgement.gated.clear()
-            judgement.warnings.append(split.detail)
-        elif self._local.references:
+        if self._split.judge(judgement, truth, outputs) and self._local.references:
             assignments = self.federations.assignments
             judgement.extend(approximation_of(self._inspection, judgement, assignments))
         return judgement
@@ -103,16 +94,6 @@ class SiteMembershipGame(MembershipGame):
         if attack.needs == "updates" and not is_heard:
             return "the recording holds no update of this site"
         return None
-
-    def _out_of_training(self, outputs: Outputs) -> Floats | None:
-        """Each candidate's mean signal under the local references that did not train on it."""
-        own = [outputs[job] for job in self._answers]
-        signals = [output[name] for output in own for name in output if name.startswith("signal/")]
-        if len(own) < 2 or len(signals) != len(own):
-            return None
-        is_out = ~np.array([job.mask for job in self._local.references])
-        means: Floats = (np.stack(signals)[..., 0] * is_out).sum(axis=0) / is_out.sum(axis=0)
-        return means
 
     def _require_cells(self) -> None:
         members, units = self._truth.mask[0], self._truth.units

@@ -1,10 +1,12 @@
 """Joining the sites' results into the result of the whole run."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import date
 from pathlib import Path
 
 from fedaudit.audit.verdict import worst
-from fedaudit.data.naming import plural
+from fedaudit.data.naming import listing, plural
 from fedaudit.federation.recording.reader import Recording
 from fedaudit.questions.results import ArmResult, AuditResult, Provenance, Verdict
 from fedaudit.site.result import SiteResult
@@ -45,11 +47,12 @@ def merge(results: Mapping[Path, SiteResult], recording: Recording | None = None
         reasons=[*missing, *reasons] if verdict == "inconclusive" else reasons,
         policy=first.policy.model_dump(mode="json") if first.policy else None,
         group_name=groups.pop() if len(groups) == 1 else None,
-        warnings=[] if verdict == "inconclusive" else missing,
+        warnings=[*([] if verdict == "inconclusive" else missing), *_differences(by_site)],
         arms=arms,
         provenance=Provenance(
             spec={"recording": {"run": first.run, "models": first.models, "rounds": first.rounds}},
             versions=_versions(list(results.values())),
+            date=date.today().isoformat(),
         ),
     )
 
@@ -82,6 +85,19 @@ def _disagreements(
             yield Fault(place, cause, "Agree on one [policy], and audit again")
         elif (earlier := seen.setdefault(result.site, path)) != path:
             yield Fault(place, f"it is from '{result.site}', as {earlier} is", "Give one a site")
+
+
+def _differences(results: Mapping[str, SiteResult]) -> Iterator[str]:
+    """A site that differs from the rest may have described its training wrongly."""
+    stated = {site: result.settings for site, result in results.items() if result.settings}
+    for key in dict.fromkeys(key for settings in stated.values() for key in settings):
+        sites: dict[str, list[str]] = {}
+        for site, settings in stated.items():
+            value = json.dumps(settings[key], ensure_ascii=False) if key in settings else "unset"
+            sites.setdefault(value, []).append(site)
+        if len(sites) > 1:
+            values = "; ".join(f"{value} at {listing(own)}" for value, own in sites.items())
+            yield f"The sites differ in {key}: {values}."
 
 
 def _limits(result: SiteResult) -> object:

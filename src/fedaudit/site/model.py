@@ -1,6 +1,6 @@
 """Pairing the site's own network with the arrays of a recording."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from fedaudit.data.naming import listing
 from fedaudit.data.store import digest_of
 from fedaudit.federation.layout import Layout
+from fedaudit.federation.local_layers import local_names
+from fedaudit.federation.network import Network
 from fedaudit.federation.recording.reader import Recording
 from fedaudit.models.factory import ModelFactory
 from fedaudit.models.weights_file import renamed
@@ -30,15 +32,21 @@ class FittedModel:
     layout: Layout
     names: Mapping[str, str]
     """The network's name for each recorded array."""
+    local: frozenset[str] = frozenset()
+    """The arrays that stayed at the site. They keep the values of `model.weights` throughout."""
 
     @classmethod
-    def of(cls, factory: ModelFactory, recording: Recording) -> Self:
+    def of(cls, factory: ModelFactory, recording: Recording, patterns: Sequence[str] = ()) -> Self:
+        """`patterns` are `federation.local_layers`."""
         module = factory.build(0)
         first = recording.folder.read_model(recording.initial.model)
         names = _pairing(first, module)
         start = {names[name]: array for name, array in first.items()}
         layout, state = Layout.of_module(module), module.state_dict()
-        _require_fit(start, {name: tuple(array.shape) for name, array in state.items()}, layout)
+        local = _local_arrays(factory, patterns, layout.by_name.keys() - start.keys())
+        start = {name: array for name, array in start.items() if name not in local}
+        own = {name: state[name] for name in local}
+        _require_fit(start | own, {name: tuple(a.shape) for name, a in state.items()}, layout)
         latest = recording.latest_model()
         _require_frozen(
             start, {names.get(n, n): array for n, array in latest.items()}, layout, state
@@ -46,7 +54,7 @@ class FittedModel:
         arrays = {n: (a.float() if a.is_floating_point() else a).numpy() for n, a in start.items()}
         fingerprint = digest_of(factory.fingerprint, recording.initial.model.sha256)
         factory = replace(factory, start={**factory.start, **arrays}, fingerprint=fingerprint)
-        return cls(factory, layout, names)
+        return cls(factory, layout, names, local)
 
     @property
     def fingerprint(self) -> str:
@@ -54,11 +62,36 @@ class FittedModel:
 
     def pack(self, recorded: Mapping[str, Tensor]) -> Tensor:
         arrays = {self.names.get(name, name): array for name, array in recorded.items()}
-        slots = self.layout.by_name
+        slots, start = self.layout.by_name, self.factory.start
+        arrays |= {name: torch.tensor(start[name]) for name in self.local if name in start}
         arrays = {name: torch.zeros(()) for name in slots if _is_counter(name)} | arrays
         shapes = {name: slot.shape for name, slot in slots.items()}
         _require_fit({name: arrays[name] for name in slots if name in arrays}, shapes, self.layout)
         return self.layout.pack(arrays)
+
+    def shared_places(self) -> Tensor:
+        """Where the trained parameters that travel lie in a model's vector."""
+        slots = (s for s in self.layout.slots if s.span.stop <= self.layout.parameters)
+        spans = [slot.span for slot in slots if slot.name not in self.local]
+        return torch.cat([torch.arange(span.start, span.stop) for span in spans])
+
+
+def _local_arrays(
+    factory: ModelFactory, patterns: Sequence[str], unrecorded: Collection[str]
+) -> frozenset[str]:
+    named = local_names(Network(factory, 0), patterns) if patterns else set()
+    local = frozenset(named | {name for name in unrecorded if not _is_counter(name)})
+    is_whole = all(name in local for name in Layout.of_module(factory.build(0)).by_name)
+    if is_whole or not local:
+        return frozenset()
+    if not factory.settings.weights:
+        raise InputError.at(
+            "model.weights",
+            f"the recording lacks {listing(sorted(local), _SHOWN)}, as if they stayed at each site",
+            "Set it to the site's own final model, from which they are read. If no layer stayed at "
+            "the site, give the network that the run trained",
+        )
+    return local
 
 
 def _pairing(recorded: Mapping[str, Tensor], module: nn.Module) -> dict[str, str]:

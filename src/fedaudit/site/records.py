@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fedaudit.data.copies import units_with_copies
 from fedaudit.data.dataset import Dataset
 from fedaudit.data.load import dataset_of
 from fedaudit.data.naming import fold, plural
@@ -13,7 +14,7 @@ from fedaudit.data.settings import DataSettings
 from fedaudit.data.sources.catalogue import VALIDATION, Catalogue
 from fedaudit.data.sources.opening import open_source
 from fedaudit.data.splitting import Selection
-from fedaudit.data.store import Store
+from fedaudit.data.store import Store, digest_of
 from fedaudit.data.targets import in_order
 from fedaudit.site.spec import SiteSpec
 from fedaudit.support.arrays import Bools
@@ -21,7 +22,7 @@ from fedaudit.support.errors import Fault, InputError, raise_faults, suggest
 from fedaudit.tasks.registry import task_class
 
 
-def load_site_records(spec: SiteSpec, site: str, store: Path) -> Dataset:
+def load_site_records(spec: SiteSpec, site: str | None, store: Path) -> Dataset:
     """`train` is what the site trained on, and `test` what it held out. Neither is drawn here."""
     raise_faults(_drawing_faults(spec.data))
     # The model must get the columns as it got them in training, so none is scaled unasked.
@@ -33,7 +34,24 @@ def load_site_records(spec: SiteSpec, site: str, store: Path) -> Dataset:
             labels = in_order(catalogue.labels, spec.site.classes, "site.classes")
             catalogue = replace(catalogue, labels=labels)
         selection = _own_split(catalogue, _at_site(catalogue, site), notes)
-        return dataset_of(catalogue, selection, spec.data, spec.seed, arrays, notes)
+        return _without_copies(
+            dataset_of(catalogue, selection, spec.data, spec.seed, arrays, notes)
+        )
+
+
+def _without_copies(dataset: Dataset) -> Dataset:
+    """A held-out copy of a training record is a member."""
+    units = units_with_copies(dataset)
+    is_copy = np.isin(units[dataset.test], units[dataset.train])
+    if not is_copy.any():
+        return dataset
+    note = f"Left out: {plural(int(is_copy.sum()), 'held-out record')} equal to training records."
+    return replace(
+        dataset,
+        test=dataset.test[~is_copy],
+        warnings=(*dataset.warnings, note),
+        fingerprint=digest_of(dataset.fingerprint, "without copies"),
+    )
 
 
 def _drawing_faults(settings: DataSettings) -> Iterator[Fault]:
@@ -45,9 +63,9 @@ def _drawing_faults(settings: DataSettings) -> Iterator[Fault]:
         yield Fault("data.test_fraction", cause, "Remove it, and give the run's own split")
 
 
-def _at_site(catalogue: Catalogue, site: str) -> Bools:
+def _at_site(catalogue: Catalogue, site: str | None) -> Bools:
     sites = catalogue.sites
-    if sites is None or len(sites.names) == 1:
+    if sites is None or site is None or len(sites.names) == 1:
         return np.ones(len(catalogue), dtype=np.bool_)
     folded = list(map(fold, sites.names))
     if fold(site) not in folded:

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Final, Self
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, JsonValue
 
 from fedaudit.federation.recording.documents import parse_versioned, parsed_as, read_file
 from fedaudit.federation.recording.format import SiteName
@@ -15,7 +15,7 @@ from fedaudit.support.files import write_file
 from fedaudit.support.settings import Count
 
 FORMAT: Final = "fedaudit-site-result"
-VERSION: Final = 1
+VERSION: Final = 2
 _WIDTH = 100
 _REMEDY = "Give the file that `fedaudit site` wrote"
 
@@ -36,6 +36,8 @@ class SiteResult(Plain):
     reference_models: int
     min_cell: int
     versions: dict[str, str]
+    settings: dict[str, JsonValue] = {}
+    """How the site prepared its records and trained. Version 1 has none."""
     audit: ArmResult
 
     @classmethod

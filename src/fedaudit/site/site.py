@@ -9,14 +9,17 @@ import numpy as np
 
 from fedaudit.data.dataset import Dataset
 from fedaudit.data.naming import listing, plural
+from fedaudit.federation.own_loop import load_loop, try_loop
 from fedaudit.federation.recording.format import tidy_name
 from fedaudit.federation.recording.reader import Recording
+from fedaudit.federation.records import Records
 from fedaudit.models.factory import ModelFactory
 from fedaudit.site.model import FittedModel
 from fedaudit.site.recorded_simulation import simulated_site_records
 from fedaudit.site.records import load_site_records
 from fedaudit.site.spec import SiteSpec
 from fedaudit.support.errors import InputError
+from fedaudit.support.usercode import UserCode
 from fedaudit.tasks.registry import make_task
 
 
@@ -29,22 +32,23 @@ class Site:
     dataset: Dataset
     """`train` holds the members and `test` the non-members."""
     model: FittedModel
+    own_loop: UserCode | None = None
+    notes: tuple[str, ...] = ()
 
     @classmethod
     def open(cls, recording: Recording, spec: SiteSpec, store: Path, name: str | None) -> Self:
         """Read the records, into the folder `store`, and the model."""
         index = _index(recording, name or spec.site.name, "--name" if name else "site.name")
+        train = spec.federation.train
+        loop = None if train is None else load_loop(train, spec.base)
         if recording.manifest.source == "simulation":
             dataset = simulated_site_records(spec, recording, index, store)
         else:
             dataset = load_site_records(spec, recording.manifest.sites[index], store)
-        _require_cells(dataset, spec.site.min_cell)
-        if dataset.targets is None and dataset.num_classes < 2:
-            cause = "the site's records have one class"
-            raise InputError.at("site.classes", cause, "List the label of each of the outputs")
-        task, dataset = make_task(spec.task, spec.base, dataset)
-        model = ModelFactory.for_data(spec.model, spec.base, dataset, task)
-        return cls(spec, recording, index, dataset, FittedModel.of(model, recording))
+        dataset, model = task_and_model(spec, dataset)
+        fitted = FittedModel.of(model, recording, spec.federation.local_layers)
+        notes = try_loop(loop, fitted.factory, Records.of(dataset, dataset.train)) if loop else []
+        return cls(spec, recording, index, dataset, fitted, loop, tuple(notes))
 
     @property
     def name(self) -> str:
@@ -75,6 +79,16 @@ class Site:
         """The most records that the site said it trained on. 0 if its weight is something else."""
         is_count = self.spec.site.counts_records and self.recording.counts_records
         return int(self.counts.get(self.index, 0)) if is_count else 0
+
+
+def task_and_model(spec: SiteSpec, dataset: Dataset) -> tuple[Dataset, ModelFactory]:
+    """The model of the spec's task, and the records with that task's strata."""
+    _require_cells(dataset, spec.site.min_cell)
+    if dataset.targets is None and dataset.num_classes < 2 and not spec.data.text:
+        cause = "the site's records have one class"
+        raise InputError.at("site.classes", cause, "List the label of each of the outputs")
+    task, dataset = make_task(spec.task, spec.base, dataset)
+    return dataset, ModelFactory.for_data(spec.model, spec.base, dataset, task)
 
 
 def _index(recording: Recording, name: str | None, place: str) -> int:

@@ -39,12 +39,17 @@ class SiteSpec(Spec):
         return self.table(MembershipSettings) or MembershipSettings()
 
 
-def load_site_spec(path: Path) -> SiteSpec:
+def load_site_spec(path: Path, *, needs_training: bool = True) -> SiteSpec:
+    """Without `needs_training`, a spec that describes no training gets no references."""
     document = read_toml(path)
     if "site" not in document:
         plain = load_spec(path)
         document = {name: getattr(plain, name) for name in plain.model_fields_set}
     spec = validated(spec_model(SiteSpec), document).relative_to(path.parent)
+    is_set = "reference_models" in spec.attacking.model_fields_set
+    if not (needs_training or is_set or "federation" in spec.model_fields_set):
+        unaided = spec.attacking.model_copy(update={"reference_models": 0})
+        spec = spec.model_copy(update={"membership": unaided})
     raise_faults(_faults(spec))
     return spec
 

@@ -11,11 +11,17 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from fedaudit.attacks.attack import QueryAttack
 from fedaudit.federation.records import Records
+from fedaudit.jobs.job import Outputs
+from fedaudit.questions.game import Judgement
+from fedaudit.questions.membership.federations import Federations
+from fedaudit.questions.membership.findings import Truth
 from fedaudit.questions.results import Control
 from fedaudit.stats.ranking import Ranking
 from fedaudit.support.arrays import Bools, Floats, Ints
 from fedaudit.support.estimate import Estimate, corrected
+from fedaudit.support.seeding import stream
 
 _FOLDS = 4
 _MOST_RECORDS = 6000
@@ -24,6 +30,38 @@ _THUMBNAIL = 6
 _FALSE_ALARM = 0.004
 """Nominal. Cross-validated scores are not independent, so alarms come somewhat more often."""
 _NEGLIGIBLE = 0.01
+
+
+class SplitCheck:
+    """The control of a split that no coin made. It uses the local references, if there are any."""
+
+    def __init__(self, local: Federations) -> None:
+        self._local = local
+        asking = [own for own in local.assignments if isinstance(own.attack, QueryAttack)]
+        self.jobs = local.signals(asking[0], local.references) if asking else ()
+
+    def judge(self, judgement: Judgement, truth: Truth, outputs: Outputs) -> bool:
+        """Add the control to a judgement, and say whether it held."""
+        local = self._local
+        candidates = local.candidate_set.candidates(local.recipe.dataset)
+        losses, rng = self._out_of_training(outputs), stream(local.seed, "split")
+        control = split_control(candidates, truth.mask[0], truth.units, losses, rng)
+        judgement.controls.append(control)
+        if not control.held:
+            # Nothing may be gated: a figure beyond its limit is then no evidence of a leak.
+            judgement.gated.clear()
+            judgement.warnings.append(control.detail)
+        return control.held
+
+    def _out_of_training(self, outputs: Outputs) -> Floats | None:
+        """Each candidate's mean signal under the references that did not train on it."""
+        own = [outputs[job] for job in self.jobs]
+        signals = [output[name] for output in own for name in output if name.startswith("signal/")]
+        if len(own) < 2 or len(signals) != len(own):
+            return None
+        is_out = ~np.array([job.mask for job in self._local.references])
+        means: Floats = (np.stack(signals)[..., 0] * is_out).sum(axis=0) / is_out.sum(axis=0)
+        return means
 
 
 def split_control(
@@ -100,7 +138,7 @@ def _features(records: Records, rng: np.random.Generator) -> Floats:
             thumbnail = functional.adaptive_avg_pool2d(inputs, _THUMBNAIL).flatten(1)
             extremes = [inputs.amin(dim=(2, 3)), inputs.amax(dim=(2, 3))]
             inputs = torch.cat([thumbnail, *summary, *extremes], dim=1)
-        blocks.append(inputs.flatten(1).numpy())
+        blocks.append(inputs.flatten(1).float().numpy())
     columns = np.concatenate(blocks)
     spread = columns.std(axis=0)
     scaled: Floats = (columns - columns.mean(axis=0)) / np.where(spread > 0, spread, 1)

@@ -109,7 +109,7 @@ def _departures(column: _Column) -> Floats:
     if len(middle) < _FEWEST_TO_COMPARE:
         return departures
     line = np.vander(middle - middle.mean(), 2) / deviation[:, None]
-    return departures - (line @ np.linalg.lstsq(line, departures.T)[0]).T
+    return np.asarray(departures - (line @ np.linalg.lstsq(line, departures.T)[0]).T)
 
 
 def _weights(columns: list[_Column], mask: Bools) -> Floats:

@@ -40,8 +40,8 @@ def neighbour_residuals(
     residuals, isolation = np.empty_like(signals), np.empty(len(records))
     for label in np.unique(records.labels):
         own = np.flatnonzero(records.labels == label)
-        parts = [*map(_scaled, _sampled_inputs(records.take(own)))]
-        points = np.hstack([*parts, _LEVEL_WEIGHT * _scaled(levels[own])], dtype=np.float32)
+        parts = points_of(records.take(own)), _LEVEL_WEIGHT * _scaled(levels[own])
+        points = np.hstack(parts, dtype=np.float32)
         for near in _neighbourhoods(points, np.arange(len(own))):
             at = own[near]
             weights, variances = _leaving_out(_precision(points[near]), units[at])
@@ -50,9 +50,17 @@ def neighbour_residuals(
     return residuals, isolation
 
 
-def _sampled_inputs(records: Records) -> list[Floats]:
+def points_of(records: Records) -> Floats:
+    """The records as points, in which each of a model's inputs has a total variance of 1."""
     blocks = [map(_sampled, separated(records.features(block))) for block in records.blocks()]
-    return [np.concatenate(parts) for parts in zip(*blocks, strict=True)]
+    return np.hstack([_scaled(np.concatenate(parts)) for parts in zip(*blocks, strict=True)])
+
+
+def kernel(points: Floats, others: Floats) -> Floats:
+    """Exponential, at the scale of the `others`, with a constant for a model's overall shift."""
+    lengths = [(each**2).sum(axis=1) for each in (points, others)]
+    squares = np.maximum(lengths[0][:, None] + lengths[1] - 2 * points @ others.T, 0)
+    return np.asarray(1 + np.exp(-np.sqrt(squares / (2 * others.var(axis=0).sum() or 1))))
 
 
 def _sampled(features: Floats) -> Floats:
@@ -82,11 +90,7 @@ def _neighbourhoods(points: Floats, among: Ints) -> Iterator[Ints]:
 
 
 def _precision(points: Floats) -> Floats:
-    """The inverse of an exponential kernel, with a constant for the model's overall shift."""
-    products = points @ points.T
-    squares = np.maximum(np.diag(products)[:, None] + np.diag(products) - 2 * products, 0)
-    kernel = 1 + np.exp(-np.sqrt(squares / (squares.mean() or 1)))
-    return np.linalg.inv(kernel + _NUGGET * np.eye(len(points)))
+    return np.linalg.inv(kernel(points, points) + _NUGGET * np.eye(len(points)))
 
 
 def _leaving_out(precision: Floats, units: Ints) -> tuple[Floats, Floats]:

@@ -114,7 +114,8 @@ def _keep(view: RoundView, layer: Layer, trained: Tensor, most_values: int) -> N
 def _nearness(view: RoundView, layers: Sequence[Layer]) -> dict[str, Floats]:
     """For each layer, (candidates, ridges). It forgets the rows that it has used."""
     kept = {layer: view.state.pop(layer) for layer in layers if layer in view.state}
-    signals = {layer.name: np.zeros((len(view.candidates), len(_RIDGES))) for layer in kept}
+    shape = len(view.candidates), len(_RIDGES)
+    signals: dict[str, Floats] = {layer.name: np.zeros(shape) for layer in kept}
     kept = {
         layer: rows
         for layer, rows in kept.items()

@@ -23,12 +23,14 @@ from fedaudit.questions.membership.findings import Scored, Truth
 from fedaudit.questions.membership.positions import AttackAssignment
 from fedaudit.questions.recipe import Recipe
 from fedaudit.questions.results import Control
-from fedaudit.support.arrays import Array
+from fedaudit.stats.ranking import Ranking
+from fedaudit.support.arrays import Array, Bools, Floats, Ints
 from fedaudit.support.estimate import Estimate, corrected
 from fedaudit.support.seeding import derive_seed, stream
 from fedaudit.tasks.task import Task
 
 _CLIENTS = 4
+_SURE = 0.999
 
 
 def decoy_control(
@@ -44,6 +46,14 @@ def decoy_control(
     ]
     feat = "found the members in a federation that was trained on other candidates"
     return negative_control("membership", rankings, feat)
+
+
+def ranks_members_higher(signal: Floats, labels: Ints, members: Bools, units: Ints) -> bool:
+    """Whether a model surely fits the members better than the others of their class."""
+    if not np.isfinite(signal).all():
+        return False
+    means = np.bincount(labels, signal) / np.maximum(np.bincount(labels), 1)
+    return (Ranking(signal - means[labels], members, units).auc(_SURE).low or 0) > 0.5
 
 
 class PositiveControl:

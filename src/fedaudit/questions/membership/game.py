@@ -8,14 +8,16 @@ import numpy as np
 
 from fedaudit.attacks.attack import Attack, QueryAttack, RoundAttack, fitting, place_of
 from fedaudit.attacks.membership.registry import ATTACKS
+from fedaudit.attacks.membership.spread import LossSpread
 from fedaudit.data.naming import plural
 from fedaudit.data.settings import DataSettings
 from fedaudit.jobs.job import Job, Outputs
+from fedaudit.jobs.runner import Runner
 from fedaudit.questions.game import CoverageGap, Game, Judgement
 from fedaudit.questions.membership.controls import PositiveControl, decoy_control
 from fedaudit.questions.membership.federations import Federations
 from fedaudit.questions.membership.findings import Scored, Truth, judge_attack
-from fedaudit.questions.membership.positions import AttackAssignment
+from fedaudit.questions.membership.positions import AttackAssignment, AttackerPosition
 from fedaudit.questions.membership.scoring import ScoreJob
 from fedaudit.questions.membership.settings import MembershipSettings
 from fedaudit.questions.own_attacks import with_own_attacks
@@ -85,10 +87,17 @@ class MembershipGame(Game):
             judgement.gaps.append(CoverageGap("membership", "outsider", reason))
         return judgement
 
-    def exposure(self, outputs: Outputs) -> Floats | None:
-        """Each candidate's, to the attack that it is most exposed to. None without references."""
+    def exposure(self, runner: Runner) -> Floats:
+        """Each candidate's, to the attack that it is most exposed to."""
+        outputs = runner.run(job for _, job in self.scores)
         found = self._exposures(outputs, self.truth(outputs)) if self.scores else []
-        return np.max(found, axis=0) if found else None
+        return np.max(found, axis=0) if found else self.exposure_without_references(runner)
+
+    def exposure_without_references(self, runner: Runner) -> Floats:
+        holders = tuple(np.unique(self.federations.candidate_set.holders).tolist())
+        spread = AttackAssignment(LossSpread(), "participant", (AttackerPosition(None, holders),))
+        job = ScoreJob(spread, (replace(self.federations.targets[0], assignments=(spread,)),), ())
+        return np.asarray(np.nan_to_num(runner.run([job])[job]["0/scores"][0]))
 
     def _exposures(self, outputs: Outputs, truth: Truth) -> list[Floats]:
         rows = slice(len(truth.mask))

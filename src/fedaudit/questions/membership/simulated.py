@@ -9,11 +9,12 @@ from fedaudit.attacks.attack import fitting
 from fedaudit.attacks.membership.registry import ATTACKS
 from fedaudit.data.copies import has_copies
 from fedaudit.data.naming import listing, plural
+from fedaudit.federation.records import Records
 from fedaudit.jobs.job import Job, Outputs
 from fedaudit.questions.arm import Arm
 from fedaudit.questions.game import CoverageGap, Judgement
 from fedaudit.questions.membership.candidates import CandidateSet
-from fedaudit.questions.membership.controls import PositiveControl
+from fedaudit.questions.membership.controls import PositiveControl, ranks_members_higher
 from fedaudit.questions.membership.federations import Federations
 from fedaudit.questions.membership.findings import Scored, Truth
 from fedaudit.questions.membership.game import MembershipGame, attacks_of, class_column
@@ -27,6 +28,15 @@ from fedaudit.support.seeding import stream
 PAPER_ATTACKS = ("shadow-classifier", "confidence", "entropy", "modified-entropy")
 """Those of the AugMixCloak paper, whose attacker does not know of the defence."""
 _FULL_CALIBRATION = 8
+_MOST_COMPARED = 4000
+_STARTING_MODEL = (
+    "model.weights is only where the simulated training starts. To audit a finished model, run "
+    "`fedaudit model WEIGHTS SPEC`."
+)
+_FINISHED_MODEL = (
+    "The starting weights already fit the training records better than the test records, so those "
+    f"that a coin leaves out are members all the same. {_STARTING_MODEL}"
+)
 
 
 def federations_of(arm: Arm) -> Federations:
@@ -57,7 +67,7 @@ class SimulatedMembershipGame(MembershipGame):
         attacks = attacks_of(settings, spec.base, task)
         column = class_column(spec.data, task)
         super().__init__(own, attacks, settings, positive, arm.partition.names, None, column)
-        self._arm = arm
+        self._arm, self._starts_trained = arm, _starts_trained(arm)
         self._unit = "record" if arm.dataset.groups is None else "group"
         undefended = replace(own, recipe=replace(own.recipe, defenses=()), query_defenses=())
         self._unaware = {
@@ -79,7 +89,7 @@ class SimulatedMembershipGame(MembershipGame):
 
     def judge_attacks(self, outputs: Outputs, truth: Truth) -> Judgement:
         judgement = super().judge_attacks(outputs, truth)
-        for reason in _unjudged(truth):
+        for reason in (*_unjudged(truth), *[_FINISHED_MODEL] * self._starts_trained):
             judgement.warnings.append(reason)
             judgement.gaps.append(CoverageGap("membership", "outsider", reason))
         return judgement
@@ -119,6 +129,8 @@ class SimulatedMembershipGame(MembershipGame):
                 f"With {plural(references, 'reference federation')}, the calibrated membership "
                 "attacks are weaker than a patient attacker's, and understate the leak."
             )
+        if self._arm.spec.model.weights and not self._arm.spec.model.new_output_layer:
+            warnings.append(_FINISHED_MODEL if self._starts_trained else _STARTING_MODEL)
         if has_copies(self._arm.dataset):
             warnings.append(
                 "Some records are exactly equal. Each set of them is in or out together, and "
@@ -143,6 +155,18 @@ class SimulatedMembershipGame(MembershipGame):
         candidates = self.federations.candidate_set
         counts = np.bincount(np.unique([candidates.holders, candidates.units], axis=1)[0])
         return int(counts[counts > 0].min())
+
+
+def _starts_trained(arm: Arm) -> bool:
+    if not arm.spec.model.weights:
+        return False
+    dataset, network = arm.dataset, arm.recipe.network(0, "cpu")
+    rng = stream(0, "starting weights")
+    sides = [rng.permutation(side)[:_MOST_COMPARED] for side in (dataset.train, dataset.test)]
+    records = Records.of(dataset, np.concatenate(sides))
+    signal = network.measure(network.task.signal, network.initial, records)[:, 0]
+    members = np.arange(len(records)) < len(sides[0])
+    return ranks_members_higher(signal, records.labels, members, dataset.units[records.rows])
 
 
 def _at_chance(units: int) -> Ranking:

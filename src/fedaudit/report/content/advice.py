@@ -12,7 +12,7 @@ _NAMED = 2
 
 def advice(result: AuditResult, arms: Arms) -> list[str]:
     """The answer first, and then what qualifies it."""
-    if result.source == "recording":
+    if result.source != "simulation":
         return []
     defended = [one for one in arms if one.arm.defense != UNDEFENDED]
     passed = [one for one in arms if one.arm.verdict == "pass"]

@@ -161,6 +161,8 @@ def _subject(result: AuditResult, focus: Arms) -> str:
         tally = [f"{counts[verdict]} {verdict}" for verdict in SEVERITY if verdict in counts]
         verdicts = "" if None in counts else f" ({', '.join(reversed(tally))})"
         return f"A recorded run, audited at {plural(len(focus), 'site')}{verdicts}"
+    if result.source == "model":
+        return "A finished model"
     if len(focus) == 1:
         return f"The federation with {focus[0].label}"
     names = joined(dict.fromkeys(defense_label(one.arm) for one in focus))

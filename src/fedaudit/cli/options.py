@@ -1,0 +1,19 @@
+"""The arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="The audit's TOML file.")]
+Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write the report to.")]
+Workers = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="Processes to use. By default, what cores and memory allow."),
+]
+Device = Annotated[str, typer.Option(metavar="D", help="cpu, cuda, or GPUs as in cuda:0,cuda:1.")]
+Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="A running Ray cluster to use.")]
+Exposed = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A CSV of the records, the most exposed first.")
+]
+Details = Annotated[bool, typer.Option("--details", help="Print every attack's figures too.")]
