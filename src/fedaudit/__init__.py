@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from fedaudit.api import audit_finished_model, run
     from fedaudit.attacks.attack import Attack, Evidence, QueryAttack, RoundAttack, SignalAttack
     from fedaudit.attacks.participation.view import ParticipationView
+    from fedaudit.attacks.reconstruction.view import ReconstructionAttack, ReconstructionView
     from fedaudit.attacks.unlearning.standalone import ulia
     from fedaudit.attacks.unlearning.view import RequesterView, UnlearningAttack, UnlearningView
     from fedaudit.attacks.views import QueryView, RoundView
@@ -64,6 +65,8 @@ __all__ = [
     "QueryAttack",
     "QueryView",
     "Question",
+    "ReconstructionAttack",
+    "ReconstructionView",
     "RecordingWriter",
     "Records",
     "Report",
@@ -94,6 +97,7 @@ _MODULES = {
     "api": ["audit_finished_model", "run"],
     "attacks.attack": ["Attack", "Evidence", "QueryAttack", "RoundAttack", "SignalAttack"],
     "attacks.participation.view": ["ParticipationView"],
+    "attacks.reconstruction.view": ["ReconstructionAttack", "ReconstructionView"],
     "attacks.unlearning.standalone": ["ulia"],
     "attacks.unlearning.view": ["RequesterView", "UnlearningAttack", "UnlearningView"],
     "attacks.views": ["QueryView", "RoundView"],

@@ -11,7 +11,9 @@ from fedaudit.jobs.cache import Cache
 from fedaudit.jobs.machine import local_devices
 from fedaudit.jobs.runner import Progress, Runner
 from fedaudit.questions.membership.game import MembershipGame
+from fedaudit.questions.reconstruction.game import QUESTION, ReconstructionGame
 from fedaudit.report.exposed import check_private_file, write_exposed
+from fedaudit.report.pictures import write_pictures
 from fedaudit.report.report import Report, check_writable
 from fedaudit.site.finished import FinishedMembershipGame, FinishedModel, audit_model
 from fedaudit.site.spec import load_site_spec
@@ -30,6 +32,7 @@ def run(
     cache: AnyPath | None = None,
     progress: Progress | None = None,
     exposed: AnyPath | None = None,
+    pictures: AnyPath | None = None,
 ) -> Report:
     """Audit a federation, as `fedaudit run` does. A failed policy is a result, not an exception.
 
@@ -42,17 +45,21 @@ def run(
         cache: Where to keep finished jobs. By default, `$FEDAUDIT_CACHE` or the user's cache.
         progress: Told as jobs begin and finish.
         exposed: A CSV file to list the records in, the most exposed first.
+        pictures: An HTML file to show records in, beside their reconstructions.
 
     Raises:
         InputError: Before any training, with every fault in the spec, the data and the model.
     """
-    store = _cache_beside(out, cache, {"--exposed": exposed})
+    store = _cache_beside(out, cache, {"--exposed": exposed, "--pictures": pictures})
     with Runner(store, workers, device, ray, progress) as runner:
         plan = make_plan(spec, store.data_folder)
         listed = plan.game_for("--exposed", "membership", MembershipGame) if exposed else None
+        shown = plan.game_for("--pictures", QUESTION, ReconstructionGame) if pictures else None
         report = _written(Report.of(run_audit(plan, runner, device)), out)
         if exposed and listed:
             write_exposed(Path(exposed), listed[1], listed[0], runner, store.data_folder)
+        if pictures and shown:
+            write_pictures(Path(pictures), shown[1], runner)
     return report
 
 

@@ -98,11 +98,12 @@ def layer_inputs(
     """
     parts: dict[Layer, list[Tensor]] = {layer: [] for layer in layers}
     for chunk in network.chunks(len(records)) if parts else ():
-        inputs, targets = network.batch(records, chunk)
+        features = records.features(chunk)
+        inputs = network.factory.taken(network.task.inputs(features, network.device))
         with torch.no_grad():
             uses = _watched(network, weights, inputs, {layer.name for layer in layers}).uses
         for layer in layers:
-            given = _by_record(uses[layer.name], len(targets))
+            given = _by_record(uses[layer.name], len(features))
             assert given is not None
             parts[layer].append(reduce(layer, given))
     return {layer: _joined(batches) for layer, batches in parts.items()}

@@ -6,7 +6,7 @@ from pkgutil import resolve_name
 
 from fedaudit.audit.spec import Spec
 from fedaudit.audit.sweep import ArmSpec
-from fedaudit.federation.guarantee import Observer
+from fedaudit.federation.guarantee import HONEST, Observer
 from fedaudit.questions.arm import Arm, SpecTables
 from fedaudit.questions.epsilon.game import EpsilonGame
 from fedaudit.questions.game import Game
@@ -35,9 +35,10 @@ def asked(spec: SpecTables) -> list[tuple[str, Observer]]:
     return [
         (name, observer)
         for name, question in QUESTIONS.items()
-        if getattr(spec, name, None) is not None
+        if (settings := getattr(spec, name, None)) is not None
         for observer in question.observers
         if observer != "server" or spec.federation.has_server
+        if observer in HONEST or getattr(settings, "malicious", False)
     ]
 
 

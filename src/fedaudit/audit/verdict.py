@@ -135,6 +135,7 @@ def _on_proof(proved: Mapping[tuple[str, Observer], Guarantee]) -> list[str]:
 
 def _too_small(readings: Sequence["_Reading"]) -> list[str]:
     unclear = (r for r in readings if r.figure.only_fails and r.verdict == "inconclusive")
+    unclear = (r for r in unclear if r.figure.scope.startswith("class"))
     scopes = list(dict.fromkeys(r.figure.scope for r in sorted(unclear, key=lambda r: -r.weight)))
     ending = "A leak beyond the limit is not ruled out there."
     return [f"The sample is too small to tell for {listing(scopes)}. {ending}"] * bool(scopes)

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from fedaudit.cli import recordings, site
-from fedaudit.cli.options import Device, Exposed, Out, Ray, SpecFile, Workers
+from fedaudit.cli.options import Device, Exposed, Out, Pictures, Ray, SpecFile, Workers
 from fedaudit.cli.output import Status, console, say, tolerant_streams
 from fedaudit.support.errors import InputError, RunError
 from fedaudit.version import __version__
@@ -104,11 +104,12 @@ def run(
     device: Device = "cpu",
     ray: Ray = None,
     exposed: Exposed = None,
+    pictures: Pictures = None,
 ) -> None:
     """Audit a simulated federation and write a report."""
     from fedaudit.cli.run import run_audit
 
-    raise typer.Exit(run_audit(spec, out, workers, device, ray, exposed=exposed))
+    raise typer.Exit(run_audit(spec, out, workers, device, ray, exposed=exposed, pictures=pictures))
 
 
 @app.command()

@@ -17,3 +17,7 @@ Exposed = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A CSV of the records, the most exposed first.")
 ]
 Details = Annotated[bool, typer.Option("--details", help="Print every attack's figures too.")]
+Pictures = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="A page of records beside their reconstructions."),
+]

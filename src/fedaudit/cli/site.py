@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedaudit.cli.options import Device, Exposed, Workers
+from fedaudit.cli.options import Device, Exposed, Pictures, Workers
 from fedaudit.cli.output import console, say, status_of
 from fedaudit.support.errors import InputError
 
@@ -25,6 +25,7 @@ def site(
     workers: Workers = None,
     device: Device = "cpu",
     exposed: Exposed = None,
+    pictures: Pictures = None,
 ) -> None:
     """Audit a recorded run at one site."""
     from fedaudit.cli.progress import terminal_progress
@@ -32,7 +33,9 @@ def site(
     from fedaudit.jobs.cache import Cache
     from fedaudit.jobs.machine import local_devices
     from fedaudit.jobs.runner import Runner
+    from fedaudit.questions.reconstruction.question import ReconstructionSettings
     from fedaudit.report.exposed import check_private_file, write_exposed
+    from fedaudit.report.pictures import write_pictures
     from fedaudit.report.report import check_writable
     from fedaudit.site.audit import audit_site
     from fedaudit.site.site import Site
@@ -42,18 +45,24 @@ def site(
         cause = "the result is one JSON file, outside the recording"
         raise InputError.at(out, cause, "Give a name such as north.json")
     check_writable(out.parent)
-    if exposed:
-        check_private_file(exposed, recording, "--exposed")
+    for option, path in {"--exposed": exposed, "--pictures": pictures}.items():
+        if path:
+            check_private_file(path, recording, option)
     cache = Cache()
     with (
         terminal_progress(console(stderr=True)) as progress,
         Runner(cache, workers, device, progress=progress) as runner,
     ):
         here = Site.open(Recording.open(recording), load_site_spec(spec), cache.data_folder, name)
+        if pictures and not here.spec.table(ReconstructionSettings):
+            cause = "the spec does not ask about reconstruction"
+            raise InputError.at("--pictures", cause, "Add [reconstruction]")
         audit = audit_site(here, runner, local_devices(device)[0])
         audit.result.write(out)
         if exposed:
-            write_exposed(exposed, audit.game, here.spec, runner, cache.data_folder)
+            write_exposed(exposed, audit.membership, here.spec, runner, cache.data_folder)
+        if pictures and audit.reconstruction:
+            write_pictures(pictures, audit.reconstruction, runner)
     _show(audit, out)
     raise typer.Exit(status_of(audit.result.audit.verdict))
 

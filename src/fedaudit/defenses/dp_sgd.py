@@ -10,7 +10,7 @@ from fedaudit.defenses.dp.accounting import Releases
 from fedaudit.federation.defense import Setup
 from fedaudit.federation.guarantee import (
     BEYOND_SERVER,
-    OBSERVERS,
+    HONEST,
     Guarantee,
     NoGuarantee,
     Relation,
@@ -46,7 +46,7 @@ class DPSGD(AccountedDefense):
                 "Balanced class weights are counted on the records, so one record changes the "
                 "gradient of every other; give the weights as a list."
             )
-        observers = OBSERVERS if setup.federation.has_server else BEYOND_SERVER
+        observers = HONEST if setup.federation.has_server else BEYOND_SERVER
         plans = set(_releases(setup))
 
         def claim(unit: Unit, relation: Relation, together: int = 1) -> Guarantee:

@@ -22,7 +22,7 @@ from fedaudit.federation.aggregation import Updates
 from fedaudit.federation.defense import Setup
 from fedaudit.federation.guarantee import (
     BEYOND_SERVER,
-    OBSERVERS,
+    HONEST,
     Guarantee,
     NoGuarantee,
     rounded_up,
@@ -75,7 +75,7 @@ class LocalDP(AccountedDefense):
         return self._unreachable([_releases(setup)])
 
     def over_runs(self, setup: Setup, runs: int) -> Sequence[Guarantee] | NoGuarantee:
-        observers = OBSERVERS if setup.federation.has_server else BEYOND_SERVER
+        observers = HONEST if setup.federation.has_server else BEYOND_SERVER
         mechanism = _releases(setup, runs), self.noise(_releases(setup))
         claim = accounted([mechanism], self.delta, "client", "replace", observers, _ASSUMPTIONS)
         return [claim] if math.isfinite(claim.epsilon) else NO_NOISE

@@ -10,8 +10,10 @@ from pydantic.json_schema import SkipJsonSchema
 
 from fedaudit.support.arrays import Floats
 
-Observer = Literal["outsider", "participant", "server"]
-OBSERVERS: tuple[Observer, ...] = ("outsider", "participant", "server")
+Observer = Literal["outsider", "participant", "server", "malicious-server"]
+HONEST: tuple[Observer, ...] = ("outsider", "participant", "server")
+"""Those who follow the protocol."""
+OBSERVERS: tuple[Observer, ...] = (*HONEST, "malicious-server")
 """From the weakest to the strongest. Each can also run the attacks of those before it."""
 BEYOND_SERVER: tuple[Observer, ...] = ("outsider", "participant")
 

@@ -184,7 +184,7 @@ class Defended(Wrapper):
         rows = torch.empty(len(models), layout.size)
         for row, model in zip(rows, models.values(), strict=True):
             row.copy_(layout.pack(renamed(model)))
-        clients, counts = ([sender[at] for sender in senders.values()] for at in (0, 1))
+        clients, counts = [own[0] for own in senders.values()], [own[1] for own in senders.values()]
         updates = Updates.by_count(number, layout, layout.pack(start), clients, rows, counts)
         released = layout.unpack(self._aggregator(updates))
         self.notes = updates.notes

@@ -141,6 +141,10 @@ class ModelFactory:
             for part, is_ids in zip(separated(self.blanks[0]), self.takes_ids, strict=False)
         )
 
+    def decode(self, ids: Array) -> str:
+        """Token ids as text, where the model has a tokeniser."""
+        return " ".join(map(str, ids.ravel().tolist()))
+
     def warnings(self) -> list[str]:
         """What the data offers and the network does not get."""
         unused = separated(self.blanks[0])[len(self.takes_ids) :]

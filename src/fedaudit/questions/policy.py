@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, create_model
 
-from fedaudit.federation.guarantee import OBSERVERS, Observer
+from fedaudit.federation.guarantee import HONEST, Observer
 from fedaudit.questions.question import Limit
 from fedaudit.questions.registry import QUESTIONS
 from fedaudit.support.settings import Positive, Settings
@@ -15,7 +15,7 @@ from fedaudit.support.settings import Positive, Settings
 class Policy(Settings):
     """What may leak, and to whom."""
 
-    observers: Annotated[list[Observer], Field(min_length=1)] = list(OBSERVERS)
+    observers: Annotated[list[Observer], Field(min_length=1)] = list(HONEST)
     """Whom the limits hold against."""
     arm: str | None = None
     """The defence whose verdict is the audit's. By default the first, or else `none`."""
@@ -31,7 +31,11 @@ class Policy(Settings):
         return {name: limit for name, limit in values.items() if limit is not None and limit < 1}
 
     def judges(self, question: str, observer: Observer) -> bool:
-        return observer in self.observers and bool(self.limits(question))
+        """A malicious server is audited only on request, and then counts as a server."""
+        is_named = observer in self.observers or (
+            observer not in HONEST and "server" in self.observers
+        )
+        return is_named and bool(self.limits(question))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _policy_of, (self.model_dump(exclude_unset=True),)

@@ -3,18 +3,19 @@
 from fedaudit.questions.membership.question import MEMBERSHIP
 from fedaudit.questions.participation.question import PARTICIPATION
 from fedaudit.questions.question import Question
+from fedaudit.questions.reconstruction.question import RECONSTRUCTION
 from fedaudit.questions.unlearning.question import UNLEARNING
 
 QUESTIONS: dict[str, Question] = {
-    question.name: question for question in (MEMBERSHIP, PARTICIPATION, UNLEARNING)
+    question.name: question for question in (MEMBERSHIP, PARTICIPATION, UNLEARNING, RECONSTRUCTION)
 }
 
 DEFENSE_GAMES = {"augmixcloak": "fedaudit.questions.cloak.game:CloakGame"}
 """For a defence with checks of its own, the game that is made from its arm and the defence."""
 
 NEVER_TESTED = (
-    "Reconstruction of records from gradients or from the model.",
-    "A malicious server, or a malicious participant, that alters models to draw out more.",
+    "Reconstruction of records from the finished model alone.",
+    "A participant that alters its models, or a server that alters them to learn who is a member.",
     "Collusion between participants, or between a participant and the server.",
     "Inference of a record's hidden attributes, or of what a site's records have in common.",
     "The security of machines, networks and logs, and attacks that have yet to be invented.",

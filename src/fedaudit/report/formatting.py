@@ -14,7 +14,8 @@ MISSING = "–"
 OBSERVER_VIEWS = {
     "outsider": "sees only the served model's answers",
     "participant": "also sees every model that it receives in training",
-    "server": "also sees every site's update",
+    "server": "also sees every site's update, or their sum under secure aggregation",
+    "malicious-server": "also alters the model that it sends",
 }
 SEVERITY: dict[Verdict | None, int] = {None: 0, "pass": 1, "inconclusive": 2, "fail": 3}
 AGAINST_POLICY: dict[Verdict, str] = {
@@ -95,7 +96,7 @@ def setting(value: object) -> str:
 
 
 def observer_name(observer: str) -> str:
-    article = {"outsider": "an", "participant": "a"}.get(observer, "the")
+    article = {"outsider": "an", "participant": "a", "malicious-server": "a"}.get(observer, "the")
     return f"{article} {observer.replace('-', ' ')}"
 
 

@@ -5,16 +5,20 @@ from dataclasses import dataclass
 import numpy as np
 from pydantic import JsonValue
 
+from fedaudit.audit.questions import asked as cells_of
 from fedaudit.audit.run import arm_result, versions
 from fedaudit.data.naming import listing
 from fedaudit.data.partition import PartitionSettings
-from fedaudit.federation.guarantee import OBSERVERS, Guarantee, NoGuarantee, Observer
+from fedaudit.federation.guarantee import HONEST, Guarantee, NoGuarantee, Observer
 from fedaudit.jobs.runner import Runner
-from fedaudit.questions.game import CoverageGap, Judgement
+from fedaudit.questions.game import CoverageGap, Game, Judgement
+from fedaudit.questions.reconstruction.question import ReconstructionSettings
 from fedaudit.questions.utility import utility_fields
+from fedaudit.site.federations import site_recipe
 from fedaudit.site.fit import fit_of
 from fedaudit.site.inspection import Inspection
 from fedaudit.site.membership import SiteMembershipGame
+from fedaudit.site.reconstruction import SiteReconstructionGame
 from fedaudit.site.result import SiteResult
 from fedaudit.site.site import Site
 from fedaudit.site.suppression import for_sending
@@ -31,9 +35,11 @@ _READ_TABLES = {
     "federation",
     "defenses",
     "membership",
+    "reconstruction",
     "policy",
     "site",
 }
+_DIGEST_LENGTH = 16
 _PREPROCESSING = {"image_size", "channels", "window", "slices", "standardize", "max_tokens"}
 _OF_A_SIMULATION = {*PartitionSettings.model_fields, "rounds", "topology"}
 
@@ -45,22 +51,32 @@ class SiteAudit:
     """For the site's eyes only: they may count a few records, or name a rare class."""
     tables: list[Table]
     """The check of the server's claim, and ULIA's rankings, which the result may withhold."""
-    game: SiteMembershipGame
+    membership: SiteMembershipGame
+    reconstruction: SiteReconstructionGame | None
 
 
 def audit_site(site: Site, runner: Runner, device: str = "cpu") -> SiteAudit:
-    with blaming_user_code():
-        seen = Inspection(site, device)
-        fit = fit_of(site, runner)
-        game = SiteMembershipGame(seen, fit.defenses)
-    outputs = runner.run(game.jobs())
-    with blaming_user_code():
-        judgement = Judgement()
-        judgement.extend(fit.judgement)
-        judgement.extend(game.judge(outputs))
     spec, manifest = site.spec, site.recording.manifest
+    with blaming_user_code():
+        seen, fit = Inspection(site, device), fit_of(site, runner)
+        game, rebuilding = SiteMembershipGame(seen, fit.defenses), None
+        if settings := spec.table(ReconstructionSettings):
+            rebuilding = SiteReconstructionGame(seen, settings, fit.defenses)
+    games: list[Game] = [game, *filter(None, [rebuilding])]
+    outputs = runner.run(job for each in games for job in each.jobs())
+    judgement = Judgement(warnings=[seen.tampering] if seen.tampering else [])
+    judgement.extend(fit.judgement)
+    with blaming_user_code():
+        for each in games:
+            judgement.extend(each.judge(outputs))
+            judgement.warnings += each.warnings()
     judgement.extend(seen.claim.judge())
-    asked: list[tuple[str, Observer]] = [("membership", observer) for observer in OBSERVERS]
+    asked: list[tuple[str, Observer]] = [("membership", observer) for observer in HONEST]
+    if rebuilding:
+        served = spec.model_copy(update={"federation": site_recipe(site, ()).federation})
+        asked += [cell for cell in cells_of(served) if cell[0] == "reconstruction"]
+        doubts = [*(gap.reason for gap in fit.judgement.gaps), *filter(None, [seen.tampering])]
+        judgement.gaps += [CoverageGap("reconstruction", "participant", why) for why in doubts]
     if any(entry.unlearning == site.index for entry in site.recording.entries):
         asked += [("unlearning", "participant"), ("unlearning", "server")]
         judgement.extend(_unlearning(seen.rankings, spec.site.share_ranking))
@@ -95,12 +111,13 @@ def audit_site(site: Site, runner: Runner, device: str = "cpu") -> SiteAudit:
         min_cell=spec.site.min_cell,
         versions=versions(),
         settings=_settings(site),
+        received=_received(site),
         audit=for_sending(arm, spec.site.min_cell, hides_chance=is_cell_small),
     )
     shown = [*seen.claim.judge().exhibits, *seen.rankings.exhibits]
     tables = [exhibit for exhibit in shown if isinstance(exhibit, Table)]
     notes = [*dataset.warnings, *site.notes, *_unused(site)]
-    return SiteAudit(without_folders(result, spec, spec.base), notes, tables, game)
+    return SiteAudit(without_folders(result, spec, spec.base), notes, tables, game, rebuilding)
 
 
 def _settings(site: Site) -> dict[str, JsonValue]:
@@ -116,6 +133,14 @@ def _settings(site: Site) -> dict[str, JsonValue]:
     defenses: JsonValue = [dict(table) for table in spec.defenses] or None
     return {
         key: value for key, value in (flat | {"defenses": defenses}).items() if value is not None
+    }
+
+
+def _received(site: Site) -> dict[int, str]:
+    """A server's recording shows every site the same models, so only a site's own can tell."""
+    entries = site.recording.entries if site.recording.manifest.recorded_by == "site" else ()
+    return {
+        entry.number: entry.before.sha256[:_DIGEST_LENGTH] for entry in entries if entry.updates
     }
 
 

@@ -121,6 +121,8 @@ def _of_rounds(site: Site, seen: Inspection) -> Iterator[CoverageGap]:
             "outsider",
             f"Training diverged by round {seen.diverged_in}, so only earlier models were attacked.",
         )
+    if seen.tampering:
+        yield _gap("outsider", seen.tampering)
     if seen.lost_updates:
         yield _gap("server", "The server got updates from this site that hold no usable model.")
     if seen.sends_differences:

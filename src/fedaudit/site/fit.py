@@ -180,7 +180,7 @@ def _likely_cause(found: Output) -> str:
     length, to_held_out, between = (
         float(found[k][0]) for k in ("length", "to_held_out", "between")
     )
-    if to_held_out < 1.2 and between > 0.9 and 1 / _OTHER_LENGTH < length < _OTHER_LENGTH:
+    if to_held_out < 1.2 and between > 0.9 and 0.6 < length < 1.6:
         return (
             "Training on the held-out records comes as near, so the list of members seems wrong. "
             "Give the split that the run used."

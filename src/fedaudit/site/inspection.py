@@ -14,6 +14,7 @@ from fedaudit.site.claims import ClaimCheck
 from fedaudit.site.federations import RecordedRun
 from fedaudit.site.forgetting import ranking_of
 from fedaudit.site.site import Site
+from fedaudit.site.tampering import signs_of_tampering
 from fedaudit.support.arrays import Floats
 
 
@@ -31,6 +32,8 @@ class Inspection:
     diverged_in: int | None = None
     last_sent: Tensor | None = None
     """The last model that the site sent."""
+    tampering: str | None = None
+    """The first sign of it, as a sentence."""
 
     def __post_init__(self) -> None:
         site, recording = self.site, self.site.recording
@@ -58,5 +61,11 @@ class Inspection:
             distance = torch.dist(own[:end], played.before[0, :end])
             self.sends_differences |= bool(2 * own[:end].norm() < distance)
             self.last_sent = own.clone()
+        records = Records.of(site.dataset, site.dataset.train)
+        signs = (
+            () if self.tampering else signs_of_tampering(self.network, played.before[0], records)
+        )
+        for sign in signs:
+            self.tampering = f"The model that the site received in round {entry.number} {sign}."
         if entry.unlearning == site.index:
             self.rankings.extend(ranking_of(site, self.network, played))

@@ -33,6 +33,7 @@ def merge(results: Mapping[Path, SiteResult], recording: Recording | None = None
         missing.append(
             f"There is no result from {plural(unnamed, 'more site')}, which the shares do not name."
         )
+    missing += _unequal_models(by_site)
     verdict = worst([*(arm.verdict for arm in arms), unsettled if missing else None])
     reasons = [
         f"[{name}] {reason}"
@@ -85,6 +86,22 @@ def _disagreements(
             yield Fault(place, cause, "Agree on one [policy], and audit again")
         elif (earlier := seen.setdefault(result.site, path)) != path:
             yield Fault(place, f"it is from '{result.site}', as {earlier} is", "Give one a site")
+
+
+def _unequal_models(results: Mapping[str, SiteResult]) -> list[str]:
+    """Different models for different sites are how a server undoes secure aggregation."""
+    for number in sorted({number for result in results.values() for number in result.received}):
+        sites: dict[str, list[str]] = {}
+        for site, result in results.items():
+            if number in result.received:
+                sites.setdefault(result.received[number], []).append(site)
+        if len(sites) > 1:
+            odd = listing(min(sites.values(), key=len))
+            return [
+                f"In round {number}, {odd} received another model than the other sites did. A "
+                "server can single out a site in that way, even behind secure aggregation."
+            ]
+    return []
 
 
 def _differences(results: Mapping[str, SiteResult]) -> Iterator[str]:

@@ -38,6 +38,8 @@ class SiteResult(Plain):
     versions: dict[str, str]
     settings: dict[str, JsonValue] = {}
     """How the site prepared its records and trained. Version 1 has none."""
+    received: dict[int, str] = {}
+    """Where the site recorded itself: a digest of the model that it was sent, by round."""
     audit: ArmResult
 
     @classmethod

@@ -10,6 +10,7 @@ from fedaudit.audit.loading import load_spec
 from fedaudit.audit.spec import Spec, spec_model
 from fedaudit.audit.toml_file import read_toml
 from fedaudit.questions.membership.settings import MembershipSettings
+from fedaudit.questions.reconstruction.question import ReconstructionSettings
 from fedaudit.support.documents import validated
 from fedaudit.support.errors import Fault, raise_faults
 from fedaudit.support.settings import Code, Settings
@@ -54,8 +55,14 @@ def load_site_spec(path: Path, *, needs_training: bool = True) -> SiteSpec:
     return spec
 
 
+def _limits_rebuilding(spec: SiteSpec) -> bool:
+    return bool(
+        spec.table(ReconstructionSettings) and spec.policy and spec.policy.limits("reconstruction")
+    )
+
+
 def _faults(spec: SiteSpec) -> Iterator[Fault]:
-    if spec.policy and not spec.policy.limits("membership"):
+    if spec.policy and not spec.policy.limits("membership") and not _limits_rebuilding(spec):
         yield Fault("policy", "it sets no limit on membership", "Set max_auc, or remove it")
     if spec.attacking.reference_models and "federation" not in spec.model_fields_set:
         yield Fault(

@@ -100,6 +100,19 @@ def mean(values: object, confidence: float = 0.95) -> Estimate:
     return Estimate(value, value - margin, value + margin)
 
 
+def difference(one: Estimate, other: Estimate) -> Estimate:
+    """Of two independent figures, with Newcombe's interval from theirs."""
+    if one.value is None or one.low is None or one.high is None:
+        return _EMPTY
+    if other.value is None or other.low is None or other.high is None:
+        return _EMPTY
+    value = one.value - other.value
+    below = math.hypot(one.value - one.low, other.high - other.value)
+    return Estimate(
+        value, value - below, value + math.hypot(one.high - one.value, other.value - other.low)
+    )
+
+
 def _clustered_variance(residuals: Floats, codes: Ints) -> float:
     """The variance of the mean, from the totals of whole clusters."""
     totals = np.bincount(codes, weights=residuals)

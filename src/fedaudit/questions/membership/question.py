@@ -1,6 +1,6 @@
 """The description of the membership question."""
 
-from fedaudit.federation.guarantee import OBSERVERS
+from fedaudit.federation.guarantee import HONEST
 from fedaudit.questions.membership.settings import MembershipSettings
 from fedaudit.questions.question import EPSILON_BOUND, Limit, Metric, Phrases, Question, auc_of
 
@@ -56,7 +56,7 @@ MEMBERSHIP = Question(
     name="membership",
     wording="Was this {unit} trained on?",
     settings=MembershipSettings,
-    observers=OBSERVERS,
+    observers=HONEST,
     metrics=(
         auc_of("{units} was trained on"),
         TPR,

@@ -1,8 +1,9 @@
 """What is proved, and what was not tested, so that nobody takes silence for an answer."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
-from fedaudit.federation.guarantee import Guarantee
+from fedaudit.federation.guarantee import HONEST, Guarantee
 from fedaudit.questions.registry import QUESTIONS
 from fedaudit.questions.results import AuditResult
 from fedaudit.report.content.arms import (
@@ -13,6 +14,8 @@ from fedaudit.report.content.arms import (
     questions_asked,
 )
 from fedaudit.report.formatting import asking, capitalised, joined, observer_name, sentence
+
+_ONE_IN = 100_000
 
 
 @dataclass(frozen=True)
@@ -28,8 +31,8 @@ def guarantees(arms: Arms) -> dict[Proved, list[ArmSummary]]:
     """Arms of which the same is proved share an entry."""
 
     def described(held: Guarantee) -> str:
-        free = [f"the {who}" for who in observers_shown(arms) if who not in held.observers]
-        stated = held.caveat or f"{held}."
+        free = [f"the {who}" for who in HONEST if who not in held.observers]
+        stated = held.caveat or f"{held}. {_bound_on_reconstruction(held)}"
         return f"{stated} It does not hold against {joined(free, 'or')}." if free else stated
 
     sharing: dict[Proved, list[ArmSummary]] = {}
@@ -45,6 +48,15 @@ def guarantees(arms: Arms) -> dict[Proved, list[ArmSummary]]:
     return sharing
 
 
+def _bound_on_reconstruction(held: Guarantee) -> str:
+    """From the stated pair alone, which is all that a stored report keeps."""
+    bound = replace(held, profile=()).reconstruction_bound(1 / _ONE_IN)
+    return (
+        f"An attacker who could otherwise rebuild a record once in {_ONE_IN:,} tries succeeds at "
+        f"most {math.ceil(bound * _ONE_IN):,} times."
+    )
+
+
 def untested(result: AuditResult, arms: Arms) -> list[str]:
     """What this audit left out, and another could cover."""
     asked = questions_asked(arms)
@@ -53,8 +65,10 @@ def untested(result: AuditResult, arms: Arms) -> list[str]:
         for question in QUESTIONS.values()
         if question not in asked
     ]
+    if "malicious-server" not in observers_shown(arms):
+        lines.append("A server that alters the model that it sends was not tried.")
     chosen, shown = (result.policy or {}).get("observers"), observers_shown(arms)
-    if isinstance(chosen, list) and (free := [who for who in shown if who not in chosen]):
+    if isinstance(chosen, list) and (free := [w for w in shown if w in HONEST and w not in chosen]):
         names = joined(map(observer_name, free), "or")
         lines.append(f"The policy sets no limit on what {names} learns.")
     lines += map(sentence, merged_lines(arms, _left_out))

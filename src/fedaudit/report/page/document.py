@@ -48,8 +48,8 @@ def report_html(result: AuditResult) -> str:
             context: [(tradeoff_chart(canvas, panel, result.policy), panel) for panel in found]
             for context, found in panels.items()
         }
-    template = _environment().get_template("report.html.jinja")
-    return template.render(
+    return render(
+        "report.html.jinja",
         result=result,
         overview=overview_of(result, arms),
         observers=observers_shown(arms),
@@ -70,6 +70,10 @@ def report_html(result: AuditResult) -> str:
         open_arms=arms if len(arms) <= _ARMS_UNFOLDED else unfolded,
         spec_lines=tomli_w.dumps(_without_nulls(result.provenance.spec)).split("\n"),
     )
+
+
+def render(template: str, **values: object) -> str:
+    return _environment().get_template(template).render(**values)
 
 
 def _detail(result: AuditResult, one: ArmSummary) -> dict[str, object]:

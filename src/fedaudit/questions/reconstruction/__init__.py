@@ -1,0 +1,1 @@
+"""Can they rebuild the records?"""

@@ -1,0 +1,136 @@
+"""From the guesses at several updates to one attack's finding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
+
+import numpy as np
+
+from fedaudit.federation.guarantee import Observer
+from fedaudit.jobs.job import Output
+from fedaudit.questions.game import CoverageGap, Judgement, gated_metrics
+from fedaudit.questions.membership.jobs import FederationJob
+from fedaudit.questions.results import Finding, Part
+from fedaudit.stats.rates import bounded_mean, difference
+from fedaudit.support.arrays import Bools, Floats, Ints
+from fedaudit.support.estimate import Estimate
+
+NEARER = {"rebuilt": 1 - 1e-4, "copied": 0.1}
+"""How much of the distance to the attacker's nearest record a guess may be off by."""
+_MOST_CLIENTS_SHOWN = 20
+_MANY_TOKENS = 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class Attacked:
+    """Each candidate that was attacked in a federation, by the nearest guess in any round."""
+
+    ratio: Floats
+    is_member: Bools
+    holders: Ints
+    clusters: Ints
+    """The candidates of one client in one federation share their updates."""
+    quality: dict[str, Floats]
+
+    @classmethod
+    def of(cls, results: Sequence[tuple[FederationJob, Output]]) -> Self | None:
+        results = [(target, output) for target, output in results if "at" in output]
+        if not results:
+            return None
+        targets = list(dict.fromkeys(target for target, _ in results))
+        candidates = targets[0].candidate_set
+        places = np.concatenate([targets.index(t) * len(candidates) + o["at"] for t, o in results])
+
+        def joined(name: str) -> Floats:
+            return np.concatenate([o.get(name, np.full(len(o["at"]), np.nan)) for _, o in results])
+
+        order = np.lexsort((joined("ratio"), places))
+        best = order[np.unique(places[order], return_index=True)[1]]
+        federation, at = np.divmod(places[best], len(candidates))
+        names = {name for _, output in results for name in output if name.startswith("quality/")}
+        holders = candidates.holders[at]
+        return cls(
+            joined("ratio")[best],
+            np.array([target.mask for target in targets])[federation, at],
+            holders,
+            federation * (holders.max() + 1) + holders,
+            {name.removeprefix("quality/"): joined(name)[best] for name in sorted(names)},
+        )
+
+    def share(self, metric: str, confidence: float = 0.95, among: Bools | None = None) -> Estimate:
+        """Among the members, less the same among the non-members."""
+        values = self.quality[metric] if metric in self.quality else self.ratio < NEARER[metric]
+        known = ~np.isnan(values) & (True if among is None else among)
+        sides = (
+            bounded_mean(1.0 * values[side], (0, 1), self.clusters[side], confidence)
+            for side in (known & self.is_member, known & ~self.is_member)
+        )
+        return difference(*sides)
+
+
+def judge_guesses(
+    name: str, observer: Observer, attacked: Attacked, client_names: Sequence[str]
+) -> Judgement:
+    has_tokens = "rare_tokens" in attacked.quality
+    metrics = {
+        metric: attacked.share(metric) for metric in (*NEARER, *["rare_tokens"] * has_tokens)
+    }
+    holders = np.unique(attacked.holders).tolist() if len(client_names) > 1 else []
+    by_client = {client_names[holder]: attacked.holders == holder for holder in holders}
+    parts = [
+        Part(
+            name=client,
+            metrics={metric: attacked.share(metric, among=own) for metric in NEARER},
+            members=int((own & attacked.is_member).sum()),
+            non_members=int((own & ~attacked.is_member).sum()),
+        )
+        for client, own in by_client.items()
+    ]
+    sides = {"members": attacked.is_member, "non_members": ~attacked.is_member}
+    finding = Finding(
+        question="reconstruction",
+        observer=observer,
+        attack=name,
+        metrics=metrics,
+        covers="the draw of records for these updates, and not the training",
+        members=int(attacked.is_member.sum()),
+        non_members=int((~attacked.is_member).sum()),
+        clients=sorted(parts, key=lambda p: -(p.metrics["rebuilt"].low or 0))[:_MOST_CLIENTS_SHOWN],
+        details={
+            f"{figure}_of_{side}": float(np.nanmean(values[chosen]))
+            for figure, values in attacked.quality.items()
+            for side, chosen in sides.items()
+            if np.isfinite(values[chosen]).any()
+        },
+    )
+    sample = len(attacked.ratio)
+    judgement = Judgement.of(finding, {"rebuilt": partial(attacked.share, "rebuilt")}, sample)
+    for client, own in by_client.items():
+        interval = partial(attacked.share, "rebuilt", among=own)
+        (figure,) = gated_metrics(finding, {"rebuilt": interval}, sample, client)
+        judgement.gated.append(replace(figure, only_fails=True))
+    if has_tokens and ((found := metrics["rare_tokens"]).low or 0) > _MANY_TOKENS:
+        reason = (
+            f"The {observer} reads {found.value:.0%} of the records' rare words or codes from the "
+            "updates. A better attack may put them together."
+        )
+        judgement.gaps.append(CoverageGap("reconstruction", observer, reason))
+    return judgement
+
+
+def judge_counts(name: str, observer: Observer, outputs: Sequence[Output]) -> Judgement:
+    """No policy limits this figure."""
+    right, prior = (
+        [float(o[k]) for o in outputs] for k in ("labels_counted", "labels_by_guessing")
+    )
+    finding = Finding(
+        question="reconstruction",
+        observer=observer,
+        attack=name,
+        metrics={"labels_counted": bounded_mean(right, (0, 1))},
+        unit="trial",
+        members=len(right),
+        details={"labels_counted_by_guessing": float(np.mean(prior))},
+    )
+    return Judgement([finding])
