@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from fedaudit.federation.frozen import FrozenOutputs
 from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
 from fedaudit.models.factory import ModelFactory
@@ -98,12 +99,11 @@ def layer_inputs(
     """
     parts: dict[Layer, list[Tensor]] = {layer: [] for layer in layers}
     for chunk in network.chunks(len(records)) if parts else ():
-        features = records.features(chunk)
-        inputs = network.factory.taken(network.task.inputs(features, network.device))
+        inputs, count = network.prepared(records, chunk), len(records.rows[chunk])
         with torch.no_grad():
             uses = _watched(network, weights, inputs, {layer.name for layer in layers}).uses
         for layer in layers:
-            given = _by_record(uses[layer.name], len(features))
+            given = _by_record(uses[layer.name], count)
             assert given is not None
             parts[layer].append(reduce(layer, given))
     return {layer: _joined(batches) for layer, batches in parts.items()}
@@ -155,7 +155,7 @@ class _Watcher(TorchFunctionMode):
 
 
 def _watched(
-    network: Network, weights: Tensor, inputs: Inputs, wanted: Collection[str] = ()
+    network: Network, weights: Tensor, inputs: Inputs | FrozenOutputs, wanted: Collection[str] = ()
 ) -> _Watcher:
     module, slots = network.load(weights), network.layout.by_name
     arrays = (*module.named_parameters(), *module.named_buffers())

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fedaudit.federation.defense import Query
-from fedaudit.federation.network import Network, measure_answers
+from fedaudit.federation.network import Network, Undefended, answers_to, measure_answers
 from fedaudit.federation.records import Records
 from fedaudit.federation.view import FederationProtocol, ObservedRound
 from fedaudit.models.factory import ModelFactory
@@ -43,7 +43,7 @@ class QueryView:
         return self.answers_to(self.candidates)
 
     def answers_to(self, records: Records) -> Floats:
-        return np.concatenate([self.query(records.features(part)) for part in records.blocks()])
+        return answers_to(self.query, records)
 
     @cached_property
     def signal(self) -> Floats:
@@ -58,6 +58,11 @@ class QueryView:
     def measure(self, measure: Measure, records: Records) -> Floats:
         """A function of the served outputs and the targets, a batch at a time: a row a record."""
         return measure_answers(self.model, measure, self.query, records)
+
+    @property
+    def device(self) -> str:
+        """Where an attack's own models should run."""
+        return str(self.query.network.device) if isinstance(self.query, Undefended) else "cpu"
 
     @property
     def situation(self) -> FederationProtocol:

@@ -13,6 +13,7 @@ from fedaudit.questions.game import Game
 from fedaudit.questions.policy import Policy
 from fedaudit.questions.question import Limit
 from fedaudit.questions.registry import DEFENSE_GAMES, QUESTIONS
+from fedaudit.questions.secrets import SecretsGame
 from fedaudit.support.errors import Fault, suggest
 
 
@@ -23,6 +24,8 @@ def game_makers(arm: Arm) -> Iterator[Callable[[], Game]]:
             game = question.game
             yield partial(resolve_name(game) if isinstance(game, str) else game, arm, settings)
     yield partial(EpsilonGame, arm)
+    if arm.dataset.planted is not None:
+        yield partial(SecretsGame, arm)
     for name, game in DEFENSE_GAMES.items():
         for defense in arm.defenses:
             if any(vars(kind).get("name") == name for kind in type(defense).mro()):

@@ -13,6 +13,8 @@ from fedaudit.federation.network import Network
 from fedaudit.federation.own_loop import load_loop, try_loop
 from fedaudit.federation.records import Records
 from fedaudit.models.factory import ModelFactory
+from fedaudit.models.transformer import pretrained_of, tokenizer_of
+from fedaudit.questions.secrets import with_secrets
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
 from fedaudit.support.seeding import stream
 from fedaudit.support.settings import InMemory
@@ -64,15 +66,28 @@ class Resources:
         reads = self._once(
             ("reads", spec.task.name), lambda: task_class(spec.task, spec.base).reads
         )
+        text = self._once(
+            ("text", spec.model.name, spec.data.text),
+            lambda: pretrained_of(spec.model, spec.data, spec.base),
+        )
         loaded = self._once(
-            ("data", spec.data.model_dump_json(), spec.seed, reads),
-            lambda: load_dataset(spec.data, spec.base, spec.seed, self._store, reads),
+            ("data", spec.data.model_dump_json(), spec.seed, reads, text),
+            lambda: load_dataset(
+                spec.data, spec.base, spec.seed, self._store, reads, tokenizer_of(text, spec.data)
+            ),
         )
         from_scratch = spec.model.kind != "own" and not spec.model.weights
-        return self._once(
-            ("task", id(loaded), spec.task.model_dump_json(), from_scratch),
-            lambda: make_task(spec.task, spec.base, loaded, from_scratch=from_scratch),
-        )
+
+        def made() -> tuple[Task, Dataset]:
+            words = text.vocabulary if text and reads == "tokens" else 0
+            task, dataset = make_task(
+                spec.task, spec.base, loaded, from_scratch=from_scratch, vocabulary=words
+            )
+            if text and words and spec.task.secrets:
+                dataset = with_secrets(dataset, text, spec.task.secrets, spec.seed)
+            return task, dataset
+
+        return self._once(("task", id(loaded), spec.task.model_dump_json(), from_scratch), made)
 
     def dataset(self, spec: Spec) -> Dataset:
         return self.task(spec)[1]

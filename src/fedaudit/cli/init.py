@@ -3,6 +3,7 @@
 import os
 import shlex
 import tempfile
+import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from fedaudit.data.sources.opening import DIGITS
 from fedaudit.data.survey import Survey, guess_keys, survey
 from fedaudit.data.tables.guessing import Choices, Guess
 from fedaudit.questions.membership.settings import FEWEST_UNITS
+from fedaudit.support.arrays import Array
 from fedaudit.support.errors import InputError
 from fedaudit.support.files import write_file
 from fedaudit.support.usercode import is_code_reference
@@ -64,7 +66,8 @@ def write_starter_spec(
             reads = task_class(task, Path()).reads
             found = survey(settings, Path(), Path(store), reads)
             settings = starter_data(settings, found)
-            dataset = load_dataset(settings, Path(), 0, Path(store), reads)
+            # Nothing that init writes depends on the tokens, so it fetches no model.
+            dataset = load_dataset(settings, Path(), 0, Path(store), reads, _no_tokens)
         except InputError:
             _say(console, [_NO_SPEC])
             raise
@@ -92,6 +95,10 @@ def _settings(source: str, choices: Choices) -> tuple[TaskSettings, DataSettings
         key = "task" if fault["loc"][:1] == ("name",) else "".join(map(str, fault["loc"][:1]))
         cause = fault["msg"].removeprefix("Value error, ")
         raise InputError.at(f"--{key}", cause, "Give this option another value") from None
+
+
+def _no_tokens(texts: list[str]) -> Array:
+    return np.array([[zlib.crc32(text.encode()) >> 1] for text in texts], np.int32)
 
 
 def _say(console: Console, lines: Iterable[str]) -> None:

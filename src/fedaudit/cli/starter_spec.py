@@ -27,6 +27,7 @@ class _Plan:
     passes: int
     """Records times epochs that one federation may cost."""
     batch_size: int = 32
+    learning_rate: float = 0.002
 
 
 _CNN = _Plan(
@@ -43,6 +44,22 @@ _UNET = _Plan(
     passes=15_000,
     batch_size=16,
 )
+_TEXT = _Plan(
+    {"name": "hf:sentence-transformers/all-MiniLM-L6-v2", "lora": {"rank": 8}},
+    reference_models=2,
+    rounds=4,
+    passes=2500,
+    batch_size=8,
+    learning_rate=0.005,
+)
+_LANGUAGE_MODEL = _Plan(
+    {"name": "hf:distilbert/distilgpt2", "lora": {"rank": 8}},
+    reference_models=0,
+    rounds=2,
+    passes=500,
+    batch_size=8,
+)
+_MOST_TEXTS, _MOST_MODELLED_TEXTS, _TOKENS = 600, 200, 32
 _MOST_RECORDS = 8000
 _MOST_MASKS = 2000
 _MOST_VOLUMES = 200
@@ -79,6 +96,11 @@ def starter_data(settings: DataSettings, survey: Survey) -> DataSettings:
     elif survey.has_masks:
         is_flat = len(survey.image_size or ()) < 3
         most, side = (_MOST_MASKS, side) if is_flat else (_MOST_VOLUMES, _VOLUME_SIZE)
+    if settings.text:
+        most, values["max_tokens"] = (
+            _MOST_TEXTS if settings.label else _MOST_MODELLED_TEXTS,
+            _TOKENS,
+        )
     if records > most:
         values["limit"] = most
     if survey.image_size and max(survey.image_size) > side:
@@ -97,6 +119,9 @@ def starter_spec(
             _UNET,
             'your own "file.py:function", such as one that returns a MONAI network',
         )
+    if data.text:
+        plan = _LANGUAGE_MODEL if task == "language-model" else _TEXT
+        others = 'any "hf:NAME", or "hf:FOLDER" for a model on your disk. It needs the text extra'
     lines = [
         "# A first audit, small enough to finish in minutes. It speaks only of the federation that",
         "# is described here, so make the model and the training those that you will really use.",
@@ -147,6 +172,8 @@ def _data_table(data: DataSettings, guessed: Collection[str], survey: Survey) ->
         lines.append(_line("limit", data.limit, f"of {records:,}; remove it to use them all"))
     if not survey.has_test_split:
         lines.append(_line("test_fraction", data.test_fraction, "held out, and never trained on"))
+    if data.text:
+        lines.append(_line("max_tokens", data.max_tokens, "short, for speed; use your real length"))
     if data.image_size:
         lines.append(_line("image_size", data.image_size, "small, for speed; use your real size"))
     return lines
@@ -180,12 +207,14 @@ def _federation_table(dataset: Dataset, plan: _Plan) -> list[str]:
         _line("local_epochs", min(max(round(affordable), 1), _MOST_LOCAL_EPOCHS), "more leak more"),
         _line("batch_size", plan.batch_size),
         _line("optimizer", "adam"),
-        _line("learning_rate", 0.002),
+        _line("learning_rate", plan.learning_rate),
     ]
 
 
 def _line(key: str, value: object, comment: str = "") -> str:
     # JSON's strings, numbers and lists are TOML's, but for one control character.
     text = json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+    if isinstance(value, dict):
+        text = f"{{ {', '.join(_line(*pair) for pair in value.items())} }}"
     setting = f"{key} = {text}"
     return f"{setting:<{_COMMENT_COLUMN - 2}}  # {comment}" if comment else setting

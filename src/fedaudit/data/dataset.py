@@ -49,6 +49,10 @@ class Dataset:
     """What training records decided about how all are encoded, and the remedy. It voids any ε."""
     positions: Ints | None = None
     """Each record's place in its source's catalogue."""
+    planted: Ints | None = None
+    """Made-up records in neither `train` nor `test`, which the membership game trains on too."""
+    secret_digits: tuple[int, ...] = ()
+    """The tokens for 0 to 9, in which those records end."""
 
     def __len__(self) -> int:
         return len(self.labels)

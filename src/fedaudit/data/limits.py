@@ -6,6 +6,7 @@ GIB = 1 << 30
 
 MAX_IMAGE_PIXELS = 80_000_000
 """In one image, or in one slice of a volume."""
+MAX_TOKENS = 32_768
 MAX_IMAGE_SIZE = 2048
 """The side to which images may be scaled."""
 MAX_FILE_BYTES = 2 * GIB

@@ -48,11 +48,16 @@ def load_dataset(
     with open_source(settings, base, arrays, reads) as catalogue:
         if reads == "class":
             _check_classes(catalogue)
-        if isinstance(texts := catalogue.features, TextColumn):
-            catalogue = replace(catalogue, features=replace(texts, tokenizer=tokenizer))
+        catalogue = with_tokenizer(catalogue, tokenizer)
         notes: list[str] = []
         selection = select(catalogue, settings, seed, notes)
         return dataset_of(catalogue, selection, settings, seed, arrays, notes)
+
+
+def with_tokenizer(catalogue: Catalogue, tokenizer: Tokenizer | None) -> Catalogue:
+    if not isinstance(texts := catalogue.features, TextColumn):
+        return catalogue
+    return replace(catalogue, features=replace(texts, tokenizer=tokenizer))
 
 
 def dataset_of(

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from fedaudit.data.limits import MAX_CLASSES, MAX_IMAGE_SIZE
+from fedaudit.data.limits import MAX_CLASSES, MAX_IMAGE_SIZE, MAX_TOKENS
 from fedaudit.support.settings import MAX_RECORDS, Code, Count, Reference, Settings
 
 Name = Annotated[str, Field(min_length=1)]
@@ -19,7 +19,7 @@ COLUMN_KEYS = frozenset(
 )
 MASK_KEYS = frozenset({"mask", "mask_threshold"})
 SOURCE_KEYS = ROLE_KEYS | LABEL_GAP_KEYS | PIXEL_KEYS | COLUMN_KEYS | MASK_KEYS
-SOURCE_KEYS |= {"file", "slices", "volumes", "images", "text"}
+SOURCE_KEYS |= {"file", "slices", "volumes", "images", "text", "max_tokens"}
 
 
 def _text_encoding(name: str) -> str:
@@ -88,6 +88,8 @@ class DataSettings(Settings):
     """Whether arrays hold pixels. By default, the test records and the model tell."""
     text: Name | None = None
     """The column of a table that holds the text which the model is given."""
+    max_tokens: Annotated[int, Field(ge=2, le=MAX_TOKENS)] = 128
+    """The length at which each text is cut off."""
     features: list[Name] | None = None
     """The columns of a table that the model is given. By default, all that have no other role."""
     ignore: list[Name] = Field(default_factory=list)

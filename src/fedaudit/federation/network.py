@@ -2,37 +2,46 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedaudit.federation.frozen import FrozenCache, FrozenOutputs, Split, split
 from fedaudit.federation.layout import Layout
 from fedaudit.federation.records import Positions, Records, chunks
 from fedaudit.models.factory import ModelFactory
-from fedaudit.models.settings import BUILT_IN
 from fedaudit.support.arrays import Array, Floats
 from fedaudit.tasks.task import Inputs, Measure, Task
 
 _OUTPUTS_AT_ONCE = 2**15
+_TRIAL_RECORDS = 3
 
 
 class Network:
+    """A model's module on one device. All weights are flat vectors, as `layout` arranges them."""
+
     def __init__(self, factory: ModelFactory, seed: int, device: str = "cpu") -> None:
         self.factory, self.task = factory, factory.task
         self.device = torch.device(device)
-        self._module = factory.build(seed).to(self.device)
+        self._module, self._seed = factory.build(seed).to(self.device), seed
         self.layout = Layout.of_module(self._module)
         self.array_names = frozenset(self._arrays())
         self.initial = self.read()
 
     def load(self, weights: Tensor) -> nn.Module:
         """The module with these weights, in eval mode. The next `load` overwrites it."""
-        arrays = self._arrays()
         with torch.no_grad():
-            for name, view in self.layout.views(weights).items():
-                arrays[name].copy_(view)
+            for slot, (layer, name) in zip(self.layout.slots, self._owners, strict=True):
+                getattr(layer, name).copy_(weights[slot.span].view(slot.shape))
         return self._module.eval()
+
+    @cached_property
+    def _owners(self) -> list[tuple[nn.Module, str]]:
+        paths = (slot.name.rpartition(".") for slot in self.layout.slots)
+        return [(self._module.get_submodule(path), name) for path, _, name in paths]
 
     def read(self) -> Tensor:
         """The module's weights as they are now."""
@@ -43,9 +52,67 @@ class Network:
         inputs = self.factory.taken(self.task.inputs(records.features(positions), self.device))
         return inputs, self.task.targets(records.targets(positions), self.device)
 
-    def forward(self, inputs: Inputs) -> Tensor:
+    def prepared(self, records: Records, positions: Positions) -> Inputs | FrozenOutputs:
+        """What `forward` is quickest on: the frozen layers' kept outputs, or else the inputs."""
+        kept = self._frozen and self._frozen[1].outputs(records.take(positions))
+        return kept or self.arranged(self.task.inputs(records.features(positions), self.device))
+
+    def arranged(self, inputs: Inputs) -> Inputs:
+        """Convolutions and pooling are up to three times as fast with the channels last."""
+        if self.factory.takes_channels_last and isinstance(inputs, Tensor):
+            return inputs.to(memory_format=torch.channels_last)
+        return inputs
+
+    def forward(self, inputs: Inputs | FrozenOutputs) -> Tensor:
         """The loaded module's outputs, in the form that the task reads."""
-        return self.factory.forward(self._module, inputs)
+        if not isinstance(inputs, FrozenOutputs):
+            return self.factory.forward(self._module, inputs)
+        assert self._frozen
+        returned = self._frozen[0].rest[self._module.training](*inputs.values)
+        return self.factory.outputs_in(returned, len(inputs.values[0]))
+
+    @cached_property
+    def _frozen(self) -> tuple[Split, FrozenCache] | None:
+        """Only where a trial shows that the two parts give the outputs of the whole."""
+        factory, module, mode = self.factory, self._module, self._module.training
+        can_trace = factory.settings.kind != "hf" and not factory.takes_tuple
+        parts = split(module, self.layout) if can_trace else None
+        if parts is None:
+            module.train(mode)
+            return None
+
+        def front(inputs: Inputs) -> FrozenOutputs:
+            taken = factory.taken(self.arranged(inputs))
+            given = taken if isinstance(taken, tuple) else (taken,)
+            for hook in module._forward_pre_hooks.values():
+                given = hook(module, given) or given
+            with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+                return FrozenOutputs(parts.front(*given))
+
+        inputs = factory.example(_TRIAL_RECORDS)[0]
+        inputs = (
+            inputs.to(self.device)
+            if isinstance(inputs, Tensor)
+            else tuple(x.to(self.device) for x in inputs)
+        )
+        try:
+            with torch.no_grad():
+                whole, example = factory.forward(module.eval(), inputs), front(inputs)
+                again = factory.outputs_in(parts.rest[False](*example.values), _TRIAL_RECORDS)
+            is_by_record = all(len(values) == _TRIAL_RECORDS for values in example.values)
+            is_same = is_by_record and torch.allclose(whole, again, rtol=1e-3, atol=1e-4)
+        except Exception:  # Something other than a batch of tensors crosses the cut.
+            is_same = False
+        module.train(mode)
+        if not is_same:
+            return None
+        is_seeded = not (self.array_names - self.layout.by_name.keys()) <= factory.start.keys()
+        key = factory.fingerprint, self._seed if is_seeded else None, self.device
+
+        def run(records: Records) -> FrozenOutputs:
+            return front(self.task.inputs(records.features(), self.device))
+
+        return parts, FrozenCache(key, run, example)
 
     def chunks(self, count: int) -> list[slice]:
         """Slices of that many records, each small enough for one forward pass."""
@@ -67,13 +134,11 @@ class Network:
 
     def _outputs(self, weights: Tensor, records: Records | Array) -> Iterator[tuple[slice, Tensor]]:
         self.load(weights)
-        read = records.features if isinstance(records, Records) else records.__getitem__
-        # Channels last is some three times as fast, but breaks `view` in a user's model.
-        channels_last = self.factory.settings.kind in BUILT_IN
         for chunk in self.chunks(len(records)):
-            inputs = self.task.inputs(read(chunk), self.device)
-            if channels_last and isinstance(inputs, Tensor) and inputs.ndim == 4:
-                inputs = inputs.to(memory_format=torch.channels_last)
+            if isinstance(records, Records):
+                inputs = self.prepared(records, chunk)
+            else:
+                inputs = self.arranged(self.task.inputs(records[chunk], self.device))
             with torch.no_grad():
                 outputs = self.forward(inputs)
             yield chunk, outputs
@@ -83,10 +148,29 @@ class Network:
         return dict(self._module.named_parameters()) | dict(self._module.named_buffers())
 
 
+@dataclass(frozen=True, eq=False)
+class Undefended:
+    """A served model that nothing stands in front of, so that records can go straight to it."""
+
+    network: Network
+    weights: Tensor
+
+    def __call__(self, features: Array) -> Floats:
+        return self.network.logits(self.weights, features)
+
+
+def answers_to(query: Callable[[Array], Floats], records: Records) -> Floats:
+    if isinstance(query, Undefended):
+        return query.network.logits(query.weights, records)
+    return np.concatenate([query(records.features(part)) for part in records.blocks()])
+
+
 def measure_answers(
     model: ModelFactory, measure: Measure, query: Callable[[Array], Floats], records: Records
 ) -> Floats:
     """As `Network.measure`, on what a served model answers."""
+    if isinstance(query, Undefended):
+        return query.network.measure(measure, query.weights, records)
     # A defence may answer probabilities so near 1 that float32 would round them.
     kind = torch.float64 if model.task.has_classes else torch.float32
     answers = (

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedaudit.federation.frozen import FrozenOutputs
 from fedaudit.federation.network import Network
 from fedaudit.federation.settings import Augmentation
 from fedaudit.federation.training import ClientFit, LocalTraining, Trainer
@@ -26,7 +27,7 @@ class PlainTrainer(Trainer):
         optimizer = make_optimizer(parameters, training)
         task, narrow = training.task_of(network, fit.records), training.precision == "bfloat16"
         with seeded_layers(fit.seed, network.device):
-            for inputs, targets in batches(network, training, fit):
+            for inputs, targets in _prepared_batches(network, training, fit):
                 optimizer.zero_grad()
                 with torch.autocast(network.device.type, torch.bfloat16, enabled=narrow):
                     loss = task.loss(network.forward(inputs), targets)
@@ -38,16 +39,31 @@ class PlainTrainer(Trainer):
         return network.read()
 
 
+def _prepared_batches(
+    network: Network, training: LocalTraining, fit: ClientFit
+) -> Iterator[tuple[Inputs | FrozenOutputs, Tensor]]:
+    if training.augment or training.precision != "float32":
+        yield from ((network.arranged(x), y) for x, y in batches(network, training, fit))
+        return
+    for positions in _shuffled(training, fit):
+        targets = network.task.targets(fit.records.targets(positions), network.device)
+        yield network.prepared(fit.records, positions), targets
+
+
+def _shuffled(training: LocalTraining, fit: ClientFit) -> Iterator[Ints]:
+    starts, orders = (
+        range(0, len(fit.records), training.batch_size),
+        fit.epoch_orders(training.epochs),
+    )
+    return (order[at : at + training.batch_size] for order in orders for at in starts)
+
+
 def batches(
     network: Network, training: LocalTraining, fit: ClientFit, chosen: Iterable[Ints] | None = None
 ) -> Iterator[tuple[Inputs, Tensor]]:
     """Augmented inputs and their targets, for shuffled epochs or for the `chosen` positions."""
-    if chosen is None:
-        starts = range(0, len(fit.records), training.batch_size)
-        orders = fit.epoch_orders(training.epochs)
-        chosen = (order[at : at + training.batch_size] for order in orders for at in starts)
     rng = stream(fit.seed, "augment")
-    for positions in chosen:
+    for positions in _shuffled(training, fit) if chosen is None else chosen:
         inputs, targets = network.batch(fit.records, positions)
         images, *others = inputs if isinstance(inputs, tuple) else [inputs]
         if network.task.reads == "mask":

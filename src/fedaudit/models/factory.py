@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -17,8 +18,9 @@ from fedaudit.models import adapt
 from fedaudit.models.built_in import BuiltInNetwork
 from fedaudit.models.outputs import as_outputs, find_output_layer
 from fedaudit.models.own import OwnNetwork, inputs_needed, layer_settings
-from fedaudit.models.settings import BACKBONE, TIMM_PREFIX, ModelSettings, Normalization
+from fedaudit.models.settings import BACKBONE, BUILT_IN, TIMM_PREFIX, ModelSettings, Normalization
 from fedaudit.models.timm_network import TimmNetwork
+from fedaudit.models.transformer import Pretrained, TransformerNetwork
 from fedaudit.models.weights_file import fit_weights, read_weights
 from fedaudit.support.arrays import Array
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
@@ -28,7 +30,7 @@ from fedaudit.support.usercode import UserCode, blaming_user_code
 from fedaudit.tasks.classification import Classification
 from fedaudit.tasks.task import Inputs, Task
 
-Builder = BuiltInNetwork | OwnNetwork | TimmNetwork
+Builder = BuiltInNetwork | OwnNetwork | TimmNetwork | TransformerNetwork
 _TRIAL_BATCH = 4
 
 
@@ -87,7 +89,7 @@ class ModelFactory:
                 saved = read_weights(base / Path(settings.weights.replace("\\", "/")).expanduser())
         with collect_into(faults), seeded_globals(0):
             extra = tuple(part.shape[1:] for part in separated(blanks[0])[1:])
-            network = _network(settings, base, shape, task.num_outputs, extra)
+            network = _network(settings, base, shape, task, extra)
             factory = cls(settings, shape, task, network, blanks)._with_calling_convention()
             model = factory._new_model()
             with collect_into(faults):
@@ -130,8 +132,30 @@ class ModelFactory:
         batch = self.taken(inputs)
         parts = batch if isinstance(batch, tuple) else (batch,)
         returned = module(batch) if self.takes_tuple else module(*parts)
-        shape = (len(parts[0]), *self.output_shape)
-        return as_outputs(returned, shape, self.task.reads in ("class", "mask"))
+        return self.outputs_in(returned, len(parts[0]))
+
+    def outputs_in(self, returned: object, count: int) -> Tensor:
+        return as_outputs(
+            returned, (count, *self.output_shape), self.task.reads in ("class", "mask")
+        )
+
+    @cached_property
+    def takes_channels_last(self) -> bool:
+        """Whether images may lie in memory that way. `view` in a user's model often forbids it."""
+        if len(self.input_shape) != 3 or self.takes_ids != (False,) or self.settings.kind == "mlp":
+            return False
+        if self.settings.kind in BUILT_IN:
+            return True
+        with suppress(Exception), seeded_globals(0):
+            model, inputs = self.build(0).eval(), self.example(3)[0]
+            assert isinstance(inputs, Tensor)
+            outputs = self.forward(model, inputs.to(memory_format=torch.channels_last))
+            is_same = torch.allclose(outputs, self.forward(model, inputs), rtol=1e-3, atol=1e-4)
+            torch.autograd.backward(
+                self.forward(model.train(), inputs.to(memory_format=torch.channels_last)).sum()
+            )
+            return is_same and any(isinstance(layer, nn.Conv2d) for layer in model.modules())
+        return False
 
     def describe_inputs(self) -> str:
         """Such as `float32 of shape 1 × 8 × 8, scaled to [0, 1]`."""
@@ -143,6 +167,8 @@ class ModelFactory:
 
     def decode(self, ids: Array) -> str:
         """Token ids as text, where the model has a tokeniser."""
+        if isinstance(self.network, TransformerNetwork):
+            return self.network.pretrained.decode(ids)
         return " ".join(map(str, ids.ravel().tolist()))
 
     def warnings(self) -> list[str]:
@@ -177,6 +203,8 @@ class ModelFactory:
     def _with_calling_convention(self) -> Self:
         """The first way to hand an own network its inputs that works; `check` explains if none."""
         is_ids = [part.dtype.kind == "i" for part in separated(self.blanks[0])]
+        if isinstance(self.network, TransformerNetwork):
+            return replace(self, takes_ids=(True,))
         if not isinstance(self.network, OwnNetwork) or is_ids == [False]:
             return self
         is_ids[0] &= not self.settings.normalize
@@ -259,12 +287,20 @@ class ModelFactory:
             names |= set(adapt.tensor_names(model)) - self._output_tensors(model)
         return frozenset(names)
 
+    def needs_no_file(self, model: nn.Module) -> set[str]:
+        """The arrays that a file of weights may lack: those of a base model under its adapters."""
+        if not self.settings.lora:
+            return set()
+        return model.state_dict().keys() - {
+            n for n, p in model.named_parameters() if p.requires_grad
+        }
+
     def _with_start(self, model: nn.Module, saved: Mapping[str, Tensor]) -> Self:
         state: Mapping[str, Tensor] = {}
         normalization = self.settings.normalize
         if saved:
             fresh = self._output_tensors(model) if self.settings.new_output_layer else set()
-            state = fit_weights(saved, model, fresh)
+            state = fit_weights(saved, model, fresh, self.needs_no_file(model))
         elif isinstance(self.network, TimmNetwork) and self.settings.downloads_weights:
             state, expected = self.network.download()
             normalization = normalization or expected
@@ -276,6 +312,8 @@ class ModelFactory:
         source = self.settings.name
         if isinstance(self.network, TimmNetwork):
             source += self.network.version
+        elif isinstance(self.network, TransformerNetwork):
+            source = self.network.pretrained.version
         elif isinstance(self.network, OwnNetwork):
             source = self.network.code.fingerprint + layer_settings(model)
             # The function may itself load weights or sizes from a file, which can change.
@@ -294,9 +332,13 @@ def _network(
     settings: ModelSettings,
     base: Path,
     shape: tuple[int, ...],
-    outputs: int,
+    task: Task,
     extra: tuple[tuple[int, ...], ...],
 ) -> Builder:
+    outputs = task.num_outputs
+    if settings.kind == "hf":
+        classes = None if task.reads == "tokens" else outputs
+        return TransformerNetwork(Pretrained.named(settings.name, base), settings.lora, classes)
     if settings.kind == "own":
         return OwnNetwork(UserCode.read(settings.name, base, "model.name"), shape, outputs, extra)
     if settings.kind == "timm":

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from fedaudit.support.errors import suggest
-from fedaudit.support.settings import BelowOne, Count, Reference, Settings
+from fedaudit.support.settings import BelowOne, Count, Positive, Reference, Settings
 from fedaudit.support.usercode import is_code_reference
 from fedaudit.tasks.settings import Normalization as Normalization
 from fedaudit.tasks.settings import listed
@@ -13,7 +13,7 @@ from fedaudit.tasks.settings import listed
 Norm = Literal["none", "batch", "group"]
 
 BUILT_IN = ("mlp", "cnn", "vgg16", "resnet18", "resnet50", "unet")
-TIMM_PREFIX = "timm:"
+TIMM_PREFIX, HF_PREFIX = "timm:", "hf:"
 BACKBONE = "backbone"
 
 _MOST_LAYERS = 1000
@@ -24,17 +24,31 @@ _KINDS_WITH_KEY = {
     "dropout": (*BUILT_IN, "timm"),
     "norm": BUILT_IN,
     "pretrained": ("timm",),
+    "lora": ("hf",),
 }
 
 
 _NAMES = BeforeValidator(listed, json_schema_input_type=str | list[str])
 
 
+class Lora(Settings):
+    """Low-rank adapters, which are trained in place of the model's own weights."""
+
+    rank: Annotated[int, Field(ge=1, le=4096)] = 8
+    """The rank of each adapter."""
+    alpha: Positive | None = None
+    """An adapter's output is scaled by alpha / rank. By default, alpha is the rank."""
+    dropout: BelowOne = 0.0
+    """Dropout before each adapter."""
+    targets: Annotated[list[str], Field(min_length=1)] | None = None
+    """The layers that get one. By default, those that peft chooses for this kind of model."""
+
+
 class ModelSettings(Settings):
     """The network that the federation trains."""
 
     name: Reference = "mlp"
-    """mlp, cnn, vgg16, resnet18, resnet50, unet, timm:NAME, or your own as file.py:name."""
+    """mlp, cnn, vgg16, resnet18, resnet50, unet, timm:NAME, hf:NAME, or your own file.py:name."""
     hidden: Annotated[list[Count], Field(max_length=_MOST_LAYERS)] | None = None
     """Widths of the hidden dense layers: [64] for mlp and cnn, [512, 512] for vgg16."""
     channels: Annotated[list[Count], Field(min_length=1, max_length=_MOST_LAYERS)] | None = None
@@ -55,12 +69,16 @@ class ModelSettings(Settings):
     """Layers not to train: names, patterns with *, or "backbone" for all but the output layer."""
     normalize: Normalization | None = None
     """A mean and a std for the inputs. Pretrained timm weights bring their own."""
+    lora: Lora | None = None
+    """For a model from transformers. Only the adapters and a classifier's head are trained."""
 
     @property
     def kind(self) -> str:
-        """A built-in model's name, "timm" or "own"."""
+        """A built-in model's name, "timm", "hf" or "own"."""
         if is_code_reference(self.name):
             return "own"
+        if self.name.startswith(HF_PREFIX):
+            return "hf"
         return "timm" if self.name.startswith(TIMM_PREFIX) else self.name
 
     @property
@@ -90,4 +108,4 @@ class ModelSettings(Settings):
     def _remedy_for_name(self) -> str:
         if self.name.lower().endswith(".py"):
             return f"Name the function too, as in '{self.name}:build'"
-        return suggest(self.name, [*BUILT_IN, "timm:NAME", "file.py:function"])
+        return suggest(self.name, [*BUILT_IN, "timm:NAME", "hf:NAME", "file.py:function"])

@@ -1,5 +1,6 @@
 """Reading saved weights, and pairing them with a network's own."""
 
+import re
 import warnings
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
@@ -36,14 +37,21 @@ def read_weights(path: Path) -> dict[str, Tensor]:
 
 
 def fit_weights(
-    saved: Mapping[str, Tensor], model: nn.Module, fresh: Collection[str] = ()
+    saved: Mapping[str, Tensor],
+    model: nn.Module,
+    fresh: Collection[str] = (),
+    optional: Collection[str] = (),
 ) -> dict[str, Tensor]:
     """The saved tensors under the model's names and types, but for the `fresh` ones."""
     wanted = model.state_dict()
     saved = renamed(saved, wanted)
     given = {name: saved[name] for name in wanted if name in saved and name not in fresh}
     # safetensors keeps one name of a tied tensor, and old files have no count of batches.
-    covered = {wanted[name].data_ptr() for name in wanted if name in given or name in fresh}
+    covered = {
+        wanted[name].data_ptr()
+        for name in wanted
+        if name in given or name in fresh or name in optional
+    }
     missing = [
         name
         for name, tensor in wanted.items()
@@ -115,6 +123,10 @@ def renamed(saved: Mapping[str, Tensor], wanted: Iterable[str]) -> dict[str, Ten
 
 
 def _bare(name: str) -> str:
+    """Without what wrappers add, and what peft adds or leaves out as it saves an adapter."""
+    name = re.sub(
+        r"^base_model\.model\.|(?<=\.lora_[AB]\.)default\.|modules_to_save\.default\.", "", name
+    )
     return ".".join(part for part in name.split(".") if f"{part}." not in WRAPPER_PREFIXES)
 
 

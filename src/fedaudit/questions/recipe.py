@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 from torch import Tensor
 
 from fedaudit.data.dataset import Dataset
 from fedaudit.federation.defense import Defense, Host, Query, Setup
-from fedaudit.federation.network import Network
+from fedaudit.federation.network import Network, Undefended
 from fedaudit.federation.records import Records
 from fedaudit.federation.settings import FederationSettings
 from fedaudit.federation.simulator import Simulator
@@ -87,7 +87,7 @@ class Served:
     def __call__(self, node: int | None) -> Query:
         is_by_client = len(self.models) == len(self.clients)
         row = 0 if node is None else node if is_by_client else self.recipe.topology.model_of[node]
-        query: Query = partial(self.network.logits, self.models[row])
+        query: Query = Undefended(self.network, self.models[row])
         for defense in self.defenses:
             query = defense.at_query(query, self.host(node))
         return query

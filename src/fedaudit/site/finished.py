@@ -85,7 +85,8 @@ class FinishedModel:
             )
         dataset, factory = task_and_model(spec, load_site_records(spec, None, store))
         network = Network(factory, 0)
-        state = fit_weights(saved, network.load(network.initial))
+        module = network.load(network.initial)
+        state = fit_weights(saved, module, optional=factory.needs_no_file(module))
         factory = _with_frozen(factory, state, network)
         weights = network.layout.pack(network.layout.views(network.initial) | state).numpy()
         notes = try_loop(loop, factory, Records.of(dataset, dataset.train)) if loop else []
@@ -100,7 +101,9 @@ class FinishedModel:
     @property
     def has_known_start(self) -> bool:
         layout = Network(self.recipe.model, 0).layout
-        return bool(layout.by_name.keys() & self.recipe.model.start.keys())
+        model = self.recipe.model
+        is_pretrained = model.settings.kind == "hf" and not model.settings.lora
+        return is_pretrained or bool(layout.by_name.keys() & model.start.keys())
 
 
 def _is_same(saved: dict[str, Tensor], path: Path) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedaudit.data.copies import units_with_copies
 from fedaudit.data.dataset import Dataset
-from fedaudit.data.load import dataset_of
+from fedaudit.data.load import dataset_of, with_tokenizer
 from fedaudit.data.naming import fold, plural
 from fedaudit.data.settings import DataSettings
 from fedaudit.data.sources.catalogue import VALIDATION, Catalogue
@@ -16,6 +16,7 @@ from fedaudit.data.sources.opening import open_source
 from fedaudit.data.splitting import Selection
 from fedaudit.data.store import Store, digest_of
 from fedaudit.data.targets import in_order
+from fedaudit.models.transformer import pretrained_of, tokenizer_of
 from fedaudit.site.spec import SiteSpec
 from fedaudit.support.arrays import Bools
 from fedaudit.support.errors import Fault, InputError, raise_faults, suggest
@@ -30,6 +31,8 @@ def load_site_records(spec: SiteSpec, site: str | None, store: Path) -> Dataset:
     arrays, notes = Store(store), list[str]()
     reads = task_class(spec.task, spec.base).reads
     with open_source(settings, spec.base, arrays, reads) as catalogue:
+        text = pretrained_of(spec.model, spec.data, spec.base)
+        catalogue = with_tokenizer(catalogue, tokenizer_of(text, spec.data))
         if spec.site.classes and reads == "class":
             labels = in_order(catalogue.labels, spec.site.classes, "site.classes")
             catalogue = replace(catalogue, labels=labels)

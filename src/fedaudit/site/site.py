@@ -14,13 +14,14 @@ from fedaudit.federation.recording.format import tidy_name
 from fedaudit.federation.recording.reader import Recording
 from fedaudit.federation.records import Records
 from fedaudit.models.factory import ModelFactory
+from fedaudit.models.transformer import pretrained_of
 from fedaudit.site.model import FittedModel
 from fedaudit.site.recorded_simulation import simulated_site_records
 from fedaudit.site.records import load_site_records
 from fedaudit.site.spec import SiteSpec
 from fedaudit.support.errors import InputError
 from fedaudit.support.usercode import UserCode
-from fedaudit.tasks.registry import make_task
+from fedaudit.tasks.registry import make_task, task_class
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,10 +85,16 @@ class Site:
 def task_and_model(spec: SiteSpec, dataset: Dataset) -> tuple[Dataset, ModelFactory]:
     """The model of the spec's task, and the records with that task's strata."""
     _require_cells(dataset, spec.site.min_cell)
-    if dataset.targets is None and dataset.num_classes < 2 and not spec.data.text:
+    reads, text = (
+        task_class(spec.task, spec.base).reads,
+        pretrained_of(spec.model, spec.data, spec.base),
+    )
+    if reads == "class" and dataset.num_classes < 2:
         cause = "the site's records have one class"
         raise InputError.at("site.classes", cause, "List the label of each of the outputs")
-    task, dataset = make_task(spec.task, spec.base, dataset)
+    task, dataset = make_task(
+        spec.task, spec.base, dataset, vocabulary=text.vocabulary if text else 0
+    )
     return dataset, ModelFactory.for_data(spec.model, spec.base, dataset, task)
 
 

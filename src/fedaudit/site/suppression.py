@@ -7,8 +7,16 @@ from fedaudit.questions.results import ArmResult, Finding, Part, UtilityFigure
 from fedaudit.support.estimate import Estimate
 
 _SCALE = 1000
-_METRICS = ("auc", "tpr_at_1pct_fpr", "tpr_at_0.1pct_fpr", "auc_most_exposed")
-_METRICS += ("rebuilt", "copied", "rare_tokens", "labels_counted")
+_METRICS = (
+    "auc",
+    "tpr_at_1pct_fpr",
+    "tpr_at_0.1pct_fpr",
+    "auc_most_exposed",
+    "rebuilt",
+    "copied",
+    "rare_tokens",
+    "labels_counted",
+)
 """Not F1, whose threshold would come from references on another scale."""
 
 

@@ -23,7 +23,7 @@ def signs_of_tampering(network: Network, received: Tensor, records: Records) -> 
             directions = rows / rows.norm(dim=1, keepdim=True)
             alike = ((directions @ directions.T).abs() > _PARALLEL).sum(dim=1).max()
             if alike >= max(_FEWEST_ROWS, len(rows) // 4):
-                yield f"has many units in {name} that measure one direction, as a trap for records does"
+                yield f"has many units in {name} that measure one direction, as in a trap"
                 return
     if _is_dead(network, received, records.take(slice(_RECORDS))):
         yield "cannot learn, as when a server silences all sites but one behind secure aggregation"

@@ -1,5 +1,6 @@
 """Seeding for code that can only draw from global generators, as PyTorch's layers do."""
 
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,3 +22,9 @@ def seeded_globals(seed: int) -> Iterator[None]:
         torch.set_rng_state(states[0])
         np.random.set_state(states[1])  # noqa: NPY002
         random.setstate(states[2])
+
+
+def global_states() -> object:
+    """Equal for two moments only if nothing drew from the global generators between them."""
+    numpy_state = np.random.get_state()  # noqa: NPY002
+    return torch.get_rng_state().tolist(), pickle.dumps(numpy_state), random.getstate()

@@ -9,6 +9,7 @@ from fedaudit.data.store import digest_of
 from fedaudit.support.errors import InputError, suggest
 from fedaudit.support.usercode import UserCode, blaming_user_code, is_code_reference, load_subclass
 from fedaudit.tasks.classification import Classification
+from fedaudit.tasks.language_model import LanguageModel
 from fedaudit.tasks.multi_label import MultiLabel
 from fedaudit.tasks.regression import Regression
 from fedaudit.tasks.segmentation import Segmentation
@@ -16,7 +17,8 @@ from fedaudit.tasks.settings import TaskSettings
 from fedaudit.tasks.task import Task
 
 TASKS: Mapping[str, type[Task]] = {
-    task.name: task for task in (Classification, MultiLabel, Regression, Segmentation)
+    task.name: task
+    for task in (Classification, MultiLabel, Regression, Segmentation, LanguageModel)
 }
 
 
@@ -41,15 +43,23 @@ def task_class(settings: TaskSettings, base: Path) -> type[Task]:
 
 
 def make_task(
-    settings: TaskSettings, base: Path, dataset: Dataset, *, from_scratch: bool = False
+    settings: TaskSettings,
+    base: Path,
+    dataset: Dataset,
+    *,
+    from_scratch: bool = False,
+    vocabulary: int = 0,
 ) -> tuple[Task, Dataset]:
     """The task on this data, and the data with the task's strata as its `labels`.
 
     `from_scratch` says that no code or weights of the user's have fixed the outputs' scale.
+    `vocabulary` is that of a language model.
     """
     with blaming_user_code():
         task = task_class(settings, base).for_data(dataset)
         labels, names = task.strata(dataset)
+    if isinstance(task, LanguageModel):
+        task.vocabulary, dataset = vocabulary, replace(dataset, targets=dataset.features)
     if settings.utility is not None:
         task.utility = settings.utility
         if task.utility not in task.figures:

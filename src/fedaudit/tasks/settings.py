@@ -35,3 +35,5 @@ class TaskSettings(Settings):
 
     By default it does where a built-in model is trained from scratch.
     """
+    secrets: Annotated[int, Field(ge=0, le=100)] = 4
+    """For a simulated language model: how many made-up secrets are planted among the records."""

@@ -12,7 +12,7 @@ from fedaudit.federation.plain import add_proximal_gradient, batches, seeded_lay
 from fedaudit.federation.round import Round
 from fedaudit.federation.simulator import Simulator
 from fedaudit.federation.stacked.schedule import Schedule, Step
-from fedaudit.federation.stacked.stack import layer_names
+from fedaudit.federation.stacked.stack import stacked_chain
 from fedaudit.federation.stacked.trainer import CPU_STACK_BYTES, StackedTrainer
 from fedaudit.federation.training import ClientFit, LocalTraining, Trainer
 from fedaudit.support.seeding import derive_seed
@@ -119,7 +119,7 @@ def _train_stack(network: Network, training: LocalTraining, fits: Sequence[Clien
         name: view.clone(memory_format=torch.contiguous_format) for name, view in views.items()
     }
     arrays = {name: _Array(value) for name, value in values.items()}
-    names = [*layer_names(network, "dense"), "output"]
+    names = stacked_chain(network).dense
     layers = [(arrays[f"{name}.weight"], arrays[f"{name}.bias"]) for name in names]
     for number, step in enumerate(Schedule(network, training, fits), 1):
         if len(step.sizes) < len(layers[0][0].value):

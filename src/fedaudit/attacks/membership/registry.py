@@ -7,6 +7,7 @@ from fedaudit.attacks.membership.rmia import Rmia
 from fedaudit.attacks.membership.running_statistics import PeerRunningStatistics, RunningStatistics
 from fedaudit.attacks.membership.shadow_classifier import ShadowClassifier
 from fedaudit.attacks.membership.simple import Confidence, Entropy, Loss, ModifiedEntropy
+from fedaudit.attacks.membership.tokens import ErrorZone, MinK, StartRatio
 from fedaudit.attacks.membership.touched_inputs import PeerTouchedInputs, TouchedInputs
 from fedaudit.attacks.membership.trajectory import LocalTrajectory, PeerTrajectory, Trajectory
 from fedaudit.attacks.membership.update_alignment import UpdateAlignment
@@ -18,6 +19,9 @@ ATTACKS: tuple[Attack, ...] = (
     Entropy(),
     ModifiedEntropy(),
     ShadowClassifier(),
+    StartRatio(),
+    MinK(),
+    ErrorZone(),
     Lira(),
     Rmia(),
     HashEvasion(),

@@ -31,6 +31,7 @@ from fedaudit.data.store import Store
 from fedaudit.data.tables.label_gaps import settle_labels
 from fedaudit.data.tables.reading import read_table
 from fedaudit.data.tables.table import Table
+from fedaudit.data.tables.text_column import TextColumn
 from fedaudit.data.targets import in_order
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
 from fedaudit.support.settings import InMemory
@@ -99,6 +100,11 @@ def open_source(
             cause = f"the source is {catalogue.layout}, with no masks"
             remedy = "Give folders of images and masks, a manifest of both, an NPZ or a dataset"
             raise InputError.at("task.name", cause, remedy)
+        if reads == "tokens" and not isinstance(catalogue.features, TextColumn):
+            cause = f"the source is {catalogue.layout}, with no text"
+            raise InputError.at(
+                "task.name", cause, "Give a table, and name its column in data.text"
+            )
         if reads in ("flags", "numbers") and catalogue.targets is None:
             cause = f"the source is {catalogue.layout}, with one class for each record"
             remedy = "Use classification, or list the records and their targets in a table"

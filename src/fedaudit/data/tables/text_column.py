@@ -20,7 +20,7 @@ class TextColumn:
     texts: Array
     """A string for each row of the table, with its line breaks."""
     tokenizer: Tokenizer | None = None
-    used_keys = frozenset({"text"})
+    used_keys = frozenset({"text", "max_tokens"})
 
     def key(self, records: Ints, is_test: Bools) -> None:
         return None
@@ -29,7 +29,7 @@ class TextColumn:
         self, records: Ints, is_test: Bools, store: Store, notes: list[str]
     ) -> Iterator[Array]:
         if self.tokenizer is None:
-            remedy = "Name a model that has one, or remove data.text"
+            remedy = 'Name one that has, as in model.name = "hf:NAME", or remove data.text'
             raise InputError.at("data.text", "the model has no tokenizer to read text", remedy)
         yield self.tokenizer(self.texts[records].tolist())
 

@@ -7,21 +7,23 @@ from torch import Tensor
 
 from fedaudit.federation.network import Network
 from fedaudit.federation.stacked import layers
+from fedaudit.federation.stacked.chain import Chain, chain_of
 from fedaudit.federation.stacked.optimizer import Optimizer, Parameter
 from fedaudit.federation.stacked.schedule import Step
 from fedaudit.federation.training import ClientFit, LocalTraining
 from fedaudit.support.seeding import derive_seed
 
 
-def layer_names(network: Network, kind: str) -> list[str]:
-    """The built-in network's layers of one kind, `conv` or `dense`, in order."""
-    names = (slot.name.partition(".") for slot in network.layout.slots)
-    return [layer for layer, _, array in names if layer.startswith(kind) and array == "weight"]
+def stacked_chain(network: Network) -> Chain:
+    chain = chain_of(network.factory)
+    assert chain
+    return chain
 
 
 class Stack:
     def __init__(self, network: Network, training: LocalTraining, fits: Sequence[ClientFit]):
         self._network, self._training, self._fits = network, training, fits
+        self._chain = stacked_chain(network)
         starts = [fit.start for fit in fits]
         shared = len({start.data_ptr() for start in starts}) == 1
         self._starts = starts[0][None] if shared else torch.stack(starts)
@@ -76,13 +78,13 @@ class Stack:
 
     def _add_convolutions(self) -> int:
         """Returns the channels of the last one, or 0 if there is none."""
-        names = layer_names(self._network, "conv")
+        names = self._chain.convolutions
         channels = 0
         for name in names:
             channels, inputs, *kernel = self._network.layout.by_name[f"{name}.weight"].shape
             weight = self._parameter(f"{name}.weight", (channels, *kernel, inputs), inputs)
             bias = self._parameter(f"{name}.bias", (channels,))
-            pool = name != names[-1] or self._network.factory.settings.pool_last is not False
+            pool = name != names[-1] or self._chain.pools_last
             first, on_cpu = not self._layers, self._network.device.type == "cpu"
             if first and pool and on_cpu and inputs == 1 and channels <= layers.MOST_GREY_CHANNELS:
                 self._layers.append(layers.GreyConvolution(weight, bias))
@@ -93,17 +95,17 @@ class Stack:
         return channels
 
     def _add_dense_layers(self) -> None:
-        rate = self._network.factory.settings.dropout
+        rate = self._chain.dropout
         generators = [
             torch.Generator().manual_seed(derive_seed(fit.seed, "layers"))
             for fit in (self._fits if rate else ())
         ]
         channels = self._channels
-        for name in [*layer_names(self._network, "dense"), "output"]:
+        for name in self._chain.dense:
             shape = self._network.layout.by_name[f"{name}.weight"].shape
             weight = self._parameter(f"{name}.weight", shape, channels)
             bias = self._parameter(f"{name}.bias", (shape[0], 1))
-            hidden, channels = name != "output", 0
+            hidden, channels = name != self._chain.dense[-1], 0
             self._layers.append(layers.Dense(weight, bias, relu=hidden, first=not self._layers))
             if hidden and rate:
                 self._layers.append(layers.Dropout(rate, generators))

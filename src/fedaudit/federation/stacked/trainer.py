@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from fedaudit.federation.network import Network
+from fedaudit.federation.stacked.chain import chain_of
 from fedaudit.federation.stacked.schedule import Schedule
-from fedaudit.federation.stacked.stack import Stack, layer_names
+from fedaudit.federation.stacked.stack import Stack, stacked_chain
 from fedaudit.federation.training import ClientFit, LocalTraining, Trainer
 from fedaudit.support.arrays import Array
 from fedaudit.tasks.classification import Classification
@@ -28,17 +29,12 @@ class StackedTrainer(Trainer):
     @staticmethod
     def accepts(network: Network, training: LocalTraining) -> bool:
         """Whether it would take exactly the steps of the plain trainer."""
-        settings = network.factory.settings
-        return (
-            # The stack writes out the gradient of this loss, which a subclass may change.
-            type(network.task) is Classification
-            and settings.kind in ("mlp", "cnn")
-            and settings.norm in (None, "none")
-            and not network.factory.frozen
-            and not (training.label_smoothing or training.max_grad_norm)
-            # Other devices draw their dropout masks inside a kernel that takes no generator.
-            and (not settings.dropout or network.device.type == "cpu")
-        )
+        # The stack writes out the gradient of this loss, which a subclass may change.
+        if type(network.task) is not Classification or (chain := chain_of(network.factory)) is None:
+            return False
+        # Other devices draw their dropout masks inside a kernel that takes no generator.
+        has_same_masks = not chain.dropout or network.device.type == "cpu"
+        return has_same_masks and not (training.label_smoothing or training.max_grad_norm)
 
     def __call__(self, network: Network, training: LocalTraining, fit: ClientFit) -> Tensor:
         return self.train(network, training, [fit])[0]
@@ -97,7 +93,7 @@ def _stacks(
 def _most_clients(network: Network, training: LocalTraining, batch_size: int) -> int:
     shape = network.factory.input_shape
     per_record = math.prod(shape)
-    for halvings, name in enumerate(layer_names(network, "conv")):
+    for halvings, name in enumerate(stacked_chain(network).convolutions):
         channels = network.layout.by_name[f"{name}.bias"].shape[0]
         # A layer's maps, and as much again for their pooled values and positions.
         per_record += 2 * channels * (shape[1] >> halvings) * (shape[2] >> halvings)

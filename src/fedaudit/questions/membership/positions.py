@@ -10,6 +10,10 @@ from fedaudit.federation.guarantee import Observer
 from fedaudit.federation.view import FederationProtocol
 from fedaudit.support.arrays import Ints
 
+Holders = tuple[int, ...]
+_FEW_CLIENTS = 6
+"""Up to this many, every client is attacked from every place."""
+
 
 @dataclass(frozen=True)
 class AttackerPosition:
@@ -60,16 +64,15 @@ def _positions(
     if observer == "server":
         return [AttackerPosition(None, everybody)]
     if observer == "outsider":
-        # Where all serve the same weights, a holder's own answers stand for the others'.
         return [
-            AttackerPosition(
-                node, tuple(h for h in everybody if not is_shared or node in (None, h))
-            )
+            AttackerPosition(node, _served_by(node, protocol, everybody))
             for node in protocol.serving_nodes
         ]
     if not is_shared:
-        nodes = range(protocol.clients)
-        return [AttackerPosition(node, tuple(h for h in everybody if h != node)) for node in nodes]
+        return [
+            AttackerPosition(node, tuple(h for h in _near(node, protocol, everybody) if h != node))
+            for node in range(protocol.clients)
+        ]
     # All receive the same models, and the largest can take the most out of them.
     largest, *others = map(int, np.argsort(-sizes, kind="stable"))
     rest = tuple(holder for holder in everybody if holder != largest)
@@ -77,6 +80,22 @@ def _positions(
         AttackerPosition(largest, rest),
         *(AttackerPosition(second, (largest,)) for second in others[:1]),
     ]
+
+
+def _served_by(node: int | None, protocol: FederationProtocol, holders: Holders) -> Holders:
+    if node is None:
+        return holders
+    # Where all serve the same weights, a holder's own answers stand for the others'.
+    if len(protocol.topology.aggregation_groups) == 1:
+        return tuple(holder for holder in holders if holder == node)
+    return _near(node, protocol, holders)
+
+
+def _near(node: int, protocol: FederationProtocol, holders: Holders) -> Holders:
+    """Its neighbours. Whoever is further off learns less of a holder than the holder's do."""
+    if protocol.clients <= _FEW_CLIENTS:
+        return holders
+    return tuple(holder for holder in holders if protocol.topology.distance(node, holder) <= 1)
 
 
 def _on_senders(

@@ -4,6 +4,8 @@ from fedaudit.federation.guarantee import HONEST
 from fedaudit.questions.membership.settings import MembershipSettings
 from fedaudit.questions.question import EPSILON_BOUND, Limit, Metric, Phrases, Question, auc_of
 
+SECRET_EXTRACTED = "A planted secret can be extracted"
+
 TPR = Metric(
     "tpr_at_1pct_fpr",
     "TPR at 1% FPR",
@@ -70,4 +72,5 @@ MEMBERSHIP = Question(
     ),
     game="fedaudit.questions.membership.simulated:SimulatedMembershipGame",
     secret="record",
+    leak_warnings=(SECRET_EXTRACTED,),
 )

@@ -46,13 +46,23 @@ def federations_of(arm: Arm) -> Federations:
     candidate_set = CandidateSet.draw(
         arm.dataset, arm.partition, count, stream(spec.seed, "candidates")
     )
+    if (planted := arm.dataset.planted) is not None:
+        clients = len(candidate_set.always)
+        shares = (planted[planted % clients == client] for client in range(clients))
+        always = tuple(map(np.append, candidate_set.always, shares))
+        candidate_set = replace(candidate_set, always=always)
     plain = Federations(
         arm.recipe, candidate_set, spec.seed, spec.repeats, 0, (), arm.query_defenses
     )
     if settings is None:
         return plain
     suited = attacks_of(settings, spec.base, arm.model.task)
-    attacks = fitting((attack for attack in suited if attack.name not in settings.skip), arm.model)
+    running = (
+        a
+        for a in suited
+        if a.name not in settings.skip and a.min_references <= settings.reference_models
+    )
+    attacks = fitting(running, arm.model)
     _require_candidates(arm, settings, candidate_set)
     return replace(
         plain, reference_count=settings.reference_models, attacks=attacks, has_decoy=True
