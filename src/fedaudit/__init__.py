@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from fedaudit.version import __version__
 
 if TYPE_CHECKING:
-    from fedaudit.api import audit_finished_model, run
+    from fedaudit.api import audit_finished_model, recommend, run
     from fedaudit.attacks.attack import Attack, Evidence, QueryAttack, RoundAttack, SignalAttack
     from fedaudit.attacks.participation.view import ParticipationView
     from fedaudit.attacks.reconstruction.view import ReconstructionAttack, ReconstructionView
@@ -87,6 +87,7 @@ __all__ = [
     "audit_finished_model",
     "evaluate_scores",
     "load_spec",
+    "recommend",
     "register_question",
     "run",
     "ulia",
@@ -94,7 +95,7 @@ __all__ = [
 
 # Loaded on first use, so that `fedaudit --help` does not wait for PyTorch.
 _MODULES = {
-    "api": ["audit_finished_model", "run"],
+    "api": ["audit_finished_model", "recommend", "run"],
     "attacks.attack": ["Attack", "Evidence", "QueryAttack", "RoundAttack", "SignalAttack"],
     "attacks.participation.view": ["ParticipationView"],
     "attacks.reconstruction.view": ["ReconstructionAttack", "ReconstructionView"],

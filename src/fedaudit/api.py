@@ -1,10 +1,12 @@
 """Running an audit from Python."""
 
+from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 
 from fedaudit.audit.loading import SpecSource
 from fedaudit.audit.plan import make_plan
+from fedaudit.audit.recommend import Search
 from fedaudit.audit.run import run_audit
 from fedaudit.audit.spec import Spec
 from fedaudit.jobs.cache import Cache
@@ -12,11 +14,13 @@ from fedaudit.jobs.machine import local_devices
 from fedaudit.jobs.runner import Progress, Runner
 from fedaudit.questions.membership.game import MembershipGame
 from fedaudit.questions.reconstruction.game import QUESTION, ReconstructionGame
+from fedaudit.report import recommendation
 from fedaudit.report.exposed import check_private_file, write_exposed
 from fedaudit.report.pictures import write_pictures
 from fedaudit.report.report import Report, check_writable
 from fedaudit.site.finished import FinishedMembershipGame, FinishedModel, audit_model
 from fedaudit.site.spec import load_site_spec
+from fedaudit.support.errors import InputError
 from fedaudit.support.usercode import blaming_user_code
 
 AnyPath = str | PathLike[str]
@@ -60,6 +64,49 @@ def run(
             write_exposed(Path(exposed), listed[1], listed[0], runner, store.data_folder)
         if pictures and shown:
             write_pictures(Path(pictures), shown[1], runner)
+    return report
+
+
+def recommend(
+    spec: Spec | SpecSource,
+    out: AnyPath | None = None,
+    *,
+    budget: float = 10,
+    workers: int | None = None,
+    device: str = "cpu",
+    ray: str | None = None,
+    cache: AnyPath | None = None,
+    progress: Progress | None = None,
+    tell: Callable[[str], None] = lambda line: None,
+) -> Report:
+    """Search for the least costly way to meet the policy, as `fedaudit recommend` does.
+
+    The options are those of `run`, and `out` gets `recommended.toml` besides the report.
+
+    Args:
+        budget: Minutes for the search and its confirmation.
+        tell: Is given a line about each audit of the search.
+
+    Returns:
+        The audit of the choice, or of the unchanged spec if there is none. See its
+        `recommendation`.
+    """
+    if not budget > 0:
+        raise InputError.at("--budget", f"it is {budget:g}", "Give a number of minutes above 0")
+    store = _cache_beside(out, cache, {})
+    with Runner(store, workers, device, ray, progress) as runner:
+        loaded = make_plan(spec, store.data_folder).spec
+        outcome = Search(
+            loaded,
+            runner,
+            store.data_folder,
+            device,
+            60 * budget,
+            lambda trial: tell(recommendation.trial_line(trial)),
+        ).run()
+    report = _written(Report.of(recommendation.result_of(outcome, loaded)), out)
+    if out is not None:
+        recommendation.write_spec(outcome, loaded, Path(out))
     return report
 
 

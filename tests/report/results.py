@@ -183,9 +183,9 @@ def hostile(source="simulation"):
     )
 
 
-def printed(result, encoding="utf-8", width=80):
+def printed(result, encoding="utf-8", width=80, details=True):
     file = io.TextIOWrapper(io.BytesIO(), encoding=encoding)
-    print_summary(result, Console(file=file, width=width))
+    print_summary(result, Console(file=file, width=width), details=details)
     file.seek(0)
     return file.read()
 

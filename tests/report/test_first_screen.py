@@ -133,7 +133,7 @@ def test_a_pass_does_not_hide_a_leak_to_an_observer_outside_the_policy():
     ]
     findings = [membership(), membership("x", "server", 0.9, 0.4)]
     shown = overview(arm("cloak", findings, verdict="pass", decides=True, cells=cells))
-    assert shown.headline == "The policy is met, although a leak was found."
+    assert shown.headline == "The policy is met, and it sets no limit on a leak that was found."
     assert "It still leaks to the server" in " ".join(shown.advice)
 
 
@@ -215,7 +215,9 @@ def test_a_refuted_guarantee_is_never_shown_as_holding():
 def test_a_control_that_did_not_hold_stands_beside_the_verdict():
     control = Control(question="membership", kind="positive", held=False, detail="Nothing found.")
     shown = overview(arm(findings=[membership()], controls=[control]))
-    assert shown.alarms == ["The positive control for membership did not hold."]
+    assert shown.alarms == [
+        "A check of the audit itself failed: it missed a leak that was planted."
+    ]
 
 
 def test_a_merged_recording_names_its_worst_site_and_recommends_nothing():

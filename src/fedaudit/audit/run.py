@@ -35,7 +35,7 @@ def run_audit(plan: Plan, runner: Runner, device: str = "cpu") -> AuditResult:
     # A refuted guarantee fails the audit, whichever arm the policy is about.
     deciding = [result for result in judged if result.decides or result.refutations]
     verdict = worst(result.verdict for result in deciding)
-    policy = plan.spec.policy
+    policy, first = plan.spec.policy, plan.arms[0].arm
     result = AuditResult(
         verdict=verdict,
         reasons=next((_reasons(r, deciding) for r in deciding if r.verdict == verdict), []),
@@ -43,12 +43,14 @@ def run_audit(plan: Plan, runner: Runner, device: str = "cpu") -> AuditResult:
         group_name=plan.spec.data.group,
         warnings=plan.warnings(),
         arms=judged,
-        provenance=provenance_of(plan.spec, plan.arms[0].arm.dataset, device),
+        provenance=provenance_of(plan.spec, first.dataset, device, len(first.partition.names)),
     )
     return without_folders(result, plan.spec, plan.spec.base)
 
 
-def provenance_of(spec: Spec, dataset: Dataset, device: str) -> Provenance:
+def provenance_of(
+    spec: Spec, dataset: Dataset, device: str, clients: int | None = None
+) -> Provenance:
     return Provenance(
         spec=spec.model_dump(mode="json", exclude_none=True),
         versions=versions(),
@@ -57,6 +59,7 @@ def provenance_of(spec: Spec, dataset: Dataset, device: str) -> Provenance:
         date=date.today().isoformat(),
         training_records=len(dataset.train),
         test_records=len(dataset.test),
+        clients=clients,
     )
 
 

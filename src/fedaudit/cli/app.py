@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from fedaudit.cli import recordings, site
-from fedaudit.cli.options import Device, Exposed, Out, Pictures, Ray, SpecFile, Workers
+from fedaudit.cli.options import Details, Device, Exposed, Out, Pictures, Ray, SpecFile, Workers
 from fedaudit.cli.output import Status, console, say, tolerant_streams
 from fedaudit.support.errors import InputError, RunError
 from fedaudit.version import __version__
@@ -105,11 +105,30 @@ def run(
     ray: Ray = None,
     exposed: Exposed = None,
     pictures: Pictures = None,
+    details: Details = False,
 ) -> None:
     """Audit a simulated federation and write a report."""
     from fedaudit.cli.run import run_audit
 
-    raise typer.Exit(run_audit(spec, out, workers, device, ray, exposed=exposed, pictures=pictures))
+    files = {"exposed": exposed, "pictures": pictures}
+    raise typer.Exit(run_audit(spec, out, workers, device, ray, details, **files))
+
+
+@app.command()
+def recommend(
+    spec: SpecFile,
+    out: Out,
+    budget: Annotated[float, typer.Option(metavar="MINUTES", help="When to stop.")] = 10,
+    workers: Workers = None,
+    device: Device = "cpu",
+    ray: Ray = None,
+    details: Details = False,
+) -> None:
+    """Search for the least costly way to meet the policy."""
+    from fedaudit.cli.run import run_search
+
+    options = {"budget": budget, "workers": workers, "device": device, "ray": ray}
+    raise typer.Exit(run_search(spec, out, details, **options))
 
 
 @app.command()
@@ -120,6 +139,7 @@ def model(
     workers: Workers = None,
     device: Device = "cpu",
     exposed: Exposed = None,
+    details: Details = False,
 ) -> None:
     """Audit a finished model, from its members and its non-members."""
     from fedaudit.api import audit_finished_model
@@ -128,7 +148,7 @@ def model(
     audit = partial(
         audit_finished_model, weights, spec, out, workers=workers, device=device, exposed=exposed
     )
-    raise typer.Exit(shown(audit, out, {"exposed": exposed}))
+    raise typer.Exit(shown(audit, out, {"exposed": exposed}, details))
 
 
 @app.command()

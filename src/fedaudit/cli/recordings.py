@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from fedaudit.cli.options import Details
 from fedaudit.cli.output import console, say, status_of
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
 from fedaudit.support.files import filling_folder
@@ -70,6 +71,7 @@ def merge(
         Path | None,
         typer.Option(metavar="DIR", help="The server's recording, to check the results against."),
     ] = None,
+    details: Details = False,
 ) -> None:
     """Join the sites' results into one report."""
     from fedaudit.federation.recording.reader import Recording
@@ -87,6 +89,6 @@ def merge(
     report = Report.of(merging.merge(read, Recording.open(recording) if recording else None))
     report.write(out)
     screen = console()
-    print_summary(report, screen)
+    print_summary(report, screen, details=details)
     say(screen, f"The report is {out / 'report.html'}")
     raise typer.Exit(status_of(report.verdict))

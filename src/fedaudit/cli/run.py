@@ -1,13 +1,15 @@
-"""`fedaudit run` and `fedaudit demo`."""
+"""The commands that audit a simulation or a model, and print what they found."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fedaudit.api import run
+from fedaudit.api import recommend, run
 from fedaudit.cli.output import Status, console, say, status_of
 from fedaudit.cli.progress import terminal_progress
+from fedaudit.jobs.runner import Progress
+from fedaudit.report.recommendation import SPEC_NAME
 from fedaudit.report.report import Report
 from fedaudit.report.terminal import print_summary
 from fedaudit.support.files import write_file
@@ -21,13 +23,30 @@ def run_audit(
     workers: int | None,
     device: str = "cpu",
     ray: str | None = None,
+    details: bool = False,
     **files: Path | None,
 ) -> Status:
     options: dict[str, Any] = {"workers": workers, "device": device, "ray": ray, **files}
-    return shown(partial(run, spec, out, **options), out, files)
+    return shown(partial(run, spec, out, **options), out, files, details)
 
 
-def shown(audit: Callable[..., Report], out: Path, files: Mapping[str, Path | None]) -> Status:
+def run_search(spec: Path, out: Path, details: bool, **options: Any) -> Status:
+    def search(progress: Progress) -> Report:
+        # A line for each audit says more than a bar that starts again each time.
+        return recommend(spec, out, tell=partial(say, console(stderr=True)), **options)
+
+    status = shown(search, out, {}, details)
+    if status == Status.INTERRUPTED:
+        return status
+    if not (out / SPEC_NAME).exists():
+        return status or Status.INCONCLUSIVE
+    say(console(), f"The spec to use is {out / SPEC_NAME}")
+    return status
+
+
+def shown(
+    audit: Callable[..., Report], out: Path, files: Mapping[str, Path | None], details: bool
+) -> Status:
     """Run an audit with a progress bar, and print its summary."""
     errors = console(stderr=True)
     try:
@@ -37,7 +56,7 @@ def shown(audit: Callable[..., Report], out: Path, files: Mapping[str, Path | No
         say(errors, "Interrupted. Finished jobs are kept: run the same command to go on.")
         return Status.INTERRUPTED
     results = console()
-    print_summary(report, results)
+    print_summary(report, results, details=details)
     say(results, f"The report is {out / 'report.html'}")
     for path in filter(None, files.values()):
         say(results, f"{path} shows records. Keep it to yourself.")

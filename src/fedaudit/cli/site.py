@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedaudit.cli.options import Device, Exposed, Pictures, Workers
+from fedaudit.cli.options import Details, Device, Exposed, Pictures, Workers
 from fedaudit.cli.output import console, say, status_of
 from fedaudit.support.errors import InputError
 
@@ -26,6 +26,7 @@ def site(
     device: Device = "cpu",
     exposed: Exposed = None,
     pictures: Pictures = None,
+    details: Details = False,
 ) -> None:
     """Audit a recorded run at one site."""
     from fedaudit.cli.progress import terminal_progress
@@ -63,11 +64,11 @@ def site(
             write_exposed(exposed, audit.membership, here.spec, runner, cache.data_folder)
         if pictures and audit.reconstruction:
             write_pictures(pictures, audit.reconstruction, runner)
-    _show(audit, out)
+    _show(audit, out, details)
     raise typer.Exit(status_of(audit.result.audit.verdict))
 
 
-def _show(audit: "SiteAudit", out: Path) -> None:
+def _show(audit: "SiteAudit", out: Path, details: bool) -> None:
     from fedaudit.report.terminal import print_summary
     from fedaudit.site.merge import alone
 
@@ -85,6 +86,6 @@ def _show(audit: "SiteAudit", out: Path) -> None:
             say(screen, "  " + "  ".join(map(str.ljust, line, widths)).rstrip())
         say(screen, table.caption)
         say(screen)
-    print_summary(alone(audit.result), screen)
+    print_summary(alone(audit.result), screen, details=details)
     say(screen)
     say(screen, f"The result is {out}. Read it before you send it: it is all that leaves the site.")

@@ -70,7 +70,7 @@ AUC = Metric(
     phrases=Phrases(
         result="picks right {count} times",
         full_result="picks right {count} times in 100",
-        allowed="pick right {limit_count} times in 100 (AUC {limit})",
+        allowed="pick the right one of two {limit_count} times in 100",
         definition=(
             "An AUC is the chance of picking the right one of two, so 0.5 is guessing and 1 is "
             "certainty."

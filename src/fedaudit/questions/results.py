@@ -6,7 +6,7 @@ from pydantic import Field, JsonValue
 
 from fedaudit.federation.guarantee import Guarantee, Observer
 from fedaudit.support.estimate import Estimate
-from fedaudit.support.exhibits import Exhibit, Plain
+from fedaudit.support.exhibits import Exhibit, Plain, Table
 
 Question = str
 """The name of a question, registered or not."""
@@ -176,6 +176,19 @@ class Provenance(Plain):
     """The day of the audit, as in 2026-01-31."""
     training_records: int | None = None
     test_records: int | None = None
+    clients: int | None = None
+
+
+class Recommendation(Plain):
+    """What `fedaudit recommend` found. The rest of its report is the audit of the choice."""
+
+    is_found: bool
+    federation: dict[str, JsonValue]
+    """The keys of `[federation]` to change."""
+    defense: dict[str, JsonValue] | None
+    """The `[[defenses]]` table to add."""
+    advice: list[str]
+    trade_off: Table
 
 
 class AuditResult(Plain):
@@ -191,3 +204,4 @@ class AuditResult(Plain):
     warnings: list[str] = Field(default_factory=list)
     arms: list[ArmResult]
     provenance: Provenance
+    recommendation: Recommendation | None = None

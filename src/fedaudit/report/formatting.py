@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from fedaudit.questions.question import Metric, Question
 from fedaudit.questions.results import Verdict
@@ -12,9 +13,9 @@ from fedaudit.support.estimate import Estimate
 
 MISSING = "–"
 OBSERVER_VIEWS = {
-    "outsider": "sees only the served model's answers",
-    "participant": "also sees every model that it receives in training",
-    "server": "also sees every site's update, or their sum under secure aggregation",
+    "outsider": "can only put questions to the model",
+    "participant": "also receives the model in training",
+    "server": "also receives what the sites send",
     "malicious-server": "also alters the model that it sends",
 }
 SEVERITY: dict[Verdict | None, int] = {None: 0, "pass": 1, "inconclusive": 2, "fail": 3}
@@ -93,6 +94,15 @@ def fitting_style(estimate: Estimate) -> Style:
 def setting(value: object) -> str:
     """The value of a key of the spec, exactly."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def without_nulls(value: Any) -> Any:
+    """TOML has no null, so a key that is not set is left out."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return ["null" if item is None else without_nulls(item) for item in value]
+    return value
 
 
 def observer_name(observer: str) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from fedaudit.questions.results import AuditResult
 from fedaudit.report.comparison import Comparison
 from fedaudit.report.content.arms import summarise_arms
+from fedaudit.report.content.first_screen import first_screen_of
 from fedaudit.report.content.overview import PASS_MEANS, overview_of
 from fedaudit.report.content.statements import Statement
 from fedaudit.report.content.tables import Entry, TextTable, arms_table
@@ -18,17 +19,19 @@ _ROWS_SHOWN = 100  # GitHub refuses a comment of more than 65,536 characters.
 def summary_markdown(result: AuditResult) -> str:
     arms = summarise_arms(result)
     overview = overview_of(result, arms)
+    first = first_screen_of(result, arms, overview)
     blocks = [
         f"## fedaudit: {overview.title.lower()}",
         f"**{markdown_text(overview.headline)}** {markdown_text(overview.scope)}".rstrip(),
         _bullets([*overview.alarms, *first_few(overview.reasons)]),
+        markdown_text(first.audited),
+        _titled_table(first.table),
     ]
     if overview.topics:
-        blocks += ["### What leaks, and to whom", markdown_text(f"{overview.subject}.")]
+        blocks += ["### What leaks, and to whom"]
     for topic in overview.topics:
         blocks += [f"**{markdown_text(topic.asks)}**", "\n".join(map(_statement, topic.statements))]
-    if overview.advice:
-        blocks += ["### Which defence", markdown_text(" ".join(overview.advice))]
+    blocks += ["### What to do next", markdown_text(" ".join(first.next_steps))]
     if overview.cautions:
         blocks += ["### Read with care", _bullets(first_few(overview.cautions))]
     blocks += [_titled_table(arms_table(result, arms)), PASS_MEANS if result.policy else ""]

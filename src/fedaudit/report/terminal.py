@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from fedaudit.data.naming import plural
 from fedaudit.questions.results import AuditResult, Verdict
 from fedaudit.report.comparison import Comparison
 from fedaudit.report.content.arms import (
@@ -19,10 +20,11 @@ from fedaudit.report.content.arms import (
     summarise_arms,
 )
 from fedaudit.report.content.attack_tables import attacks_by_arm
+from fedaudit.report.content.first_screen import first_screen_of
 from fedaudit.report.content.leaks import Level
-from fedaudit.report.content.overview import PASS_MEANS, overview_of
+from fedaudit.report.content.overview import PASS_MEANS, Overview, overview_of
 from fedaudit.report.content.statements import Statement
-from fedaudit.report.content.tables import Entry, TextTable, arms_table
+from fedaudit.report.content.tables import Entry, TextTable, arms_table, exhibit_table
 from fedaudit.report.escaping import printable
 from fedaudit.report.formatting import MISSING, first_few, setting
 
@@ -33,33 +35,43 @@ _COLOURS: dict[Verdict | None, str] = {
     None: "bold",
 }
 _ARMS_SIDE_BY_SIDE = 4
+_WORST_SHOWN = 2
 _LONGEST_WORD = 20
 _GUTTER = 2
 _SPELLED_OUT = str.maketrans({"ε": "epsilon", "δ": "delta", "σ": "sigma", "−": "-", "–": "-"})
 
 
-def print_summary(report: AuditResult, console: Console) -> None:
-    """The verdict comes last, where the eye rests when the command ends."""
+def print_summary(report: AuditResult, console: Console, *, details: bool = False) -> None:
+    """One screen, unless `details` are wanted. The verdict comes last, where the eye rests."""
     arms = summarise_arms(report)
     overview = overview_of(report, arms)
-    screen = _Screen(console)
-    _print_figures(screen, report, arms)
-    if overview.topics:
-        screen.line(f"{overview.subject}.", before=True)
-    for topic in overview.topics:
-        screen.line(topic.asks, "bold", before=True)
-        screen.items(_statement(screen, statement) for statement in topic.statements)
-    if overview.advice:
-        screen.line("Which defence", "bold", before=True)
-        screen.items(map(screen.text, overview.advice))
-    if overview.cautions:
-        screen.line("Read with care", "bold", before=True)
-        screen.items(map(screen.text, first_few(overview.cautions)))
+    first, screen = first_screen_of(report, arms, overview), _Screen(console)
+    if details:
+        _print_details(screen, report, arms, overview)
+    screen.line(first.audited, before=details)
+    screen.table(first.table)
+    screen.items(map(screen.text, first.worst if details else first.worst[:_WORST_SHOWN]))
     verdict = f"Verdict: {overview.verdict.upper()}" if overview.verdict else "No verdict"
     screen.line(f"{verdict}. {overview.headline}", _COLOURS[overview.verdict], before=True)
     screen.items(screen.text(alarm, "bold") for alarm in overview.alarms)
-    screen.items(map(screen.text, first_few(overview.reasons)))
-    screen.line(f"{overview.scope} {PASS_MEANS}" if overview.verdict == "pass" else overview.scope)
+    screen.items(map(screen.text, first_few(overview.reasons) if details else overview.reasons[:1]))
+    screen.line(" ".join([*first.next_steps, *[PASS_MEANS] * (overview.verdict == "pass")]))
+    if not details:
+        cautions = f"{plural(len(overview.cautions), 'caution')} and " * bool(overview.cautions)
+        screen.line(f"For {cautions}every figure, add --details.")
+
+
+def _print_details(screen: "_Screen", report: AuditResult, arms: Arms, overview: Overview) -> None:
+    _print_figures(screen, report, arms)
+    if report.recommendation:
+        screen.table(exhibit_table(report.recommendation.trade_off))
+    for topic in overview.topics:
+        screen.line(topic.asks, "bold", before=True)
+        screen.items(_statement(screen, statement) for statement in topic.statements)
+    if overview.cautions:
+        screen.line("Read with care", "bold", before=True)
+        screen.items(map(screen.text, first_few(overview.cautions, 20)))
+    screen.line(overview.scope, before=True)
 
 
 def print_comparison(comparison: Comparison, console: Console) -> None:

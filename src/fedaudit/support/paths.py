@@ -1,4 +1,4 @@
-"""Taking this machine's folder names out of a result, which is passed on to others."""
+"""A spec's paths: keeping their folders out of a result, and keeping them right in a copy."""
 
 import os
 import re
@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 Result = TypeVar("Result", bound=BaseModel)
+_PATH_KEYS = ("source", "name", "weights", "train", "extra_attacks")
 
 
 def without_folders(result: Result, spec: BaseModel, base: Path) -> Result:
@@ -38,6 +39,27 @@ def without_folders(result: Result, spec: BaseModel, base: Path) -> Result:
     pattern = re.compile(rf"(?<![\w+./\\-])(?:{'|'.join(map(re.escape, longest_first))})")
     cleaned: Result = _mapped(result, lambda text: pattern.sub(lambda m: names[m[0]], text))
     return cleaned
+
+
+def moved(tables: dict[str, Any], base: Path, folder: Path) -> dict[str, Any]:
+    """A spec's tables for a file in `folder`, with paths that lead where they did from `base`."""
+    way = Path(os.path.relpath(base.resolve(), folder.resolve()))
+
+    def rebased(value: Any, key: str) -> Any:
+        if isinstance(value, Mapping):
+            return {name: rebased(item, name) for name, item in value.items()}
+        if isinstance(value, list):
+            return [rebased(item, key) for item in value]
+        if key not in _PATH_KEYS or not isinstance(value, str):
+            return value
+        prefix, path = ("hf:", value[3:]) if value.startswith("hf:") else ("", value)
+        # A folder beside the spec may happen to be named like a built-in model.
+        is_word = key == "name" and path.replace("-", "").isalnum() and not prefix
+        if is_word or path.startswith("~") or not _path_in(path, base):
+            return value
+        return prefix + (way / path).as_posix()
+
+    return {name: rebased(table, name) for name, table in tables.items()}
 
 
 def _path_in(text: str, base: Path) -> Path | None:

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -40,7 +41,6 @@ class TrainedFederation:
     ) -> None:
         simulator = recipe.simulator(clients, seed, device)
         self.clients, self.network, self._probe = clients, simulator.network, probe
-        self._output = OutputLayer.of(self.network, max(clients, key=len))
         self._topology = simulator.topology
         self._observers = {client: self._observer_of(client) for client in requesters}
         self._ratios: dict[int, list[float | None]] = defaultdict(list)
@@ -55,6 +55,15 @@ class TrainedFederation:
         start = time.perf_counter()
         unlearned = METHODS[settings.method].unlearn(self._trained, request, settings, seed)
         return Answer(unlearned, time.perf_counter() - start)
+
+    def shared(self, requester: int, answer: Answer) -> Change:
+        """The global model before and after."""
+        row, runs = self._topology.model_of[self._observers[requester]], answer.unlearned
+        return Change(runs.before.last.shared[row], runs.after.last.shared[row])
+
+    @cached_property
+    def _output(self) -> OutputLayer:
+        return OutputLayer.of(self.network, max(self.clients, key=len))
 
     def view(self, requester: int, answer: Answer, rng: np.random.Generator) -> RequesterView:
         row = self._topology.model_of[self._observers[requester]]

@@ -20,6 +20,7 @@ from fedaudit.questions.unlearning.outcomes import Attempt, Outcomes
 from fedaudit.questions.unlearning.plan import Plan
 from fedaudit.questions.unlearning.positive_control import PositiveControl
 from fedaudit.questions.unlearning.trials import table
+from fedaudit.questions.unlearning.without_labels import ForgettingGame
 from fedaudit.stats.overlap import top_overlap
 from fedaudit.stats.rates import bounded_mean
 from fedaudit.support.arrays import Array
@@ -31,11 +32,14 @@ LEAST_ROOM = 0.05
 """With less than this between `prior` and a perfect guess, no attack can show anything."""
 
 
+def unlearning_game(arm: Arm, settings: UnlearningSettings) -> Game:
+    raise_faults(_conflicts(arm, settings))
+    return (UnlearningGame if arm.model.task.has_classes else ForgettingGame)(arm, settings)
+
+
 class UnlearningGame(Game):
     def __init__(self, arm: Arm, settings: UnlearningSettings) -> None:
         self._arm, self._settings = arm, settings
-        raise_faults(arm.model.task.class_faults("unlearning", "naming labels", "Remove the table"))
-        raise_faults(_conflicts(arm, settings))
         spec, kinds = arm.spec, [UnlearningAttack]
         attacks = with_own_attacks("unlearning", ATTACKS, settings.extra_attacks, spec.base, kinds)
         self._plan = Plan(arm.recipe, arm.partition, settings, spec.seed, spec.repeats, attacks)

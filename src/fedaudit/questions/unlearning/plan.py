@@ -49,11 +49,10 @@ class Plan:
             OutputLayer.of(recipe.network(0, "cpu"), Records.of(dataset, dataset.train))
         raise_faults(faults)
         self.records = AttackerRecords.of(dataset, partition, stream(self._seed, "attacker"))
-        usual = min(TRIALS_PER_FEDERATION, settings.trials // FEWEST_FEDERATIONS)
-        each = max(1, min(settings.trials_per_federation or usual, settings.trials // repeats))
+        each = trials_per_federation(settings, repeats)
         self.judged = [
             self._trials(clients, self.requests, count, number, judged=True)
-            for number, count in enumerate(_blocks(settings.trials, each))
+            for number, count in enumerate(blocks(settings.trials, each))
         ]
         self.simulated = self._simulated()
         self.calibration = Calibration(self.judged, self.simulated, self.requests.odds())
@@ -62,7 +61,7 @@ class Plan:
         """Empty if the attacker lacks records of the classes that a request needs."""
         settings, jobs = self._settings, []
         each = max(TRIALS_PER_FEDERATION, settings.trials_per_federation or 0)
-        for number, count in enumerate(_blocks(settings.calibration_trials, each)):
+        for number, count in enumerate(blocks(settings.calibration_trials, each)):
             rng = stream(self._seed, "simulated clients", number)
             clients = self.records.like(self._partition.records, rng)
             if not all(map(len, clients)):
@@ -97,5 +96,10 @@ class Plan:
         )
 
 
-def _blocks(total: int, size: int) -> Iterator[int]:
+def trials_per_federation(settings: UnlearningSettings, repeats: int) -> int:
+    usual = min(TRIALS_PER_FEDERATION, settings.trials // FEWEST_FEDERATIONS)
+    return max(1, min(settings.trials_per_federation or usual, settings.trials // repeats))
+
+
+def blocks(total: int, size: int) -> Iterator[int]:
     return (min(size, total - start) for start in range(0, total, size))

@@ -34,7 +34,7 @@ UNLEARNING = Question(
         Metric("asr", "ASR"),
         Metric("asr_unknown_count", "ASR, count unknown"),
     ),
-    game="fedaudit.questions.unlearning.game:UnlearningGame",
+    game="fedaudit.questions.unlearning.game:unlearning_game",
     leak_warnings=("The forgotten records can be recognised",),
     breakdown=Breakdown(
         "What a deletion request gives away",

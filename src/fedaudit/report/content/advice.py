@@ -12,6 +12,8 @@ _NAMED = 2
 
 def advice(result: AuditResult, arms: Arms) -> list[str]:
     """The answer first, and then what qualifies it."""
+    if result.recommendation:
+        return list(result.recommendation.advice)
     if result.source != "simulation":
         return []
     defended = [one for one in arms if one.arm.defense != UNDEFENDED]
@@ -22,7 +24,9 @@ def advice(result: AuditResult, arms: Arms) -> list[str]:
     elif best:
         lines = _recommend(best, arms)
     elif not defended:
-        lines = ["No defence was tried. Add [[defenses]] to the spec to see what one would cost."]
+        lines = [
+            "No defence was tried. The command “fedaudit recommend” searches for the cheapest."
+        ]
     elif passed:
         lines = ["None of the defences tried meets the policy and keeps a usable model."]
     elif any(one.arm.verdict == "inconclusive" and not one.damage for one in defended):

@@ -1,4 +1,4 @@
-"""The first screen: the verdict, what leaks to whom, and which defence to choose."""
+"""The verdict in words, what leaks to whom, and which defence to choose."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -32,6 +32,11 @@ PASS_MEANS = (
     "A pass means only that these attacks stayed within the limits. It is no guarantee: "
     "another attack may do better."
 )
+_BROKEN = {
+    "negative": "A check of the audit itself failed: it found a leak where there can be none.",
+    "positive": "A check of the audit itself failed: it missed a leak that was planted.",
+    "fit": "A check of the audit itself failed: the run does not fit its description.",
+}
 
 
 @dataclass(frozen=True)
@@ -100,10 +105,12 @@ def _untold_gaps(result: AuditResult, one: ArmSummary) -> list[str]:
 
 def _levels(arms: Arms) -> set[Level]:
     levels = {leak.level for one in arms for leak in one.leaks}
+    return levels | {Level.LEAK_FOUND} if _warns_of_a_leak(arms) else levels
+
+
+def _warns_of_a_leak(arms: Arms) -> bool:
     telling = tuple(start for asked in questions_asked(arms) for start in asked.leak_warnings)
-    if any(line.startswith(telling) for one in arms for line in one.arm.warnings):
-        levels.add(Level.LEAK_FOUND)
-    return levels
+    return any(line.startswith(telling) for one in arms for line in one.arm.warnings)
 
 
 def _headline(result: AuditResult, focus: Arms) -> str:
@@ -118,8 +125,17 @@ def _headline(result: AuditResult, focus: Arms) -> str:
     if any(one.damage for one in focus):
         return "The policy is met, but by a model that is of little use."
     if is_leaking:
-        return "The policy is met, although a leak was found."
+        return (
+            "What leaks stays within the limits of the policy."
+            if _is_all_judged(focus)
+            else "The policy is met, and it sets no limit on a leak that was found."
+        )
     return "These attacks stayed within the policy."
+
+
+def _is_all_judged(focus: Arms) -> bool:
+    leaks = (leak for one in focus for leak in one.leaks if leak.level is Level.LEAK_FOUND)
+    return all(leak.verdict for leak in leaks) and not _warns_of_a_leak(focus)
 
 
 def _unjudged_headline(arms: Arms, focus: Arms) -> str:
@@ -179,4 +195,4 @@ def _alarms(focus: Arms) -> list[str]:
 
 def _broken_controls(one: ArmSummary) -> list[str]:
     broken = (control for control in one.arm.controls if not control.held)
-    return [f"The {each.kind} control for {each.question} did not hold." for each in broken]
+    return [_BROKEN[each.kind] for each in broken]

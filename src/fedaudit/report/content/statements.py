@@ -123,7 +123,27 @@ def _sentences(leak: Leak, summary: ArmSummary, group_name: str | None) -> list[
     return [*lines, *_doubts(leak, leak.too_wide or leak.main, group_name)]
 
 
-def _phrase(measured: Measurement, kind: str, group_name: str | None, who: str = "it") -> str:
+def plain_facts(leak: Leak, group_name: str | None, label: str | None) -> list[str]:
+    """The gravest facts of a leak, each a whole statement. `label` is the column of classes."""
+    if leak.leading is None:
+        return []
+    who = observer_name(leak.observer)
+    facts = [_phrase(leak.leading, "statement", group_name, who)]
+    for worst in filter(None, (leak.worst_client, leak.worst_class)):
+        name = worst.part.name if worst.part else ""
+        if worst is leak.worst_client:
+            among = f" at {'site ' * name.isdigit()}{name}"
+        else:
+            among = f" whose {label} is {name}" if label else f" labelled “{name}”"
+        facts.insert(0, _phrase(worst, "statement", group_name, who, among))
+    worst_off = (one for one in leak.strongest.values() if one.metric.is_of_the_worst_off)
+    others = (one for one in worst_off if one is not leak.leading)
+    return facts + [_phrase(one, "statement", group_name, who) for one in others]
+
+
+def _phrase(
+    measured: Measurement, kind: str, group_name: str | None, who: str = "it", among: str = ""
+) -> str:
     """Fill in one of the metric's `Phrases`. Only a `result` goes without its interval."""
     shown, metric, part = measured.score, measured.metric, measured.part
     # The phrases of a lead speak of its score, so they do not fit where that is missing.
@@ -136,7 +156,7 @@ def _phrase(measured: Measurement, kind: str, group_name: str | None, who: str =
     return template.format(
         who=who,
         title=metric.title,
-        units=units,
+        units=units + among,
         which="who" if units.startswith(_PEOPLE) else "that",
         target=f"site {target}" if target.isdigit() else target,
         value=style_of(metric).whole(estimate),

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 import tomli_w
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -17,11 +16,11 @@ from fedaudit.report.content import attack_tables, tables
 from fedaudit.report.content.arms import (
     ArmSummary,
     deciding_arms,
-    observers_shown,
     questions_asked,
     summarise_arms,
 )
 from fedaudit.report.content.caveats import guarantees, untested
+from fedaudit.report.content.first_screen import first_screen_of
 from fedaudit.report.content.overview import PASS_MEANS, overview_of
 from fedaudit.report.content.tables import TextTable
 from fedaudit.report.content.tradeoff import at_equal_utility, tradeoffs, varied_keys
@@ -38,6 +37,7 @@ def report_html(result: AuditResult) -> str:
 
     arms = summarise_arms(result)
     focus, questions, panels = deciding_arms(arms), questions_asked(arms), tradeoffs(result, arms)
+    overview = overview_of(result, arms)
     with_broken = [one for one in arms if not all(each.held for each in one.arm.controls)]
     unfolded = focus if len(focus) <= _ARMS_UNFOLDED else focus[:1]
     breakdowns = {one.title: attack_tables.breakdown_table(result, arms, one) for one in questions}
@@ -51,8 +51,9 @@ def report_html(result: AuditResult) -> str:
     return render(
         "report.html.jinja",
         result=result,
-        overview=overview_of(result, arms),
-        observers=observers_shown(arms),
+        overview=overview,
+        first=first_screen_of(result, arms, overview),
+        searched=result.recommendation and tables.exhibit_table(result.recommendation.trade_off),
         observers_table=tables.observers_table(result, focus),
         main_definitions=_definitions(question.main_metric for question in questions),
         other_definitions=_definitions(one for asked in questions for one in asked.metrics[1:]),
@@ -68,7 +69,7 @@ def report_html(result: AuditResult) -> str:
         untested=untested(result, arms),
         details=details,
         open_arms=arms if len(arms) <= _ARMS_UNFOLDED else unfolded,
-        spec_lines=tomli_w.dumps(_without_nulls(result.provenance.spec)).split("\n"),
+        spec_lines=tomli_w.dumps(formatting.without_nulls(result.provenance.spec)).split("\n"),
     )
 
 
@@ -102,15 +103,6 @@ def _titled(found: Mapping[Question, Iterable[TextTable | None]]) -> list[TextTa
 
 def _definitions(metrics: Iterable[Metric]) -> str:
     return " ".join(filter(None, dict.fromkeys(metric.phrases.definition for metric in metrics)))
-
-
-def _without_nulls(value: Any) -> Any:
-    """TOML has no null, so a key that is not set is left out."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return ["null" if item is None else _without_nulls(item) for item in value]
-    return value
 
 
 @cache

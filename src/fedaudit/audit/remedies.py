@@ -1,0 +1,117 @@
+"""The changes that may bring a federation within its policy, each from mild to strong."""
+
+import json
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fedaudit.audit.defense_stacks import UNDEFENDED
+from fedaudit.audit.spec import Spec
+from fedaudit.audit.sweep import read_stacks
+from fedaudit.data.naming import plural
+from fedaudit.federation.guarantee import BEYOND_SERVER
+from fedaudit.questions.registry import QUESTIONS
+from fedaudit.questions.results import Cell
+
+CLIP_NORMS = (1.0, 0.3, 3.0, 10.0)
+_SHORTENINGS = (1.5, 2, 3, 5, 8, 12, 20, 40)
+_WEIGHT_DECAYS = (0.001, 0.003, 0.01, 0.03, 0.1)
+_EPSILONS = (100.0, 30.0, 16.0, 8.0, 4.0, 2.0, 1.0)
+_NOISE_MULTIPLIERS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
+
+
+@dataclass(frozen=True)
+class Change:
+    """Keys of `[federation]` to set, and a `[[defenses]]` table to audit, if any."""
+
+    words: tuple[str, ...] = ()
+    federation: Mapping[str, Any] = field(default_factory=dict)
+    defense: Mapping[str, Any] | None = None
+    arm: str = UNDEFENDED
+
+    def __add__(self, other: "Change") -> "Change":
+        defended = self if self.defense else other
+        federation = {**self.federation, **other.federation}
+        return Change((*self.words, *other.words), federation, defended.defense, defended.arm)
+
+    def __str__(self) -> str:
+        return " and ".join(self.words) or "no change"
+
+    def __hash__(self) -> int:
+        return hash(json.dumps([self.federation, self.defense], sort_keys=True))
+
+    def clipped_at(self, norm: float) -> "Change":
+        defense = {**(self.defense or {}), "clip_norm": norm}
+        return Change((f"{self.words[0]}, clipped at {norm:g}",), {}, defense, self.arm)
+
+    def applied_to(self, spec: Spec, seed: int) -> dict[str, Any]:
+        """The tables of a spec whose policy judges this change, and nothing else."""
+        tables = spec.model_dump(exclude_unset=True, exclude={"defenses", "sweep"})
+        tables["federation"] = {**tables.get("federation", {}), **self.federation}
+        tables["policy"] = {**tables["policy"], "arm": self.arm}
+        return tables | {"seed": seed} | ({"defenses": [self.defense]} if self.defense else {})
+
+
+SECURE_AGGREGATION = Change(("secure aggregation",), {"secure_aggregation": True})
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """One kind of change. Each step is taken to leak less than the last, and to cost more."""
+
+    steps: Sequence[Change]
+    is_clipped: bool = False
+
+
+def can_use_secure_aggregation(spec: Spec, unmet: Collection[Cell]) -> bool:
+    federation = spec.federation
+    is_possible = federation.aggregator != "fedmedian" and not federation.secure_aggregation
+    return is_possible and any(cell.observer == "server" for cell in unmet)
+
+
+def remedies(spec: Spec, unmet: Collection[Cell]) -> Iterator[Remedy]:
+    """Those that can help in all these cells, the cheapest to try first."""
+    questions, observers = {cell.question for cell in unmet}, {cell.observer for cell in unmet}
+    most_epsilon = spec.policy.max_epsilon if spec.policy else None
+    if questions == {"membership"}:  # Less overfitting does nothing for the other questions.
+        yield Remedy(list(dict.fromkeys(_shorter_trainings(spec))))
+        if not spec.federation.train:
+            yield Remedy([_weight_decay(decay) for decay in _WEIGHT_DECAYS])
+    for table, stack in zip(spec.defenses, read_stacks(spec)[1:], strict=True):
+        yield Remedy([Change((f"your defence {stack.name}",), {}, table, stack.name)])
+    if all(QUESTIONS[question].secret != "client" for question in questions):
+        epsilons = sorted({*_EPSILONS, *filter(None, [most_epsilon])}, reverse=True)
+        yield Remedy([_dp_sgd(epsilon) for epsilon in epsilons], is_clipped=True)
+    at_server = spec.federation.has_server and observers <= set(BEYOND_SERVER)
+    name, where = ("central-dp", "the server") if at_server else ("local-dp", "each site")
+    yield Remedy([_noise(name, where, z) for z in _NOISE_MULTIPLIERS], is_clipped=True)
+
+
+def _shorter_trainings(spec: Spec) -> Iterator[Change]:
+    """Local epochs go first, since they overfit most. An own loop sets its own."""
+    federation = spec.federation
+    before = 1 if federation.train else federation.local_epochs
+    for factor in _SHORTENINGS:
+        epochs = max(1, round(before / factor))
+        rounds = max(1, min(federation.rounds, round(federation.rounds * before / factor / epochs)))
+        keys: dict[str, int] = {"local_epochs": epochs} if epochs < before else {}
+        keys |= {"rounds": rounds} if rounds < federation.rounds else {}
+        if keys:
+            each = f" of {plural(epochs, 'local epoch')}" * (not federation.train)
+            yield Change((f"training for only {plural(rounds, 'round')}{each}",), keys)
+
+
+def _weight_decay(decay: float) -> Change:
+    return Change(
+        (f"a weight decay of {decay:g}",), {}, {"name": "l2", "weight_decay": decay}, "l2"
+    )
+
+
+def _dp_sgd(epsilon: float) -> Change:
+    words = f"noise in each training step (DP-SGD) for an ε of {epsilon:g}"
+    return Change((words,), {}, {"name": "dp-sgd", "epsilon": epsilon}, "dp-sgd")
+
+
+def _noise(name: str, where: str, multiplier: float) -> Change:
+    words = f"noise at {where} with a multiplier of {multiplier:g}"
+    return Change((words,), {}, {"name": name, "noise_multiplier": multiplier}, name)
