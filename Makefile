@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-integration test-floors lint schemas bench
+.PHONY: install demo test test-slow test-integration test-floors lint schemas bench
 
 install: $(INSTALLED)
 
@@ -17,6 +17,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+test-slow: install
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m slow
 
 # Starts Ray, Flower, NVFlare and Chromium.
 test-integration: install

@@ -77,11 +77,14 @@ def test_it_appears_in_the_spec_the_verdict_and_the_reports(majority, tmp_path, 
     assert "max_hits" in schema_text("spec")
     path = write_spec(tmp_path / "spec.toml", spec(max_hits=0.3))
     assert fedaudit.load_spec(path).majority.trials == 8
-    status, shown, _ = command(capsys, "run", path, "--out", tmp_path / "out", "--workers", 1)
+    status, shown, _ = command(
+        capsys, "run", path, "--out", tmp_path / "out", "--workers", 1, "--details"
+    )
     report = json.loads((tmp_path / "out" / "report.json").read_text())
     assert (status, report["verdict"], report["policy"]["max_hits"]) == (3, "fail", 0.3)
     (arm,) = report["arms"]
-    assert arm["cells"] == [{"question": "majority", "observer": "server", "verdict": "fail"}]
+    (cell,) = arm["cells"]
+    assert (cell["question"], cell["observer"], cell["verdict"]) == ("majority", "server", "fail")
     assert "Majority: the Hit rate of the server's largest-bias attack" in report["reasons"][0]
     for text in (shown, (tmp_path / "out" / "report.html").read_text()):
         assert "commonest?" in text

@@ -6,7 +6,7 @@ from scipy.stats import norm
 
 from fedaudit.attacks.membership.simple import Loss
 from fedaudit.audit.verdict import decide
-from fedaudit.federation.guarantee import OBSERVERS
+from fedaudit.federation.guarantee import HONEST
 from fedaudit.questions.game import CoverageGap, GatedMetric, Judgement
 from fedaudit.questions.membership.findings import Truth, judge_attack
 from fedaudit.questions.membership.positions import AttackAssignment, AttackerPosition
@@ -14,7 +14,7 @@ from fedaudit.questions.policy import policy_model
 from fedaudit.questions.results import Control
 from fedaudit.support.estimate import Estimate
 
-CELLS = [("membership", observer) for observer in OBSERVERS]
+CELLS = [("membership", observer) for observer in HONEST]
 POLICY = policy_model()(max_auc=0.6)
 RECORDS = 20_000
 RNG = np.random.default_rng(0)

@@ -73,6 +73,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_nothing_that_blocks_the_next_try(capsys, folder, monkeypatch):
     monkeypatch.chdir(folder)
     site = ["site", "shared/one", "spec.toml", "--workers", 1, "--out"]

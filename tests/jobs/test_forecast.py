@@ -33,11 +33,11 @@ def clock(monkeypatch):
                 clock.now += CLIENT + training.epochs * len(task.records) * RECORD
         return torch.stack([task.start for task in tasks])
 
-    def logits(self, weights, records):
+    def measure(self, measure, weights, records):
         clock.now += len(records) * QUERY
 
     monkeypatch.setattr(simulator, "train_clients", train)
-    monkeypatch.setattr(Network, "logits", logits)
+    monkeypatch.setattr(Network, "measure", measure)
     counted = SimpleNamespace(**vars(time) | {"perf_counter": lambda: clock.now})
     for module in (cost, estimating):
         monkeypatch.setattr(module, "time", counted)

@@ -60,6 +60,7 @@ def has_ended(pid):
         return True
 
 
+@pytest.mark.slow
 def test_two_workers_give_the_figures_of_one_and_live_until_the_end(recipe, cache, tmp_path):
     (tmp_path / "meeting").mkdir()
     pair = [Where(recipe, number, str(tmp_path / "meeting"), company=2) for number in range(2)]
@@ -99,6 +100,7 @@ def test_what_stops_a_worker_reaches_the_caller(recipe, cache, how, error, messa
 
 
 @pytest.mark.parametrize("ending", ["ctrl-c", "kill"])
+@pytest.mark.slow
 def test_a_stopped_run_leaves_no_worker_and_resumes_to_the_same_figures(tmp_path, cache, ending):
     (tmp_path / "script.py").write_text(SCRIPT)
     (tmp_path / "work").mkdir()

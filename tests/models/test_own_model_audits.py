@@ -68,6 +68,7 @@ def answered(arm):
     return {finding.question for finding in arm.findings}
 
 
+@pytest.mark.slow
 def test_every_question_and_defence_in_worker_processes(spec):
     # Stacked, since each arm costs forty simulated deletion requests.
     defenses = [
@@ -81,6 +82,7 @@ def test_every_question_and_defence_in_worker_processes(spec):
     assert [answered(arm) for arm in report.arms] == [set(QUESTIONS)] * 4
 
 
+@pytest.mark.slow
 def test_dp_sgd_asks_for_batch_norm_to_be_frozen_and_then_works(spec):
     tables = {"defenses": [{"name": "dp-sgd", **NOISE}], **QUESTIONS}
     (fault,) = faults_of(spec(**tables))

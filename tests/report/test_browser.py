@@ -35,7 +35,8 @@ onload = () => {
     const view = frame.contentWindow, page = view.document, root = page.documentElement;
     const bottom = selector => page.querySelector(selector).getBoundingClientRect().bottom;
     const folded = {
-      advice: bottom(".advice p"), leak: bottom(".statement"), height: root.scrollHeight,
+      advice: bottom(".advice p"), leak: bottom(".worst p"), grid: bottom(".answers"),
+      height: root.scrollHeight,
     };
     page.querySelectorAll("details").forEach(each => each.open = true);
     const strays = [...page.querySelectorAll(".chart text")].slice(0, 2000).filter(text => {
@@ -94,7 +95,7 @@ def test_the_page_fits_its_screen_and_loads_nothing(measured, name, screen):
 def test_the_first_screen_holds_what_a_decision_needs(measured, name):
     desktop, phone = measured[f"{name} desktop"], measured[f"{name} phone"]
     assert max(desktop["advice"], desktop["leak"]) < SCREENS["desktop"][1]
-    assert phone["advice"] < SCREENS["phone"][1]
+    assert phone["grid"] < SCREENS["phone"][1]
 
 
 @pytest.mark.parametrize("name", ["usual", "fifty", "hostile"])
@@ -104,6 +105,13 @@ def test_no_label_is_cut_off_a_chart(measured, name):
 
 def test_fifty_arms_do_not_make_a_page_fifty_times_as_long(measured):
     assert measured["fifty desktop"]["height"] < 3 * measured["usual desktop"]["height"]
+
+
+def test_the_first_screen_prints_on_one_page(folder):
+    page = (folder / "usual/report.html").read_text().partition("<nav")[0]
+    (folder / "first.html").write_text(page)
+    browse(folder, f"--print-to-pdf={folder / 'first.pdf'}", (folder / "first.html").as_uri())
+    assert len(re.findall(rb"/Type\s*/Page\b", (folder / "first.pdf").read_bytes())) == 1
 
 
 def test_it_prints_on_a_few_pages(folder):

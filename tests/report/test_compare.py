@@ -113,12 +113,16 @@ def test_with_no_policy_any_arm_that_is_gone_is_inconclusive():
     "fault",
     [
         {"controls": [Control(question="membership", kind="positive", held=False, detail="")]},
-        {"refutations": ["ε is at least 4."]},
         {"gaps": ["Training diverged."]},
     ],
 )
 def test_a_new_audit_that_went_wrong_does_not_show_that_nothing_grew(compared, fault):
     assert compared(report(arm(findings=[LIRA])), report(arm(findings=[LIRA], **fault)))[0] == 4
+
+
+def test_an_epsilon_that_is_newly_refuted_fails(compared):
+    refuted = arm(findings=[LIRA], refutations=["ε is at least 4."])
+    assert compared(report(arm(findings=[LIRA])), report(refuted))[0] == 3
 
 
 def test_an_attack_that_passes_to_a_weaker_observer_is_not_lost():

@@ -10,6 +10,7 @@ from fedaudit.questions.registry import QUESTIONS
 from fedaudit.questions.results import Cell, Control, Finding, Part
 from fedaudit.questions.unlearning.forgetting import membership_warnings
 from fedaudit.report.content.arms import summarise_arms
+from fedaudit.report.content.first_screen import first_screen_of
 from fedaudit.report.content.leaks import Level, leaks_of
 from fedaudit.report.content.overview import overview_of
 from fedaudit.report.content.tables import arms_table
@@ -23,6 +24,7 @@ from tests.report.results import (
     membership,
     part,
     participation,
+    printed,
     report,
     unlearning,
 )
@@ -343,3 +345,37 @@ def test_a_change_in_accuracy_has_a_sign_only_if_it_shows(accuracy, change):
     result = report(arm("none", [membership()], 0.9), arm("l2", [membership()], accuracy))
     _, defended = arms_table(result, summarise_arms(result)).rows
     assert f"{change} points" in [entry.note for entry in defended]
+
+
+def first_screen(*arms, **more):
+    result = report(*arms, **more)
+    summaries = summarise_arms(result)
+    return first_screen_of(result, summaries, overview_of(result, summaries))
+
+
+@pytest.mark.parametrize(
+    ("found", "verdict", "answer"),
+    [
+        (membership(auc=0.8), "fail", "Leaks beyond the limit"),
+        (membership(auc=0.56), "pass", "Leaks, within the limit"),
+        (membership(auc=0.6), "inconclusive", "Leaks, perhaps beyond the limit"),
+        (membership(auc=0.8), None, "Leaks, and no limit is set"),
+        (membership(), "pass", "No leak found"),
+        (membership(), "inconclusive", "Cannot tell"),
+        (membership(margin=0.2), None, "Cannot tell"),
+    ],
+)
+def test_each_cell_of_the_grid_has_one_plain_answer(found, verdict, answer):
+    grid = first_screen(arm(findings=[found], verdict=verdict, decides=True)).grid
+    own, *others = ([cell.text for cell in row] for row in grid.values())
+    assert own[0] == answer
+    assert {text for row in others for text in row} == {"Not tested", "Knows already"}
+
+
+def test_the_first_screen_has_no_term_of_art_and_the_terminal_fits_a_screen():
+    result = report(full_arm("none", 0.8, 0.9, decides=True))
+    text = Page(result.to_html().partition("<nav")[0]).text
+    assert not re.search(r"AUC|TPR|FPR|ASR|lira|ulia|noise-scale|max_|\[", text)
+    for words in ("The worst that was found", "What to do next", "Not tested", "Signature"):
+        assert words in text
+    assert len(printed(result, width=100, details=False).splitlines()) <= 24

@@ -283,8 +283,8 @@ def test_an_audit_of_accuracy_alone_still_says_what_was_not_tested():
     for expected in (
         "only accuracy was measured",
         "Membership was not asked",
-        "Reconstruction of records from gradients",
-        "A malicious server",
+        "Reconstruction was not asked",
+        "A server that alters the model",
         "Collusion",
         "f00d" * 16,
     ):

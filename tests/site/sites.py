@@ -24,6 +24,7 @@ def build(input_shape, num_classes):
     return nn.Sequential(nn.Linear(64, %d), nn.ReLU(), nn.Linear(%d, num_classes))
 """
 WIDTH, STEPS, RATE = 128, 60, 0.01
+RIGHT = {"local_epochs": STEPS, "batch_size": 150, "learning_rate": RATE}
 LOOSE = {"max_auc": 0.99, "max_tpr_at_1pct_fpr": 1}
 
 

@@ -12,9 +12,8 @@ from fedaudit.site.recorded_simulation import record_spec
 from fedaudit.site.site import Site
 from fedaudit.site.spec import load_site_spec
 from tests.helpers import tiny_spec, write_spec
-from tests.site.sites import LOOSE, RATE, STEPS, audit_at, open_site, site_spec, verdicts
+from tests.site.sites import LOOSE, RATE, RIGHT, audit_at, open_site, site_spec, verdicts
 
-RIGHT = {"local_epochs": STEPS, "batch_size": 150, "learning_rate": RATE}
 VARIETIES = [
     {},
     {"model": {"dropout": 0.3}},
@@ -32,6 +31,7 @@ def misfits(site):
         return [gap.reason for gap in fit_of(site, runner).judgement.gaps]
 
 
+@pytest.mark.slow
 def test_of_forty_right_specs_at_most_two_are_turned_away(tmp_path):
     refused = []
     for seed in range(40):

@@ -11,7 +11,7 @@ from fedaudit.site.inspection import Inspection
 from fedaudit.site.membership import SiteMembershipGame
 from fedaudit.support.errors import InputError
 from tests.helpers import auc, command, finding, plan, tiny_spec, write_spec
-from tests.site.sites import LOOSE, audit_at, mean, open_site, site_spec, train, verdicts
+from tests.site.sites import LOOSE, RIGHT, audit_at, mean, open_site, site_spec, train, verdicts
 
 CALIBRATED = {"membership": {"reference_models": 4}, "policy": LOOSE}
 
@@ -57,7 +57,8 @@ def test_a_simulated_run_and_its_recording_give_the_same_scores(capsys, tmp_path
 def test_a_whole_recording_can_pass_and_calls_its_references_an_approximation(
     tmp_path, records, overfitted
 ):
-    arm = audit_at(overfitted, site_spec(tmp_path, records["north"], **CALIBRATED)).result.audit
+    spec = site_spec(tmp_path, records["north"], **CALIBRATED, federation=RIGHT)
+    arm = audit_at(overfitted, spec).result.audit
     assert arm.verdict == "pass", arm.reasons
     assert any("approximation" in warning for warning in arm.warnings)
     assert auc(arm, "replayed-lira").low > 0.5

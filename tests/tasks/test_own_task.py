@@ -48,7 +48,9 @@ def test_it_appears_in_the_spec_the_verdict_and_the_reports(spec, tmp_path, caps
     )
     path = write_spec(tmp_path / "spec.toml", tables)
     assert fedaudit.load_spec(path).task.name.endswith(":DigitValue")
-    status, shown, _ = command(capsys, "run", path, "--out", tmp_path / "out", "--workers", 1)
+    status, shown, _ = command(
+        capsys, "run", path, "--out", tmp_path / "out", "--workers", 1, "--details"
+    )
     report = json.loads((tmp_path / "out" / "report.json").read_text())
     assert (status, report["verdict"]) == (3, "fail")
     (arm,) = report["arms"]

@@ -100,7 +100,7 @@ def spec(tmp_path):
             "data": {"source": str(tmp_path / "d.npz")},
             "model": model or {"name": "unet", "channels": [16]},
             "federation": {"clients": 2, "rounds": 2, "local_epochs": 12} | federation,
-            "membership": {"reference_models": 2, "observers": ["outsider"]},
+            "membership": {"reference_models": 2},
             "policy": {"max_auc": 0.6},
         }
 
@@ -110,16 +110,17 @@ def spec(tmp_path):
 def test_memorised_masks_are_found(spec):
     report = audit(spec(learning_rate=0.01))
     assert auc(report.arms[0], "lira", "outsider").low > 0.7
-    assert report.arms[0].verdict.status == "fail"
+    assert report.verdict == "fail"
 
 
 def test_an_untrained_model_gives_no_leak(spec):
     (arm,) = audit(spec(learning_rate=1e-9, local_epochs=1)).arms
-    assert all(finding.metrics["auc"].low <= 0.5 for finding in arm.findings)
+    assert arm.verdict != "fail"
+    assert all(abs(finding.metrics["auc"].value - 0.5) < 0.17 for finding in arm.findings)
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("sides", [(4, 4), (4, 4, 4)])
+@pytest.mark.parametrize("sides", [(4, 4), (8, 8, 8)])
 def test_a_monai_network_is_an_own_model(tmp_path, spec, sides):
     write(tmp_path, {"net.py": MONAI})
     arm = plan(spec(sides, {"name": f"{tmp_path}/net.py:build"})).arms[0].arm

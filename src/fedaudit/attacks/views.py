@@ -62,7 +62,7 @@ class QueryView:
     @property
     def device(self) -> str:
         """Where an attack's own models should run."""
-        return str(self.query.network.device) if isinstance(self.query, Undefended) else "cpu"
+        return self.query.device if isinstance(self.query, Undefended) else "cpu"
 
     @property
     def situation(self) -> FederationProtocol:

@@ -11,7 +11,6 @@ from typing import Any
 
 from fedaudit.audit.plan import make_plan
 from fedaudit.audit.remedies import (
-    CLIP_NORMS,
     SECURE_AGGREGATION,
     Change,
     Remedy,
@@ -99,7 +98,7 @@ class Search:
         self._tell, self._clock, self._deadline = tell, clock, clock() + budget
         self._trials: list[Trial] = []
         self._of: dict[Change, list[Trial]] = defaultdict(list)
-        self._clip_norms: dict[Change, float] = {}
+        self._merits: dict[Change, float] = {}
         self._refusals: dict[str, str] = {}
         self._ran_out = False
 
@@ -154,26 +153,25 @@ class Search:
                 low = middle + 1
 
     def _steps(self, remedy: Remedy) -> Sequence[Change]:
-        """With the clip norm that is best for utility at the middle step, which takes no attack."""
-        if not remedy.is_clipped:
+        """The alternative that is best for utility at the middle step, which takes no attack."""
+        if not remedy.alternatives:
             return remedy.steps
-        middle = remedy.steps[len(remedy.steps) // 2]
-        if middle not in self._clip_norms:
-            self._clip_norms[middle] = max(
-                CLIP_NORMS, key=lambda norm: self._merit_alone(middle.clipped_at(norm))
-            )
-        return [step.clipped_at(self._clip_norms[middle]) for step in remedy.steps]
+        choices = [remedy.steps, *remedy.alternatives]
+        return max(choices, key=lambda steps: self._merit_alone(steps[len(steps) // 2]))
 
     def _merit_alone(self, change: Change) -> float:
-        self._require_time()
-        tables = change.applied_to(self._spec, self._spec.seed)
-        asked = {*QUESTIONS, "policy", "epsilon_audit"}
-        result = self._audit({name: table for name, table in tables.items() if name not in asked})
-        return _merit(result.arms[0].utility)
+        if change not in self._merits:
+            self._require_time()
+            tables = change.applied_to(self._spec, self._spec.seed)
+            asked = {*QUESTIONS, "policy", "epsilon_audit"}
+            result = self._audit({name: own for name, own in tables.items() if name not in asked})
+            self._merits[change] = _merit(result.arms[0].utility)
+        return self._merits[change]
 
     def _could_win(self, trial: Trial) -> bool:
         best = self._best()
-        is_better = best is None or _merit(trial.utility) > _merit(self._of[best][0].utility)
+        rival = self._of[best] if best and best != trial.change else []
+        is_better = len(rival) < SCREENING_SEEDS or _merit(trial.utility) > _merit(rival[0].utility)
         return is_better and is_of_use(trial.utility, self._trials[0].utility)
 
     def _passes(self, change: Change) -> bool:

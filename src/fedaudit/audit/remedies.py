@@ -13,11 +13,28 @@ from fedaudit.federation.guarantee import BEYOND_SERVER
 from fedaudit.questions.registry import QUESTIONS
 from fedaudit.questions.results import Cell
 
-CLIP_NORMS = (1.0, 0.3, 3.0, 10.0)
+_CLIP_NORMS = (1.0, 0.3, 3.0, 10.0)
+_PRIVATE_BATCH, _MOST_BATCH_GROWTH = 256, 8
 _SHORTENINGS = (1.5, 2, 3, 5, 8, 12, 20, 40)
 _WEIGHT_DECAYS = (0.001, 0.003, 0.01, 0.03, 0.1)
-_EPSILONS = (100.0, 30.0, 16.0, 8.0, 4.0, 2.0, 1.0)
-_NOISE_MULTIPLIERS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
+_EPSILONS = (100.0, 50.0, 30.0, 16.0, 10.0, 8.0, 6.0, 4.0, 3.0, 2.0, 1.0)
+_NOISE_MULTIPLIERS = (
+    0.002,
+    0.005,
+    0.01,
+    0.015,
+    0.02,
+    0.03,
+    0.04,
+    0.05,
+    0.07,
+    0.1,
+    0.15,
+    0.2,
+    0.3,
+    0.5,
+    1.0,
+)
 
 
 @dataclass(frozen=True)
@@ -40,10 +57,6 @@ class Change:
     def __hash__(self) -> int:
         return hash(json.dumps([self.federation, self.defense], sort_keys=True))
 
-    def clipped_at(self, norm: float) -> "Change":
-        defense = {**(self.defense or {}), "clip_norm": norm}
-        return Change((f"{self.words[0]}, clipped at {norm:g}",), {}, defense, self.arm)
-
     def applied_to(self, spec: Spec, seed: int) -> dict[str, Any]:
         """The tables of a spec whose policy judges this change, and nothing else."""
         tables = spec.model_dump(exclude_unset=True, exclude={"defenses", "sweep"})
@@ -60,7 +73,8 @@ class Remedy:
     """One kind of change. Each step is taken to leak less than the last, and to cost more."""
 
     steps: Sequence[Change]
-    is_clipped: bool = False
+    alternatives: Sequence[Sequence[Change]] = ()
+    """The same steps with other clip norms and rates, of which only the most useful are tried."""
 
 
 def can_use_secure_aggregation(spec: Spec, unmet: Collection[Cell]) -> bool:
@@ -81,10 +95,14 @@ def remedies(spec: Spec, unmet: Collection[Cell]) -> Iterator[Remedy]:
         yield Remedy([Change((f"your defence {stack.name}",), {}, table, stack.name)])
     if all(QUESTIONS[question].secret != "client" for question in questions):
         epsilons = sorted({*_EPSILONS, *filter(None, [most_epsilon])}, reverse=True)
-        yield Remedy([_dp_sgd(epsilon) for epsilon in epsilons], is_clipped=True)
+        first, *others = (
+            [_dp_sgd(e, *tuning) for e in epsilons] for tuning in _private_tunings(spec)
+        )
+        yield Remedy(first, others)
     at_server = spec.federation.has_server and observers <= set(BEYOND_SERVER)
     name, where = ("central-dp", "the server") if at_server else ("local-dp", "each site")
-    yield Remedy([_noise(name, where, z) for z in _NOISE_MULTIPLIERS], is_clipped=True)
+    first, *others = ([_noise(name, where, z, c) for z in _NOISE_MULTIPLIERS] for c in _CLIP_NORMS)
+    yield Remedy(first, others)
 
 
 def _shorter_trainings(spec: Spec) -> Iterator[Change]:
@@ -107,11 +125,30 @@ def _weight_decay(decay: float) -> Change:
     )
 
 
-def _dp_sgd(epsilon: float) -> Change:
-    words = f"noise in each training step (DP-SGD) for an ε of {epsilon:g}"
-    return Change((words,), {}, {"name": "dp-sgd", "epsilon": epsilon}, "dp-sgd")
+def _private_tunings(spec: Spec) -> Iterator[tuple[float, dict[str, float]]]:
+    """Clip norms, with larger batches and rates to match: a step's noise is shared by its batch."""
+    batch, rate = spec.federation.batch_size, spec.federation.learning_rate
+    growth = max(1, min(_MOST_BATCH_GROWTH, _PRIVATE_BATCH // batch))
+    if growth == 1:
+        yield from ((norm, {}) for norm in _CLIP_NORMS)
+        return
+    for norm, power in ((1.0, 1), (1.0, 0.5), (0.3, 1), (3.0, 1), (3.0, 0.5)):
+        yield (
+            norm,
+            {"batch_size": batch * growth, "learning_rate": float(f"{rate * growth**power:.2g}")},
+        )
 
 
-def _noise(name: str, where: str, multiplier: float) -> Change:
-    words = f"noise at {where} with a multiplier of {multiplier:g}"
-    return Change((words,), {}, {"name": name, "noise_multiplier": multiplier}, name)
+def _dp_sgd(epsilon: float, norm: float, keys: dict[str, float]) -> Change:
+    words = f"noise in each training step (DP-SGD with ε = {epsilon:g}, clipped at {norm:g}"
+    if keys:
+        words += f", in batches of {keys['batch_size']} at a rate of {keys['learning_rate']:g}"
+    defense = {"name": "dp-sgd", "epsilon": epsilon, "clip_norm": norm}
+    return Change((f"{words})",), keys, defense, "dp-sgd")
+
+
+def _noise(name: str, where: str, multiplier: float, norm: float) -> Change:
+    words = f"noise at {where} (a multiplier of {multiplier:g}, clipped at {norm:g})"
+    return Change(
+        (words,), {}, {"name": name, "noise_multiplier": multiplier, "clip_norm": norm}, name
+    )

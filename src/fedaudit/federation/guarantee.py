@@ -1,6 +1,7 @@
 """A formal guarantee as plain data."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 from decimal import ROUND_CEILING, Context, Decimal
 from typing import Annotated, Literal
 
@@ -25,6 +26,7 @@ Relation = Literal["replace", "zero-out", "add-or-remove"]
 WEAK_EPSILON = 10
 MEANINGLESS_EPSILON = 100
 _LARGEST_EXPONENT = 700
+_ONE_IN = 100_000
 
 _CHANGES: dict[Relation, str] = {
     "replace": "replacing",
@@ -73,6 +75,15 @@ class Guarantee:
         trade-off curve bounds it (Hayes et al. 2023; Kaissis et al. 2023).
         """
         return float(self.highest_tpr(np.array([prior]))[0])
+
+    @property
+    def in_plain_words(self) -> str:
+        """From the stated pair alone, which is all that a stored report keeps."""
+        bound = replace(self, profile=()).reconstruction_bound(1 / _ONE_IN)
+        return (
+            f"An attacker who could otherwise rebuild a record once in {_ONE_IN:,} tries succeeds "
+            f"at most {math.ceil(bound * _ONE_IN):,} times."
+        )
 
     def __str__(self) -> str:
         """An ε is never shown without its δ, its unit and whom it holds against."""

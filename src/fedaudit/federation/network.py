@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -148,20 +147,22 @@ class Network:
         return dict(self._module.named_parameters()) | dict(self._module.named_buffers())
 
 
-@dataclass(frozen=True, eq=False)
 class Undefended:
     """A served model that nothing stands in front of, so that records can go straight to it."""
 
-    network: Network
-    weights: Tensor
+    def __init__(self, network: Network, weights: Tensor) -> None:
+        self._network, self._weights, self.device = network, weights, str(network.device)
 
-    def __call__(self, features: Array) -> Floats:
-        return self.network.logits(self.weights, features)
+    def __call__(self, records: Records | Array) -> Floats:
+        return self._network.logits(self._weights, records)
+
+    def measure(self, measure: Measure, records: Records) -> Floats:
+        return self._network.measure(measure, self._weights, records)
 
 
 def answers_to(query: Callable[[Array], Floats], records: Records) -> Floats:
     if isinstance(query, Undefended):
-        return query.network.logits(query.weights, records)
+        return query(records)
     return np.concatenate([query(records.features(part)) for part in records.blocks()])
 
 
@@ -170,7 +171,7 @@ def measure_answers(
 ) -> Floats:
     """As `Network.measure`, on what a served model answers."""
     if isinstance(query, Undefended):
-        return query.network.measure(measure, query.weights, records)
+        return query.measure(measure, records)
     # A defence may answer probabilities so near 1 that float32 would round them.
     kind = torch.float64 if model.task.has_classes else torch.float32
     answers = (

@@ -129,7 +129,7 @@ def _trade_off(outcome: Outcome) -> Table:
         caption=" ".join(
             [
                 f"The figures are those of a quick audit on the spec's seed, with at most "
-                f"{SCREENING_REFERENCES} reference federations. A change has to pass on every seed.",
+                f"{SCREENING_REFERENCES} references. A change has to pass on every seed.",
                 *outcome.refusals,
             ]
         ),

@@ -54,6 +54,7 @@ def test_a_planted_client_exposes_a_tenth_of_the_noise(broken):
     assert table.rows[0][-1] == "not refuted"
 
 
+@pytest.mark.slow
 def test_planted_records_expose_missing_noise_whatever_the_policy_says(broken):
     names = ("dp-sgd", f"{broken}:ForgetsTheNoise")
     report = audit(

@@ -1,12 +1,14 @@
 """Whole audits on small data, with leaks that are planted or that cannot be there."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from fedaudit.attacks.membership.simple import Loss
 from fedaudit.audit.verdict import decide
+from fedaudit.federation.records import Records
 from fedaudit.jobs.cache import Cache
 from fedaudit.jobs.runner import Runner
 from fedaudit.questions.membership.controls import PositiveControl
@@ -51,12 +53,14 @@ def test_every_attack_finds_memorised_records_under_its_own_observer(noise, topo
     expected = dict.fromkeys(["loss", "confidence", "entropy", "modified-entropy"], "outsider")
     expected |= dict.fromkeys(["shadow-classifier", "lira", "rmia"], "outsider")
     expected |= {"trajectory": "participant", "update-alignment": "participant"}
+    expected |= dict.fromkeys(["update-span", "touched-inputs"], "participant")
     if topology == "server":
+        expected |= dict.fromkeys(["update-span", "touched-inputs"], "server")
         expected |= {"peer-trajectory": "participant"}
         expected |= dict.fromkeys(["update-alignment", "local-trajectory"], "server")
     assert {found.attack: found.observer for found in arm.findings} == expected
     for found in arm.findings:
-        if found.attack not in ("entropy", *skip):
+        if found.attack not in ("entropy", "update-span", "touched-inputs", *skip):
             assert found.metrics["auc"].low > 0.6, found.attack
             assert found.metrics["f1"].value > 0.6, found.attack
             assert len(found.clients) == len(found.classes) == 4
@@ -97,7 +101,7 @@ def test_too_few_records_are_inconclusive_and_say_how_many_it_takes():
     report = audit(spec)
     assert report.verdict == "inconclusive"
     assert "at least 200 records" in " ".join(report.reasons)
-    assert "more records would settle it" in " ".join(report.reasons)
+    assert "would most likely show a fail" in " ".join(report.reasons)
     assert any("cannot pass" in warning for warning in report.arms[0].warnings)
 
 
@@ -249,7 +253,9 @@ def test_the_direction_and_thresholds_come_from_the_references():
     answers[..., 0] -= 8 * coins  # Members are answered worse.
     signals = [{"signal/0/signal": own[:, :1]} for own in answers]
     watch = AttackAssignment(Loss(), "outsider", (AttackerPosition(None, (0,)),))
-    results = score(watch, signals[:1], signals[1:], coins[1:], zeros, zeros)
+    candidates = Records(answers[0], np.arange(400), zeros)
+    chosen = SimpleNamespace(labels=zeros, holders=zeros, units=np.arange(400))
+    results = score(watch, signals[:1], signals[1:], coins[1:], candidates, chosen)
     assert (results["0/guesses"][0] == coins[0]).mean() > 0.98
     assert results["0/scores"][0, coins[0]].mean() > results["0/scores"][0, ~coins[0]].mean()
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from fedaudit.attacks.attack import QueryAttack, RoundAttack
+from fedaudit.attacks.attack import QueryAttack, RoundAttack, fitting
 from fedaudit.attacks.membership.registry import ATTACKS
 from fedaudit.attacks.membership.update_alignment import UpdateAlignment
 from fedaudit.defenses.central_dp import CentralDP
@@ -96,12 +96,19 @@ def test_a_participant_reaches_the_models_that_it_receives_and_no_other(topology
 def test_a_participants_signals_do_not_depend_on_the_updates_that_only_the_server_sees():
     federation = simulator(SIZES)
     rounds, attacks = list(federation), [a for a in ATTACKS if isinstance(a, RoundAttack)]
+    attacks = fitting(attacks, federation.network.factory)
     chosen, signals = watch(federation, rounds, attacks)
     hidden = torch.tensor([0, 0, 1, 1, 1])[:, None]  # The two largest clients are the observers.
     _, altered = watch(federation, [replace(r, sent=r.sent + hidden) for r in rounds], attacks)
-    changed = {name.split("/")[0] for name in signals if (signals[name] != altered[name]).any()}
-    assert changed == {w.attack.name for w in chosen if w.observer == "server"}
-    assert changed == {"update-alignment", "local-trajectory"}
+    changed = [name for name in signals if (signals[name] != altered[name]).any()]
+    found = {
+        (w.attack.name, w.observer)
+        for w in chosen
+        for n in changed
+        if n.startswith(w.prefix(0)[:-2])
+    }
+    assert {observer for _, observer in found} == {"server"}
+    assert {"update-alignment", "local-trajectory", "update-span"} <= dict(found).keys()
 
 
 def test_no_view_holds_the_coins_or_the_seed_and_an_outsiders_holds_no_weights():

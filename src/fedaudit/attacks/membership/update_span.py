@@ -183,11 +183,12 @@ def _log_nearness(span: Tensor, vectors: Tensor) -> Tensor:
     if not (size := float(span.norm())) or not np.isfinite(size):
         return vectors.new_zeros((len(vectors), len(_RIDGES)))
     span = span.double() * (min(rows, width) ** 0.5 / size)
-    moments = span.T @ span if rows >= width else span @ span.T
+    is_tall = 3 * rows >= width  # From here on, the solve in float32 is the cheaper way.
+    moments = span.T @ span if is_tall else span @ span.T
     distances = []
     for ridge in _RIDGES:
         factor = _cholesky(moments, ridge)
-        if rows >= width:
+        if is_tall:
             solved = torch.linalg.solve_triangular(factor.float(), vectors.T, upper=False)
             distances.append(solved.square().sum(dim=0))
         else:

@@ -135,7 +135,7 @@ def _rows(text: str, separator: str, place: str, notes: list[str]) -> Iterator[R
     try:
         for cells in reader:
             suspects += reader.line_num > line and any(
-                "\n" in cell and cell.count(separator) >= len(cells) - 1 > 0 for cell in cells
+                _looks_like_rows(cell, separator, len(cells)) for cell in cells
             )
             yield line, cells
             line = reader.line_num + 1
@@ -148,6 +148,13 @@ def _rows(text: str, separator: str, place: str, notes: list[str]) -> Iterator[R
             f"In {plural(suspects, 'row')}, a quoted cell runs over several lines that look like "
             "rows. If they are, remove the stray quotation marks."
         )
+
+
+def _looks_like_rows(cell: str, separator: str, width: int) -> bool:
+    """Stray quotes in one column swallow whole rows, so the separators then come out even."""
+    _, *lines = cell.split("\n")
+    inner = all(line.count(separator) == width - 1 for line in lines[:-1])
+    return inner and cell.count(separator) == (width - 1) * len(lines) > 0
 
 
 def _excel(content: bytes, place: str, wanted: Collection[str], settings: DataSettings) -> Table:

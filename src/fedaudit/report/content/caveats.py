@@ -1,7 +1,6 @@
 """What is proved, and what was not tested, so that nobody takes silence for an answer."""
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from fedaudit.federation.guarantee import HONEST, Guarantee
 from fedaudit.questions.registry import QUESTIONS
@@ -14,8 +13,6 @@ from fedaudit.report.content.arms import (
     questions_asked,
 )
 from fedaudit.report.formatting import asking, capitalised, joined, observer_name, sentence
-
-_ONE_IN = 100_000
 
 
 @dataclass(frozen=True)
@@ -32,7 +29,7 @@ def guarantees(arms: Arms) -> dict[Proved, list[ArmSummary]]:
 
     def described(held: Guarantee) -> str:
         free = [f"the {who}" for who in HONEST if who not in held.observers]
-        stated = held.caveat or f"{held}. {_bound_on_reconstruction(held)}"
+        stated = held.caveat or f"{held}. {held.in_plain_words}"
         return f"{stated} It does not hold against {joined(free, 'or')}." if free else stated
 
     sharing: dict[Proved, list[ArmSummary]] = {}
@@ -46,15 +43,6 @@ def guarantees(arms: Arms) -> dict[Proved, list[ArmSummary]]:
         proved = Proved(tuple(arm.refutations), statements, tuple(assumptions))
         sharing.setdefault(proved, []).append(one)
     return sharing
-
-
-def _bound_on_reconstruction(held: Guarantee) -> str:
-    """From the stated pair alone, which is all that a stored report keeps."""
-    bound = replace(held, profile=()).reconstruction_bound(1 / _ONE_IN)
-    return (
-        f"An attacker who could otherwise rebuild a record once in {_ONE_IN:,} tries succeeds at "
-        f"most {math.ceil(bound * _ONE_IN):,} times."
-    )
 
 
 def untested(result: AuditResult, arms: Arms) -> list[str]:

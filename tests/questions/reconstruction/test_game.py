@@ -1,0 +1,131 @@
+"""Records that can be rebuilt by construction, and attacks that rebuild nothing."""
+
+import numpy as np
+import pytest
+import torch
+
+import fedaudit
+from fedaudit.attacks.reconstruction.dense_readout import TrapWeights
+from fedaudit.federation.records import Records
+from fedaudit.questions.reconstruction.updates import Update
+from fedaudit.site.tampering import signs_of_tampering
+from tests.helpers import audit, command, faults_of, finding, plan, tiny_spec, write_spec
+
+LAZY = """
+import numpy as np
+import fedaudit
+
+
+class OwnRecords(fedaudit.ReconstructionAttack):
+    name = "own-records"
+
+    def observe(self, view):
+        return {"guesses": view.own_inputs[0].numpy()}
+
+
+class ClassMeans(fedaudit.ReconstructionAttack):
+    name = "class-means"
+
+    def observe(self, view):
+        x, y = view.own_inputs[0].numpy(), view.population.labels
+        return {"guesses": np.stack([x[y == label].mean(axis=0) for label in np.unique(y)])}
+"""
+
+
+def spec(federation=(), steps=40, **tables):
+    """Each client sends one step of SGD on about four records."""
+    small = {"clients": 6, "records_per_client": 8, "rounds": 1, "local_epochs": 1}
+    return tiny_spec(
+        data={"limit": 900},
+        model={"hidden": [128]},
+        federation=small | {"optimizer": "sgd", "learning_rate": 0.1} | dict(federation),
+        reconstruction={"steps": steps, **tables.pop("reconstruction", {})},
+        policy={"max_rebuilt": 0.1},
+        **tables,
+    )
+
+
+def share(arm, attack, observer="server", metric="rebuilt"):
+    return finding(arm, attack, observer).metrics[metric].value
+
+
+def test_small_updates_are_rebuilt_and_only_the_pictures_hold_records(tmp_path):
+    pictures = tmp_path / "pictures.html"
+    report = fedaudit.run(spec(steps=100), tmp_path / "out", workers=1, pictures=pictures)
+    (arm,) = report.arms
+    assert (report.verdict, [control.held for control in arm.controls]) == ("fail", [True, True])
+    assert share(arm, "dense-readout", metric="copied") > 0.8
+    assert share(arm, "gradient-matching") > 0.6
+    assert share(arm, "label-counts", metric="labels_counted") > 0.8
+    assert "<img" in pictures.read_text()
+    assert pictures.stat().st_mode & 0o077 == 0
+    assert "<img" not in (tmp_path / "out" / "report.html").read_text()
+
+
+def test_class_means_and_the_attackers_own_records_score_nothing(tmp_path):
+    (tmp_path / "lazy.py").write_text(LAZY)
+    own = [f"{tmp_path}/lazy.py:{name}" for name in ("OwnRecords", "ClassMeans")]
+    larger = {"records_per_client": 100}
+    (arm,) = audit(spec(larger, steps=1, reconstruction={"extra_attacks": own})).arms
+    assert share(arm, "own-records") == share(arm, "class-means", metric="copied") == 0
+    means = finding(arm, "class-means", "server").metrics["rebuilt"]
+    assert means.low <= 0 <= means.high
+    assert abs(means.value) < 0.05
+
+
+def test_dp_sgd_leaves_nothing_to_rebuild():
+    _, private = audit(spec(steps=10, defenses=[{"name": "dp-sgd", "epsilon": 4.0}])).arms
+    assert share(private, "dense-readout") == share(private, "gradient-matching") == 0
+
+
+@pytest.mark.slow
+def test_a_server_that_cheats_gets_round_secure_aggregation():
+    federation = {"secure_aggregation": True, "records_per_client": 60, "batch_size": 64}
+    (arm,) = audit(spec(federation, steps=5, reconstruction={"malicious": True})).arms
+    assert share(arm, "dense-readout") < 0.1
+    assert share(arm, "trap-weights", "malicious-server") > 0.5
+
+
+def test_the_codes_of_a_record_are_read_from_an_embedding():
+    def model(input_shape, num_classes):
+        return torch.nn.Sequential(torch.nn.EmbeddingBag(3000, 16), torch.nn.Linear(16, 4))
+
+    rng = np.random.default_rng(0)
+    data = {"source": {"x": rng.integers(3000, size=(300, 6)), "y": rng.integers(4, size=300)}}
+    report = audit(spec() | {"data": data, "model": {"name": model}})
+    assert share(report.arms[0], "token-readout", metric="rare_tokens") > 0.8
+    assert report.verdict != "pass"
+
+
+def test_the_attackers_records_lead_to_no_candidate():
+    (_, game, *_) = plan(spec()).arms[0].games
+    dataset, own = game.attacker.recipe.dataset, game.attacker.records()
+    assert not np.shares_memory(own.source, dataset.features)
+    assert set(game.attacker.own_rows) <= set(dataset.test)
+
+
+def test_a_round_that_is_not_trained_is_refused():
+    (fault,) = faults_of(spec(reconstruction={"rounds": [2]}))
+    assert "round 2 is not trained" in fault
+
+
+def test_a_trap_and_a_dead_model_are_noticed_and_an_honest_one_is_not():
+    (_, game, *_) = plan(spec()).arms[0].games
+    recipe = game.attacker.recipe
+    network = recipe.network(0, "cpu")
+    start, records = network.initial, Records.of(recipe.dataset, recipe.dataset.train)
+    view = game.attacker.view(network, Update(start, start, (0,), 4), {"ratio": 16.0})
+    models = start, TrapWeights().model_to_send(view), torch.zeros_like(start)
+    honest, trap, dead = (" ".join(signs_of_tampering(network, m, records)) for m in models)
+    assert (honest, "trap" in trap, "cannot learn" in dead) == ("", True, True)
+
+
+def test_a_site_rebuilds_its_records_from_the_updates_that_it_sent(tmp_path, capsys):
+    tables = spec({"clients": 2, "records_per_client": 24}, steps=5)
+    tables["model"] = {"hidden": [1024]}
+    path, result = write_spec(tmp_path / "spec.toml", tables), tmp_path / "site.json"
+    assert command(capsys, "record", path, "--out", tmp_path / "run")[0] == 0
+    options = "--name", "client 0", "--out", result, "--workers", 1
+    status, _, errors = command(capsys, "site", tmp_path / "run", path, *options)
+    assert status == 3, errors
+    assert "dense-readout" in result.read_text()
