@@ -8,13 +8,11 @@ import tempfile
 from pathlib import Path
 
 import fedaudit as package
-from benchmarks.audits.command import fedaudit
+from benchmarks.audits.command import fedaudit, forecast_in
 from benchmarks.audits.specs import POLICY, SPECS
 
 COLUMNS = "{:<15}{:>9}{:>12}{:>8}{:>10}{:>14}{:>14}{:>8}"
 HEADINGS = "", "run s", "estimate s", "ratio", "peak MiB", "estimate MiB", "new policy s", "share"
-_SECONDS = {"h": 3600, "min": 60, "s": 1}
-_BYTES = {"MB": 1e6, "GB": 1e9}
 
 
 def main() -> None:
@@ -47,7 +45,7 @@ def time_audit(name: str, text: str, folder: Path) -> float:
     spec.write_text(text)
     limit = "max_asr_over_prior" if name == "unlearning" else "max_auc"
     changed.write_text(text + POLICY.format(limit=limit))
-    seconds, memory = _forecast(fedaudit(folder / "checking", "check", spec).output)
+    seconds, memory = forecast_in(fedaudit(folder / "checking", "check", spec).output)
     first = fedaudit(cache, "run", spec, "--out", folder / "report")
     repeated = ["", ""]
     if re.search("^(membership|participation|unlearning) ", text, re.MULTILINE):
@@ -57,14 +55,6 @@ def time_audit(name: str, text: str, folder: Path) -> float:
     sizes = f"{first.peak_bytes / 2**20:,.0f}", f"{memory / 2**20:,.0f}"
     print(COLUMNS.format(name, *times, *sizes, *repeated), flush=True)
     return first.seconds
-
-
-def _forecast(output: str) -> tuple[float, float]:
-    """The seconds, and the bytes of a worker, that `fedaudit check` printed."""
-    line = output.rpartition("Estimated time:")[2]
-    seconds = sum(int(n) * _SECONDS[unit] for n, unit in re.findall(r"(\d+) (h|min|s)\b", line))
-    [(size, unit)] = re.findall(r"([\d.]+) (MB|GB)", line)
-    return seconds, float(size) * _BYTES[unit]
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The three workloads, and what both simulators share: records, model, batches and the test."""
+"""The workloads, and what both simulators share: records, model, batches and the test."""
 
 import json
 import sys
@@ -50,6 +50,9 @@ class Workload:
 WORKLOADS = {
     "mlp": Workload(ModelSettings(name="mlp", hidden=[128]), 10, 1000, 5),
     "cnn": Workload(ModelSettings(name="cnn", channels=[16, 32], hidden=[64]), 10, 1000, 1),
+    "own": Workload(
+        ModelSettings(name=f"{Path(__file__).with_name('own_cnn.py')}:Net"), 10, 1000, 1
+    ),
     "devices": Workload(ModelSettings(name="mlp", hidden=[128]), 500, 64, 1),
 }
 

@@ -31,7 +31,7 @@ def test_in_markdown(source):
     page = Page(MARKDOWN.render(hostile(source).to_markdown()))
     tags = [tag for tag, _ in page.elements]
     assert not {"script", "img", "a", "em"} & set(tags)
-    assert tags.count("td") == 2 * tags.count("th")
+    assert tags.count("td") == 4 * 4 + 2 * (tags.count("th") - 4)  # The grid, and two arms.
     assert printable(HOSTILE) in page.text.replace("\u2060", "")
     assert "@all" not in page.text
 

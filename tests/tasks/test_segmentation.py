@@ -114,7 +114,7 @@ def test_memorised_masks_are_found(spec):
 
 
 def test_an_untrained_model_gives_no_leak(spec):
-    (arm,) = audit(spec(learning_rate=1e-9, local_epochs=1)).arms
+    (arm,) = audit(spec(learning_rate=0.0, local_epochs=1)).arms
     assert arm.verdict != "fail"
     assert all(abs(finding.metrics["auc"].value - 0.5) < 0.17 for finding in arm.findings)
 

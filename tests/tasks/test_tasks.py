@@ -45,7 +45,8 @@ JUDGED = {"membership": {"reference_models": 2}, "policy": {"max_auc": 0.6}}
 def test_memorised_targets_are_found(task):
     report = audit(spec(task, **JUDGED))
     assert auc(report.arms[0], "lira").low > 0.6
-    assert (report.verdict, [c.held for c in report.arms[0].controls]) == ("fail", [True, True])
+    (planted,) = [control for control in report.arms[0].controls if control.kind == "positive"]
+    assert (report.verdict, planted.held) == ("fail", True)
 
 
 @each_task

@@ -16,6 +16,7 @@ from fedaudit.audit.remedies import (
     Remedy,
     can_use_secure_aggregation,
     remedies,
+    repeats_for,
 )
 from fedaudit.audit.run import run_audit
 from fedaudit.audit.spec import Spec
@@ -26,8 +27,10 @@ from fedaudit.questions.results import ArmResult, AuditResult, Cell, UtilityFigu
 from fedaudit.support.documents import validated
 from fedaudit.support.errors import InputError
 
-SCREENING_SEEDS = 3
+SCREENING_SEEDS = 2
 SCREENING_REFERENCES = 2
+MARGIN = 0.1
+"""Of the way from a limit to guessing. A costly change is screened against limits so much lower."""
 _UNCHANGED = Change()
 
 
@@ -163,7 +166,7 @@ class Search:
         if change not in self._merits:
             self._require_time()
             tables = change.applied_to(self._spec, self._spec.seed)
-            asked = {*QUESTIONS, "policy", "epsilon_audit"}
+            asked = {*QUESTIONS, "policy", "epsilon_audit", "repeats"}
             result = self._audit({name: own for name, own in tables.items() if name not in asked})
             self._merits[change] = _merit(result.arms[0].utility)
         return self._merits[change]
@@ -210,16 +213,19 @@ class Search:
             raise _OutOfTimeError
 
     def _time_to_confirm(self, change: Change) -> float:
-        """A screening trains two federations besides its references: the target and a decoy."""
+        """Besides its references, an audit trains the targets and a decoy."""
         membership = self._spec.table(MembershipSettings)
         references = max(membership.reference_models if membership else 0, SCREENING_REFERENCES)
         slowest = max(trial.seconds for trial in self._of[change] if not trial.is_full)
-        return slowest * (references + 2) / (SCREENING_REFERENCES + 2)
+        others = repeats_for(self._spec) + 1
+        return slowest * (references + others) / (SCREENING_REFERENCES + others)
 
     def _try(self, change: Change, seed: int, *, is_full: bool = False) -> Trial:
         tables, start = change.applied_to(self._spec, seed), self._clock()
         if not is_full:
             tables.pop("epsilon_audit", None)
+            if change not in (_UNCHANGED, SECURE_AGGREGATION):
+                tables["policy"] |= _stricter_limits(self._spec)
             if membership := self._spec.table(MembershipSettings):
                 references = min(membership.reference_models, SCREENING_REFERENCES)
                 tables["membership"] |= {"reference_models": references}
@@ -235,6 +241,17 @@ class Search:
         spec = validated(type(self._spec), tables).relative_to(self._spec.base)
         plan = make_plan(spec, self._store)
         return run_audit(replace(plan, arms=plan.arms[-1:]), self._runner, self._device)
+
+
+def _stricter_limits(spec: Spec) -> dict[str, float]:
+    """A change that only just passes would be inconclusive on every other seed."""
+    return {
+        metric.limit.key: limit - MARGIN * (limit - (metric.chance or 0))
+        for name, question in QUESTIONS.items()
+        if spec.policy and getattr(spec, name) is not None
+        for metric in question.metrics
+        if metric.limit and (limit := spec.policy.limits(name).get(metric.id)) is not None
+    }
 
 
 def _merit(utility: UtilityFigure | None) -> float:

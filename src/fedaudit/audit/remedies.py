@@ -10,11 +10,13 @@ from fedaudit.audit.spec import Spec
 from fedaudit.audit.sweep import read_stacks
 from fedaudit.data.naming import plural
 from fedaudit.federation.guarantee import BEYOND_SERVER
+from fedaudit.questions.membership.settings import MembershipSettings
 from fedaudit.questions.registry import QUESTIONS
 from fedaudit.questions.results import Cell
 
 _CLIP_NORMS = (1.0, 0.3, 3.0, 10.0)
 _PRIVATE_BATCH, _MOST_BATCH_GROWTH = 256, 8
+_REPEATS = 3
 _SHORTENINGS = (1.5, 2, 3, 5, 8, 12, 20, 40)
 _WEIGHT_DECAYS = (0.001, 0.003, 0.01, 0.03, 0.1)
 _EPSILONS = (100.0, 50.0, 30.0, 16.0, 10.0, 8.0, 6.0, 4.0, 3.0, 2.0, 1.0)
@@ -62,7 +64,13 @@ class Change:
         tables = spec.model_dump(exclude_unset=True, exclude={"defenses", "sweep"})
         tables["federation"] = {**tables.get("federation", {}), **self.federation}
         tables["policy"] = {**tables["policy"], "arm": self.arm}
-        return tables | {"seed": seed} | ({"defenses": [self.defense]} if self.defense else {})
+        tables |= {"seed": seed, "repeats": repeats_for(spec)}
+        return tables | ({"defenses": [self.defense]} if self.defense else {})
+
+
+def repeats_for(spec: Spec) -> int:
+    """In one training, one site's coins often fall so that a blind attack seems to work."""
+    return max(spec.repeats, _REPEATS if spec.table(MembershipSettings) else 1)
 
 
 SECURE_AGGREGATION = Change(("secure aggregation",), {"secure_aggregation": True})

@@ -344,6 +344,9 @@ def _network(
     if settings.kind == "timm":
         name = settings.name.removeprefix(TIMM_PREFIX).strip()
         return TimmNetwork(name, settings.dropout, shape, outputs)
+    if (settings.kind == "unet") != (task.reads == "mask"):
+        cause = f"'{settings.name}' does not suit the task '{task.name}'"
+        raise InputError.at("model.name", cause, "Use unet for segmentation, and only for that")
     network = BuiltInNetwork(settings, shape, outputs)
     network.require_buildable()
     return network

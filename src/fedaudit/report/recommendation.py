@@ -5,7 +5,7 @@ from pathlib import Path
 
 import tomli_w
 
-from fedaudit.audit.recommend import SCREENING_REFERENCES, Outcome, Trial, is_of_use
+from fedaudit.audit.recommend import MARGIN, SCREENING_REFERENCES, Outcome, Trial, is_of_use
 from fedaudit.audit.remedies import Change
 from fedaudit.audit.spec import Spec
 from fedaudit.data.naming import plural
@@ -129,7 +129,8 @@ def _trade_off(outcome: Outcome) -> Table:
         caption=" ".join(
             [
                 f"The figures are those of a quick audit on the spec's seed, with at most "
-                f"{SCREENING_REFERENCES} references. A change has to pass on every seed.",
+                f"{SCREENING_REFERENCES} references. A change that costs utility has to pass on "
+                f"every seed, against limits that are {MARGIN:.0%} nearer to guessing.",
                 *outcome.refusals,
             ]
         ),

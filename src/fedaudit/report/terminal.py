@@ -49,7 +49,7 @@ def print_summary(report: AuditResult, console: Console, *, details: bool = Fals
     if details:
         _print_details(screen, report, arms, overview)
     screen.line(first.audited, before=details)
-    screen.table(first.table)
+    screen.grid(first.table)
     screen.items(map(screen.text, first.worst if details else first.worst[:_WORST_SHOWN]))
     verdict = f"Verdict: {overview.verdict.upper()}" if overview.verdict else "No verdict"
     screen.line(f"{verdict}. {overview.headline}", _COLOURS[overview.verdict], before=True)
@@ -125,6 +125,15 @@ class _Screen:
             table.add_row(*row)
         self._console.print(table)
         self.line("" if has_intervals else "The intervals are in report.html.", "dim")
+
+    def grid(self, content: TextTable) -> None:
+        """A table of short phrases, whose columns wrap alike."""
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+        for heading in content.columns:
+            table.add_column(self.text(heading), overflow="fold")
+        for row in content.rows:
+            table.add_row(*(self.text(entry.text) for entry in row))
+        self._console.print(table)
 
     def _cell(self, entry: Entry, has_interval: bool) -> Text:
         parts = [

@@ -43,7 +43,6 @@ def without_folders(result: Result, spec: BaseModel, base: Path) -> Result:
 
 def moved(tables: dict[str, Any], base: Path, folder: Path) -> dict[str, Any]:
     """A spec's tables for a file in `folder`, with paths that lead where they did from `base`."""
-    way = Path(os.path.relpath(base.resolve(), folder.resolve()))
 
     def rebased(value: Any, key: str) -> Any:
         if isinstance(value, Mapping):
@@ -57,7 +56,13 @@ def moved(tables: dict[str, Any], base: Path, folder: Path) -> dict[str, Any]:
         is_word = key == "name" and path.replace("-", "").isalnum() and not prefix
         if is_word or path.startswith("~") or not _path_in(path, base):
             return value
-        return prefix + (way / path).as_posix()
+        given = base / path.replace("\\", "/")
+        return (
+            prefix
+            + Path(
+                os.path.relpath(given.parent.resolve() / given.name, folder.resolve())
+            ).as_posix()
+        )
 
     return {name: rebased(table, name) for name, table in tables.items()}
 

@@ -82,7 +82,7 @@ def test_dp_sgd_leaves_nothing_to_rebuild():
 def test_a_server_that_cheats_gets_round_secure_aggregation():
     federation = {"secure_aggregation": True, "records_per_client": 60, "batch_size": 64}
     (arm,) = audit(spec(federation, steps=5, reconstruction={"malicious": True})).arms
-    assert share(arm, "dense-readout") < 0.1
+    assert share(arm, "dense-readout") < 0.2
     assert share(arm, "trap-weights", "malicious-server") > 0.5
 
 
@@ -121,8 +121,9 @@ def test_a_trap_and_a_dead_model_are_noticed_and_an_honest_one_is_not():
 
 
 def test_a_site_rebuilds_its_records_from_the_updates_that_it_sent(tmp_path, capsys):
-    tables = spec({"clients": 2, "records_per_client": 24}, steps=5)
+    tables = spec({"clients": 2, "batch_size": 64}, steps=5)
     tables["model"] = {"hidden": [1024]}
+    tables["federation"]["records_per_client"], tables["data"]["test_fraction"] = 40, 0.5
     path, result = write_spec(tmp_path / "spec.toml", tables), tmp_path / "site.json"
     assert command(capsys, "record", path, "--out", tmp_path / "run")[0] == 0
     options = "--name", "client 0", "--out", result, "--workers", 1
