@@ -140,10 +140,10 @@ def _private_tunings(spec: Spec) -> Iterator[tuple[float, dict[str, float]]]:
     if growth == 1:
         yield from ((norm, {}) for norm in _CLIP_NORMS)
         return
-    for norm, power in ((1.0, 1), (1.0, 0.5), (0.3, 1), (3.0, 1), (3.0, 0.5)):
+    for norm, boost in ((1.0, 1), (1.0, 2.5), (1.0, 6), (0.3, 2.5), (3.0, 1), (3.0, 0.35)):
         yield (
             norm,
-            {"batch_size": batch * growth, "learning_rate": float(f"{rate * growth**power:.2g}")},
+            {"batch_size": batch * growth, "learning_rate": float(f"{rate * growth * boost:.2g}")},
         )
 
 

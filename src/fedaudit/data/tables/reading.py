@@ -132,10 +132,12 @@ def _rows(text: str, separator: str, place: str, notes: list[str]) -> Iterator[R
     # pandas' fast reader fills a short row in silence, and PyArrow's cannot read `a, "b, c"`.
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
     line, suspects = 1, 0
+    # In prose a space follows a comma, which tells it from rows unless the header has that too.
+    prose = "" if f"{separator} " in text.partition("\n")[0] else f"{separator} "
     try:
         for cells in reader:
             suspects += reader.line_num > line and any(
-                _looks_like_rows(cell, separator, len(cells)) for cell in cells
+                _looks_like_rows(cell.replace(prose, ""), separator, len(cells)) for cell in cells
             )
             yield line, cells
             line = reader.line_num + 1
