@@ -1,18 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
+RUNNABLE := .venv/.runnable
 INSTALLED := .venv/.installed
 
 .PHONY: install demo test test-slow test-integration test-floors lint schemas bench
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(RUNNABLE): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fedaudit needs Python 3.11 or newer: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
+	$(PIP) -e .
 	touch $@
 
-demo: install
+$(INSTALLED): $(RUNNABLE)
+	$(PIP) -e '.[dev]'
+	touch $@
+
+demo: $(RUNNABLE)
 	$(BIN)/fedaudit demo
 
 test: install

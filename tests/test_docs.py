@@ -1,5 +1,6 @@
 """The manual's code and commands run, its specs load, and its links lead somewhere."""
 
+import json
 import re
 import shlex
 import shutil
@@ -52,6 +53,17 @@ def test_the_code_and_the_commands_run(page, capsys, tmp_path, monkeypatch):
             assert status in FINISHED, errors
 
 
+@pytest.mark.slow
+def test_the_notebook_goes_from_a_data_frame_to_a_recommendation():
+    notebook = ROOT / "examples" / "from_frame_to_recommendation.ipynb"
+    names = {"__name__": "__main__"}
+    for cell in json.loads(notebook.read_text(encoding="utf-8"))["cells"]:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), names)
+    assert names["report"].verdict != "pass"
+    assert (names["advice"].verdict, names["advice"].recommendation.is_found) == ("pass", True)
+
+
 def test_commands_that_need_the_readers_files_are_well_formed():
     shown = [code for page in PAGES for _, code in blocks(page, "console", "text")]
     named = [
@@ -59,7 +71,7 @@ def test_commands_that_need_the_readers_files_are_well_formed():
         for code in shown
         for name, *arguments in calls(code)
     ]
-    assert {"init", "run", "share", "site", "merge"} <= set(named)
+    assert {"recommend", "model", "run", "share", "site", "merge"} <= set(named)
 
 
 @pytest.mark.parametrize(

@@ -147,3 +147,12 @@ def test_a_first_defence_is_held_against_none_although_the_old_report_had_no_pol
     plain = arm("none", [LIRA])
     new = report(plain, arm("cloak", [membership(auc=0.9)], decides=True))
     assert compare(report(plain), new).grown
+
+
+@pytest.mark.parametrize(("epsilon", "status"), [(0.5, 0), (1.0, 0), (500.0, 3), (None, 3)])
+def test_an_epsilon_that_is_larger_or_lost_fails(compared, epsilon, status):
+    def audit(epsilon):
+        held = epsilon and Guarantee(epsilon, 1e-5, "record", "add-or-remove", ("outsider",))
+        return report(arm("dp-sgd", [LIRA], guarantee=held))
+
+    assert compared(audit(1.0), audit(epsilon))[0] == status

@@ -29,6 +29,24 @@ def test_the_stored_sample_of_version_1_reads():
     assert auc(result.audit, "update-alignment").low > 0.6
 
 
+def test_the_stored_sample_of_version_2_reads():
+    result = SiteResult.read(SAMPLE.with_name("site-result-v2.json"))
+    assert (result.site, result.audit.verdict) == ("north", "fail")
+    assert result.settings["federation.learning_rate"] == 0.01
+
+
+def test_sites_that_differ_in_their_settings_or_their_models_are_pointed_out():
+    given = results(north="pass", south="pass", west="pass")
+    for path, result in given.items():
+        is_odd = result.site == "west"
+        own = {"settings": {"federation.batch_size": 8 if is_odd else 32}}
+        given[path] = result.model_copy(update=own | {"received": {1: "a", 2: "ab"[is_odd]}})
+    merged = merge(given)
+    assert merged.verdict == "inconclusive"
+    assert merged.reasons[0].startswith("In round 2, west received another model")
+    assert "8 at west" in merged.warnings[0]
+
+
 @pytest.mark.parametrize("west", ["pass", "inconclusive", "fail"])
 def test_the_worst_site_decides(west):
     merged = merge(results(north="pass", south="pass", west=west))

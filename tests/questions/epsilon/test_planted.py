@@ -17,6 +17,20 @@ class TenthOfTheNoise(CentralDP):
     def hook(self, noise_multiplier, *others):
         return super().hook(noise_multiplier / 10, *others)
 
+class HalfTheNoise(CentralDP):
+    name = "half"
+
+    def hook(self, noise_multiplier, *others):
+        return super().hook(noise_multiplier / 2, *others)
+
+class QuarterOfTheNoise(DPSGD):
+    name = "quarter"
+
+    def in_training(self, training, setup):
+        sound = super().in_training(training, setup)
+        plans = [replace(p, noise_multiplier=p.noise_multiplier / 4) for p in sound.procedure.plans]
+        return replace(sound, procedure=replace(sound.procedure, plans=tuple(plans)))
+
 class ForgetsTheNoise(DPSGD):
     name = "forgetful"
 
@@ -52,6 +66,17 @@ def test_a_planted_client_exposes_a_tenth_of_the_noise(broken):
     assert "is false" in report.reasons[0]
     (table,) = (exhibit for exhibit in intact.exhibits if exhibit.id == "epsilon-planted")
     assert table.rows[0][-1] == "not refuted"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize(
+    ("sound", "faulty"), [("central-dp", "HalfTheNoise"), ("dp-sgd", "QuarterOfTheNoise")]
+)
+def test_at_an_epsilon_of_four_the_defaults_refute_missing_noise(broken, sound, faulty, seed):
+    defenses = [{"name": name, "epsilon": 4.0} for name in (sound, f"{broken}:{faulty}")]
+    spec = tiny_spec(data={"limit": 1200}, defenses=defenses, epsilon_audit={}, seed=seed)
+    assert [bool(arm.refutations) for arm in audit(spec).arms] == [False, False, True]
 
 
 @pytest.mark.slow
