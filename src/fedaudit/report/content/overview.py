@@ -179,6 +179,8 @@ def _subject(result: AuditResult, focus: Arms) -> str:
         return f"A recorded run, audited at {plural(len(focus), 'site')}{verdicts}"
     if result.source == "model":
         return "A finished model"
+    if (advised := result.recommendation) and (advised.federation or advised.defense):
+        return "The federation after the change that is recommended here"
     if len(focus) == 1:
         return f"The federation with {focus[0].label}"
     names = joined(dict.fromkeys(defense_label(one.arm) for one in focus))

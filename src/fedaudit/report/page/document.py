@@ -62,7 +62,7 @@ def report_html(result: AuditResult) -> str:
         at_equal_utility=at_equal_utility,
         varied_keys=varied_keys(panel for found in panels.values() for panel in found),
         sections=[(name, table) for name, table in breakdowns.items() if table]
-        + [("Worst off", table) for table in worst_off],
+        + [(table.title, table) for table in worst_off],
         guarantees=guarantees(arms),
         controls=[control for one in arms for control in one.arm.controls],
         controls_table=tables.controls_table(result, [*dict.fromkeys([*unfolded, *with_broken])]),
