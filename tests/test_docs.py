@@ -41,6 +41,7 @@ def anchors(page):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "python", "sh")], ids=lambda page: page.name
 )
+@pytest.mark.slow
 def test_the_code_and_the_commands_run(page, capsys, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)

@@ -206,6 +206,7 @@ def test_many_records_on_few_features_pass_against_everybody():
     assert (report.verdict, report.arms[0].utility.beats_chance) == ("pass", True)
 
 
+@pytest.mark.slow
 def test_a_federation_passes_under_dp_sgd():
     spec = spec_of(blobs(2500, 60), {"hidden": [16]}, learning_rate=0.5, batch_size=128)
     spec["defenses"] = [{"name": "dp-sgd", "epsilon": 0.2}]

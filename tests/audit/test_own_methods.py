@@ -17,6 +17,7 @@ def with_attack(folder, source):
     return write_spec(folder / "spec.toml", tiny_spec(membership=membership))
 
 
+@pytest.mark.slow
 def test_the_example_runs_in_worker_processes():
     plain, sparse = fedaudit.run(EXAMPLE, workers=2).arms
     assert auc(plain, "calibrated-margin").low > 0.55

@@ -48,6 +48,7 @@ def test_it_outweighs_neither_a_leak_nor_a_fault_in_the_audit():
     assert verdicts(Proofs([claim()]), gaps=[diverged]) == ["inconclusive"] * 3
 
 
+@pytest.mark.slow
 def test_a_hundred_records_have_a_way_to_a_pass():
     spec = tiny_spec(
         data={"limit": 125},

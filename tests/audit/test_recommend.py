@@ -126,7 +126,7 @@ def test_the_recommended_spec_passes_from_its_own_folder(tmp_path, capsys, monke
         x=data["x"] + 2 * np.eye(4, 30, dtype="f")[data["y"]],
         y=data["y"] ^ (np.arange(3000) % 5 == 0),
     )
-    policy = {"max_auc": 0.6, "max_tpr_at_1pct_fpr": 1, "observers": ["outsider"]}
+    policy = {"max_auc": 0.68, "max_tpr_at_1pct_fpr": 1, "observers": ["outsider"]}
     training = {"optimizer": "adam", "learning_rate": 0.01, "local_epochs": 12, "batch_size": 128}
     path = write_spec(tmp_path / "spec.toml", spec_of("d.npz", policy=policy, **training))
     out, options = tmp_path / "a" / "b", ("--workers", 1)

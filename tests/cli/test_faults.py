@@ -133,6 +133,7 @@ def test_a_pipe_is_read_up_to_the_limit():
         assert content == expected
 
 
+@pytest.mark.slow
 def test_nothing_that_is_passed_on_names_a_folder(capsys, tmp_path):
     home = tmp_path / "ward-seven"
     for part in ("north-wing", "south-wing"):

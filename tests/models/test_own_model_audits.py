@@ -9,6 +9,8 @@ from fedaudit.defenses.registry import DEFENSES
 from tests.data.samples import as_npz, noise
 from tests.helpers import audit, faults_of
 
+pytestmark = pytest.mark.slow
+
 NETWORK = """\
 from torch import nn
 
@@ -68,7 +70,6 @@ def answered(arm):
     return {finding.question for finding in arm.findings}
 
 
-@pytest.mark.slow
 def test_every_question_and_defence_in_worker_processes(spec):
     # Stacked, since each arm costs forty simulated deletion requests.
     defenses = [
@@ -82,7 +83,6 @@ def test_every_question_and_defence_in_worker_processes(spec):
     assert [answered(arm) for arm in report.arms] == [set(QUESTIONS)] * 4
 
 
-@pytest.mark.slow
 def test_dp_sgd_asks_for_batch_norm_to_be_frozen_and_then_works(spec):
     tables = {"defenses": [{"name": "dp-sgd", **NOISE}], **QUESTIONS}
     (fault,) = faults_of(spec(**tables))

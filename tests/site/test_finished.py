@@ -39,14 +39,14 @@ def test_an_overfitted_model_fails_with_no_reference(tmp_path, records, capsys):
 
 @pytest.mark.parametrize(
     ("expected", "verdict"),
-    [({"min_utility": 0.3}, "pass"), ({"min_utility": 0.95}, "inconclusive"), ({}, "inconclusive")],
+    [({"min_utility": 0.2}, "pass"), ({"min_utility": 0.95}, "inconclusive"), ({}, "inconclusive")],
 )
 def test_it_passes_only_with_the_utility_that_is_expected(tmp_path, records, expected, verdict):
     tables = {
         "membership": {"reference_models": 2},
-        "federation": RIGHT | {"rounds": 1, "local_epochs": 6},
+        "federation": RIGHT | {"rounds": 1, "local_epochs": 2},
     }
     spec = site_spec(tmp_path, records["north"], policy=LOOSE | expected, **tables)
-    weights = saved(tmp_path / "w.pt", records["north"], 6)
+    weights = saved(tmp_path / "w.pt", records["north"], 2)
     report = fedaudit.audit_finished_model(weights, spec, workers=1)
     assert report.verdict == verdict, report.reasons

@@ -75,6 +75,7 @@ def test_a_wrong_spec_is_told_what_seems_wrong(
     assert advice in reason
 
 
+@pytest.mark.slow
 def test_a_spec_that_does_not_fit_never_passes_and_still_fails(tmp_path, records, overfitted):
     wrong = {"federation": RIGHT | {"local_epochs": 2}, "membership": {"reference_models": 2}}
     loose = site_spec(

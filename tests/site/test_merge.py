@@ -88,6 +88,7 @@ def test_a_result_holds_no_curve_and_no_small_cell(
     assert not any(part.members for part in classes)
 
 
+@pytest.mark.slow
 def test_from_shares_to_the_merged_report(capsys, tmp_path, records, overfitted):
     for site in NAMES:
         share, spec = tmp_path / site / "share", site_spec(tmp_path / site, records[site])

@@ -50,6 +50,7 @@ def test_memorised_targets_are_found(task):
 
 
 @each_task
+@pytest.mark.slow
 def test_an_untrained_model_gives_no_leak(task):
     (arm,) = audit(spec(task, 0.0, **JUDGED)).arms
     assert arm.verdict != "fail"

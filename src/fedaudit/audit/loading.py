@@ -28,7 +28,16 @@ def load_spec(source: SpecSource) -> Spec:
     Raises:
         InputError: With every fault that was found.
     """
+    return _checked(*_document(source))
+
+
+def load_spec_asking(source: SpecSource, question: str) -> Spec:
+    """As `load_spec`, with this question asked even if its table is missing."""
     document, base = _document(source)
+    return _checked({question: {}} | document, base)
+
+
+def _checked(document: dict[str, Any], base: Path) -> Spec:
     faults: list[Fault] = []
     with collect_into(faults):
         spec = validated(spec_model(Spec), document).relative_to(base)

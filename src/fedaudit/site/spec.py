@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from fedaudit.audit.loading import load_spec
+from fedaudit.audit.loading import load_spec_asking
 from fedaudit.audit.spec import Spec, spec_model
 from fedaudit.audit.toml_file import read_toml
 from fedaudit.questions.membership.settings import MembershipSettings
@@ -44,7 +44,7 @@ def load_site_spec(path: Path, *, needs_training: bool = True) -> SiteSpec:
     """Without `needs_training`, a spec that describes no training gets no references."""
     document = read_toml(path)
     if "site" not in document:
-        plain = load_spec(path)
+        plain = load_spec_asking(path, "membership")
         document = {name: getattr(plain, name) for name in plain.model_fields_set}
     spec = validated(spec_model(SiteSpec), document).relative_to(path.parent)
     is_set = "reference_models" in spec.attacking.model_fields_set

@@ -15,6 +15,8 @@ from fedaudit.questions.cloak.tuning import choose
 from fedaudit.support.estimate import Estimate
 from tests.helpers import auc, audit, faults_of, finding, tiny_spec
 
+pytestmark = pytest.mark.slow
+
 GATES = [{"name": "augmixcloak", "label": g, "gate": g} for g in ("exact", "radius", "always")]
 
 
@@ -107,7 +109,6 @@ def test_a_report_holds_images_only_on_request(images, arms):
     assert any("Share it as data" in warning for warning in arm.warnings)
 
 
-@pytest.mark.slow
 def test_on_a_ring_only_neighbours_know_a_record(images):
     ring = {"topology": "ring", "clients": 5, "local_epochs": 2}
     members, _, of_a_stranger = fires(audit(spec(images, GATES[:1], federation=ring)).arms[1])
@@ -115,7 +116,6 @@ def test_on_a_ring_only_neighbours_know_a_record(images):
     assert of_a_stranger < 0.02
 
 
-@pytest.mark.slow
 def test_the_tuner_reports_both_sides_and_audits_what_it_chose(images):
     arm = audit(spec(images, [{"name": "augmixcloak", "tune": True}])).arms[1]
     search, table = exhibit(arm, "cloak-search"), exhibit(arm, "cloak-tuning")
@@ -156,7 +156,6 @@ def test_weight_decay_lowers_the_leak(images):
 
 
 @pytest.mark.parametrize(("topology", "reader"), [("server", "server"), ("ring", "participant")])
-@pytest.mark.slow
 def test_a_hash_list_fails_the_policy_even_if_the_answers_say_little(images, topology, reader):
     stack = GATES[0] | {"also": [{"name": "confidence-clipping", "max_confidence": 0.15}]}
     tables = {"federation": {"topology": topology, "local_epochs": 2}, "policy": {"max_auc": 0.8}}

@@ -49,6 +49,7 @@ def bound(arm, attack):
     return finding(arm, attack).metrics["epsilon_lower_bound"].value
 
 
+@pytest.mark.slow
 def test_a_planted_client_exposes_a_tenth_of_the_noise(broken):
     names = ("central-dp", f"{broken}:TenthOfTheNoise")
     report = audit(

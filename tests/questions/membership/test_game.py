@@ -251,7 +251,7 @@ def test_the_direction_and_thresholds_come_from_the_references():
     coins, zeros = rng.random((3, 400)) < 0.5, np.zeros(400, int)
     answers = rng.normal(size=(3, 400, 2))
     answers[..., 0] -= 8 * coins  # Members are answered worse.
-    signals = [{"signal/0/signal": own[:, :1]} for own in answers]
+    signals = [{"signal/0/signal": own[:, :1], "heard": np.ones(1)} for own in answers]
     watch = AttackAssignment(Loss(), "outsider", (AttackerPosition(None, (0,)),))
     candidates = Records(answers[0], np.arange(400), zeros)
     chosen = SimpleNamespace(labels=zeros, holders=zeros, units=np.arange(400))

@@ -8,6 +8,7 @@ import fedaudit
 from fedaudit.attacks.reconstruction.dense_readout import TrapWeights
 from fedaudit.federation.records import Records
 from fedaudit.questions.reconstruction.updates import Update
+from fedaudit.site.result import SiteResult
 from fedaudit.site.tampering import signs_of_tampering
 from tests.helpers import audit, command, faults_of, finding, plan, tiny_spec, write_spec
 
@@ -73,6 +74,7 @@ def test_class_means_and_the_attackers_own_records_score_nothing(tmp_path):
     assert abs(means.value) < 0.05
 
 
+@pytest.mark.slow
 def test_dp_sgd_leaves_nothing_to_rebuild():
     _, private = audit(spec(steps=10, defenses=[{"name": "dp-sgd", "epsilon": 4.0}])).arms
     assert share(private, "dense-readout") == share(private, "gradient-matching") == 0
@@ -120,6 +122,7 @@ def test_a_trap_and_a_dead_model_are_noticed_and_an_honest_one_is_not():
     assert (honest, "trap" in trap, "cannot learn" in dead) == ("", True, True)
 
 
+@pytest.mark.slow
 def test_a_site_rebuilds_its_records_from_the_updates_that_it_sent(tmp_path, capsys):
     tables = spec({"clients": 2, "batch_size": 64}, steps=5)
     tables["model"] = {"hidden": [1024]}
@@ -129,4 +132,7 @@ def test_a_site_rebuilds_its_records_from_the_updates_that_it_sent(tmp_path, cap
     options = "--name", "client 0", "--out", result, "--workers", 1
     status, _, errors = command(capsys, "site", tmp_path / "run", path, *options)
     assert status == 3, errors
-    assert "dense-readout" in result.read_text()
+    # A thousand guesses beat the attacker's dozen records for every candidate, in or out.
+    found = SiteResult.read(result).audit
+    assert share(found, "dense-readout", None) > 0.8
+    assert any("near most non-members" in gap for gap in found.gaps)

@@ -20,6 +20,7 @@ NEARER = {"rebuilt": 1 - 1e-4, "copied": 0.1}
 """How much of the distance to the attacker's nearest record a guess may be off by."""
 _MOST_CLIENTS_SHOWN = 20
 _MANY_TOKENS = 0.1
+_SATURATED = 0.7
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +60,26 @@ class Attacked:
         )
 
     def share(self, metric: str, confidence: float = 0.95, among: Bools | None = None) -> Estimate:
-        """Among the members, less the same among the non-members."""
+        """Among the members, less the same among the non-members.
+
+        Very many guesses come near the non-members too, which cancels `rebuilt`. A copy is rebuilt
+        all the same, so that figure is never below `copied`.
+        """
+        own = self._excess(metric, confidence, among)
+        if metric != "rebuilt" or own.value is None:
+            return own
+        copied = self._excess("copied", confidence, among)
+        pairs = (own.value, copied.value), (own.low, copied.low), (own.high, copied.high)
+        value, low, high = (None if a is None or b is None else max(a, b) for a, b in pairs)
+        return Estimate(value, low, high)
+
+    @property
+    def is_saturated(self) -> bool:
+        """Whether so many non-members count as rebuilt that the members cannot stand out."""
+        strangers = self.ratio[~self.is_member] < NEARER["rebuilt"]
+        return bool(strangers.sum() > _SATURATED * len(strangers))
+
+    def _excess(self, metric: str, confidence: float, among: Bools | None) -> Estimate:
         values = self.quality[metric] if metric in self.quality else self.ratio < NEARER[metric]
         known = ~np.isnan(values) & (True if among is None else among)
         sides = (
@@ -110,6 +130,12 @@ def judge_guesses(
         interval = partial(attacked.share, "rebuilt", among=own)
         (figure,) = gated_metrics(finding, {"rebuilt": interval}, sample, client)
         judgement.gated.append(replace(figure, only_fails=True))
+    if attacked.is_saturated:
+        reason = (
+            f"The guesses of {name} come near most non-members too, so only exact copies can show. "
+            "Hold out more test records, which the attacker's own are drawn from."
+        )
+        judgement.gaps.append(CoverageGap("reconstruction", observer, reason, yields_to_proof=True))
     if has_tokens and ((found := metrics["rare_tokens"]).low or 0) > _MANY_TOKENS:
         reason = (
             f"The {observer} reads {found.value:.0%} of the records' rare words or codes from the "
