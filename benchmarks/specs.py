@@ -16,7 +16,7 @@ HEADINGS = "", "run s", "check s", "estimate s", "peak MiB", "cache MiB", "again
 def time_spec(spec: Path, against: Path | None, reports: Path, cache: Path) -> None:
     checking = fedaudit(cache / "check", "check", spec)
     own = fedaudit(cache / "own", "run", spec, "--out", reports / spec.stem)
-    kept = sum(file.stat().st_size for file in (cache / "own" / "jobs").rglob("*"))
+    kept = sum(file.stat().st_size for file in (cache / "own").rglob("*.npz"))
     cells = [own.seconds, checking.seconds, forecast_in(checking.output)[0]]
     cells = [f"{cell:,.0f}" for cell in (*cells, own.peak_bytes / 2**20, kept / 2**20)]
     other = ["", ""]

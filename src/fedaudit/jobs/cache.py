@@ -5,6 +5,7 @@ it at once write the same arrays, so no lock is needed. When a run ends, the lea
 files are dropped until the cache is within its limit.
 """
 
+import io
 import math
 import os
 import secrets
@@ -16,6 +17,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import BinaryIO, cast
 
 from filelock import FileLock
 from numpy.lib.npyio import NpzFile
@@ -171,9 +173,28 @@ class OutputStore:
         return self.folder / (f"{key}.npz" if reusable else f"{key}.{self.run}.npz")
 
 
-class _LazyArrays(Mapping[str, Array]):
-    """An `NpzFile` keeps its file open, and a job can have more inputs than files may be open."""
+class _Reopened(io.RawIOBase):
+    """A file that is open only while it is read, as a job can have more inputs than may be open."""
 
+    def __init__(self, path: Path) -> None:
+        self._path, self._position, self._size = path, 0, path.stat().st_size
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        with self._path.open("rb") as file:
+            file.seek(self._position)
+            content = file.read(size)
+        self._position += len(content)
+        return content
+
+
+class _LazyArrays(Mapping[str, Array]):
     def __init__(self, path: Path) -> None:
         self._path = path
         self._arrays: dict[str, Array] = {}
@@ -198,11 +219,15 @@ class _LazyArrays(Mapping[str, Array]):
         with self._opened() as npz:
             return npz.files
 
+    @cached_property
+    def _npz(self) -> NpzFile:
+        """Kept, since its list of thousands of arrays takes long to read."""
+        return NpzFile(cast(BinaryIO, _Reopened(self._path)), allow_pickle=False)
+
     @contextmanager
     def _opened(self) -> Iterator[NpzFile]:
         try:
-            with self._path.open("rb") as file, NpzFile(file, allow_pickle=False) as npz:
-                yield npz
+            yield self._npz
         except _DAMAGE:
             cause = f"A result in {self._path.parent} was deleted or damaged during the run"
             raise RunError(cause, "Run the audit again") from None

@@ -23,7 +23,7 @@ from fedaudit.jobs.schedule import JobQueue, unfinished
 _TRIAL_SECONDS = 1.0
 _LEAST_TRIAL_SECONDS = 0.05
 _PATIENCE_SECONDS = 10.0
-_MAIN_SECONDS = 4.0
+_MAIN_SECONDS = 6.0
 """Starting, reading the data, the statistics and the report."""
 _WORKER_START_SECONDS = 2.0
 

@@ -8,6 +8,7 @@ still lie nearer to the directions in which the updates are large.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from fedaudit.attacks.attack import Evidence, Signals
 from fedaudit.attacks.layer_inputs import Layer, layer_inputs, layers_of
 from fedaudit.attacks.membership.update_reading import UpdateReading
 from fedaudit.attacks.views import RoundView
+from fedaudit.federation.records import Records
 from fedaudit.federation.view import PERIODS
 from fedaudit.models.factory import ModelFactory
 from fedaudit.support.arrays import Bools, Floats
@@ -37,6 +39,10 @@ _MOST_RECORDS_A_ROW = 16
 """With more, the few rows of a layer whose inputs move show nothing."""
 _CLEAR = 4.0
 """Standard errors."""
+_fixed_whiteners: WeakKeyDictionary[Records, dict[tuple[Layer, ...], dict[Layer, Tensor]]] = (
+    WeakKeyDictionary()
+)
+"""They depend on no weight, so the observers at all places of one federation share them."""
 
 
 @dataclass
@@ -124,7 +130,12 @@ def _nearness(view: RoundView, layers: Sequence[Layer]) -> dict[str, Floats]:
     }
     if not kept:
         return signals
-    whiteners = view.once(("span whiteners", *kept), partial(_whiteners, view, list(kept)))
+    make = partial(_whiteners, view, list(kept))
+    if all(layer.is_fixed for layer in kept):
+        known = _fixed_whiteners.setdefault(view.acquaintances, {})
+        whiteners = known[*kept] = known.get((*kept,)) or make()
+    else:
+        whiteners = view.once(("span whiteners", *kept), make)
     given = layer_inputs(view.network, view.seen.before, view.candidates, kept, _sampled)
     for layer, rows in kept.items():
         whitener, inputs = whiteners[layer], given[layer]

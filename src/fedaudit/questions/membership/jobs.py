@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedaudit.attacks.attack import RoundAttack
 from fedaudit.federation.defense import Defense
 from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
@@ -15,6 +16,7 @@ from fedaudit.federation.round import Round
 from fedaudit.federation.simulator import Simulator
 from fedaudit.federation.view import FederationProtocol
 from fedaudit.jobs.job import Effort, Job, Output
+from fedaudit.questions.cost import size_of
 from fedaudit.questions.learning import LearningLog
 from fedaudit.questions.membership.candidates import CandidateSet
 from fedaudit.questions.membership.observing import AttackerKnowledge, RoundObserver, query_signals
@@ -24,6 +26,7 @@ from fedaudit.support.arrays import Bools, Ints
 
 _POPULATION = 1000
 _SECONDS_A_DEFENDED_QUERY = 1e-4
+_SECONDS_A_VIEW, _SECONDS_A_WEIGHT, _SECONDS_A_CANDIDATE = 1.5e-3, 8e-9, 2e-5
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +75,16 @@ class FederationJob(Job):
         )
         logged = LearningLog.queries(self.recipe.dataset) if self.keeps_log else 0
         queries = self.recipe.federation.rounds * (observed + logged)
-        return Effort(self.recipe, self.trained_share, queries)
+        protocol = self.protocol()
+        views = sum(
+            len(position.holders) if attack.reads_holder(protocol) else 1
+            for assignment in self.assignments
+            if isinstance(attack := assignment.attack, RoundAttack)
+            for position in assignment.positions
+        )
+        each = _SECONDS_A_VIEW + _SECONDS_A_WEIGHT * size_of(self.recipe.model).trained
+        seconds = self.recipe.federation.rounds * views * each + observed * _SECONDS_A_CANDIDATE
+        return Effort(self.recipe, self.trained_share, queries, seconds)
 
     @property
     def trained_share(self) -> float:

@@ -16,7 +16,7 @@ from fedaudit.stats.thresholds import class_thresholds
 from fedaudit.support.arrays import Array, Bools, Floats, Ints
 
 _PAIR = 2
-_SECONDS_A_SCORE = 1e-6
+_SECONDS_A_SCORE, _SECONDS_A_POSITION, _SECONDS_A_HOLDER = 4e-6, 0.015, 6e-4
 
 
 def score(
@@ -161,7 +161,11 @@ class ScoreJob(Job):
         judged = sum(
             len(p.select(training.candidate_set.holders)) for p in self.assignment.positions
         )
-        return Effort(training.recipe, seconds=judged * len(self.needs()) * _SECONDS_A_SCORE)
+        seconds = judged * len(self.needs()) * _SECONDS_A_SCORE + sum(
+            _SECONDS_A_POSITION + _SECONDS_A_HOLDER * len(position.holders)
+            for position in self.assignment.positions
+        )
+        return Effort(training.recipe, seconds=seconds)
 
 
 def _training(job: FederationJob | QueryJob) -> FederationJob:
