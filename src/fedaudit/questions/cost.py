@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedaudit.federation.records import ALL, Positions, Records, chunks
+from fedaudit.federation.records import ALL, Positions, Records
 from fedaudit.federation.simulator import Simulator
 from fedaudit.jobs.job import Rates
 from fedaudit.models.factory import ModelFactory
@@ -164,7 +164,7 @@ class _Trial:
 
     def query(self) -> float:
         dataset, network = self._recipe.dataset, self._simulator.network
-        count = chunks(1, dataset.input_shape)[0].stop
+        count = network.chunks(1)[0].stop
         records = Records.of(dataset, np.resize(dataset.train, count))
         return self._seconds(
             partial(network.measure, network.task.signal, network.initial, records)
