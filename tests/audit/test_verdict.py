@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -127,3 +128,15 @@ def test_an_observer_with_no_finished_attack_cannot_pass():
 def test_without_a_policy_only_a_refuted_guarantee_gives_a_verdict():
     assert decide(Judgement(gated=[gauge(0.9)]), None, CELLS).verdict is None
     assert decide(Judgement(refutations=["ε is wrong."]), None, CELLS).verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    ("value", "margin", "verdict"),
+    [(0.7, 0.3, "pass"), (0.58, 0.05, "pass"), (0.7, 0.12, "inconclusive"), (0.8, 0.05, "fail")],
+)
+def test_a_small_class_that_surely_leaks_and_seems_beyond_the_limit_does_not_pass(
+    value, margin, verdict
+):
+    estimate = Estimate(value, value - margin, value + margin)
+    rare = replace(gauge(0.5), interval=lambda _: estimate, scope="class 1", only_fails=True)
+    assert decide(Judgement(gated=[gauge(0.5), rare]), POLICY, CELLS).verdict == verdict

@@ -50,7 +50,7 @@ def decide(
     obstacles, doubts = [], []
     for cell in judged:
         own = [r for r in readings if _counts_for(r.figure.question, r.figure.observer, cell)]
-        own = [r for r in own if not r.figure.only_fails or r.verdict == "fail"]
+        own = [r for r in own if r.counts]
         unmeasured = _unmeasured(cell, limits[cell[0]], own)
         own_obstacles = _obstacles(judgement, cell, has_figures=bool(own)) + unmeasured
         verdict = worst([*(r.verdict for r in own), "inconclusive" if own_obstacles else None])
@@ -118,7 +118,7 @@ def _yields_to_proof(
     return not (
         judgement.refutations
         or _obstacles(replace(judgement, gaps=gaps), cell, has_figures=bool(own))
-        or any(reading.is_beyond for reading in own if not reading.figure.only_fails)
+        or any(reading.is_beyond for reading in own if reading.counts)
     )
 
 
@@ -197,6 +197,16 @@ class _Reading:
         if low > self.limit and self._span(self.figure.interval(self.strict))[0] > self.limit:
             return "fail"
         return "inconclusive"
+
+    @cached_property
+    def counts(self) -> bool:
+        """A small part holds back a pass only if it surely leaks, and seems over the limit."""
+        if not self.figure.only_fails:
+            return True
+        value, chance = self.estimate.value, self._metric.chance or 0.0
+        if value is None or (self._mirrored(value) if self._is_turned else value) <= self.limit:
+            return False
+        return self._span(self.figure.interval(self.strict))[0] > chance
 
     @property
     def is_beyond(self) -> bool:

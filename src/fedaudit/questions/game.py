@@ -31,7 +31,7 @@ class GatedMetric:
     scope: str = ""
     """Whom it is about, if not everybody: `client 2`."""
     only_fails: bool = False
-    """Whether it can fail an audit, and yet holds back no pass if it is too small to tell."""
+    """Whether it can fail an audit, and yet holds back no pass just by being small."""
 
 
 @dataclass(frozen=True)
