@@ -29,7 +29,7 @@ from fedaudit.support.errors import InputError
 
 SCREENING_SEEDS = 2
 SCREENING_REFERENCES = 2
-MARGIN = 0.1
+MARGIN = 0.2
 """Of the way from a limit to guessing. A costly change is screened against limits so much lower."""
 _UNCHANGED = Change()
 
@@ -244,7 +244,7 @@ class Search:
 
 
 def _stricter_limits(spec: Spec) -> dict[str, float]:
-    """A change that only just passes would be inconclusive on every other seed."""
+    """The full audit is a little stronger, and a narrow pass is lost on every other seed."""
     return {
         metric.limit.key: limit - MARGIN * (limit - (metric.chance or 0))
         for name, question in QUESTIONS.items()
