@@ -77,6 +77,18 @@ def test_one_logit_is_trained_by_the_binary_cross_entropy(own, output):
         (", in_features, n_classes, bias=True", "nn.Linear(in_features, n_classes, bias)"),
         (", wide=False, num_classes=10", "nn.Linear(5 if wide else 4, num_classes)"),
         (", input_size, outputs", "nn.Linear(input_size[0], outputs)"),
+        (", input_dim, output_dim", "nn.Linear(input_dim, output_dim)"),
+        (
+            ", input_shape, hidden=4, num_classes=2",
+            "nn.Linear(hidden, num_classes)",
+        ),
+        (", size, k=4, num_classes=2", "nn.Linear(k, num_classes)"),
+        (", size, hidden=4", "nn.Linear(hidden, 3)"),
+        (", size, dropout=0.5", "nn.Linear(4, int(6 * dropout))"),
+        (", hidden=(9, 4), num_classes=2", "nn.Linear(hidden[1], num_classes)"),
+        (", shape, n, num_features=1, out_features=4", "nn.Linear(out_features, n * num_features)"),
+        (", num_classes, out_channels=4", "nn.Linear(out_channels, num_classes)"),
+        (", *sizes", "nn.Linear(sizes[0][0], sizes[1])"),
     ],
 )
 def test_a_class_is_given_the_sizes_that_it_asks_for(tmp_path, create, parameters, layer):
@@ -169,3 +181,32 @@ def test_a_model_made_on_import_is_copied_for_each_build(tmp_path, create):
 def test_a_function_that_gives_no_usable_model_is_explained(own, body, message):
     with pytest.raises(InputError, match=message):
         own(body)
+
+
+def test_a_functions_options_keep_their_defaults(tmp_path, create):
+    code = "from torch import nn\nbuild = lambda bias=False, hidden=4: nn.Linear(hidden, 3, bias)\n"
+    (tmp_path / "net.py").write_text(code)
+    layer = create((4,), name="net.py:build").build(0)
+    assert (layer.weight.shape, layer.bias) == ((3, 4), None)
+
+
+@pytest.mark.parametrize(
+    ("returned", "is_doubtful"),
+    [
+        ("self.head(x), self.other(x)", True),
+        ("{'aux_logits': self.other(x), 'pred': self.head(x)}", False),
+        ("x, self.head(x)", False),
+    ],
+)
+def test_the_head_is_trained_and_a_rival_output_is_named(tmp_path, create, returned, is_doubtful):
+    (tmp_path / "net.py").write_text(
+        "from torch import nn\nclass Net(nn.Module):\n"
+        "    def __init__(self):\n        super().__init__()\n"
+        "        self.head, self.other = nn.Linear(4, 1), nn.Linear(4, 2)\n"
+        f"    def forward(self, x):\n        return {returned}\n"
+    )
+    factory = create((4,), 2, name="net.py:Net")
+    model = factory.build(0)
+    factory.forward(model, torch.ones(3, 4)).sum().backward()
+    assert (model.head.weight.grad is not None, model.other.weight.grad) == (True, None)
+    assert any("2 tensors" in warning for warning in factory.warnings()) == is_doubtful

@@ -16,7 +16,7 @@ from fedaudit.data.dataset import Dataset, separated
 from fedaudit.data.naming import plural
 from fedaudit.models import adapt
 from fedaudit.models.built_in import BuiltInNetwork
-from fedaudit.models.outputs import as_outputs, find_output_layer
+from fedaudit.models.outputs import as_outputs, find_output_layer, fitting_parts
 from fedaudit.models.own import OwnNetwork, inputs_needed, layer_settings
 from fedaudit.models.settings import BACKBONE, BUILT_IN, TIMM_PREFIX, ModelSettings, Normalization
 from fedaudit.models.timm_network import TimmNetwork
@@ -129,15 +129,20 @@ class ModelFactory:
 
     def forward(self, module: Callable[..., object], inputs: Inputs) -> Tensor:
         """A built network's outputs for a batch, as float32 in the shape that the task reads."""
+        return self.outputs_in(*self._returned(module, inputs))
+
+    def _returned(self, module: Callable[..., object], inputs: Inputs) -> tuple[object, int]:
+        """What the network returns for a batch, and the number of records in it."""
         batch = self.taken(inputs)
         parts = batch if isinstance(batch, tuple) else (batch,)
-        returned = module(batch) if self.takes_tuple else module(*parts)
-        return self.outputs_in(returned, len(parts[0]))
+        return module(batch) if self.takes_tuple else module(*parts), len(parts[0])
 
     def outputs_in(self, returned: object, count: int) -> Tensor:
-        return as_outputs(
-            returned, (count, *self.output_shape), self.task.reads in ("class", "mask")
-        )
+        return as_outputs(returned, (count, *self.output_shape), self._has_classes)
+
+    @property
+    def _has_classes(self) -> bool:
+        return self.task.reads in ("class", "mask")
 
     @cached_property
     def takes_channels_last(self) -> bool:
@@ -172,7 +177,23 @@ class ModelFactory:
         return " ".join(map(str, ids.ravel().tolist()))
 
     def warnings(self) -> list[str]:
-        """What the data offers and the network does not get."""
+        return self._unused_inputs() + self._rival_outputs()
+
+    def _rival_outputs(self) -> list[str]:
+        parts = []
+        if isinstance(self.network, OwnNetwork):
+            # A model may reject made-up records; it has been tried on real ones.
+            with suppress(Exception), seeded_globals(0), torch.no_grad():
+                returned, count = self._returned(self.build(0), self.example(3)[0])
+                parts = fitting_parts(returned, (count, *self.output_shape), self._has_classes)
+        if len(parts) < 2:
+            return []
+        return [
+            f"The model returns {len(parts)} tensors that could be its predictions, and the audit "
+            'trains and reads the first. To name another, return it in a dict under "logits".'
+        ]
+
+    def _unused_inputs(self) -> list[str]:
         unused = separated(self.blanks[0])[len(self.takes_ids) :]
         if not unused:
             return []

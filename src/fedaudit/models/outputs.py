@@ -20,18 +20,12 @@ def as_outputs(returned: object, shape: tuple[int, ...], has_classes: bool) -> T
     Of a tuple or a dict, it is the first tensor that fits. Where the second axis holds two
     classes, one logit z stands for the pair (0, z).
     """
-    found = [part for part in _parts(returned) if isinstance(part, Tensor)]
-    found = [part for part in found if part.is_floating_point()]
-    count, width, *rest = shape
-    is_pair = has_classes and width == 2
-    single = [(count, 1, *rest), (count, *rest)] if is_pair or width == 1 else []
-    for part in found:
+    for part in fitting_parts(returned, shape, has_classes):
         if part.shape == shape:
             return part.float()
-    for part in found:
-        if part.shape in single:
-            logit = part.float().reshape(single[0])
-            return torch.cat([torch.zeros_like(logit), logit], dim=1) if is_pair else logit
+        logit = part.float().reshape(shape[0], 1, *shape[2:])
+        return logit if shape[1] == 1 else torch.cat([torch.zeros_like(logit), logit], dim=1)
+    found, (count, width) = _tensors(returned), shape[:2]
     if not found:
         kind = returned.dtype if isinstance(returned, Tensor) else type(returned).__name__
         cause = f"the model returns a {kind}, with no tensor of floating-point numbers"
@@ -44,10 +38,23 @@ def as_outputs(returned: object, shape: tuple[int, ...], has_classes: bool) -> T
     )
 
 
+def fitting_parts(returned: object, shape: tuple[int, ...], has_classes: bool) -> list[Tensor]:
+    """The tensors that could be the outputs."""
+    count, width, *rest = shape
+    takes_single = width == 1 or (has_classes and width == 2)
+    shapes = [shape, (count, 1, *rest), (count, *rest)] if takes_single else [shape]
+    return [part for part in _tensors(returned) if part.shape in shapes]
+
+
+def _tensors(returned: object) -> list[Tensor]:
+    parts = _parts(returned)
+    return [part for part in parts if isinstance(part, Tensor) and part.is_floating_point()]
+
+
 def _parts(returned: object) -> Sequence[object]:
     if isinstance(returned, Mapping):
         named = [returned[key] for key in _OUTPUT_NAMES if key in returned]
-        return named[:1] or list(returned.values())
+        return named[:1] or [part for key, part in returned.items() if "aux" not in str(key)]
     if not isinstance(returned, Tensor) and hasattr(returned, "logits"):
         return [returned.logits]
     return returned if isinstance(returned, tuple | list) else [returned]

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,10 @@ from fedaudit.support.usercode import UserCode
 _SHAPE_NAMES = ("input_shape", "in_shape", "shape")
 _CHANNEL_NAMES = ("in_channels", "in_chans", "n_channels", "num_channels")
 _FEATURE_NAMES = ("in_features", "input_dim", "input_size", "n_features", "num_features")
-_OUTPUT_NAMES = ("num_classes", "n_classes", "classes", "num_outputs", "num_labels", "out_features")
+_CLASS_NAMES = ("num_classes", "n_classes", "classes", "num_outputs", "num_labels")
+# Beside a name for the classes, these are the widths of inner layers.
+_OUTPUT_NAMES = ("out_features", "out_channels", "out_dim", "output_dim", "output_size")
+_OPTION_NAME = re.compile("hidden|layer|width|depth|filters|units|blocks|^channels")
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -66,29 +70,50 @@ class OwnNetwork:
     def _arguments(
         self, make: Callable[..., object]
     ) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
-        """The calls to try: with the shape and the outputs, and with sizes by their usual names."""
+        """The calls to try: with the shape first, and with all sizes by their usual names.
+
+        A size in the place of an option, such as `hidden=256`, would build another network.
+        """
+        parameters = inspect.signature(make).parameters
+        counts = [name for name in parameters if name in _CLASS_NAMES]
+        outputs = counts or [name for name in parameters if name in _OUTPUT_NAMES]
         sizes = {
             **dict.fromkeys(_SHAPE_NAMES, self.input_shape),
             **dict.fromkeys(_CHANNEL_NAMES, self.input_shape[0]),
             **dict.fromkeys(_FEATURE_NAMES, self.input_shape[-1]),
-            **dict.fromkeys(_OUTPUT_NAMES, self.num_classes),
+            **dict.fromkeys(outputs, self.num_classes),
             "extra_shapes": self.extra_shapes,
         }
-        signature = inspect.signature(make)
-        named = {name: sizes[name] for name in signature.parameters if name in sizes}
-        later = {name: named[name] for name in list(signature.parameters)[2:] if name in named}
-        by_position, by_name = ((self.input_shape, self.num_classes), later), ((), named)
-        first = next(iter(signature.parameters.values()), None)
-        if first is None or first.name in _OUTPUT_NAMES:
-            return [by_name]
-        # A shape in place of a class's option, such as `use_norm=False`, builds another network.
-        if inspect.isclass(make) and isinstance(first.default, int | float | str):
-            return [by_name]
-        return [by_position, by_name]
+        named = {name: sizes[name] for name in parameters if name in sizes}
+        first, second, *_ = *parameters.values(), None, None
+        if first is None or first.name in outputs or _is_option(first, int):
+            return [((), named)]
+        if first.kind is first.VAR_POSITIONAL or (
+            second and not _is_option(second) and (not counts or second.name in counts)
+        ):
+            needed = {
+                name: named[name]
+                for name, parameter in list(parameters.items())[2:]
+                if name in named
+                and (parameter.default is parameter.empty or name == "extra_shapes")
+            }
+            return [((self.input_shape, self.num_classes), needed), ((), named)]
+        others = {name: size for name, size in named.items() if name != first.name}
+        return [((self.input_shape,), others), ((), named)]
 
     def _refusal(self, cause: str) -> InputError:
         remedy = "Name a function(input_shape, num_classes) that returns a plain torch.nn.Module"
         return InputError.at(self.code.place, cause, remedy)
+
+
+def _is_option(parameter: inspect.Parameter, *types: type) -> bool:
+    """Whether its default or its name shows that it takes neither the shape nor the classes."""
+    if parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD):
+        return True
+    if parameter.default is parameter.empty:
+        return False
+    is_typed = isinstance(parameter.default, (bool, float, str, *types))
+    return is_typed or bool(_OPTION_NAME.search(parameter.name))
 
 
 def layer_settings(model: nn.Module) -> str:
