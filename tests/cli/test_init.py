@@ -166,3 +166,10 @@ def test_a_refusal_changes_no_file(tmp_path, capsys, files, message):
     assert status == 2
     assert message in "".join(said)
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == files
+
+
+def test_the_remedy_for_a_gap_can_be_given_to_init(init):
+    crp = ["<0.5", *np.random.default_rng(0).random(len(ROWS) - 1)]
+    files = {"t.csv": visits(crp=crp).replace("ill", "", 1)}
+    spec, _ = init("t.csv", files, "--missing", "<0.5", "--blank-labels", "skip")
+    assert (spec["data"]["missing"], spec["data"]["blank_labels"]) == (["<0.5"], "skip")

@@ -2,7 +2,7 @@
 
 import csv
 import gzip
-from datetime import date
+from datetime import date, timedelta
 
 import numpy as np
 import pytest
@@ -195,3 +195,55 @@ def test_any_dialect_gives_the_same_records_back(
     np.testing.assert_allclose(data.features[:, 0], np.array(numbers) / 100, rtol=1e-6)
     assert data.features[:, 1:].tolist() == [[own == d for d in drugs] for own in given_drugs]
     assert label_names(data) == [" ".join(label.split()) for label in labels]
+
+
+def test_each_sites_file_has_its_own_decimal_mark(tmp_path, load):
+    berlin = "crp;weight;label\n" + "1,974;70,5;ill\n2,125;80,5;well\n" * 10
+    boston = "crp,weight,label\n" + "2.03,60.5,ill\n1.5,90.5,well\n" * 10
+    write(tmp_path, {"sites/berlin.csv": berlin, "sites/boston.csv": boston})
+    values = np.unique(load("sites", standardize=False).features[:, 0])
+    np.testing.assert_allclose(values, [1.5, 1.974, 2.03, 2.125])
+
+
+def test_one_sites_decimal_point_does_not_settle_anothers_comma(tmp_path, refusal):
+    berlin = "crp;label\n" + "1,974;ill\n2,125;well\n" * 10
+    boston = "crp,label\n" + "2.03,ill\n1.5,well\n" * 10
+    write(tmp_path, {"sites/berlin.csv": berlin, "sites/boston.csv": boston})
+    assert "may set off thousands" in refusal("sites")
+
+
+def test_percentages_with_and_without_the_sign_are_pointed_out(read):
+    assert warned(read("spo2,label\n" + "97%,ill\n95,well\n" * 10), "percent sign")
+    assert not read("share,label\n" + "50%,ill\n0.25,well\n" * 10).warnings
+
+
+@pytest.mark.parametrize("name", ["idx", "_n", "S/N", "Sr. No.", "row_nr", "seq"])
+def test_a_column_that_counts_the_rows_is_no_feature(read, name):
+    assert read(as_csv(numbered(name))).features.tolist() == VALUES
+
+
+def test_a_number_that_starts_again_for_each_patient_is_a_feature(read):
+    assert read(as_csv(numbered("seq", numbers=[1, 2, 3] * 10))).features.shape == (30, 3)
+
+
+def test_durations_are_days(read):
+    rows = [[timedelta(hours=12 * n), n % 2] for n in range(30)]
+    data = read(as_parquet([["stay", "label"], *rows]), "t.parquet")
+    assert data.features.ravel().tolist() == [n / 2 for n in range(30)]
+
+
+def test_a_code_for_a_gap_is_a_blank_measurement_and_a_doubtful_class(read):
+    rows = "age,label\n" + "30,1\n40,2\n50,-999\n" * 10
+    keys = {"missing": ["-999"], "blank_labels": "skip"}
+    assert len(read(rows, reads="numbers", **keys).features) == 20
+    assert warned(read(rows, **keys), "is taken for a class")
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [["['1', '16']", "['1']", "['16']"], ["[1, 16]", "[1]", "[16]"], ["1 16", "1", "16"]],
+)
+def test_labels_that_were_saved_as_a_list(read, cells):
+    data = read(as_csv([["age", "label"], *enumerate(cells * 10)]), reads="flags")
+    assert data.target_names == ("1", "16")
+    assert data.targets_of(np.arange(3)).tolist() == [[1, 1], [1, 0], [0, 1]]

@@ -77,6 +77,13 @@ def init(
     encoding: Annotated[
         str | None, typer.Option(metavar="NAME", help="That of a text table, such as cp1251.")
     ] = None,
+    missing: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TEXT", help="A cell that means no value. Repeat it for several."),
+    ] = None,
+    blank_labels: Annotated[
+        str | None, typer.Option(metavar="LABEL", help='What a blank label means, or "skip".')
+    ] = None,
 ) -> None:
     """Look at the data and write a spec that runs."""
     from fedaudit.cli.init import write_starter_spec
@@ -85,6 +92,7 @@ def init(
     choices |= {"task": task or None, "table": table, "sheet": sheet, "encoding": encoding}
     choices["label"] = (label if len(label) > 1 else label[0]) if label else None
     choices["columns"] = [name.strip() for name in columns.split(",")] if columns else None
+    choices |= {"missing": missing, "blank_labels": blank_labels}
     write_starter_spec(data, out, console(), choices)
 
 

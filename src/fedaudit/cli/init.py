@@ -34,7 +34,7 @@ _NAMES_SHOWN = 12
 _NO_SPEC = (
     "No spec was written. To choose for yourself, give --label, --group, --site or --text a "
     'column\'s name, or "" for none, or name the --task. The keys data.table, data.sheet, '
-    "data.columns and data.encoding are options of init too."
+    "data.columns, data.encoding, data.missing and data.blank_labels are options of init too."
 )
 
 

@@ -1,7 +1,7 @@
 """A first look at someone's data: its layout, its likely columns, and who and what is in it."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -21,10 +21,12 @@ from fedaudit.data.sources.tree import Archive
 from fedaudit.data.store import Store
 from fedaudit.data.tables.guessing import SITE_WORDS, Choices, Guess, guess_columns
 from fedaudit.data.tables.headers import FEW_VALUES, GROUP_WORDS, header_words
+from fedaudit.data.targets import Targets
 from fedaudit.support.errors import InputError
 from fedaudit.support.usercode import is_code_reference
 
-_READING_KEYS = ("label", "text", "table", "sheet", "columns", "encoding")
+_READING_KEYS = ("label", "text", "table", "sheet", "columns", "encoding", "missing")
+_ONE_CLASS = Guess("task", "classification", "each record has one class")
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ def guess_keys(source: str, base: Path, named: Choices, store: Path) -> list[Gue
         table = Guess("table", error.main, "the others are far smaller")
         return [table, *guess_keys(source, base, {**named, "table": error.main}, store)]
     if "task" not in named and all(guess.key != "task" for guess in guesses):
-        guesses.append(_task_of_targets(settings, base, store))
+        guesses += _target_guesses(settings, base, store)
     return [guess for guess in guesses if guess.key not in named]
 
 
@@ -107,27 +109,32 @@ def _source_guesses(settings: DataSettings, base: Path, named: Choices) -> list[
         return folder_guesses(contents, settings, named) if contents.images else []
 
 
-def _task_of_targets(settings: DataSettings, base: Path, store: Path) -> Guess:
+def _target_guesses(settings: DataSettings, base: Path, store: Path) -> list[Guess]:
     """Reads the labels as numbers. A source that cannot give any has classes."""
-    targets = None
     with suppress(InputError), open_source(settings, base, Store(store), "numbers") as catalogue:
-        targets = catalogue.targets
-    if targets is None:
-        with suppress(InputError), open_source(settings, base, Store(store), "mask") as catalogue:
-            if isinstance(catalogue.features, ArrayFeatures):
-                return Guess("task", SEGMENTATION, "each image has a mask")
-    else:
-        values, has_several = targets.values, len(targets.names) > 1
-        if targets.are_flags:
-            if has_several and (values.sum(axis=1) != 1).any():
-                return Guess("task", "multi-label", "a record has any number of the labels")
-        elif (
-            has_several
-            or (values % 1).any()
-            or len(np.unique(values)) > max(FEW_VALUES, len(values) / 4)
-        ):
-            return Guess("task", "regression", "the labels are measurements")
-    return Guess("task", "classification", "each record has one class")
+        if catalogue.targets:
+            return _guesses_from_numbers(catalogue.targets)
+    with suppress(InputError), open_source(settings, base, Store(store), "mask") as catalogue:
+        if isinstance(catalogue.features, ArrayFeatures):
+            return [Guess("task", SEGMENTATION, "each image has a mask")]
+    return [_ONE_CLASS]
+
+
+def _guesses_from_numbers(targets: Targets) -> list[Guess]:
+    values, has_several = targets.values, len(targets.names) > 1
+    distinct = set(np.unique(values).tolist())
+    several = Guess("task", "multi-label", "a record has any number of the labels")
+    if targets.are_flags:
+        return [several if has_several and (values.sum(axis=1) != 1).any() else _ONE_CLASS]
+    if has_several and distinct <= {-1, 0, 1}:
+        meaning = "unknown" if 0 in distinct else "no"
+        return [several, Guess("uncertain_labels", meaning, "the labels have -1")]
+    if has_several or (values % 1).any() or len(distinct) > max(FEW_VALUES, len(values) / 4):
+        return [Guess("task", "regression", "the labels are measurements")]
+    if len(distinct) > FEW_VALUES:
+        reason = f"{_ONE_CLASS.reason}; if the numbers are amounts, give --task regression"
+        return [replace(_ONE_CLASS, reason=reason)]
+    return [_ONE_CLASS]
 
 
 def _array_guesses(archive: Archive) -> list[Guess]:

@@ -61,10 +61,12 @@ def look_like_images(sample: Array, notes: list[str]) -> bool:
         return has_colours or short == long
     if long > _MOST_ASPECT * short:
         return False
-    if low >= 0 and any(_NEARLY_WHITE * white <= high <= white for white in (255, 65535)):
-        return True
     is_square = short == long >= _LEAST_BYTE_SIDE
-    are_pixels = low >= 0 and high <= 255 and (has_colours or (is_square and rows.itemsize == 1))
+    has_white = low >= 0 and any(_NEARLY_WHITE * white <= high <= white for white in (255, 65535))
+    if has_white and (has_colours or rows.dtype.kind == "u"):
+        return True
+    is_bytes = low >= 0 and high <= 255 and (has_colours or (is_square and rows.itemsize == 1))
+    are_pixels = has_white or is_bytes
     if are_pixels and high > 1:
         notes.append(
             "The records are taken for images, and their whole numbers are scaled as pixels. If "

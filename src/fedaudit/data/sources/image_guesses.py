@@ -9,11 +9,15 @@ from fedaudit.data.sources.class_folders import GROUP_BY_FOLDER, read_class_fold
 from fedaudit.data.sources.manifest import listed_files, mask_header
 from fedaudit.data.sources.mask_folders import holds_masks, pair_files
 from fedaudit.data.sources.opening import Contents
-from fedaudit.data.sources.patients import PATIENT_ID, has_patient_ids, likely_pattern
+from fedaudit.data.sources.patients import (
+    PATIENT_ID,
+    folder_pattern,
+    has_patient_ids,
+    likely_pattern,
+)
 from fedaudit.data.sources.tree import Tree
 from fedaudit.data.tables.guessing import Choices, Guess, guess_columns
-from fedaudit.data.tables.label_gaps import SKIP, is_blank, is_uncertain
-from fedaudit.data.tables.labels import is_flag
+from fedaudit.data.tables.headers import distinct
 from fedaudit.data.tables.table import Table
 from fedaudit.support.errors import InputError
 
@@ -31,13 +35,16 @@ def manifest_guesses(
         named = {"label": "", **named, "task": SEGMENTATION}
     guesses += guess_columns(table, paths, named)
     chosen = {**named, **{guess.key: guess.value for guess in guesses}}
-    if "group" not in chosen:
-        names = listed_files(
-            contents.tree, posixpath.dirname(contents.table_name), table, paths, []
-        )
-        guesses += _patient_guesses(contents.tree, names)
-    labels = chosen.get("label") or []
-    return guesses + _gap_guesses(table, [labels] if isinstance(labels, str) else labels)
+    if "group" in chosen:
+        return guesses
+    names = listed_files(contents.tree, posixpath.dirname(contents.table_name), table, paths, [])
+    if found := _patient_guesses(contents.tree, names):
+        return guesses + found
+    label = table.find(name) if isinstance(name := chosen.get("label"), str) else None
+    pattern = folder_pattern(names, len(distinct(table, label)) if label else 0)
+    if pattern and (masks or chosen.get("label")):  # Otherwise the folders are the classes.
+        guesses.append(Guess("group_pattern", pattern, "the images lie in many folders"))
+    return guesses
 
 
 def folder_guesses(contents: Contents, settings: DataSettings, named: Choices) -> list[Guess]:
@@ -69,25 +76,3 @@ def _patient_guesses(tree: Tree, names: Sequence[str]) -> list[Guess]:
         return [Guess("group", PATIENT_ID, "DICOM files share it")]
     pattern = likely_pattern(names)
     return [Guess("group_pattern", pattern, "it recurs in the paths")] if pattern else []
-
-
-def _gap_guesses(table: Table, labels: Sequence[str]) -> list[Guess]:
-    headers = list(filter(None, map(table.find, labels)))
-    if not headers:
-        return []
-    cells = table.cells[:, [table.headers.index(header) for header in headers]]
-    blank, are_flags = is_blank(cells), all(is_flag(table, header) for header in headers)
-    has_no = any(text.lower() in ("0", "0.0", "no", "false") for text in set(cells.flat))
-    guesses = []
-    if has_doubts := are_flags and is_uncertain(cells).any():
-        meaning, reason = ("unknown", "-1 beside 0 and 1") if has_no else ("no", "-1 and no 0")
-        if has_no or len(headers) > 1:
-            guesses.append(Guess("uncertain_labels", meaning, f"the labels have {reason}"))
-    if not blank.any():
-        return guesses
-    if are_flags and (has_doubts == has_no):
-        # CheXpert leaves blank what a report does not mention, and so do sheets of ticks.
-        guesses.append(Guess("blank_labels", "0", "a finding that is not noted counts as absent"))
-    elif len(headers) == 1 or not are_flags:
-        guesses.append(Guess("blank_labels", SKIP, "some rows have no label"))
-    return guesses

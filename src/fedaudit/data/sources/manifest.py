@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
+from pathlib import PurePosixPath
 
 import numpy as np
 
@@ -121,8 +122,15 @@ def _is_named_like_masks(header: str) -> bool:
     return not MASK_WORDS.isdisjoint(header_words(header))
 
 
+def _without_padding(name: str) -> str | None:
+    """The id of `0012.png` as a spreadsheet saves it."""
+    match = re.fullmatch(r"0+([0-9]+)", stem(posixpath.basename(name)))
+    return match[1] if match else None
+
+
 def _naming_stems(table: Table, images: Sequence[str], likely: list[str]) -> list[str]:
     stems = {fold(stem(posixpath.basename(name))) for name in images}
+    stems.update(filter(None, map(_without_padding, images)))
     shares = {}
     for header in table.headers if stems else ():
         sample = _sample(table, header)
@@ -142,7 +150,7 @@ def listed_files(
 ) -> list[str]:
     """The files that a column names. `folder` is the manifest's own within the tree."""
     origins = table[table.origin].tolist() if table.origin else [""] * len(table)
-    finder, names = _Finder(tree), []
+    finder, names = _Finder(tree, {posixpath.dirname(origin) for origin in set(origins)}), []
     for row, text, origin in zip(table.rows.tolist(), table[header].tolist(), origins, strict=True):
         found = finder.find(text, posixpath.dirname(origin) if origin else folder)
         if len(found) == 1:
@@ -245,8 +253,9 @@ def _folder_labels(paths: list[list[str]]) -> Named | None:
 
 
 class _Finder:
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: Tree, manifest_folders: set[str]) -> None:
         self._tree = tree
+        self._manifest_folders = manifest_folders
 
     def find(self, text: str, folder: str) -> list[str]:
         """The files that a cell may mean. Copies of one file count once."""
@@ -256,8 +265,15 @@ class _Finder:
         if name := self._tree.find(posixpath.normpath(posixpath.join(folder, path))):
             return [name]
         found = self._elsewhere(fold(posixpath.normpath(path)), fold(folder))
+        found = [name for name in found if not self._is_foreign(name, path, folder)]
         are_copies = len(found) == 2 and len(set(map(self._tree.digest, found))) == 1
         return found[:1] if are_copies else found
+
+    def _is_foreign(self, name: str, path: str, folder: str) -> bool:
+        """Whether a file lies with another site's manifest, whose folder the cell does not name."""
+        parents = map(str, PurePosixPath(name).parents)
+        owner = next((parent for parent in parents if parent in self._manifest_folders), folder)
+        return not f"{folder}/".startswith(f"{owner}/") and owner not in path
 
     def _elsewhere(self, path: str, folder: str) -> list[str]:
         """By a name with no folder or extension, or a path from further up or another machine."""
@@ -268,7 +284,15 @@ class _Finder:
                 return exact
             if start == 0 and rest in self._by_ending:
                 return self._by_ending[rest]
-        return []
+        return self._by_number.get(path, [])
+
+    @cached_property
+    def _by_number(self) -> dict[str, list[str]]:
+        index = defaultdict(list)
+        for name in self._tree.names:
+            if number := _without_padding(name):
+                index[number].append(name)
+        return index
 
     @cached_property
     def _by_ending(self) -> dict[str, list[str]]:

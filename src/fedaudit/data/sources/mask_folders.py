@@ -27,6 +27,7 @@ from fedaudit.support.errors import Fault, InputError, raise_faults
 MASK_WORDS = frozenset(
     {"mask", "masks", "label", "labels", "seg", "segs", "segmentation", "segmentations", "gt"}
     | {"annotation", "annotations", "ann", "anno", "groundtruth", "truth", "trimaps"}
+    | {"contour", "contours"}
 )
 _IMAGE_WORDS = frozenset(
     {"image", "images", "img", "imgs", "imaging", "input", "inputs", "volume", "volumes"}
@@ -83,6 +84,18 @@ def holds_masks(tree: Tree, names: Sequence[str], settings: DataSettings) -> boo
     with suppress(InputError):
         return all(map(ImageFiles(tree, [], settings).looks_like_mask, sample))
     return True  # Loading reports the file, with all the other faults.
+
+
+def has_folder_of_masks(tree: Tree, names: Sequence[str], settings: DataSettings) -> bool:
+    """Whether there are two folders of one size, and the files of just one look like masks."""
+    folders = list(_by_key(names, lambda name: (posixpath.dirname(name),)).values())
+    if len(folders) != 2 or len(folders[0]) != len(folders[1]):
+        return False
+    looks_like_mask = ImageFiles(tree, [], settings).looks_like_mask
+    with suppress(InputError):
+        found = [set(map(looks_like_mask, folder[:_MASKS_SAMPLED])) for folder in folders]
+        return {True} in found and {False} in found
+    return False
 
 
 def read_mask_folders(

@@ -24,7 +24,12 @@ from fedaudit.data.sources.idx import idx_part, read_idx
 from fedaudit.data.sources.image_sets import unread_note
 from fedaudit.data.sources.in_memory import as_npz, as_parquet, is_frame, named_arrays
 from fedaudit.data.sources.manifest import file_header, images_beside, path_headers, read_manifest
-from fedaudit.data.sources.mask_folders import description_file, holds_masks, read_mask_folders
+from fedaudit.data.sources.mask_folders import (
+    description_file,
+    has_folder_of_masks,
+    holds_masks,
+    read_mask_folders,
+)
 from fedaudit.data.sources.npz import read_npz
 from fedaudit.data.sources.tree import Archive, Folder, Tree, open_archive, reading
 from fedaudit.data.store import Store
@@ -145,7 +150,7 @@ def _read(contents: Contents, settings: DataSettings, reads: TargetKind) -> Cata
     if table is None:
         if reads == "mask":
             return read_mask_folders(tree, contents.images, settings, notes)
-        if holds_masks(tree, contents.images, settings):
+        if any(has(tree, contents.images, settings) for has in (holds_masks, has_folder_of_masks)):
             notes.append(
                 "The files look like images and their masks, and are audited as classes. Set "
                 'task.name = "segmentation" if that is what the model does.'

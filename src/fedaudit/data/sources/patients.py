@@ -21,6 +21,8 @@ _PERSON = re.compile(
     re.IGNORECASE,
 )
 _BIDS = r"sub-[A-Za-z0-9]+"
+_TCGA = r"TCGA-\w\w-\w{4}"
+_FOLDER = r"^(.+)/"
 _NUMBERED_VIEW = r"(\d{3,})[-_]\d+\.\w+$"
 """As in ChestX-ray14's 00000013_005.png, the sixth image of patient 13."""
 _LEAST_PEOPLE = 4
@@ -66,12 +68,19 @@ def likely_pattern(names: Sequence[str]) -> str | None:
         # MIMIC-CXR shelves patient p10000032 in the folder p10.
         digits = max(len(match[2]) for match in own)
         patterns += [rf"{prefix}\d+", rf"{prefix}\d{{{digits}}}"]
-    counts = {pattern: _people(pattern, names) for pattern in (*patterns, _BIDS)}
+        patterns.append(rf"(?i)(?<![a-z]){word}[-_ ]?\d+")  # As in crop224/p01.
+    counts = {pattern: _people(pattern, names) for pattern in (*patterns, _BIDS, _TCGA)}
     if (best := max(counts, key=counts.__getitem__)) and counts[best] >= _LEAST_PEOPLE:
         return best
     folders = len({posixpath.dirname(name) for name in names})
     is_many = _people(_NUMBERED_VIEW, names) >= max(_LEAST_UNNAMED_PEOPLE, 2 * folders)
     return _NUMBERED_VIEW if is_many else None
+
+
+def folder_pattern(names: Sequence[str], labels: int) -> str | None:
+    """A `group_pattern` for a folder each, where the folders are too many to be the `labels`."""
+    is_many = _people(_FOLDER, names) >= max(_LEAST_UNNAMED_PEOPLE, 2 * labels)
+    return _FOLDER if is_many else None
 
 
 def has_patient_ids(tree: Tree, names: Sequence[str]) -> bool:

@@ -173,6 +173,11 @@ def read_features(table: Table, settings: DataSettings, notes: list[str]) -> Tab
             f"Columns with no value in any row tell the model nothing: {listing(empty)}. "
             "If they hold formulas, open the workbook and save it, which stores their results."
         )
+    if numbers.mixed_percentages:
+        notes.append(
+            f"Only some numbers have a percent sign in {listing(numbers.mixed_percentages)}, and "
+            "97% is read as 0.97. Write all of a column's numbers with the sign, or none."
+        )
     return TableFeatures(table, settings, columns, sizes, undeclared)
 
 

@@ -22,7 +22,14 @@ from fedaudit.data.tables.headers import (
     split_header,
     survival_headers,
 )
-from fedaudit.data.tables.labels import OUTCOME_MEASURES, is_flag, is_measurement, is_tag_list
+from fedaudit.data.tables.label_gaps import SKIP, is_blank, is_uncertain
+from fedaudit.data.tables.labels import (
+    FLAGS,
+    OUTCOME_MEASURES,
+    is_flag,
+    is_measurement,
+    is_tag_list,
+)
 from fedaudit.data.tables.numbers import NumberReader, readings
 from fedaudit.data.tables.roles import sites_of_files
 from fedaudit.data.tables.table import Table
@@ -78,7 +85,9 @@ def guess_columns(table: Table, file_header: str | None, named: Choices) -> list
     guesses = roles.guesses if "task" in named else [*roles.guesses, _guess_task(roles)]
     if file_header is None and not roles.columns.get("text"):
         guesses += _feature_guesses(roles, ids)
-    return guesses
+    labels = roles.columns.get("label", [])
+    # Public sets of images leave labels blank by design. In a table, a blank one may be a slip.
+    return guesses + (_gap_guesses(table, labels) if file_header or len(labels) > 1 else [])
 
 
 class _Roles:
@@ -202,6 +211,27 @@ def _task_of_labels(roles: _Roles) -> tuple[str, str]:
     if any(is_tag_list(table, header) for header in labels):
         return "multi-label", "a cell of the label lists several"
     return "classification", f"each {'text' if is_text else 'record'} has one class"
+
+
+def _gap_guesses(table: Table, headers: list[str]) -> list[Guess]:
+    if not headers:
+        return []
+    cells = table.cells[:, [table.headers.index(header) for header in headers]]
+    blank, are_flags = is_blank(cells), all(is_flag(table, header) for header in headers)
+    has_no = any(text == "0.0" or FLAGS.get(fold(text)) is False for text in set(cells.flat))
+    guesses = []
+    if has_doubts := are_flags and is_uncertain(cells).any():
+        meaning, reason = ("unknown", "-1 beside 0 and 1") if has_no else ("no", "-1 and no 0")
+        if has_no or len(headers) > 1:
+            guesses.append(Guess("uncertain_labels", meaning, f"the labels have {reason}"))
+    if not blank.any():
+        return guesses
+    if are_flags and (has_doubts == has_no):
+        # CheXpert leaves blank what a report does not mention, and so do sheets of ticks.
+        guesses.append(Guess("blank_labels", "0", "a finding that is not noted counts as absent"))
+    elif len(headers) == 1 or not are_flags:
+        guesses.append(Guess("blank_labels", SKIP, "some rows have no label"))
+    return guesses
 
 
 def _copies(table: Table, original: str, headers: list[str]) -> list[str]:

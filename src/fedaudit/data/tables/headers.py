@@ -15,8 +15,12 @@ from fedaudit.data.tables.table import Table, header_key, stated_name
 _PERSON_WORDS = (
     *("patient", "subject", "person", "participant", "customer", "user", "mrn", "pid"),
     *("patid", "patno", "ptid", "subj", "usubjid", "nhsno", "nhsnumber", "medicalrecord"),
+    *("ptno", "eid", "patientsid"),
 )
-GROUP_WORDS = (*_PERSON_WORDS, "individual", "case", "account", "scan", "study", "lesion", "group")
+GROUP_WORDS = (
+    *(*_PERSON_WORDS, "patientunitstayid", "individual", "case", "account"),
+    *("scan", "study", "lesion", "group"),
+)
 _ID_WORDS = (
     *("id", "uid", "uuid", "no", "nr", "number", "code", "key", "name"),
     *("nbr", "num", "#", "identifier", "ref", "pseudonym"),
@@ -31,6 +35,8 @@ _SPLIT_WORDS = ("split", "set", "subset", "partition", "fold", "dataset")
 # What pandas and readr call a column with no name, and what other programs may.
 _UNNAMED = re.compile(r"unnamed\W+[\d.]+|\.\.\.\d+|level_\d+|index(\W\d+)?", re.IGNORECASE)
 _MAYBE_ROW_NUMBER = re.compile(r"X(\.\d+)?|[XV]1|(?i:rn|row\W?names?|obs|s?\W?no\.?|nr\.?|#)")
+# These are row numbers only if they count without a break.
+_COUNTER = re.compile(r"idx|_n|s/n|seq|column1|(row|sr|sl|serial)[\W_]*(no|nr|num)?\.?", re.I)
 _LONG_NUMBER = re.compile(r"[0-9]{12,40}(\.0)?|[0-9](\.[0-9]+)?e\+[1-3][0-9]")
 _SCIENTIFIC = re.compile(r"\d([.,]\d+)?E\+\d\d")
 
@@ -116,6 +122,8 @@ def is_row_number(table: Table, header: str) -> bool:
     """Whether a column is the index that pandas or R saves, even of frames that were joined."""
     if header.startswith("__index_level_"):
         return True
+    if _COUNTER.fullmatch(header) and all(map(str.isdecimal, cells := table[header].tolist())):
+        return len(cells) > 1 and bool((np.diff(list(map(int, cells))) == 1).all())
     is_unnamed = bool(_UNNAMED.fullmatch(stated_name(header)))
     if not is_unnamed and not _MAYBE_ROW_NUMBER.fullmatch(header):
         return False

@@ -7,7 +7,7 @@ import numpy as np
 from fedaudit.data.dataset import TargetKind
 from fedaudit.data.naming import GAPS, fold, plural
 from fedaudit.data.settings import DataSettings
-from fedaudit.data.tables.numbers import readings
+from fedaudit.data.tables.numbers import NumberReader, readings
 from fedaudit.data.tables.table import Table
 from fedaudit.support.arrays import Array, Bools
 from fedaudit.support.errors import InputError
@@ -26,6 +26,10 @@ def settle_labels(
     columns = [table.headers.index(header) for header in headers]
     labels = table.cells[:, columns]
     blank, uncertain = is_blank(labels), is_uncertain(labels)
+    if reads in ("flags", "numbers") and settings.missing:
+        numbers = NumberReader(table, settings.decimal, settings.missing)
+        for column, (values, is_text) in enumerate(map(numbers.read, headers)):
+            blank[:, column] |= np.isnan(values) & ~is_text
     skipped = blank & (settings.blank_labels == SKIP)
     if settings.blank_labels not in (None, SKIP):
         labels[blank] = str(settings.blank_labels)

@@ -19,12 +19,15 @@ OUTCOME_MEASURES = frozenset(
     {"days", "stay", "los", "duration", "cost", "costs", "price", "charges", "progression"}
 )
 """Words in the names of measurements that models are often trained to predict."""
+FLAGS = TRUTH | {"checked": True, "unchecked": False}
+"""The words for yes and no in a label, with those of REDCap's tick boxes."""
 _MEASURES = OUTCOME_MEASURES | {"time", "hours", "weeks", "months", "years", "age", "length"}
 _MEASURES |= {"amount", "count", "weight", "dose", "rings"}
 _CODES = frozenset({"class", "label", "category", "code", "diagnosis", "dx", "icd", "id", "type"})
-_CODES |= {"group", "band", "grade", "stage"}
+_CODES |= {"group", "band", "grade", "stage", "icd9", "icd10", "icd11", "drg", "cpt"}
 _LEAST_MEASURED = 5
 _TAG_SEPARATOR = re.compile(r"[|;,]")
+_QUOTED = re.compile(r"""(?:(?<=\[)|(?<=[,\s]))['"](.*?)['"](?=[,\s\]])""")
 _BLANK_LABELS = 'Fill it in, or set data.blank_labels to the label that it means, or to "skip"'
 _NO_TAG = GAPS | {"no finding", "no findings", "none"}
 
@@ -79,7 +82,7 @@ def filled(table: Table, header: str, role: str) -> list[str]:
 def is_flag(table: Table, header: str) -> bool:
     """Whether a column holds only yes and no, blanks, and the -1 that stands for uncertain."""
     return all(
-        fold(text) in TRUTH or set(readings(text).values()) in ({0}, {1}, {-1})
+        fold(text) in FLAGS or set(readings(text).values()) in ({0}, {1}, {-1})
         for text in _present(table, header)
     )
 
@@ -147,7 +150,7 @@ def _classes(table: Table, headers: list[str], settings: DataSettings, notes: li
 
 def _target(table: Table, header: str, numbers: NumberReader, reads: TargetKind) -> Floats:
     values, is_text = numbers.read(header)
-    values[is_text] = [TRUTH.get(fold(text), np.inf) for text in table[header][is_text].tolist()]
+    values[is_text] = [FLAGS.get(fold(text), np.inf) for text in table[header][is_text].tolist()]
     if reads == "flags":
         if (is_odd := ~np.isin(values, (0, 1)) & ~np.isnan(values)).any():
             remedy = "Write 1, 0 or a blank for unknown. Say in data.uncertain_labels what -1 means"
@@ -162,7 +165,12 @@ def _target(table: Table, header: str, numbers: NumberReader, reads: TargetKind)
 
 def _split(text: str) -> list[str]:
     """A bar outranks the other separators, which may then be part of a label."""
-    parts = text.split("|") if "|" in text else _TAG_SEPARATOR.split(text)
+    if text.startswith("[") and text.endswith("]"):  # As pandas saves a list.
+        parts = _QUOTED.findall(text) or re.split(r"[,\s]+", text[1:-1])
+    elif re.fullmatch(r"[0-9 ]+", text):
+        parts = text.split()
+    else:
+        parts = text.split("|") if "|" in text else _TAG_SEPARATOR.split(text)
     return [part.strip() for part in parts if fold(part) not in _NO_TAG]
 
 

@@ -62,6 +62,9 @@ class NumberReader:
         evidence: Ints | None = None,
     ) -> None:
         self._table, self._decimal = table, decimal
+        self._evidence_rows = evidence
+        self.mixed_percentages: list[str] = []
+        """The columns read so far that hold numbers such as 97% beside 97."""
         self._evidence = table if evidence is None else table.take(evidence)
         self._missing = {fold(text) for text in missing}
         self._codes = [value for text in self._missing for value in readings(text).values()]
@@ -74,13 +77,32 @@ class NumberReader:
     def read(self, header: str) -> tuple[Floats, Bools]:
         """The values, with NaN for a gap or for text, and which cells hold such text."""
         cells = self._table[header]
-        values = self._plain(cells)
         is_text = np.zeros(len(cells), dtype=bool)
-        if values is None:
+        if self._files:
+            joined = np.empty(len(cells))
+            for rows, reader in self._files:
+                joined[rows], is_text[rows] = reader.read(header)
+            return joined, is_text
+        if (values := self._plain(cells)) is None:
             values, is_text = self._spelled(header)
         if self._codes:
             values[np.isin(values, self._codes)] = np.nan
         return values, is_text
+
+    @cached_property
+    def _files(self) -> list[tuple[Ints, "NumberReader"]]:
+        """A reader for each of the joined files, if they may differ in their decimal mark."""
+        table, shown = self._table, self._evidence_rows
+        if not table.origin or not self.needs_evidence:
+            return []
+        files, readers = table.coded(table.origin), list[tuple[Ints, NumberReader]]()
+        for index in range(len(files.names)) if len(files.names) > 1 else ():
+            rows = np.flatnonzero(files.indices == index)
+            evidence = None if shown is None else np.flatnonzero(np.isin(rows, shown))
+            readers.append((rows, NumberReader(table.take(rows), None, self._missing, evidence)))
+        marks = {reader._table_mark for _, reader in readers}
+        differ = marks >= {".", ","} or (marks == {".", None} and table.has_semicolons)
+        return readers if differ else []
 
     def _plain(self, cells: Array) -> Floats | None:
         """The quick way, for a column as a program writes it."""
@@ -102,7 +124,7 @@ class NumberReader:
         words = {text for text in found if not found[text] and fold(text) not in gaps}
         own = _marks_shown(found[text] for text in self._evidence.coded(header).names)
         mark = self._decimal or (self._table_mark if not own else _only(own))
-        doubtful = {text for text, values in found.items() if len(set(values.values())) > 1}
+        doubtful = {text for text, reading in found.items() if len(set(reading.values())) > 1}
         if doubtful and mark is None and len(words) * 2 < len(found):
             raise self._table.error(
                 header,
@@ -112,11 +134,14 @@ class NumberReader:
                 'data.decimal to "." or ","',
             )
         numbers = [
-            values.get(mark or ".", next(iter(values.values()), math.nan))
-            for values in found.values()
+            reading.get(mark or ".", next(iter(reading.values()), math.nan))
+            for reading in found.values()
         ]
+        values, is_share = np.array(numbers), np.array(["%" in text for text in found])
+        if 0 < np.nanmax(values[is_share], initial=0) <= 1 and (values[~is_share] > 1).any():
+            self.mixed_percentages.append(header)
         is_text = np.array([text in words for text in found])
-        return np.array(numbers)[column.indices], is_text[column.indices]
+        return values[column.indices], is_text[column.indices]
 
     @cached_property
     def _table_mark(self) -> str | None:

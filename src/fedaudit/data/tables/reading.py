@@ -9,7 +9,7 @@ import zipfile
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import closing, suppress
-from datetime import date
+from datetime import date, timedelta
 from decimal import Decimal
 from itertools import islice
 from operator import itemgetter
@@ -218,6 +218,8 @@ def _parquet(content: bytes, place: str) -> Table:
 
 def _cell(value: object) -> str:
     """A typed cell as text that reads back to the same value."""
+    if isinstance(value, timedelta):
+        value = value / timedelta(days=1)
     text = value.isoformat() if isinstance(value, date) else as_text(value).strip()
     # With a fourth decimal, 1.234 cannot be taken for a number of thousands.
     is_doubtful = isinstance(value, float | Decimal) and text[-4:-3] == "." and text[-3:].isdigit()

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -80,6 +80,8 @@ def read_roles(
         ids = table[table.require(settings.id, "data.id")].tolist() if settings.id else []
     raise_faults(faults)
     assert labels is not None
+    named = {"class": None if targets else labels, "group": groups, "site": sites}
+    notes += _gap_notes(named, settings.missing)
     notes += _group_notes(table, settings, groups.indices if groups else None)
     return Roles(labels, groups, sites, parts, targets, ids, table.positions)
 
@@ -142,6 +144,18 @@ def _read_split(table: Table, settings: DataSettings) -> Ints | None:
         where = np.array([text in unknown for text in cells])
         raise table.error(header, where, "{} is not a split", "Write train, val or test")
     return parts_named(cells)
+
+
+def _gap_notes(roles: Mapping[str, Named | None], missing: Sequence[str]) -> list[str]:
+    """A code such as 0 may be a gap among the inputs and yet a real class, so it is kept."""
+    gaps = set(map(fold, missing))
+    return [
+        f"'{name}' is listed in data.missing, and is taken for a {role} all the same. If it means "
+        f"that the {role} is unknown, fill it in or remove those rows."
+        for role, named in roles.items()
+        for name in (named.names if named and gaps else ())
+        if fold(name) in gaps
+    ]
 
 
 def _group_notes(table: Table, settings: DataSettings, groups: Ints | None) -> list[str]:
