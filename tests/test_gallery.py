@@ -139,6 +139,36 @@ def test_a_rare_code_moves_its_own_embedding(optimizer):
     assert finding(report.arms[0], "touched-inputs", "participant").metrics["auc"].value > 0.9
 
 
+class Codes(torch.nn.Module):
+    def __init__(self, embed):
+        super().__init__()
+        self.table, self.head, self.embed = torch.nn.Embedding(500, 4), torch.nn.Linear(4, 2), embed
+
+    def forward(self, x):
+        return self.head(self.embed(self.table, x))
+
+
+@pytest.mark.parametrize(
+    ("embed", "visits"),
+    [
+        (lambda table, x: table(x[:, :3]).sum(1) + table(x[:, 3]), 1),
+        (lambda table, x: table.weight[x].sum(1), 1),
+        (lambda table, x: table(x).sum(1), 10),
+    ],
+    ids=["used twice", "indexed", "many visits"],
+)
+def test_a_patients_code_is_found_however_it_is_looked_up(embed, visits):
+    rng, patients = np.random.default_rng(0), np.arange(300).repeat(visits)
+    x = np.column_stack([rng.integers(10, size=(len(patients), 3)), 10 + patients])
+    data = {"x": x, "y": rng.integers(2, size=len(x)), "patient": patients}
+    spec = spec_of({"source": data, "group": "patient"}, {"name": lambda: Codes(embed)})
+    spec["federation"] |= {"learning_rate": 0.05, "batch_size": 128}
+    run = Run(spec)
+    moved = np.abs(run.array(run.rounds[-1].after[0] - run.network.initial)).max(axis=1)
+    assert roc_auc_score(run.members, moved[run.x[:, 3]]) > 0.95
+    assert finding(audit(spec).arms[0], "touched-inputs", "participant").metrics["auc"].value > 0.9
+
+
 def test_running_statistics_leak_with_no_learning_at_all():
     def model(input_shape, num_classes):
         return torch.nn.Sequential(torch.nn.BatchNorm1d(300), torch.nn.Linear(300, 4))

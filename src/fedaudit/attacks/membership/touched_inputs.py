@@ -20,9 +20,10 @@ from fedaudit.attacks.views import RoundView
 from fedaudit.federation.records import Records
 from fedaudit.models.factory import ModelFactory
 from fedaudit.support.arrays import Floats, Ints
+from fedaudit.support.seeding import stream
 
 _MOST_SHARING = 8
-"""A value that more candidates have is trained on whatever one of them does."""
+"""A value that more people have is trained on whatever one of them does."""
 _MOST_UNITS = 64
 _USUAL_SAMPLE = 255
 _DECAY_KNOTS = 64
@@ -37,6 +38,8 @@ class _RareValues:
     columns: Ints
     held: sparse.csr_array
     """(candidates, columns): who has each."""
+    sharing: Floats
+    """How many people have each."""
     usual: Tensor | None
     """For a dense layer, what the other records have in each column."""
     moves: Floats
@@ -73,7 +76,7 @@ class TouchedInputs(UpdateReading):
             return {}
         evidence, alone = np.zeros((2, len(view.candidates)))
         for _, rare in view.state.values():
-            sharing, has_moved = rare.held.sum(axis=0), rare.moves > rare.floor
+            sharing, has_moved = rare.sharing, rare.moves > rare.floor
             surprise, is_exact = np.zeros(len(sharing)), has_moved.any() and not has_moved.all()
             for count in np.unique(sharing):
                 own = sharing == count
@@ -105,12 +108,20 @@ def _rare_values(view: RoundView, layer: Layer) -> _RareValues:
     if layer.kind == "dense":
         usual = view.once(("usual inputs", layer), partial(_usual_inputs, view, layer))
     held = _values_held(view, view.candidates, layer, usual)
-    sharing = held.sum(axis=0)
+    sharing = _people_with(held, view.candidates.groups)
     # Among a small client's candidates every value is rare, so all that the attacker knows count.
     known = view.once(("value counts", layer), partial(_commonness, view, layer, usual))
     columns = np.flatnonzero((sharing > 0) & (sharing <= _MOST_SHARING) & (known < 0.25))
     usual = None if usual is None else usual[columns]
-    return _RareValues(columns, held[:, columns], usual, np.zeros(len(columns)))
+    return _RareValues(columns, held[:, columns], sharing[columns], usual, np.zeros(len(columns)))
+
+
+def _people_with(held: sparse.csr_array, groups: Ints | None) -> Floats:
+    """For each value. A group is in or out as one, and so are the copies of a record."""
+    owners = held @ stream(0, "copies").random(held.shape[1]) if groups is None else groups
+    people = np.unique(owners, return_inverse=True)[1]
+    owned = sparse.csr_array((np.ones(len(people)), (people, np.arange(len(people)))))
+    return np.asarray((owned @ held > 0).sum(axis=0), dtype=np.float64)
 
 
 def _sample(view: RoundView) -> Records:

@@ -9,11 +9,14 @@ import numpy as np
 from fedaudit.attacks.attack import Attack, QueryAttack, RoundAttack, fitting, place_of
 from fedaudit.attacks.membership.registry import ATTACKS
 from fedaudit.attacks.membership.spread import LossSpread
+from fedaudit.attacks.membership.update_reading import UpdateReading
 from fedaudit.data.naming import plural
 from fedaudit.data.settings import DataSettings
+from fedaudit.federation.guarantee import Observer
 from fedaudit.jobs.job import Job, Outputs
 from fedaudit.jobs.runner import Runner
 from fedaudit.questions.game import CoverageGap, Game, Judgement
+from fedaudit.questions.membership.blind_spots import blind_spots
 from fedaudit.questions.membership.controls import PositiveControl, decoy_control
 from fedaudit.questions.membership.federations import Federations
 from fedaudit.questions.membership.findings import Scored, Truth, judge_attack
@@ -34,6 +37,9 @@ class MembershipGame(Game):
     those of `calibrated_on`, if the attacker cannot train federations like the targets.
     """
 
+    holds_weights: Observer = "participant"
+    """The weakest observer who does."""
+
     def __init__(
         self,
         federations: Federations,
@@ -50,6 +56,7 @@ class MembershipGame(Game):
             for attack in attacks
             if attack.observer_in(federations.protocol) and (reason := attack.why_unfit(model))
         ]
+        self._reads_steps = any(isinstance(attack, UpdateReading) for attack in attacks)
         attacks = fitting(attacks, model)
         self.federations, self.settings = federations, settings
         self._wanted = replace(federations, attacks=attacks).assignments
@@ -67,6 +74,10 @@ class MembershipGame(Game):
         judgement = Judgement(controls=[self._positive.judge(outputs)], unfit=list(self.unfit))
         if self.scores:
             judgement.extend(self.judge_attacks(outputs, self.truth(outputs)))
+        judgement.gaps += [
+            CoverageGap("membership", self.holds_weights, reason, yields_to_proof=True)
+            for reason in blind_spots(self.federations.recipe, reads_steps=self._reads_steps)
+        ]
         for assignment in map(self.credited, self._wanted):
             if reason := self.why_skipped(assignment.attack):
                 who = assignment.observer, assignment.attack.name

@@ -1,0 +1,56 @@
+"""Parts of an update that can hold records, and that no attack reads. Each bars a pass."""
+
+import torch
+
+from fedaudit.attacks.layer_inputs import unread_matrices
+from fedaudit.data.naming import listing
+from fedaudit.federation.local_layers import local_names
+from fedaudit.federation.network import Network
+from fedaudit.federation.records import Records
+from fedaudit.federation.simulator import train_clients
+from fedaudit.federation.training import ClientFit
+from fedaudit.questions.recipe import Recipe
+
+# BatchNorm's statistics have an attack, and the vectors of a spectral norm follow the weights.
+_KNOWN_BUFFERS = ("running_mean", "running_var", "._u", "._v", "weight_u", "weight_v")
+_TRIAL_RECORDS = 8
+
+
+def blind_spots(recipe: Recipe, *, reads_steps: bool) -> list[str]:
+    """The reasons. Without `reads_steps` nobody knows how the weights moved, as for one model."""
+    network, reasons = Network(recipe.model, 0), []
+    patterns = recipe.federation.local_layers
+    local = local_names(network, patterns) if patterns else ()
+    matrices = [name for name in unread_matrices(recipe.model) if name not in local]
+    if matrices and reads_steps:
+        reasons.append(
+            f"The model applies {listing(matrices, 3)} to the records in a way that the attacks on "
+            "the weights cannot follow, and such a layer may give every member away. To test it, "
+            "write it as a plain Linear or Embedding."
+        )
+    if buffers := [name for name in _filled_buffers(recipe, network) if name not in local]:
+        reasons.append(
+            f"Training writes what it sees of the records into {listing(buffers, 3)}, which is "
+            "shared with the model and which no attack reads. It may hold the records themselves: "
+            "keep it out of the state dict, or name it in federation.local_layers."
+        )
+    return reasons
+
+
+def _filled_buffers(recipe: Recipe, network: Network) -> list[str]:
+    """Those that end differently after the same training on other records."""
+    layout = network.layout
+    slots = [
+        slot
+        for slot in layout.slots
+        if slot.span.start >= layout.parameters
+        and slot.span.stop - slot.span.start > 1
+        and not slot.name.endswith(_KNOWN_BUFFERS)
+    ]
+    if not slots:
+        return []
+    rows = recipe.dataset.train[: 2 * _TRIAL_RECORDS]
+    parts = (Records.of(recipe.dataset, rows[start::2]) for start in (0, 1))
+    fits = [ClientFit(0, network.initial, records, 0, 1) for records in parts]
+    one, other = train_clients(network, recipe.setup.training(), fits).nan_to_num()
+    return [slot.name for slot in slots if not torch.equal(one[slot.span], other[slot.span])]
