@@ -140,3 +140,18 @@ def test_a_small_class_that_surely_leaks_and_seems_beyond_the_limit_does_not_pas
     estimate = Estimate(value, value - margin, value + margin)
     rare = replace(gauge(0.5), interval=lambda _: estimate, scope="class 1", only_fails=True)
     assert decide(Judgement(gated=[gauge(0.5), rare]), POLICY, CELLS).verdict == verdict
+
+
+def test_a_small_site_that_is_mostly_rebuilt_does_not_pass():
+    def at(confidence):
+        return Estimate(0.67, 0.19 if confidence <= 0.95 else -0.1, 0.93)
+
+    whole = replace(gauge(0.5), question="reconstruction", metric="rebuilt")
+    whole = replace(whole, interval=lambda _: Estimate(0.02, 0.0, 0.05))
+    sites = [replace(whole, scope="north", only_fails=True)]
+    sites.append(replace(whole, interval=at, scope="south", only_fails=True))
+    cells = [("reconstruction", "server")]
+    policy = policy_model()(max_rebuilt=0.2)
+    decision = decide(Judgement(gated=[whole, *sites]), policy, cells)
+    assert decision.verdict == "inconclusive"
+    assert "south" in decision.reasons[0]

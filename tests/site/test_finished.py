@@ -50,3 +50,12 @@ def test_it_passes_only_with_the_utility_that_is_expected(tmp_path, records, exp
     weights = saved(tmp_path / "w.pt", records["north"], 2)
     report = fedaudit.audit_finished_model(weights, spec, workers=1)
     assert report.verdict == verdict, report.reasons
+
+
+def test_what_it_cannot_test_is_no_pass_and_has_a_remedy(tmp_path, records):
+    policy = LOOSE | {"min_utility": 0.2, "max_rebuilt": 0.01}
+    spec = site_spec(tmp_path, records["north"], policy=policy, reconstruction={})
+    weights = saved(tmp_path / "w.pt", records["north"], 2)
+    reasons = " ".join(fedaudit.audit_finished_model(weights, spec, workers=1).reasons)
+    assert "limits reconstruction" in reasons
+    assert "Describe the training in [federation]" in reasons

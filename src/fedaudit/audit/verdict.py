@@ -135,7 +135,7 @@ def _on_proof(proved: Mapping[tuple[str, Observer], Guarantee]) -> list[str]:
 
 def _too_small(readings: Sequence["_Reading"]) -> list[str]:
     unclear = (r for r in readings if r.figure.only_fails and r.verdict == "inconclusive")
-    unclear = (r for r in unclear if r.figure.scope.startswith("class"))
+    unclear = (r for r in unclear if r.figure.scope.startswith("class") or r.seems_beyond)
     scopes = list(dict.fromkeys(r.figure.scope for r in sorted(unclear, key=lambda r: -r.weight)))
     ending = "A leak beyond the limit is not ruled out there."
     return [f"The sample is too small to tell for {listing(scopes)}. {ending}"] * bool(scopes)
@@ -203,10 +203,19 @@ class _Reading:
         """A small part holds back a pass only if it surely leaks, and seems over the limit."""
         if not self.figure.only_fails:
             return True
-        value, chance = self.estimate.value, self._metric.chance or 0.0
-        if value is None or (self._mirrored(value) if self._is_turned else value) <= self.limit:
+        if not self.seems_beyond:
             return False
-        return self._span(self.figure.interval(self.strict))[0] > chance
+        chance = self._metric.chance or 0.0
+        # An AUC strays from chance by luck. Where nothing leaks, nothing at all is rebuilt.
+        confidence = self.strict if self._metric.is_two_sided else CONFIDENCE
+        return self._span(self.figure.interval(confidence))[0] > chance
+
+    @property
+    def seems_beyond(self) -> bool:
+        value = self.estimate.value
+        return (
+            value is not None and (self._mirrored(value) if self._is_turned else value) > self.limit
+        )
 
     @property
     def is_beyond(self) -> bool:
@@ -261,8 +270,7 @@ class _Reading:
         return round(self._mirrored(self.limit), 10) if self._is_turned else self.limit
 
     def _remedy(self) -> str:
-        value = self.estimate.value or 0.0
-        if (self._mirrored(value) if self._is_turned else value) > self.limit:
+        if self.seems_beyond:
             return "The figure lies beyond it, so more data would most likely show a fail."
         growth = growth_to_settle(self.estimate, self._near_limit)
         if growth is None or growth > _HOPELESS_GROWTH:

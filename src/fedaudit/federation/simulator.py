@@ -17,6 +17,7 @@ from fedaudit.federation.own_loop import OwnLoopTrainer
 from fedaudit.federation.plain import PlainTrainer
 from fedaudit.federation.records import Records
 from fedaudit.federation.round import Round
+from fedaudit.federation.settings import FederationSettings
 from fedaudit.federation.stacked.trainer import StackedTrainer
 from fedaudit.federation.topology import Topology
 from fedaudit.federation.training import ClientFit, LocalTraining, Trainer
@@ -42,6 +43,14 @@ def train_clients(network: Network, training: LocalTraining, fits: Sequence[Clie
 def _trained(network: Network, training: LocalTraining, fits: Sequence[ClientFit]) -> Tensor:
     training = training.in_round(fits[0].number) if fits else training
     return choose_trainer(network, training).train(network, training, fits)
+
+
+def drawn_clients(settings: FederationSettings, clients: int, seed: int, number: int) -> list[int]:
+    """Those who are asked to train in a round."""
+    rng = stream(seed, "sampling", number)
+    if settings.client_sampling == "poisson":
+        return np.flatnonzero(rng.random(clients) < settings.client_fraction).tolist()
+    return sorted(rng.permutation(clients)[: int(settings.clients_per_round(clients))].tolist())
 
 
 class _ProcedureTrainer(Trainer):
@@ -96,12 +105,8 @@ class Simulator:
 
     def sampled(self, number: int) -> list[int]:
         """The clients that train in this round. One with no records has nothing to send."""
-        rng, size = stream(self._sampling_seed, "sampling", number), len(self.clients)
-        if self.settings.client_sampling == "poisson":
-            drawn = np.flatnonzero(rng.random(size) < self.settings.client_fraction)
-        else:
-            drawn = np.sort(rng.permutation(size)[: int(self.settings.clients_per_round(size))])
-        return [client for client in drawn.tolist() if len(self.clients[client])]
+        drawn = drawn_clients(self.settings, len(self.clients), self._sampling_seed, number)
+        return [client for client in drawn if len(self.clients[client])]
 
     def fit_of(self, number: int, client: int) -> ClientFit:
         """This client's part in the round, starting from its current model."""

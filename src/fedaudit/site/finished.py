@@ -35,6 +35,7 @@ from fedaudit.questions.membership.game import MembershipGame, attacks_of, class
 from fedaudit.questions.membership.jobs import FederationJob
 from fedaudit.questions.membership.positions import AttackAssignment
 from fedaudit.questions.recipe import Recipe
+from fedaudit.questions.registry import QUESTIONS
 from fedaudit.questions.results import AuditResult
 from fedaudit.questions.utility import utility_fields
 from fedaudit.site.approximation import with_margin
@@ -59,6 +60,10 @@ _ONLY_THE_MODEL = (
 _NO_EXPECTATION = (
     "A model that is fed wrongly seems to leak nothing. Set policy.min_utility to what you know "
     "this model reaches, so that the audit can tell."
+)
+_NO_REFERENCES = (
+    "Without reference models the audit can show a leak, but not rule one out. Describe the "
+    "training in [federation], so that it can train some."
 )
 _TWINS = (
     "Many non-members have a near twin among the members, which hides a leak. Hold out whole "
@@ -155,6 +160,8 @@ class FinishedFederations(LocalFederations):
 class FinishedMembershipGame(MembershipGame):
     """Whoever has the model counts as an outsider."""
 
+    holds_weights = "outsider"
+
     def __init__(self, model: FinishedModel) -> None:
         self._model, spec, recipe = model, model.spec, model.recipe
         self.settings, dataset, task = spec.attacking, model.dataset, recipe.model.task
@@ -206,6 +213,15 @@ class FinishedMembershipGame(MembershipGame):
         spec = self._model.spec
         if spec.policy and spec.policy.min_utility is None:
             yield _NO_EXPECTATION
+        if spec.policy and not self.settings.reference_models:
+            yield _NO_REFERENCES
+        for name, question in QUESTIONS.items():
+            is_limited = spec.policy and spec.table(question.settings) and spec.policy.limits(name)
+            if name != "membership" and is_limited:
+                yield (
+                    f"The policy limits {name}, which a finished model cannot be tested for. "
+                    f"Remove [{name}] and its limits, or record the run."
+                )
         if twin_warning(self._model.dataset, stream(spec.seed, "twins")):
             yield _TWINS
 

@@ -136,3 +136,19 @@ def test_a_site_rebuilds_its_records_from_the_updates_that_it_sent(tmp_path, cap
     found = SiteResult.read(result).audit
     assert share(found, "dense-readout", None) > 0.8
     assert any("near most non-members" in gap for gap in found.gaps)
+
+
+def test_a_small_client_is_attacked_in_a_round_in_which_it_trains():
+    counts = [[8] * 10] * 5 + [[1] * 10]
+    federation = {"partition": "table", "counts": counts, "rounds": 9, "client_fraction": 0.4}
+    added = 0
+    for seed in range(6):
+        given = tiny_spec(data={"limit": 900}, federation=federation, reconstruction={}, seed=seed)
+        given["federation"] = federation
+        (game,) = (own for own in plan(given).arms[0].games if hasattr(own, "attempts"))
+        target = game.attempts[0].jobs[0].target
+        simulator = target.simulator(target.recipe.network(0, "cpu"))
+        own = {number for number in range(1, 10) if 5 in simulator.sampled(number)}
+        assert not own or own & set(game.rounds)
+        added += len(game.rounds) > 2
+    assert added

@@ -1,5 +1,6 @@
 """The reconstruction game, whatever the source of its rounds."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,12 +17,13 @@ from fedaudit.attacks.reconstruction.registry import ATTACKS
 from fedaudit.attacks.reconstruction.view import ReconstructionAttack
 from fedaudit.data.naming import listing, plural
 from fedaudit.federation.guarantee import Observer
+from fedaudit.federation.simulator import drawn_clients
 from fedaudit.jobs.job import Job, Outputs
 from fedaudit.questions.arm import Arm
 from fedaudit.questions.game import CoverageGap, Game, Judgement
 from fedaudit.questions.membership.candidates import CandidateSet
 from fedaudit.questions.membership.federations import Federations
-from fedaudit.questions.membership.jobs import FederationJob
+from fedaudit.questions.membership.jobs import FederationJob, SimulatedJob
 from fedaudit.questions.own_attacks import with_own_attacks
 from fedaudit.questions.recipe import Recipe
 from fedaudit.questions.reconstruction.findings import Attacked, judge_counts, judge_guesses
@@ -50,6 +52,11 @@ _CLEARLY = 0.85
 """A control takes this much nearer a guess, since a mean record is sometimes nearer too."""
 _CONTROLS: tuple[RehearsalKind, ...] = ("plain", "few")
 _SINGLED_OUT = "singled-out-"
+_CLEARLY_SMALLER = 0.7
+_SMALLEST_MISSED = (
+    "The smallest client, whose records are the easiest to rebuild, trains in none of the rounds "
+    "that are attacked. Remove reconstruction.rounds to include it."
+)
 _ADAPTIVE = (
     "Unless the clients train by SGD, an update is no gradient. Where these attacks then fail to "
     "rebuild a record, a better one may well succeed."
@@ -261,7 +268,31 @@ class SimulatedReconstructionGame(ReconstructionGame):
         )
         targets = Federations(arm.recipe, candidates, spec.seed, spec.repeats).targets
         own, names = arm.recipe.population.rows, arm.partition.names
+        rounds = _rounds(settings, spec.federation.rounds)
+        missed = _round_of_the_smallest(targets[0], rounds)
+        self._misses_the_smallest = bool(missed and settings.rounds)
+        if missed and not settings.rounds:
+            settings = settings.model_copy(update={"rounds": [*rounds, missed]})
         super().__init__(targets, arm.recipe, own, settings, spec.base, names)
+
+    def warnings(self) -> Sequence[str]:
+        return [*super().warnings(), *[_SMALLEST_MISSED] * self._misses_the_smallest]
+
+
+def _round_of_the_smallest(target: FederationJob, attacked: Sequence[int]) -> int | None:
+    """One in which a client trains that is clearly smaller than any of the attacked rounds."""
+    assert isinstance(target, SimulatedJob)
+    federation, sizes = target.recipe.federation, [len(own) for own in target.clients]
+    seed = target.seed if target.sampling_seed is None else target.sampling_seed
+
+    def smallest(number: int) -> float:
+        drawn = drawn_clients(federation, len(sizes), seed, number)
+        return min((sizes[client] for client in drawn if sizes[client]), default=math.inf)
+
+    if federation.client_fraction == 1:
+        return None
+    best = min(range(1, federation.rounds + 1), key=smallest)
+    return best if smallest(best) < _CLEARLY_SMALLER * min(map(smallest, attacked)) else None
 
 
 def _rounds(settings: ReconstructionSettings, last: int) -> tuple[int, ...]:
