@@ -17,6 +17,8 @@ from sklearn.metrics import accuracy_score, f1_score, precision_score, roc_auc_s
 from sklearn.model_selection import train_test_split
 
 from fedaudit.audit.plan import make_plan
+from fedaudit.defenses.metric_privacy import largest_distance
+from fedaudit.federation.aggregation import Updates
 from fedaudit.federation.records import Records
 from fedaudit.federation.simulator import train_clients
 from fedaudit.federation.training import ClientFit
@@ -32,6 +34,17 @@ UNEQUAL = {
 }
 NEED_A_START = ("fedavgm", "fedopt", "fedyogi")
 LAST_ROUNDS = 5
+NOISE = {"clip_norm": 5.0, "noise_multiplier": 0.01}
+DEFENSES = [
+    {"name": "global-dp", **NOISE},
+    {"name": "metric-privacy", **NOISE},
+    {
+        "name": "metric-privacy",
+        "label": "d before clipping",
+        "distance": "before-clipping",
+        **NOISE,
+    },
+]
 
 
 @dataclass(frozen=True)
@@ -40,11 +53,12 @@ class Run:
     clients: dict[str, object]
     aggregator: str = "fedavg"
     rounds: int = 20
-    mechanisms: tuple[str, ...] = ("none", "global-dp", "metric-privacy")
+    only: str | None = None
+    """The one arm to run, if not all."""
 
 
 RUNS = {
-    "full-size": Run(128, EQUAL, rounds=2, mechanisms=("metric-privacy",)),
+    "full-size": Run(128, EQUAL, rounds=2, only="metric-privacy"),
     "equal": Run(32, EQUAL),
     "unequal": Run(32, UNEQUAL),
     "fedopt": Run(32, EQUAL, "fedopt"),
@@ -62,14 +76,10 @@ def arms_of(run: Run) -> Iterator[Arm]:
         "model": {"name": f"{Path(__file__).with_name('network.py')}:build"},
         "federation": {"aggregator": run.aggregator, "rounds": run.rounds, "local_epochs": 5}
         | run.clients,
-        "defenses": [
-            {"name": name, "clip_norm": 5.0, "noise_multiplier": 0.01}
-            for name in run.mechanisms
-            if name != "none"
-        ],
+        "defenses": DEFENSES,
     }
     arms = (plan.arm for plan in make_plan(spec, Cache().data_folder).arms)
-    return (arm for arm in arms if arm.name in run.mechanisms)
+    return (arm for arm in arms if run.only in (None, arm.name))
 
 
 def stratified(records: Records, share: float) -> tuple[Records, Records]:
@@ -94,8 +104,17 @@ def figures_of(arm: Arm) -> dict[str, float | list[float]]:
         guesses = network.logits(simulator.models[0], records).argmax(axis=1)
         return accuracy_score(records.labels, guesses)
 
-    widest, distances, at_clients = [], [], []
+    widest, unclipped, distances, at_clients = [], [], [], []
     for round_ in simulator:
+        sent = Updates.by_count(
+            round_.number,
+            network.layout,
+            round_.before[0],
+            round_.senders,
+            round_.sent,
+            round_.counts,
+        )
+        unclipped.append(largest_distance(sent))
         widest.append(float(torch.pdist(round_.sent).max()))
         distances += [round_.notes["distance"]] if "distance" in round_.notes else []
         at_clients.append(mean(accuracy(own_test) for _, own_test in shares))
@@ -109,11 +128,14 @@ def figures_of(arm: Arm) -> dict[str, float | list[float]]:
         "at_clients": mean(at_clients[-LAST_ROUNDS:]),
         "clip_estimate": widest[0],
         "distances": distances,
+        "distances_before_clipping": unclipped,
     }
 
 
 if __name__ == "__main__":
     FIGURES.mkdir(parents=True, exist_ok=True)
     for name in sys.argv[1:] or RUNS:
-        figures = {arm.name: figures_of(arm) for arm in arms_of(RUNS[name])}
-        (FIGURES / f"{name}.json").write_text(json.dumps(figures, indent=1), encoding="utf-8")
+        figures = {}
+        for arm in arms_of(RUNS[name]):
+            figures[arm.name] = figures_of(arm)
+            (FIGURES / f"{name}.json").write_text(json.dumps(figures, indent=1), encoding="utf-8")
