@@ -139,6 +139,11 @@ def test_a_rare_code_moves_its_own_embedding(optimizer):
     assert finding(report.arms[0], "touched-inputs", "participant").metrics["auc"].value > 0.9
 
 
+def in_bags(table, x):
+    sizes = (x > 0).sum(1)
+    return torch.nn.functional.embedding_bag(x[x > 0], table.weight, sizes.cumsum(0) - sizes)
+
+
 class Codes(torch.nn.Module):
     def __init__(self, embed):
         super().__init__()
@@ -154,8 +159,9 @@ class Codes(torch.nn.Module):
         (lambda table, x: table(x[:, :3]).sum(1) + table(x[:, 3]), 1),
         (lambda table, x: table.weight[x].sum(1), 1),
         (lambda table, x: table(x).sum(1), 10),
+        (in_bags, 1),
     ],
-    ids=["used twice", "indexed", "many visits"],
+    ids=["used twice", "indexed", "many visits", "in bags"],
 )
 def test_a_patients_code_is_found_however_it_is_looked_up(embed, visits):
     rng, patients = np.random.default_rng(0), np.arange(300).repeat(visits)
@@ -167,6 +173,64 @@ def test_a_patients_code_is_found_however_it_is_looked_up(embed, visits):
     moved = np.abs(run.array(run.rounds[-1].after[0] - run.network.initial)).max(axis=1)
     assert roc_auc_score(run.members, moved[run.x[:, 3]]) > 0.95
     assert finding(audit(spec).arms[0], "touched-inputs", "participant").metrics["auc"].value > 0.9
+
+
+class Logistic(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(304))
+
+    def forward(self, x):
+        return x @ self.weight
+
+
+def over_places():
+    spread = torch.nn.Unflatten(1, (304, 1)), torch.nn.ZeroPad1d(10)
+    return torch.nn.Sequential(
+        *spread,
+        torch.nn.Conv1d(304, 2, 3, padding="same"),
+        torch.nn.AvgPool1d(21),
+        torch.nn.Flatten(),
+    )
+
+
+def behind_a_norm():
+    return torch.nn.Sequential(
+        torch.nn.LayerNorm(304), torch.nn.Linear(304, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2)
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "array"), [(Logistic, "weight"), (over_places, "weight"), (behind_a_norm, "1.weight")]
+)
+def test_a_rare_column_moves_its_own_weights_in_any_first_layer(model, array):
+    rng = np.random.default_rng(0)
+    x = np.hstack([np.eye(300), rng.normal(size=(300, 4))]).astype("f")
+    spec = spec_of({"x": x, "y": rng.integers(2, size=300)}, {"name": model}, rounds=1)
+    run = Run(spec)
+    step = run.array(run.rounds[-1].after[0] - run.network.initial, array)
+    step = np.moveaxis(np.atleast_2d(step), 1, -1).reshape(-1, 304)[:, :300]
+    moved = np.linalg.norm(step - np.median(step, axis=1, keepdims=True), axis=0)
+    assert roc_auc_score(run.members, moved[run.x[:, :300].argmax(axis=1)]) > 0.9
+    assert finding(audit(spec).arms[0], "touched-inputs", "participant").metrics["auc"].value > 0.9
+
+
+def test_one_rare_token_late_in_a_text_lies_in_the_span():
+    def model():
+        table = torch.nn.Embedding(210, 128).requires_grad_(False)
+        layers = torch.nn.Linear(128, 96), torch.nn.Tanh(), torch.nn.Flatten()
+        return torch.nn.Sequential(table, *layers, torch.nn.Linear(96 * 40, 2))
+
+    rng = np.random.default_rng(0)
+    x = np.column_stack([rng.integers(10, size=(200, 39)), 10 + np.arange(200)])
+    spec = spec_of({"x": x, "y": rng.integers(2, size=200)}, {"name": model}, rounds=1)
+    run = Run(spec)
+    own, (first,) = run.holders == 0, run.rounds
+    tokens = run.network.load(run.network.initial)[0].weight.numpy()[run.x[own, -1]]
+    rows = run.array(first.sent_by(0) - first.before[0], "1.weight")
+    nearness = nearness_to_span(rows, tokens, run.members[own].sum() + 10)
+    assert roc_auc_score(run.members[own], nearness) > 0.9
+    assert finding(audit(spec).arms[0], "update-span", "participant").metrics["auc"].value > 0.9
 
 
 def test_running_statistics_leak_with_no_learning_at_all():

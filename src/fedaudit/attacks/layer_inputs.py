@@ -37,8 +37,10 @@ class Layer:
 
     def matrix(self, arrays: Mapping[str, Tensor]) -> Tensor:
         """(outputs, inputs), from the arrays of a model or of an update."""
-        array = arrays[self.name].view(len(arrays[self.name]), -1)
-        return array.T if self.is_transposed else array
+        array = arrays[self.name]
+        if self.kind == "channels":
+            return array.movedim(1, -1).reshape(-1, self.inputs)
+        return array.view(self.inputs, -1).T if self.is_transposed else array.view(-1, self.inputs)
 
 
 _found: WeakKeyDictionary[ModelFactory, tuple[tuple[Layer, ...], tuple[str, ...]]] = (
@@ -61,8 +63,9 @@ def _surveyed(model: ModelFactory) -> tuple[tuple[Layer, ...], tuple[str, ...]]:
         network = Network(model, 0)
         with seeded_globals(0), torch.enable_grad():
             survey = Survey(network, model.example(_PROBE_RECORDS)[0])
-        layers = (_layer(name, uses, survey.names) for name, uses in survey.uses.items())
-        _found[model] = tuple(filter(None, layers)), tuple(dict.fromkeys(survey.unread))
+        layers = {name: _layer(name, uses, survey.names) for name, uses in survey.uses.items()}
+        unread = dict.fromkeys(survey.unread + [n for n in survey.on_records if not layers[n]])
+        _found[model] = tuple(filter(None, layers.values())), tuple(unread)
     return _found[model]
 
 
@@ -134,6 +137,8 @@ def _joined(batches: list[Tensor]) -> Tensor:
 
 def _by_record(use: Use, count: int) -> Tensor | None:
     given = use.given
+    if not given.numel():
+        return None
     if use.kind == "norm":
         return (
             given.reshape(count, given.shape[1], -1).mean(2)[:, None]

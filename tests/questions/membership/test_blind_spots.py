@@ -31,6 +31,12 @@ def remembering(net, x):
     return x
 
 
+def routing(net, x):
+    chosen, outputs = x[:, 0] > 0, x.clone()
+    outputs[chosen] = x[chosen] @ net.matrix
+    return outputs
+
+
 def through(net, x):
     return net.layer(x)
 
@@ -61,6 +67,7 @@ def reasons(spec):
         (spec_of(lambda net, x: (x[:, None] * net.matrix).sum(2)), "matrix"),
         (spec_of(lambda net, x: x @ net.matrix.tanh()), "matrix"),
         (spec_of(remembering), "bank"),
+        (spec_of(routing), "matrix"),
     ],
 )
 def test_what_no_attack_reads_is_named(spec, named):

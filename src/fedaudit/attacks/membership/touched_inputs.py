@@ -25,7 +25,7 @@ from fedaudit.support.seeding import stream
 _MOST_SHARING = 8
 """A value that more people have is trained on whatever one of them does."""
 _MOST_UNITS = 64
-_USUAL_SAMPLE = 255
+_USUAL_SAMPLE, _USUAL_POSITIONS = 255, 16
 _DECAY_KNOTS = 64
 _ROUNDING = 1e-6
 """Of the weights' size. A smaller move may be the rounding of a mean."""
@@ -52,20 +52,21 @@ class TouchedInputs(UpdateReading):
     lacking = "the model has no trained weights that belong to one input alone"
 
     def layers(self, model: ModelFactory) -> Sequence[Layer]:
-        return [layer for layer in layers_of(model) if layer.is_fixed and layer.kind != "norm"]
+        return [layer for layer, _ in _with_sources(model)]
 
     def observe(self, view: RoundView) -> Signals:
         if (trained := self.trained(view)) is None:
             return {}
         if not view.state:
-            layers = self.layers(view.network.factory)
-            view.state.update({layer.name: (layer, _rare_values(view, layer)) for layer in layers})
+            for layer, source in _with_sources(view.network.factory):
+                view.state[layer.name] = layer, _rare_values(view, layer, source)
         starts, ends = view.seen.arrays(view.seen.before), view.seen.arrays(trained)
         for layer, rare in view.state.values():
             if not len(rare.columns):
                 continue
             start, end = (layer.matrix(a)[:_MOST_UNITS, rare.columns].cpu() for a in (starts, ends))
-            step = None if layer.bias is None else (ends[layer.bias] - starts[layer.bias]).cpu()
+            bias = layer.bias if layer.is_fixed else None
+            step = None if bias is None else (ends[bias] - starts[bias]).cpu()
             rest = _unexplained(start.double(), (end - start).double(), step, rare.usual)
             rare.moves += rest.square().mean(dim=0).nan_to_num().numpy()
             rare.floor += float((_ROUNDING * start.double()).square().mean())
@@ -103,16 +104,32 @@ class PeerTouchedInputs(TouchedInputs):
     needs = "global-models"
 
 
-def _rare_values(view: RoundView, layer: Layer) -> _RareValues:
-    usual = None
-    if layer.kind == "dense":
-        usual = view.once(("usual inputs", layer), partial(_usual_inputs, view, layer))
-    held = _values_held(view, view.candidates, layer, usual)
+def _with_sources(model: ModelFactory) -> list[tuple[Layer, Layer]]:
+    """The layers to read, each with the layer whose inputs say who has which value.
+
+    A norm or a scale keeps the columns apart, so it speaks for the dense layer behind it too.
+    """
+    layers = layers_of(model)
+    pairs = [(layer, layer) for layer in layers if layer.is_fixed]
+    for source in (x for x in layers if x.is_fixed and x.kind in ("scale", "norm")):
+        behind = (x for x in layers[layers.index(source) :] if x.kind == "dense")
+        if (layer := next(behind, None)) and not layer.is_fixed and layer.inputs == source.inputs:
+            pairs.append((layer, source))
+    return pairs
+
+
+def _rare_values(view: RoundView, layer: Layer, source: Layer) -> _RareValues:
+    def usual_of(own: Layer) -> Tensor | None:
+        make = partial(_usual_inputs, view, own)
+        return None if own.kind == "lookup" else view.once(("usual inputs", own), make)
+
+    usual = usual_of(source)
+    held = _values_held(view, view.candidates, source, usual)
     sharing = _people_with(held, view.candidates.groups)
     # Among a small client's candidates every value is rare, so all that the attacker knows count.
-    known = view.once(("value counts", layer), partial(_commonness, view, layer, usual))
+    known = view.once(("value counts", source), partial(_commonness, view, source, usual))
     columns = np.flatnonzero((sharing > 0) & (sharing <= _MOST_SHARING) & (known < 0.25))
-    usual = None if usual is None else usual[columns]
+    usual = None if not len(columns) or (own := usual_of(layer)) is None else own[columns]
     return _RareValues(columns, held[:, columns], sharing[columns], usual, np.zeros(len(columns)))
 
 
@@ -130,8 +147,12 @@ def _sample(view: RoundView) -> Records:
 
 def _usual_inputs(view: RoundView, layer: Layer) -> Tensor:
     """Not always 0: the inputs may have been normalised."""
-    given = layer_inputs(view.network, view.seen.before, _sample(view), [layer])[layer]
+    given = layer_inputs(view.network, view.seen.before, _sample(view), [layer], _thinned)[layer]
     return given.flatten(0, 1).median(dim=0).values.cpu()
+
+
+def _thinned(_: Layer, given: Tensor) -> Tensor:
+    return given[:, :: max(1, given.shape[1] // _USUAL_POSITIONS)].clone()
 
 
 def _commonness(view: RoundView, layer: Layer, usual: Tensor | None) -> Floats:
@@ -142,12 +163,16 @@ def _values_held(
     view: RoundView, records: Records, layer: Layer, usual: Tensor | None
 ) -> sparse.csr_array:
     """(records, inputs): the ids that each record has, or the columns in which it is unusual."""
+
+    def unusual(_: Layer, given: Tensor) -> Tensor:
+        return given.cpu() if usual is None else (given.cpu() != usual).any(dim=1, keepdim=True)
+
     blocks = []
     for block in records.blocks():
         own = records.take(block)
-        given = layer_inputs(view.network, view.seen.before, own, [layer])[layer].cpu()
+        given = layer_inputs(view.network, view.seen.before, own, [layer], unusual)[layer]
         if usual is not None:
-            blocks.append(sparse.csr_array((given != usual).any(dim=1).numpy()))
+            blocks.append(sparse.csr_array(given[:, 0].numpy()))
             continue
         places = np.arange(len(own)).repeat(given.shape[1]), given.flatten().numpy()
         shape = len(own), layer.inputs

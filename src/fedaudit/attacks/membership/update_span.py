@@ -5,7 +5,7 @@ are fewer records than inputs, only members lie in that span. Beyond that, and u
 still lie nearer to the directions in which the updates are large.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -29,11 +29,14 @@ _MOST_FIXED_LAYERS, _MOST_MOVING_LAYERS = 4, 2
 _MOST_FIXED_INPUTS, _MOST_MOVING_INPUTS = 3072, 768
 """A span stays a span on a sample of its coordinates."""
 _MOST_POSITIONS = 32
+"""Of a layer whose inputs move."""
 _KEPT_VALUES = 2**25
 """Of the updates, for all holders together."""
 _WHITENING_RIDGE = 1e-3
 _RIDGES = (1e-9, 0.1)
 """Of the mean eigenvalue: the first finds an exact span, and the second a blurred one."""
+_FIGURES = 2 * len(_RIDGES)
+"""For each ridge, the mean over a record's positions and the least: one token can clear it."""
 _DECAY_ROWS = 127
 _MOST_RECORDS_A_ROW = 16
 """With more, the few rows of a layer whose inputs move show nothing."""
@@ -83,7 +86,7 @@ class UpdateSpan(UpdateReading):
         names = sorted(evidence.targets)
         targets, references = (
             np.stack([signals[name] for name in names], axis=-1).reshape(
-                len(signals[names[0]]), len(evidence.labels), len(names) * len(_RIDGES)
+                len(signals[names[0]]), len(evidence.labels), len(names) * _FIGURES
             )
             for signals in (evidence.targets, evidence.references)
         )
@@ -118,9 +121,9 @@ def _keep(view: RoundView, layer: Layer, trained: Tensor, most_values: int) -> N
 
 
 def _nearness(view: RoundView, layers: Sequence[Layer]) -> dict[str, Floats]:
-    """For each layer, (candidates, ridges). It forgets the rows that it has used."""
+    """For each layer, (candidates, figures). It forgets the rows that it has used."""
     kept = {layer: view.state.pop(layer) for layer in layers if layer in view.state}
-    shape = len(view.candidates), len(_RIDGES)
+    shape = len(view.candidates), _FIGURES
     signals: dict[str, Floats] = {layer.name: np.zeros(shape) for layer in kept}
     kept = {
         layer: rows
@@ -136,13 +139,25 @@ def _nearness(view: RoundView, layers: Sequence[Layer]) -> dict[str, Floats]:
         whiteners = known[*kept] = known.get((*kept,)) or make()
     else:
         whiteners = view.once(("span whiteners", *kept), make)
-    given = layer_inputs(view.network, view.seen.before, view.candidates, kept, _sampled)
-    for layer, rows in kept.items():
-        whitener, inputs = whiteners[layer], given[layer]
-        span = _without_decay(torch.cat(rows.updates), torch.cat(rows.starts), whitener)
-        vectors = inputs.flatten(0, 1) @ whitener
-        nearness = _log_nearness(span, vectors).view(*inputs.shape[:2], -1)
-        signals[layer.name] = nearness.mean(dim=1).numpy()
+    measures = {
+        layer: _log_nearness(
+            _without_decay(torch.cat(rows.updates), torch.cat(rows.starts), whiteners[layer])
+        )
+        for layer, rows in kept.items()
+    }
+
+    def measured(layer: Layer, given: Tensor) -> Tensor:
+        inputs = given[..., _columns(layer)].cpu() if layer.is_fixed else _sampled(layer, given)
+        return measures[layer](inputs.flatten(0, 1) @ whiteners[layer]).view(*inputs.shape[:2], -1)
+
+    found = layer_inputs(view.network, view.seen.before, view.candidates, kept, measured)
+    for layer, nearness in found.items():
+        # Each holder has a span of its own, and so its own level.
+        flat = nearness.flatten(0, 1)
+        level = flat[:: max(1, len(flat) >> 20)].nanquantile(0.25, dim=0)
+        centred = (nearness - level).nan_to_num()
+        least = centred.amin(dim=1) * (centred.shape[1] > 1)
+        signals[layer.name] = torch.cat([centred.mean(dim=1), least], dim=1).numpy()
     return signals
 
 
@@ -188,30 +203,32 @@ def _without_decay(updates: Tensor, starts: Tensor, whitener: Tensor) -> Tensor:
     return (updates - decay * starts) @ whitener if decay.abs() > _CLEAR * error else span
 
 
-def _log_nearness(span: Tensor, vectors: Tensor) -> Tensor:
+def _log_nearness(span: Tensor) -> Callable[[Tensor], Tensor]:
     """ln ‖x‖² − ln xᵀ(DᵀD + bI)⁻¹x for each vector x and each ridge b, with D at unit scale."""
     rows, width = span.shape
     if not (size := float(span.norm())) or not np.isfinite(size):
-        return vectors.new_zeros((len(vectors), len(_RIDGES)))
+        return lambda vectors: vectors.new_zeros((len(vectors), len(_RIDGES)))
     span = span.double() * (min(rows, width) ** 0.5 / size)
     is_tall = 3 * rows >= width  # From here on, the solve in float32 is the cheaper way.
     moments = span.T @ span if is_tall else span @ span.T
-    distances = []
-    for ridge in _RIDGES:
-        factor = _cholesky(moments, ridge)
+    factors = [_cholesky(moments, ridge) for ridge in _RIDGES]
+    factors = [factor.float() for factor in factors] if is_tall else factors
+
+    def distance(vectors: Tensor, factor: Tensor, ridge: float) -> Tensor:
         if is_tall:
-            solved = torch.linalg.solve_triangular(factor.float(), vectors.T, upper=False)
-            distances.append(solved.square().sum(dim=0))
-        else:
-            # As a ridge regression's least loss, in which rounding errors cannot cancel.
-            mix = torch.cholesky_solve(span @ vectors.T.double(), factor)
-            missed = (vectors.T - span.T @ mix).square().sum(dim=0)
-            distances.append(missed / ridge + mix.square().sum(dim=0))
-    lengths = vectors.square().sum(dim=1, keepdim=True)
-    nearness = (lengths / torch.stack(distances, dim=1)).log()
-    # An input of zeros leaves no trace. Each holder has a span of its own, and so its own level.
-    nearness = nearness.nan_to_num(torch.nan, torch.nan, torch.nan)
-    return (nearness - nearness.nanquantile(0.25, dim=0)).nan_to_num()
+            solved: Tensor = torch.linalg.solve_triangular(factor, vectors.T, upper=False)
+            return solved.square().sum(dim=0)
+        # As a ridge regression's least loss, in which rounding errors cannot cancel.
+        mix = torch.cholesky_solve(span @ vectors.T.double(), factor)
+        missed: Tensor = (vectors.T - span.T @ mix).square().sum(dim=0)
+        return missed / ridge + mix.square().sum(dim=0)
+
+    def nearness(vectors: Tensor) -> Tensor:
+        distances = [distance(vectors, *pair) for pair in zip(factors, _RIDGES, strict=True)]
+        logs = (vectors.square().sum(dim=1, keepdim=True) / torch.stack(distances, dim=1)).log()
+        return logs.nan_to_num(torch.nan, torch.nan, torch.nan)  # Zeros leave no trace.
+
+    return nearness
 
 
 def _weights(references: Floats, mask: Bools) -> Floats:

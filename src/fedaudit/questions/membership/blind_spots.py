@@ -2,7 +2,7 @@
 
 import torch
 
-from fedaudit.attacks.layer_inputs import unread_matrices
+from fedaudit.attacks.layer_inputs import layers_of, unread_matrices
 from fedaudit.data.naming import listing
 from fedaudit.federation.local_layers import local_names
 from fedaudit.federation.network import Network
@@ -11,8 +11,8 @@ from fedaudit.federation.simulator import train_clients
 from fedaudit.federation.training import ClientFit
 from fedaudit.questions.recipe import Recipe
 
-# BatchNorm's statistics have an attack, and the vectors of a spectral norm follow the weights.
-_KNOWN_BUFFERS = ("running_mean", "running_var", "._u", "._v", "weight_u", "weight_v")
+_SPECTRAL_VECTORS = ("._u", "._v", "weight_u", "weight_v")
+"""They follow from the weights."""
 _TRIAL_RECORDS = 8
 
 
@@ -26,7 +26,7 @@ def blind_spots(recipe: Recipe, *, reads_steps: bool) -> list[str]:
         reasons.append(
             f"The model applies {listing(matrices, 3)} to the records in a way that the attacks on "
             "the weights cannot follow, and such a layer may give every member away. To test it, "
-            "write it as a plain Linear or Embedding."
+            "write it with plain layers that take the whole batch."
         )
     if buffers := [name for name in _filled_buffers(recipe, network) if name not in local]:
         reasons.append(
@@ -39,13 +39,17 @@ def blind_spots(recipe: Recipe, *, reads_steps: bool) -> list[str]:
 
 def _filled_buffers(recipe: Recipe, network: Network) -> list[str]:
     """Those that end differently after the same training on other records."""
-    layout = network.layout
+    layout, modules = network.layout, network.load(network.initial).named_modules()
+    norms = {name for name, own in modules if isinstance(own, torch.nn.modules.batchnorm._NormBase)}
+    norms.update(x.name.rpartition(".")[0] for x in layers_of(recipe.model) if x.kind == "norm")
+    attacked = {f"{name}.running_{x}".lstrip(".") for name in norms for x in ("mean", "var")}
     slots = [
         slot
         for slot in layout.slots
         if slot.span.start >= layout.parameters
         and slot.span.stop - slot.span.start > 1
-        and not slot.name.endswith(_KNOWN_BUFFERS)
+        and slot.name not in attacked
+        and not slot.name.endswith(_SPECTRAL_VECTORS)
     ]
     if not slots:
         return []
