@@ -54,7 +54,8 @@ def decide(
         unmeasured = _unmeasured(cell, limits[cell[0]], own)
         own_obstacles = _obstacles(judgement, cell, has_figures=bool(own)) + unmeasured
         verdict = worst([*(r.verdict for r in own), "inconclusive" if own_obstacles else None])
-        proof = proofs.of(*cell, policy) if verdict == "inconclusive" else None
+        games = [fitting for question, fitting in judgement.relations if question == cell[0]]
+        proof = proofs.of(*cell, policy, games) if verdict == "inconclusive" else None
         if proof and _yields_to_proof(judgement, cell, readings):
             verdict, proved[cell] = "pass", proof
         else:

@@ -91,6 +91,13 @@ class Dataset:
         """A model's first input for these records."""
         return as_inputs(self.features[records])
 
+    @property
+    def groups_at_several_sites(self) -> int:
+        if self.groups is None or self.sites is None:
+            return 0
+        width = len(self.site_names)
+        return int((np.bincount(np.unique(self.groups * width + self.sites) // width) > 1).sum())
+
     def features_of(self, records: Ints) -> Array:
         """These records as stored, with all their inputs."""
         return packed([source[records] for source in (self.features, *self.extra_features)])

@@ -227,14 +227,11 @@ def _class_notes(dataset: Dataset) -> list[str]:
 
 
 def _site_notes(dataset: Dataset) -> list[str]:
-    if dataset.groups is None or dataset.sites is None:
+    if not (shared := dataset.groups_at_several_sites):
         return []
-    width = len(dataset.site_names)
-    sites_of_group = np.bincount(np.unique(dataset.groups * width + dataset.sites) // width)
-    if not (shared := int((sites_of_group > 1).sum())):
-        return []
+    groups = len(np.unique(dataset.units))
     return [
-        f"Groups with records at several sites ({shared:,} of {len(sites_of_group):,}) are kept "
+        f"Groups with records at several sites ({shared:,} of {groups:,}) are kept "
         "whole, at the site that has most of them. If each site numbers its groups itself, set "
         "data.local_ids = true."
     ]

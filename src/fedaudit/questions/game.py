@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
-from fedaudit.federation.guarantee import Observer
+from fedaudit.federation.guarantee import Observer, Relation
 from fedaudit.jobs.job import Job, Outputs
 from fedaudit.questions.arm import Arm
 from fedaudit.questions.results import Control, Finding
@@ -59,6 +59,8 @@ class Judgement:
     exhibits: list[Exhibit] = field(default_factory=list)
     unfit: list[str] = field(default_factory=list)
     """Attacks that do not apply to this model, each with the reason. They hold back no pass."""
+    relations: list[tuple[str, Sequence[Relation]]] = field(default_factory=list)
+    """For each game of a question, those under which an ε speaks for it. By default, any does."""
 
     @classmethod
     def of(

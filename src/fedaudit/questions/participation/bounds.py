@@ -6,13 +6,14 @@ from fedaudit.federation.guarantee import Relation
 from fedaudit.questions.arm import Arm
 from fedaudit.questions.epsilon.claims import SHARES, Challenge, matching
 from fedaudit.questions.guarantees import arm_guarantees
+from fedaudit.questions.participation.pairs import TargetPair
 from fedaudit.questions.participation.sample import Played
 from fedaudit.stats.epsilon import epsilon_from_trials
 
 
 def challenge(arm: Arm, played: Played, attacks: int) -> Challenge:
     """`attacks` counts all that are tried on the arm, over all targets."""
-    claim = matching(arm_guarantees(arm), "client", _relations(arm, played), played.observer)
+    claim = matching(arm_guarantees(arm), "client", relations(arm, played.pair), played.observer)
     bound = epsilon_from_trials(
         played.calibration_scores,
         played.calibration_truth,
@@ -25,9 +26,9 @@ def challenge(arm: Arm, played: Played, attacks: int) -> Challenge:
     return Challenge(name, bound, claim)
 
 
-def _relations(arm: Arm, played: Played) -> list[Relation]:
+def relations(arm: Arm, pair: TargetPair) -> list[Relation]:
     """The relations under which the game's two federations are neighbours."""
-    if played.pair.stand_in:
+    if pair.stand_in:
         return ["replace"]
     # Its mean is over those who answer, so an absent client is not a zeroed one.
     if any(isinstance(defense, GlobalDP) for defense in arm.defenses):

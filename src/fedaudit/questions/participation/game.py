@@ -14,7 +14,7 @@ from fedaudit.questions.epsilon.claims import Challenge, compare
 from fedaudit.questions.game import CoverageGap, Game, Judgement
 from fedaudit.questions.own_attacks import with_own_attacks
 from fedaudit.questions.participation.assignment import ClientAssignment
-from fedaudit.questions.participation.bounds import challenge
+from fedaudit.questions.participation.bounds import challenge, relations
 from fedaudit.questions.participation.controls import PositiveControl, decoy_control
 from fedaudit.questions.participation.exhibits import game_table, loss_gap_table
 from fedaudit.questions.participation.pairs import TargetPair, target_pairs
@@ -85,6 +85,7 @@ class ParticipationGame(Game):
             controls=[decoy_control(games), self._control.judge(outputs)],
             gaps=[gap for pair in self._pairs for gap in self._gaps(pair)],
             exhibits=[game_table(self._pairs, self._names), loss_gap_table(games, self._names)],
+            relations=[("participation", relations(self._arm, pair)) for pair in self._pairs],
         )
         for played in games:
             judgement.extend(self._judge_attack(played, challenges.get(played)))
