@@ -135,3 +135,20 @@ def test_an_exported_job_names_the_recorder_and_holds_none_of_its_source(tmp_pat
     assert not list(tmp_path.rglob("*.py"))
     with pytest.raises(ValueError, match="can only be assigned"):
         job.to_clients(Recorder("run"))
+
+
+def test_a_late_result_does_not_take_the_place_of_the_next(tmp_path):
+    server = Server(tmp_path)
+    server.train(0, 0.0, {"north": result(model(1.0))})
+    server.release(1.0)
+    server.train(1, 1.0, {"north": result(model(2.0))})
+    late = result(model(7.0))
+    late.add_cookie(AppConstants.CONTRIBUTION_ROUND, 0)
+    rejected = {AppConstants.TRAINING_RESULT: late, AppConstants.AGGREGATION_ACCEPTED: False}
+    server.fire(AppEventType.AFTER_CONTRIBUTION_ACCEPT, "south", rejected)
+    server.train(1, 1.0, {"south": result(model(4.0))})
+    server.release(3.0)
+    recording, rounds = server.end(tmp_path)
+    assert recording.manifest.finished
+    assert rounds[1].sent[:, 0].tolist() == [2.0, 4.0]
+    assert [update.further_arrays for update in recording.entries[1].updates] == [0, 2]

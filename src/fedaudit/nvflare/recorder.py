@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import chain, count
@@ -64,6 +65,7 @@ class Recorder(FLComponent):  # type: ignore[misc]
         self._writer: RecordingWriter | None = None
         self._round: _OpenRound | None = None
         self._unfiltered: dict[str, Update] = {}
+        self._late = Counter[str]()
         self._number = 0
         self._has_failed = False
         self._lock = threading.RLock()
@@ -140,11 +142,19 @@ class Recorder(FLComponent):  # type: ignore[misc]
     def _accept(self, fl_ctx: FLContext) -> None:
         site, result = _sender(fl_ctx), fl_ctx.get_prop(AppConstants.TRAINING_RESULT)
         update = self._unfiltered.pop(site, None) or _update(site, result)
-        if update is not None and self._round is not None:
-            if site in self._round.updates:
-                raise ValueError(f"'{site}' sent a second update in one round")
-            is_counted = fl_ctx.get_prop(AppConstants.AGGREGATION_ACCEPTED, True)
-            self._round.updates[site] = update if is_counted else replace(update, count=0)
+        if update is None or self._round is None:
+            return
+        is_counted = fl_ctx.get_prop(AppConstants.AGGREGATION_ACCEPTED, True)
+        trained_in = result.get_cookie(AppConstants.CONTRIBUTION_ROUND)
+        if not is_counted and trained_in not in (None, self._round.label):
+            # The server saw it, so it counts among the arrays that no attack can read.
+            self.logger.error("The late update of '%s' is not recorded.", site)
+            self._late[site] += len(update.arrays or ())
+            return
+        if site in self._round.updates:
+            raise ValueError(f"'{site}' sent a second update in one round")
+        update = replace(update, further_arrays=update.further_arrays + self._late.pop(site, 0))
+        self._round.updates[site] = update if is_counted else replace(update, count=0)
 
     def _weigh(self, fl_ctx: FLContext) -> None:
         """`FedAvg` multiplies a site's steps by its `aggregation_weights`, and reports that."""
