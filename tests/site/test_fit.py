@@ -2,17 +2,19 @@
 
 import numpy as np
 import pytest
+import torch
 
 from fedaudit.audit.loading import load_spec
 from fedaudit.federation.recording.reader import Recording
 from fedaudit.jobs.cache import Cache
 from fedaudit.jobs.runner import Runner
+from fedaudit.site.coverage import _sent_although_local
 from fedaudit.site.fit import fit_of
 from fedaudit.site.recorded_simulation import record_spec
 from fedaudit.site.site import Site
 from fedaudit.site.spec import load_site_spec
 from tests.helpers import tiny_spec, write_spec
-from tests.site.sites import LOOSE, RATE, RIGHT, audit_at, open_site, site_spec, verdicts
+from tests.site.sites import LOOSE, RATE, RIGHT, audit_at, open_site, site_spec, train, verdicts
 
 VARIETIES = [
     {},
@@ -84,3 +86,20 @@ def test_a_spec_that_does_not_fit_never_passes_and_still_fails(tmp_path, records
     assert "pass" not in verdicts(audit_at(overfitted, loose).result.audit).values()
     strict = site_spec(tmp_path / "strict", records["north"], **wrong)
     assert audit_at(overfitted, strict).result.audit.verdict == "fail"
+
+
+def test_a_recording_with_no_update_cannot_vouch_for_a_spec(tmp_path, records):
+    recording = train(tmp_path / "recording", records, steps=2, global_only=True)
+    (reason,) = misfits(open_site(recording, site_spec(tmp_path, records["north"])))
+    assert "could not be tested" in reason
+
+
+def test_layers_that_were_sent_cannot_be_called_local(tmp_path, records, overfitted):
+    torch.save(Recording.open(overfitted).latest_model(), tmp_path / "final.pt")
+    model = {"name": "model.py:build", "weights": "final.pt"}
+    sites = [
+        open_site(overfitted, site_spec(tmp_path, records["north"], model=model, federation=own))
+        for own in (RIGHT, RIGHT | {"local_layers": ["0"]})
+    ]
+    assert sites[0].model.fingerprint != sites[1].model.fingerprint
+    assert [_sent_although_local(site) for site in sites] == [[], ["0.bias", "0.weight"]]

@@ -11,6 +11,7 @@ from fedaudit.support.exhibits import Exhibit, Plain, Table
 Question = str
 """The name of a question, registered or not."""
 Verdict = Literal["pass", "fail", "inconclusive"]
+NO_RESULT = "The site sent no result."
 
 
 class Part(Plain):

@@ -63,6 +63,17 @@ def _unsent_arrays(site: Site) -> list[str]:
     return [name for name in trained if slots[name].dtype.is_floating_point]
 
 
+def _sent_although_local(site: Site) -> list[str]:
+    recording, names = site.recording, site.model.names
+    own = [u for entry in recording.entries for u in entry.updates if u.site == site.index]
+    if not site.model.local or not own or own[-1].model is None:
+        return []
+    first, sent = map(recording.folder.read_model, (recording.initial.model, own[-1].model))
+    # A simulated site sends the untrained values in their place, and a difference is then zero.
+    moved = (n for n in sent if n in first and sent[n].any() and not sent[n].equal(first[n]))
+    return sorted(site.model.local.intersection(names[name] for name in moved))
+
+
 def _of_recording(site: Site) -> Iterator[CoverageGap]:
     recording, manifest = site.recording, site.recording.manifest
     if not manifest.finished and manifest.recorded_by == "site":
@@ -106,6 +117,12 @@ def _of_recording(site: Site) -> Iterator[CoverageGap]:
             "unchanged. If they are not trained, freeze them in the model with "
             "requires_grad_(False). If each site trains its own, name them in "
             "federation.local_layers, and give the site's final model as model.weights.",
+        )
+    if sent := _sent_although_local(site):
+        yield _gap(
+            "outsider",
+            f"federation.local_layers names {listing(sent, _NAMES_SHOWN)}, which the site sent, "
+            "and so no attack has read them. Remove them from it.",
         )
     if not _follows_on(site):
         yield _gap(

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.special import stdtrit
 from torch import Tensor
 
 from fedaudit.audit.sweep import arm_specs
@@ -37,7 +38,12 @@ _FLOOR = 0.03
 _LEAST_MISFIT = 1.15
 _DEVIATIONS = 3.5
 _OTHER_LENGTH = 1.25
-_ON_TRUST = "The spec could not be tested against the recording, which {}. It is taken on trust."
+_FALSE_ALARM = 0.005
+_UNTESTED = (
+    "The spec could not be tested against the recording, which {}. A wrong list of members would "
+    "hide a leak, so there is no pass."
+)
+_OTHER_MEMBERS = "so the list of members seems wrong. Give the split that the run used."
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +51,9 @@ class FitJob(Job):
     """Gives, for each of some rounds, how far the recorded update lies from those of the spec.
 
     `ratio` is that distance over the draws' own spread, and `usual` the same for each draw among
-    the others. `length` is the update's over theirs.
+    the others. `length` is the update's over theirs. `to_held_out` and `between` are distances
+    from an update on the held-out records, over that to the draws' mean. `leads` are how much
+    further than the recorded update each draw goes in a direction that only the members cause.
     """
 
     recipe: Recipe
@@ -54,8 +62,6 @@ class FitJob(Job):
     rounding: float
     """The relative precision of the recorded arrays."""
     seed: int
-    tries_held_out: bool = False
-    """Whether to give `to_held_out` and `between` too: distances over that to the members' mean."""
 
     def run(self, inputs: Sequence[Output], device: str) -> Output:
         network, source = self.recipe.network(self.seed, device), self.source
@@ -73,7 +79,7 @@ class FitJob(Job):
         return {name: np.array([row[name] for row in rows]) for name in (rows or [{}])[0]}
 
     def effort(self) -> Effort:
-        draws = (_DRAWS + self.tries_held_out) * len(self.rounds)
+        draws = (_DRAWS + 1) * len(self.rounds)
         return Effort(self.recipe, federations=draws / self.recipe.federation.rounds)
 
     def _may_keep_state(self, rows: Sequence[object]) -> bool:
@@ -91,22 +97,21 @@ class FitJob(Job):
             for draw, (rows, state) in enumerate(zip(held, states, strict=True))
             for seed in [derive_seed(self.seed, "fit", number, draw)]
         ]
-        trained = self._trained(network, fits[: _DRAWS + self.tries_held_out])
+        trained = self._trained(network, fits)
         steps = (trained - start)[:, shared].double()
         draws, real = steps[:_DRAWS], (played.sent[0].to(start) - start)[shared].double()
         floor = _FLOOR * float(draws.norm(dim=1).mean()) + self.rounding * float(start.norm())
         mean = draws.mean(dim=0)
         others = (torch.cat([draws[:at], draws[at + 1 :]]) for at in range(_DRAWS))
-        row = {
+        missed, own = (real - mean).norm(), draws[0] - steps[-1]
+        return {
             "ratio": _ratio(real, draws, floor),
             "usual": [_ratio(*pair, floor) for pair in zip(draws, others, strict=True)],
             "length": float(real.norm() / draws.norm(dim=1).mean()),
+            "to_held_out": float((real - steps[-1]).norm() / missed),
+            "between": float((mean - steps[-1]).norm() / missed),
+            "leads": ((draws[1:] - real) @ own / own.norm() / floor).nan_to_num().tolist(),
         }
-        if self.tries_held_out:
-            missed = (real - mean).norm()
-            row["to_held_out"] = float((real - steps[-1]).norm() / missed)
-            row["between"] = float((mean - steps[-1]).norm() / missed)
-        return row
 
     def _trained(self, network: Network, fits: Sequence[ClientFit]) -> Tensor:
         training = self.recipe.setup.training(self.recipe.defenses)
@@ -138,7 +143,7 @@ class Fit:
 def fit_of(site: Site, runner: Runner) -> Fit:
     """A spec that does not fit keeps every observer from a pass. What is found still fails."""
     if reason := _why_untestable(site):
-        return Fit(Judgement(warnings=[_ON_TRUST.format(reason)]))
+        return _untested(reason)
     source, rounds, rounding = RecordedRun.of(site), _rounds(site), _rounding(site)
     jobs = [
         FitJob(site_recipe(site, defenses), source, rounds, rounding, site.spec.seed)
@@ -146,20 +151,41 @@ def fit_of(site: Site, runner: Runner) -> Fit:
     ]
     outputs = runner.run(jobs)
     if not all(outputs[job] for job in jobs):
-        return Fit(Judgement(warnings=[_ON_TRUST.format("holds no usable update of this site")]))
+        return _untested("holds no usable update of this site")
     best = min(jobs, key=lambda job: _excess(outputs[job]))
     distance = f"{_mean(outputs[best]['ratio']):.1f} times as far from those that the spec gives"
-    if _excess(outputs[best]) <= 0:
+    if _excess(outputs[best]) > 0:
+        reason = (
+            f"The spec does not fit the recording: the site's updates lie {distance} as those lie "
+            f"from each other. {_likely_cause(outputs[best])}"
+        )
+    elif _lacks_the_members(outputs[best]["leads"]):
+        reason = (
+            "The spec does not fit the recording: the site's updates show less of the listed "
+            f"records than the spec's own do, {_OTHER_MEMBERS} If that is right, check the "
+            "training."
+        )
+    else:
         detail = f"The recorded updates lie {distance} as those lie from each other."
         control = Control(question="membership", kind="fit", held=True, detail=detail)
         return Fit(Judgement(controls=[control]), best.recipe.defenses)
-    diagnosis = replace(best, rounds=rounds[-1:], tries_held_out=True)
-    reason = (
-        f"The spec does not fit the recording: the site's updates lie {distance} as those lie from "
-        f"each other. {_likely_cause(runner.run([diagnosis])[diagnosis])}"
-    )
     gap = CoverageGap("membership", "outsider", reason)
     return Fit(Judgement(gaps=[gap], warnings=[reason]), best.recipe.defenses)
+
+
+def _untested(reason: str) -> Fit:
+    gap = CoverageGap("membership", "outsider", _UNTESTED.format(reason), yields_to_proof=True)
+    return Fit(Judgement(gaps=[gap]))
+
+
+def _lacks_the_members(leads: Floats) -> bool:
+    """A noisy spec covers any update in distance, and yet little of its noise lies along one line.
+
+    The leads are in units of what two machines may differ by.
+    """
+    rounds, draws = leads.shape
+    error = math.sqrt(leads.var(axis=1, ddof=1).mean() * (1 + 1 / draws) / rounds)
+    return bool(leads.mean() > max(1.0, stdtrit(rounds * (draws - 1), 1 - _FALSE_ALARM) * error))
 
 
 def _mean(ratios: Floats) -> float:
@@ -178,13 +204,10 @@ def _excess(found: Output) -> float:
 
 def _likely_cause(found: Output) -> str:
     length, to_held_out, between = (
-        float(found[k][0]) for k in ("length", "to_held_out", "between")
+        float(found[k][-1]) for k in ("length", "to_held_out", "between")
     )
     if to_held_out < 1.2 and between > 0.9 and 0.6 < length < 1.6:
-        return (
-            "Training on the held-out records comes as near, so the list of members seems wrong. "
-            "Give the split that the run used."
-        )
+        return f"Training on the held-out records comes as near, {_OTHER_MEMBERS}"
     if not 1 / _OTHER_LENGTH < length < _OTHER_LENGTH:
         return (
             f"They are {length:.2g} times as long, so check the optimiser, the learning rate, the "

@@ -8,7 +8,7 @@ from pathlib import Path
 from fedaudit.audit.verdict import worst
 from fedaudit.data.naming import listing, plural
 from fedaudit.federation.recording.reader import Recording
-from fedaudit.questions.results import ArmResult, AuditResult, Provenance, Verdict
+from fedaudit.questions.results import NO_RESULT, ArmResult, AuditResult, Provenance, Verdict
 from fedaudit.site.result import SiteResult
 from fedaudit.support.errors import Fault, raise_faults
 from fedaudit.support.estimate import Estimate
@@ -128,16 +128,15 @@ def _arm(result: SiteResult, unsettled: Verdict | None) -> ArmResult:
 
 
 def _absent(name: str, other: SiteResult, verdict: Verdict | None) -> ArmResult:
-    reason = "The site sent no result."
     return ArmResult(
         defense=other.audit.defense,
         settings={"site": name},
         verdict=verdict,
-        reasons=[reason],
+        reasons=[NO_RESULT],
         decides=True,
         accuracy=Estimate(None, None, None),
-        no_guarantee=reason,
-        gaps=[reason],
+        no_guarantee=NO_RESULT,
+        gaps=[NO_RESULT],
     )
 
 

@@ -52,7 +52,7 @@ class FittedModel:
             start, {names.get(n, n): array for n, array in latest.items()}, layout, state
         )
         arrays = {n: (a.float() if a.is_floating_point() else a).numpy() for n, a in start.items()}
-        fingerprint = digest_of(factory.fingerprint, recording.initial.model.sha256)
+        fingerprint = digest_of(factory.fingerprint, recording.initial.model.sha256, *sorted(local))
         factory = replace(factory, start={**factory.start, **arrays}, fingerprint=fingerprint)
         return cls(factory, layout, names, local)
 

@@ -43,7 +43,10 @@ MOST_EXPOSED = Metric(
     decimals=3,
     is_of_the_worst_off=True,
     phrases=Phrases(
-        statement="Among the most exposed {units}, {who} picks right {count} times in 100.",
+        statement=(
+            "Among the most exposed {units}, {who} tells which of two was trained on {count} times "
+            "in 100, where guessing gives 50."
+        ),
         result="picks right {count} times among the most exposed",
         full_result="picks right {count} times in 100 among the most exposed",
         allowed="pick right {limit_count} times in 100 among the most exposed",

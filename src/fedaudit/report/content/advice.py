@@ -29,7 +29,7 @@ def advice(result: AuditResult, arms: Arms) -> list[str]:
         ]
     elif passed:
         lines = ["None of the defences tried meets the policy and keeps a usable model."]
-    elif any(one.arm.verdict == "inconclusive" and not one.damage for one in defended):
+    elif any(one.arm.verdict == "inconclusive" for one in defended):
         lines = ["None of the defences tried is shown to meet the policy."]
     else:
         lines = ["None of the defences tried meets the policy."]

@@ -191,9 +191,11 @@ def _way_to_settle(result: AuditResult, focus: Arms) -> str:
     doubtful = [leak for one in focus for leak in one.leaks if leak.verdict == "inconclusive"]
     if any(not control.held for one in focus for control in one.arm.controls):
         return "Ask whoever ran the audit to find out why its check failed, and to run it again."
-    figures = (figure for leak in doubtful for figure in leak.strongest.values())
-    if any(one.value > (limit_of(result.policy, one.metric) or 1) for one in figures):
-        return "The best estimate lies beyond the limit, so plan as for a fail."
+    for leak in doubtful:
+        figures = (*leak.strongest.values(), *filter(None, (leak.worst_client, leak.worst_class)))
+        if any(one.value > (limit_of(result.policy, one.metric) or 1) for one in figures):
+            question = asking(leak.question, result.group_name)
+            return f"For “{question}” an estimate lies beyond the limit, so plan as for a fail."
     if not doubtful or any(one.arm.gaps for one in focus):
-        return "Part of the audit could not be done. The next page says which part, and why."
+        return "Part of the audit could not be done. The details say which part, and why."
     return "The sample is too small. Audit more records, or use a defence that comes with a proof."

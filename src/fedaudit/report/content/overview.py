@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from fedaudit.data.naming import listing, plural
-from fedaudit.questions.results import AuditResult, Verdict
+from fedaudit.questions.results import NO_RESULT, AuditResult, Verdict
 from fedaudit.report.content.advice import advice, wreck_sentence
 from fedaudit.report.content.arms import (
     Arms,
@@ -80,7 +80,7 @@ def overview_of(result: AuditResult, arms: Arms) -> Overview:
             topic.statements[:] = [
                 replace(one, where=one.summary.label) for one in topic.statements
             ]
-    elif worst and len(focus) > 1:
+    elif worst and sum(bool(one.arm.findings) for one in focus) > 1:
         subject += f". The worst is {worst.pop().label}"
     alarms = _alarms(focus)
     cautions = [*result.warnings, *merged_lines(focus, lambda one: one.arm.warnings)]
@@ -173,10 +173,13 @@ def _scope(result: AuditResult, focus: Arms) -> str:
 
 def _subject(result: AuditResult, focus: Arms) -> str:
     if result.source == "recording":
-        counts = Counter(one.arm.verdict for one in focus)
+        absent = [one.label for one in focus if one.arm.gaps == [NO_RESULT]]
+        counts = Counter(one.arm.verdict for one in focus if one.arm.gaps != [NO_RESULT])
         tally = [f"{counts[verdict]} {verdict}" for verdict in SEVERITY if verdict in counts]
         verdicts = "" if None in counts else f" ({', '.join(reversed(tally))})"
-        return f"A recorded run, audited at {plural(len(focus), 'site')}{verdicts}"
+        sites = f"{len(focus) - len(absent)} of " * bool(absent) + plural(len(focus), "site")
+        lacking = f", with no result from {listing(absent, 4)}" * bool(absent)
+        return f"A recorded run, audited at {sites}{verdicts}{lacking}"
     if result.source == "model":
         return "A finished model"
     if (advised := result.recommendation) and (advised.federation or advised.defense):

@@ -137,7 +137,8 @@ def plain_facts(leak: Leak, group_name: str | None, label: str | None) -> list[s
             among = f" whose {label} is {name}" if label else f" labelled “{name}”"
         facts.insert(0, _phrase(worst, "statement", group_name, who, among))
     worst_off = (one for one in leak.strongest.values() if one.metric.is_of_the_worst_off)
-    others = (one for one in worst_off if one is not leak.leading)
+    average = leak.main.value if leak.main else 0
+    others = (one for one in worst_off if one is not leak.leading and one.value > average)
     return facts + [_phrase(one, "statement", group_name, who) for one in others]
 
 
