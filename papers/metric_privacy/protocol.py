@@ -34,16 +34,9 @@ UNEQUAL = {
 }
 NEED_A_START = ("fedavgm", "fedopt", "fedyogi")
 LAST_ROUNDS = 5
-NOISE = {"clip_norm": 5.0, "noise_multiplier": 0.01}
 DEFENSES = [
-    {"name": "global-dp", **NOISE},
-    {"name": "metric-privacy", **NOISE},
-    {
-        "name": "metric-privacy",
-        "label": "d before clipping",
-        "distance": "before-clipping",
-        **NOISE,
-    },
+    {"name": name, "clip_norm": 5.0, "noise_multiplier": 0.01}
+    for name in ("global-dp", "metric-privacy")
 ]
 
 

@@ -3,6 +3,7 @@
 No attack's id, key of the spec or term of art stands on it.
 """
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -100,7 +101,8 @@ def _audited(result: AuditResult, overview: Overview) -> Iterator[str]:
     if (model := _table(result, "model").get("name")) and (data := _table(result, "data")):
         count = f"{plural(facts.training_records, 'record')} of " if facts.training_records else ""
         sites = f", at {plural(facts.clients, 'site')}" if facts.clients else ""
-        yield f"The model is {model}, and the data is {count}{data.get('source')}{sites}."
+        source = re.sub(r"^<.*>$", "data given in Python", str(data.get("source")))
+        yield f"The model is {model}, and the data is {count}{source}{sites}."
     if rounds := _table(result, "recording").get("rounds"):
         yield f"The run had {plural(rounds, 'round')}."
     if facts.date:
