@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping
 
 from fedaudit.questions.cloak.game import LOOKUP
-from fedaudit.questions.membership.game import PAPER_ATTACKS
+from fedaudit.questions.membership.simulated import PAPER_ATTACKS
 from fedaudit.questions.results import ArmResult, AuditResult, Finding
 from papers.markdown import Cell, find_exhibit, interval, percent, table
 
-DATA = {"cifar10": "CIFAR-10", "fashion-mnist": "Fashion-MNIST"}
+DATA = ("cifar10", "fashion-mnist")
 COLUMNS = [
     *("Topology", "Defence", "Accuracy", "The paper's four F1"),
-    *("`hash-evasion`", "`two-query`", "Best outsider", "Over the seeds", "On the weights"),
+    *("`hash-evasion`", "`two-query`", "Best outsider", "On the weights"),
 ]
 TUNER_COLUMNS = [
     *("Aim", "α", "Mean k", "The aim: calibration", "Other records"),
@@ -19,10 +19,10 @@ TUNER_COLUMNS = [
 
 
 def tables(reports: Mapping[str, AuditResult]) -> dict[str, str]:
-    gates = ["Data", "Gate", "Members", "Non-members", "Members of others", "Change needed"]
+    gates = ["Gate", "Members", "Non-members", "Members of others", "Change needed"]
     return {
         **{name: table(COLUMNS, _rows(reports[name])) for name in DATA},
-        "gates": table(gates, _gates(reports)),
+        "gates": table(gates, _gates(reports["fashion-mnist"])),
         "tuner": table(TUNER_COLUMNS, _tuned(reports["tuner"])),
     }
 
@@ -45,9 +45,8 @@ def _rows(report: AuditResult) -> Iterator[list[Cell]]:
     for arm in report.arms:
         outside, best = _findings(arm, "outsider"), _best(arm, "outsider")
         f1 = "f1" if arm.defense == "none" else "f1_unaware"
-        by_seed = [part.metrics["auc"].value for part in best.repeats]
         yield [
-            f"`{arm.settings['federation.topology']}`" * (arm.defense == "none"),
+            f"`{arm.settings.get('federation.topology', 'full')}`" * (arm.defense == "none"),
             arm.defense,
             f"{arm.accuracy.value:.1%}",
             " ".join(f"{outside[attack].metrics[f1].value:.2f}" for attack in PAPER_ATTACKS),
@@ -56,23 +55,16 @@ def _rows(report: AuditResult) -> Iterator[list[Cell]]:
                 for attack in ("hash-evasion", "two-query")
             ),
             _named(best),
-            f"{min(by_seed):.2f}–{max(by_seed):.2f}",
             f"{_best(arm, 'participant').metrics['auc'].value:.2f}",
         ]
 
 
-def _gates(reports: Mapping[str, AuditResult]) -> Iterator[list[Cell]]:
-    for name, title in DATA.items():
-        for arm in reports[name].arms:
-            if arm.defense.endswith("gate") and arm.settings["federation.topology"] == "ring":
-                fires = (percent(row[1]) for row in find_exhibit(arm, "cloak-gate").rows)
-                effort = _findings(arm, "outsider")["hash-evasion"].details
-                yield [
-                    title,
-                    arm.defense,
-                    *fires,
-                    f"{effort['mean_rms_change_in_grey_levels']:.1f}",
-                ]
+def _gates(report: AuditResult) -> Iterator[list[Cell]]:
+    for arm in report.arms:
+        if arm.defense.endswith("gate") and arm.settings["federation.topology"] == "ring":
+            fires = (percent(row[1]) for row in find_exhibit(arm, "cloak-gate").rows)
+            effort = _findings(arm, "outsider")["hash-evasion"].details
+            yield [arm.defense, *fires, f"{effort['mean_rms_change_in_grey_levels']:.1f}"]
 
 
 def _outcome(arm: ArmResult) -> list[Cell]:

@@ -1,6 +1,8 @@
 """`python -m papers`, on a paper made for the purpose."""
 
+import ast
 import sys
+from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +12,7 @@ from papers import __main__ as driver
 from papers.markdown import find_arm, table
 from tests.helpers import tiny_spec, write_spec
 
+ROOT = driver.HERE.parent
 PAGE = "Before.\n<!-- table accuracy -->\nstale\n<!-- /table -->\nAfter.\n"
 
 
@@ -48,3 +51,15 @@ def test_a_missing_report_leaves_the_page_and_says_what_to_run(page):
 def test_an_unknown_name_gets_the_nearest():
     with pytest.raises(InputError, match="Use 'my_paper'"):
         driver.run(["my-paper"])
+
+
+@pytest.mark.parametrize(
+    "path",
+    [p for folder in ("papers", "benchmarks") for p in sorted((ROOT / folder).rglob("[a-z]*.py"))],
+    ids=lambda path: path.relative_to(ROOT).as_posix(),
+)
+def test_the_scripts_still_find_the_names_that_they_import(path):
+    nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+    imports = (n for n in nodes if isinstance(n, ast.ImportFrom) and "fedaudit" in n.module)
+    wanted = [(import_module(node.module), own.name) for node in imports for own in node.names]
+    assert [name for module, name in wanted if not hasattr(module, name)] == []
