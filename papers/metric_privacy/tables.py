@@ -1,5 +1,6 @@
 """The tables of docs/papers/metric-privacy.md."""
 
+import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import mean
@@ -8,7 +9,9 @@ import numpy as np
 
 from fedaudit.questions.results import ArmResult, AuditResult
 from fedaudit.stats.rates import mean as mean_of
+from fedaudit.support.errors import InputError
 from papers.markdown import Cell, find_arm, find_exhibit, find_finding, interval, percent, table
+from papers.metric_privacy.protocol import FIGURES
 
 AGGREGATORS = ("fedavg", "fedavgm", "fedmedian", "fedprox", "fedopt", "fedyogi")
 MECHANISMS = ("none", "global-dp", "metric-privacy")
@@ -18,6 +21,14 @@ SPLITS = {
     "scan-equal": "By scan, equal",
     "scan-unequal": "By scan, unequal",
 }
+MEASURES = {
+    "accuracy": "Accuracy",
+    "f1": "F1",
+    "precision": "Precision",
+    "auc": "AUC",
+    "at_clients": "At the clients",
+}
+PUBLISHED = {"equal": (0.909, 0.884, 0.894), "unequal": (0.919, 0.867, 0.925)}
 
 
 def tables(reports: Mapping[str, AuditResult]) -> dict[str, str]:
@@ -25,7 +36,10 @@ def tables(reports: Mapping[str, AuditResult]) -> dict[str, str]:
         "counterexample": table(["d", "σ", "Log likelihood ratio"], _counterexample()),
         "accuracy": table(["Split, clients", "Defence", *AGGREGATORS], _accuracies(reports)),
         "gain": table(["Split, clients", "Mean d", "Gain in points"], _gains(reports)),
-        "cnn": table(["Defence", "Mean σ", "Seed 0", "Seed 1"], _cnn(reports["cnn"])),
+        "protocol": table(
+            ["Clients", "Defence", *MEASURES.values(), "Mean d", "The paper's accuracy"],
+            _protocol(),
+        ),
         "inference": table(
             ["Aggregator", "Defence", "Gap with", "Gap without", "`loss-gap` AUC", "Best attack"],
             _inference(reports["inference"]),
@@ -81,11 +95,21 @@ def _gains(reports: Mapping[str, AuditResult]) -> Iterator[list[Cell]]:
         yield [title, f"{_over_rounds(metric, 'distance'):.2f}", interval(mean_of(by_seed), 1)]
 
 
-def _cnn(report: AuditResult) -> Iterator[list[Cell]]:
-    for defense in dict.fromkeys(arm.defense for arm in report.arms):
-        arms = _arms(report, defense)
-        sigma = "0" if defense == "none" else f"{_over_rounds(arms, 'sigma'):.4f}"
-        yield [defense, sigma, *(percent(arm.accuracy) for arm in arms)]
+def _protocol() -> Iterator[list[Cell]]:
+    for run, published in PUBLISHED.items():
+        if not (path := FIGURES / f"{run}.json").exists():
+            remedy = f"Run: python -m papers.metric_privacy.protocol {run}"
+            raise InputError.at(path, "it is missing", remedy)
+        arms = json.loads(path.read_text(encoding="utf-8"))
+        for defense, theirs in zip(MECHANISMS, published, strict=True):
+            own = arms[defense]
+            yield [
+                run.capitalize() * (defense == "none"),
+                f"`{defense}`",
+                *(f"{own[measure]:.3f}" for measure in MEASURES),
+                f"{mean(own['distances']):.2f}" if own["distances"] else "",
+                f"{theirs:.3f}",
+            ]
 
 
 def _best_attack(arm: ArmResult) -> str:
