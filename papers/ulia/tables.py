@@ -17,8 +17,15 @@ def tables(reports: Reports) -> dict[str, str]:
     iid, skewed = ({"federation.partition": kind} for kind in ("iid", "dirichlet"))
     by_class = {"unlearning.level": "class"}
     rates = [("MNIST", arm) for arm in reports["mnist-rates"].arms]
+    testable = [
+        (data, arm)
+        for data, arm in _arms(reports, "levels", iid)
+        if arm.settings["unlearning.level"] != "client"
+    ]
+    cnn = [("MNIST", arm) for arm in reports["mnist-cnn"].arms]
     return {
-        "iid": _table(_arms(reports, "levels", iid), ATTACKS),
+        "cnn": _table(cnn, ATTACKS | {"Test accuracy": _accuracies(3)}),
+        "iid": _table(testable, ATTACKS),
         "non-iid": _table(_arms(reports, "levels", skewed), ATTACKS),
         "fractions": _table(_arms(reports, "fractions"), ATTACKS),
         "labels": _table(_arms(reports, "labels"), ATTACKS),
