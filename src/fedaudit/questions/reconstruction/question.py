@@ -27,7 +27,7 @@ class ReconstructionSettings(Settings):
 
 REBUILT = Metric(
     "rebuilt",
-    "Rebuilt",
+    "share rebuilt",
     chance=0.0,
     limit=Limit("max_rebuilt", "For reconstruction: the share of records that may be rebuilt."),
     phrases=Phrases(
@@ -50,7 +50,7 @@ RECONSTRUCTION = Question(
     observers=("participant", "server", "malicious-server"),
     metrics=(
         REBUILT,
-        Metric("copied", "Copied", chance=0.0),
+        Metric("copied", "share copied", chance=0.0),
         Metric("rare_tokens", "Rare tokens found", chance=0.0),
         Metric("labels_counted", "Labels counted"),
     ),

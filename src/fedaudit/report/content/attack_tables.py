@@ -54,7 +54,12 @@ def attacks_table(result: AuditResult, arm: ArmResult, question: Question) -> Te
         sentence(f"Judged on {'; or '.join(filter(None, samples))}") if any(samples) else "",
         sentence(f"The intervals cover {'; or '.join(covers)}") if covers else "",
     ]
-    columns = ["Attack", *["Target"] * has_targets, "Observer", *(one.title for one in metrics)]
+    columns = [
+        "Attack",
+        *["Target"] * has_targets,
+        "Observer",
+        *(capitalised(one.title) for one in metrics),
+    ]
     return TextTable(f"{question.title} attacks", columns, rows, " ".join(caption).strip())
 
 
@@ -79,7 +84,9 @@ def attacks_by_arm(arms: Arms, question: Question) -> TextTable:
         name = f"{attack}, {target}" if has_targets else attack
         rows.append([Entry(name), Entry(observer), *figures])
     if len(arms) == 1:
-        return TextTable("", [question.title, "Observer", *(one.title for one in metrics)], rows)
+        return TextTable(
+            "", [question.title, "Observer", *(capitalised(one.title) for one in metrics)], rows
+        )
     heading = f"{question.title} {score.title}"
     return TextTable("", [heading, "Observer", *(one.label for one in arms)], rows)
 
@@ -96,7 +103,7 @@ def parts_tables(arm: ArmResult, question: Question) -> Iterator[TextTable]:
             for part in parts[:_PARTS_SHOWN]
         ]
         caption += f" All {len(parts):,} are in findings.csv." * (len(parts) > len(rows))
-        columns = [capitalised(heading), *(metric.title for metric in metrics)]
+        columns = [capitalised(heading), *(capitalised(metric.title) for metric in metrics)]
         return TextTable(f"Each {noun}", columns, rows, caption)
 
     if worst := surest(measurements(attacks, main, "client")):
