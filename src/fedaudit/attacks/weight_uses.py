@@ -63,8 +63,9 @@ class Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        self._note(func, args, kwargs)
-        if self._wanted and all(len(self.uses[n]) >= count for n, count in self._wanted.items()):
+        if self._note(func, args, kwargs) and all(
+            len(self.uses[name]) >= count for name, count in self._wanted.items()
+        ):
             raise _AllSeenError
         return func(*args, **kwargs)
 
@@ -118,8 +119,7 @@ class Survey(Watcher):
         if use and is_read and is_on_records and not use.given.requires_grad:
             self.on_records.append(self.names[use.array.data_ptr()])
         if is_product and not is_read and is_on_records:
-            wide = (n for weight, n in weights if weight.squeeze().ndim > 1)
-            self.unread += list(wide)[:1]
+            self.unread += [name for weight, name in weights if weight.squeeze().ndim > 1][:1]
         return result
 
     def _origin(self, tensor: Tensor) -> str | None:

@@ -177,8 +177,9 @@ class ModelFactory:
         return " ".join(map(str, ids.ravel().tolist()))
 
     def warnings(self) -> list[str]:
-        return self._unused_inputs() + self._rival_outputs()
+        return self._unused_inputs() + self._rival_outputs
 
+    @cached_property
     def _rival_outputs(self) -> list[str]:
         parts = []
         if isinstance(self.network, OwnNetwork):

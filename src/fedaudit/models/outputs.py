@@ -20,10 +20,10 @@ def as_outputs(returned: object, shape: tuple[int, ...], has_classes: bool) -> T
     Of a tuple or a dict, it is the first tensor that fits. Where the second axis holds two
     classes, one logit z stands for the pair (0, z).
     """
-    for part in fitting_parts(returned, shape, has_classes):
-        if part.shape == shape:
-            return part.float()
-        logit = part.float().reshape(shape[0], 1, *shape[2:])
+    if parts := fitting_parts(returned, shape, has_classes):
+        if (part := parts[0].float()).shape == shape:
+            return part
+        logit = part.reshape(shape[0], 1, *shape[2:])
         return logit if shape[1] == 1 else torch.cat([torch.zeros_like(logit), logit], dim=1)
     found, (count, width) = _tensors(returned), shape[:2]
     if not found:

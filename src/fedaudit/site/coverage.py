@@ -64,8 +64,7 @@ def _unsent_arrays(site: Site) -> list[str]:
 
 
 def _sent_although_local(site: Site) -> list[str]:
-    recording, names = site.recording, site.model.names
-    own = [u for entry in recording.entries for u in entry.updates if u.site == site.index]
+    recording, names, own = site.recording, site.model.names, site.updates
     if not site.model.local or not own or own[-1].model is None:
         return []
     first, sent = map(recording.folder.read_model, (recording.initial.model, own[-1].model))
@@ -107,8 +106,7 @@ def _of_recording(site: Site) -> Iterator[CoverageGap]:
         )
     elif manifest.global_only:
         yield _gap("server", "The recording holds no updates, and the server saw them all.")
-    own = (u for entry in recording.entries for u in entry.updates if u.site == site.index)
-    if any(update.further_arrays for update in own):
+    if any(update.further_arrays for update in site.updates):
         yield _gap("server", "The site sent arrays beside its model, which no attack has read.")
     if unsent := _unsent_arrays(site):
         yield _gap(

@@ -239,8 +239,7 @@ def _rounds(site: Site) -> tuple[int, ...]:
 
 
 def _rounding(site: Site) -> float:
-    updates = (u for entry in site.recording.entries for u in entry.updates if u.site == site.index)
-    model = next(update.model for update in updates if update.model)
+    model = next(update.model for update in site.updates if update.model)
     arrays = site.recording.folder.read_model(model).values()
     return max(torch.finfo(a.dtype).eps for a in arrays if a.is_floating_point()) / 2
 

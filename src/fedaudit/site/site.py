@@ -10,7 +10,7 @@ import numpy as np
 from fedaudit.data.dataset import Dataset
 from fedaudit.data.naming import listing, plural
 from fedaudit.federation.own_loop import load_loop, try_loop
-from fedaudit.federation.recording.format import tidy_name
+from fedaudit.federation.recording.format import UpdateEntry, tidy_name
 from fedaudit.federation.recording.reader import Recording
 from fedaudit.federation.records import Records
 from fedaudit.models.factory import ModelFactory
@@ -54,6 +54,14 @@ class Site:
     @property
     def name(self) -> str:
         return self.recording.manifest.sites[self.index]
+
+    @property
+    def updates(self) -> list[UpdateEntry]:
+        """This site's own, round by round."""
+        entries = self.recording.entries
+        return [
+            update for entry in entries for update in entry.updates if update.site == self.index
+        ]
 
     @property
     def rounds(self) -> int:

@@ -282,15 +282,16 @@ class SimulatedReconstructionGame(ReconstructionGame):
 def _round_of_the_smallest(target: FederationJob, attacked: Sequence[int]) -> int | None:
     """One in which a client trains that is clearly smaller than any of the attacked rounds."""
     assert isinstance(target, SimulatedJob)
-    federation, sizes = target.recipe.federation, [len(own) for own in target.clients]
+    federation = target.recipe.federation
+    if federation.client_fraction == 1:
+        return None
+    sizes = [len(own) for own in target.clients]
     seed = target.seed if target.sampling_seed is None else target.sampling_seed
 
     def smallest(number: int) -> float:
         drawn = drawn_clients(federation, len(sizes), seed, number)
         return min((sizes[client] for client in drawn if sizes[client]), default=math.inf)
 
-    if federation.client_fraction == 1:
-        return None
     best = min(range(1, federation.rounds + 1), key=smallest)
     return best if smallest(best) < _CLEARLY_SMALLER * min(map(smallest, attacked)) else None
 
