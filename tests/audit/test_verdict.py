@@ -10,9 +10,9 @@ from fedaudit.audit.verdict import decide
 from fedaudit.federation.guarantee import HONEST
 from fedaudit.questions.game import CoverageGap, GatedMetric, Judgement
 from fedaudit.questions.membership.findings import Truth, judge_attack
-from fedaudit.questions.membership.positions import AttackAssignment, AttackerPosition
 from fedaudit.questions.policy import policy_model
 from fedaudit.questions.results import Control
+from fedaudit.sources.positions import AttackAssignment, AttackerPosition
 from fedaudit.support.estimate import Estimate
 
 CELLS = [("membership", observer) for observer in HONEST]

@@ -18,7 +18,7 @@ from fedaudit.federation.settings import FederationSettings
 from fedaudit.jobs.job import Effort, Job
 from fedaudit.models.factory import ModelFactory
 from fedaudit.models.settings import ModelSettings
-from fedaudit.questions.recipe import Recipe
+from fedaudit.sources.recipe import Recipe
 from fedaudit.support.errors import InputError
 
 OWN_MODEL = """

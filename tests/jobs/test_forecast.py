@@ -15,7 +15,7 @@ from fedaudit.jobs import forecast as estimating
 from fedaudit.jobs.forecast import estimate
 from fedaudit.jobs.job import Effort
 from fedaudit.jobs.runner import Runner
-from fedaudit.questions import cost
+from fedaudit.sources import cost
 from tests.jobs.jobs import Join, Train, Where, audit_of, recipe_in
 
 CLIENT, RECORD, QUERY = 1e-3, 1e-4, 1e-6

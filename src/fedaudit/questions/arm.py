@@ -15,7 +15,7 @@ from fedaudit.federation.view import FederationProtocol
 from fedaudit.models.factory import ModelFactory
 from fedaudit.models.settings import ModelSettings
 from fedaudit.questions.policy import Policy
-from fedaudit.questions.recipe import Recipe
+from fedaudit.sources.recipe import Recipe
 from fedaudit.support.settings import Settings
 from fedaudit.support.usercode import UserCode
 

@@ -20,9 +20,9 @@ from fedaudit.jobs.job import Effort, Job, Output, Outputs
 from fedaudit.models.transformer import PADDING, Pretrained
 from fedaudit.questions.arm import Arm
 from fedaudit.questions.game import CoverageGap, Game, Judgement
-from fedaudit.questions.membership.jobs import FederationJob
 from fedaudit.questions.membership.question import SECRET_EXTRACTED
 from fedaudit.questions.membership.simulated import federations_of
+from fedaudit.sources.jobs import FederationJob
 from fedaudit.support.arrays import Array
 from fedaudit.support.errors import InputError
 from fedaudit.support.exhibits import Table

@@ -14,11 +14,11 @@ from fedaudit.federation.records import ALL, Positions, Records
 from fedaudit.jobs.job import Effort, Job, Output, Outputs
 from fedaudit.questions.arm import Arm
 from fedaudit.questions.game import CoverageGap, Game, Judgement
-from fedaudit.questions.learning import learning_exhibits, log_of
-from fedaudit.questions.membership.jobs import FederationJob
 from fedaudit.questions.membership.simulated import federations_of
 from fedaudit.questions.registry import QUESTIONS
 from fedaudit.questions.results import UtilityFigure
+from fedaudit.sources.jobs import FederationJob
+from fedaudit.sources.learning import learning_exhibits, log_of
 from fedaudit.support.arrays import Floats, Ints
 from fedaudit.support.estimate import Estimate
 from fedaudit.support.exhibits import Table

@@ -10,11 +10,11 @@ from dataclasses import replace
 from fedaudit.audit.verdict import CONFIDENCE, decide
 from fedaudit.federation.guarantee import BEYOND_SERVER, Observer
 from fedaudit.questions.game import CoverageGap, GatedMetric, Judgement
-from fedaudit.questions.membership.positions import AttackAssignment
 from fedaudit.questions.membership.question import MEMBERSHIP
 from fedaudit.questions.policy import Policy
 from fedaudit.site.inspection import Inspection
 from fedaudit.site.site import Site
+from fedaudit.sources.positions import AttackAssignment
 from fedaudit.support.estimate import corrected
 
 REPLAYED = "replayed-"

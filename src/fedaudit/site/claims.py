@@ -14,7 +14,13 @@ from fedaudit.federation.recording.inference import rounding
 from fedaudit.federation.recording.reader import Recording
 from fedaudit.federation.round import Round
 from fedaudit.questions.game import Judgement
-from fedaudit.site.noise_checks import DEVIATIONS, SLACK, NoiseHistory, WeightTally, bare_array
+from fedaudit.sources.recorded.noise_checks import (
+    DEVIATIONS,
+    SLACK,
+    NoiseHistory,
+    WeightTally,
+    bare_array,
+)
 from fedaudit.support.exhibits import Table
 
 Outcome = Literal["agrees", "contradicted", "cannot tell"]

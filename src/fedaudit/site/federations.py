@@ -21,13 +21,13 @@ from fedaudit.federation.recording.inference import is_mean
 from fedaudit.federation.recording.reader import Recording
 from fedaudit.federation.round import Round
 from fedaudit.federation.view import FederationProtocol
-from fedaudit.questions.membership.candidates import CandidateSet
-from fedaudit.questions.membership.federations import Federations, Role
-from fedaudit.questions.membership.jobs import FederationJob, SimulatedJob
-from fedaudit.questions.membership.positions import AttackAssignment, AttackerPosition
-from fedaudit.questions.recipe import Recipe
-from fedaudit.site.model import FittedModel
 from fedaudit.site.site import Site
+from fedaudit.sources.candidates import CandidateSet
+from fedaudit.sources.federations import Federations, Role
+from fedaudit.sources.jobs import FederationJob, SimulatedJob
+from fedaudit.sources.positions import AttackAssignment, AttackerPosition
+from fedaudit.sources.recipe import Recipe
+from fedaudit.sources.recorded.model import FittedModel
 from fedaudit.support.arrays import Bools, Ints
 from fedaudit.support.seeding import stream
 

@@ -29,12 +29,8 @@ from fedaudit.models.factory import ModelFactory
 from fedaudit.models.weights_file import fit_weights, read_weights
 from fedaudit.questions.game import CoverageGap, Judgement
 from fedaudit.questions.membership.controls import PositiveControl
-from fedaudit.questions.membership.federations import Role
 from fedaudit.questions.membership.findings import Scored
 from fedaudit.questions.membership.game import MembershipGame, attacks_of, class_column
-from fedaudit.questions.membership.jobs import FederationJob
-from fedaudit.questions.membership.positions import AttackAssignment
-from fedaudit.questions.recipe import Recipe
 from fedaudit.questions.registry import QUESTIONS
 from fedaudit.questions.results import AuditResult
 from fedaudit.questions.utility import utility_fields
@@ -44,6 +40,10 @@ from fedaudit.site.records import load_site_records
 from fedaudit.site.site import task_and_model
 from fedaudit.site.spec import SiteSpec
 from fedaudit.site.split import SplitCheck
+from fedaudit.sources.federations import Role
+from fedaudit.sources.jobs import FederationJob
+from fedaudit.sources.positions import AttackAssignment
+from fedaudit.sources.recipe import Recipe
 from fedaudit.support.arrays import Array, Bools, Floats, Ints
 from fedaudit.support.paths import without_folders
 from fedaudit.support.seeding import stream

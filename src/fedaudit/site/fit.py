@@ -24,10 +24,10 @@ from fedaudit.federation.training import ClientFit
 from fedaudit.jobs.job import Effort, Job, Output
 from fedaudit.jobs.runner import Runner
 from fedaudit.questions.game import CoverageGap, Judgement
-from fedaudit.questions.recipe import Recipe
 from fedaudit.questions.results import Control
 from fedaudit.site.federations import RecordedRun, site_recipe
 from fedaudit.site.site import Site
+from fedaudit.sources.recipe import Recipe
 from fedaudit.support.arrays import Floats
 from fedaudit.support.seeding import derive_seed
 

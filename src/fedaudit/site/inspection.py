@@ -14,7 +14,7 @@ from fedaudit.site.claims import ClaimCheck
 from fedaudit.site.federations import RecordedRun
 from fedaudit.site.forgetting import ranking_of
 from fedaudit.site.site import Site
-from fedaudit.site.tampering import signs_of_tampering
+from fedaudit.sources.recorded.tampering import signs_of_tampering
 from fedaudit.support.arrays import Floats
 
 

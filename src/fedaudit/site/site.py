@@ -15,10 +15,10 @@ from fedaudit.federation.recording.reader import Recording
 from fedaudit.federation.records import Records
 from fedaudit.models.factory import ModelFactory
 from fedaudit.models.transformer import pretrained_of
-from fedaudit.site.model import FittedModel
 from fedaudit.site.recorded_simulation import simulated_site_records
 from fedaudit.site.records import load_site_records
 from fedaudit.site.spec import SiteSpec
+from fedaudit.sources.recorded.model import FittedModel
 from fedaudit.support.errors import InputError
 from fedaudit.support.usercode import UserCode
 from fedaudit.tasks.registry import make_task, task_class

@@ -29,6 +29,10 @@ class SiteSettings(Settings):
     """Whether the result holds ULIA's ranking, which may name what was asked to be forgotten."""
     counts_records: bool = True
     """Whether the weight that the site sent with its updates is its number of records."""
+    ledger: str | None = None
+    """The ledger of the site's private trainer, by which the audit verifies its guarantee."""
+    released_metrics: list[str] = []
+    """The metrics that the site sends on purpose, outside its guarantee."""
 
 
 class SiteSpec(Spec):

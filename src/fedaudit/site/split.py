@@ -15,9 +15,9 @@ from fedaudit.attacks.attack import QueryAttack
 from fedaudit.federation.records import Records
 from fedaudit.jobs.job import Outputs
 from fedaudit.questions.game import Judgement
-from fedaudit.questions.membership.federations import Federations
 from fedaudit.questions.membership.findings import Truth
 from fedaudit.questions.results import Control
+from fedaudit.sources.federations import Federations
 from fedaudit.stats.ranking import Ranking
 from fedaudit.support.arrays import Bools, Floats, Ints
 from fedaudit.support.estimate import Estimate, corrected

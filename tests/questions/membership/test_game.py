@@ -12,12 +12,12 @@ from fedaudit.federation.records import Records
 from fedaudit.jobs.cache import Cache
 from fedaudit.jobs.runner import Runner
 from fedaudit.questions.membership.controls import PositiveControl
-from fedaudit.questions.membership.federations import Federations
 from fedaudit.questions.membership.findings import Truth, judge_attack
-from fedaudit.questions.membership.positions import AttackAssignment, AttackerPosition
-from fedaudit.questions.membership.scoring import score
 from fedaudit.questions.membership.simulated import federations_of
 from fedaudit.questions.policy import policy_model
+from fedaudit.sources.federations import Federations
+from fedaudit.sources.positions import AttackAssignment, AttackerPosition
+from fedaudit.sources.scoring import score
 from fedaudit.tasks.classification import Classification
 from tests.helpers import auc, audit, faults_of, finding, plan, tiny_spec
 

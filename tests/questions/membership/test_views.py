@@ -13,9 +13,9 @@ from fedaudit.attacks.membership.update_alignment import UpdateAlignment
 from fedaudit.defenses.central_dp import CentralDP
 from fedaudit.federation.records import Records
 from fedaudit.federation.view import FederationProtocol
-from fedaudit.questions.membership.observing import AttackerKnowledge, RoundObserver
-from fedaudit.questions.membership.positions import assign
 from fedaudit.questions.membership.simulated import federations_of
+from fedaudit.sources.observing import AttackerKnowledge, RoundObserver
+from fedaudit.sources.positions import assign
 from tests.federation.support import simulator
 from tests.helpers import plan, tiny_spec
 

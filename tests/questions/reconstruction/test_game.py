@@ -9,7 +9,7 @@ from fedaudit.attacks.reconstruction.dense_readout import TrapWeights
 from fedaudit.federation.records import Records
 from fedaudit.questions.reconstruction.updates import Update
 from fedaudit.site.result import SiteResult
-from fedaudit.site.tampering import signs_of_tampering
+from fedaudit.sources.recorded.tampering import signs_of_tampering
 from tests.helpers import audit, command, faults_of, finding, plan, tiny_spec, write_spec
 
 LAZY = """

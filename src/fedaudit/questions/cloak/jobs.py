@@ -11,7 +11,7 @@ from fedaudit.defenses.augmixcloak.picture import before_and_after
 from fedaudit.federation.defense import Defense, Query
 from fedaudit.federation.records import Records
 from fedaudit.jobs.job import Effort, Job, Output
-from fedaudit.questions.membership.jobs import FederationJob
+from fedaudit.sources.jobs import FederationJob
 from fedaudit.support.arrays import Bools
 from fedaudit.support.seeding import stream
 

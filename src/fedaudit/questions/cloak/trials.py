@@ -13,13 +13,13 @@ from fedaudit.defenses.augmixcloak.defense import AugMixCloak
 from fedaudit.federation.defense import Defense
 from fedaudit.jobs.job import Job, Outputs
 from fedaudit.questions.arm import Arm
-from fedaudit.questions.membership.federations import Federations
 from fedaudit.questions.membership.findings import Scored, Truth
-from fedaudit.questions.membership.jobs import FederationJob, QueryJob
-from fedaudit.questions.membership.positions import AttackAssignment, AttackerPosition
-from fedaudit.questions.membership.scoring import ScoreJob
 from fedaudit.questions.membership.simulated import PAPER_ATTACKS, federations_of
 from fedaudit.questions.utility import UtilityJob
+from fedaudit.sources.federations import Federations
+from fedaudit.sources.jobs import FederationJob, QueryJob
+from fedaudit.sources.positions import AttackAssignment, AttackerPosition
+from fedaudit.sources.scoring import ScoreJob
 from fedaudit.stats.rates import bounded_mean
 from fedaudit.support.arrays import Bools, Ints
 from fedaudit.support.errors import InputError

@@ -12,7 +12,7 @@ from fedaudit.federation.settings import FederationSettings
 from fedaudit.jobs.job import Job, Outputs
 from fedaudit.models.factory import ModelFactory
 from fedaudit.questions.epsilon.claims import SHARES
-from fedaudit.questions.recipe import Recipe
+from fedaudit.sources.recipe import Recipe
 from fedaudit.stats.epsilon import EpsilonBound, epsilon_from_one_run, epsilon_from_trials
 from fedaudit.stats.tradeoff import CurveCheck, check_curve
 from fedaudit.support.arrays import Bools, Floats

@@ -21,7 +21,7 @@ from fedaudit.jobs.job import Effort, Job, Output
 from fedaudit.models.factory import ModelFactory
 from fedaudit.models.settings import ModelSettings
 from fedaudit.questions.epsilon.plant import Plant, stand_in_setup
-from fedaudit.questions.recipe import Recipe
+from fedaudit.sources.recipe import Recipe
 from fedaudit.support.arrays import Bools, Floats
 from fedaudit.support.seeding import derive_seed, stream
 

@@ -15,7 +15,7 @@ from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
 from fedaudit.jobs.job import Effort, Job, Output
 from fedaudit.questions.epsilon.plant import Plant
-from fedaudit.questions.recipe import Recipe
+from fedaudit.sources.recipe import Recipe
 from fedaudit.support.arrays import Floats
 from fedaudit.support.seeding import derive_seed, stream
 from fedaudit.tasks.task import Measure

@@ -9,7 +9,7 @@ from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
 from fedaudit.federation.simulator import train_clients
 from fedaudit.federation.training import ClientFit
-from fedaudit.questions.recipe import Recipe
+from fedaudit.sources.recipe import Recipe
 
 _SPECTRAL_VECTORS = ("._u", "._v", "weight_u", "weight_v")
 """They follow from the weights."""

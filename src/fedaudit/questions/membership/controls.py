@@ -17,12 +17,12 @@ from fedaudit.questions.controls import (
     planted_records,
     positive_control,
 )
-from fedaudit.questions.membership.candidates import CandidateSet
-from fedaudit.questions.membership.federations import Federations
 from fedaudit.questions.membership.findings import Scored, Truth
-from fedaudit.questions.membership.positions import AttackAssignment
-from fedaudit.questions.recipe import Recipe
 from fedaudit.questions.results import Control
+from fedaudit.sources.candidates import CandidateSet
+from fedaudit.sources.federations import Federations
+from fedaudit.sources.positions import AttackAssignment
+from fedaudit.sources.recipe import Recipe
 from fedaudit.stats.ranking import Ranking
 from fedaudit.support.arrays import Array, Bools, Floats, Ints
 from fedaudit.support.estimate import Estimate, corrected

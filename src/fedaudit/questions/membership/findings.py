@@ -8,10 +8,10 @@ from typing import Self
 import numpy as np
 
 from fedaudit.questions.game import GatedMetric, Interval, Judgement, gated_metrics
-from fedaudit.questions.membership.jobs import FederationJob
-from fedaudit.questions.membership.positions import AttackAssignment
-from fedaudit.questions.membership.scoring import has_both_sides
 from fedaudit.questions.results import Finding, Part, RocCurve
+from fedaudit.sources.jobs import FederationJob
+from fedaudit.sources.positions import AttackAssignment
+from fedaudit.sources.scoring import has_both_sides
 from fedaudit.stats.metrics import ScoreMetrics
 from fedaudit.stats.ranking import Ranking
 from fedaudit.stats.rates import f1

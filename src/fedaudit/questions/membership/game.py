@@ -18,12 +18,12 @@ from fedaudit.jobs.runner import Runner
 from fedaudit.questions.game import CoverageGap, Game, Judgement
 from fedaudit.questions.membership.blind_spots import blind_spots
 from fedaudit.questions.membership.controls import PositiveControl, decoy_control
-from fedaudit.questions.membership.federations import Federations
 from fedaudit.questions.membership.findings import Scored, Truth, judge_attack
-from fedaudit.questions.membership.positions import AttackAssignment, AttackerPosition
-from fedaudit.questions.membership.scoring import ScoreJob
 from fedaudit.questions.membership.settings import MembershipSettings
 from fedaudit.questions.own_attacks import with_own_attacks
+from fedaudit.sources.federations import Federations
+from fedaudit.sources.positions import AttackAssignment, AttackerPosition
+from fedaudit.sources.scoring import ScoreJob
 from fedaudit.support.arrays import Floats
 from fedaudit.support.errors import Fault, raise_faults, suggest
 from fedaudit.support.estimate import Estimate

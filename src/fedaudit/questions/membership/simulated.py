@@ -13,13 +13,13 @@ from fedaudit.federation.records import Records
 from fedaudit.jobs.job import Job, Outputs
 from fedaudit.questions.arm import Arm
 from fedaudit.questions.game import CoverageGap, Judgement
-from fedaudit.questions.membership.candidates import CandidateSet
 from fedaudit.questions.membership.controls import PositiveControl, ranks_members_higher
-from fedaudit.questions.membership.federations import Federations
 from fedaudit.questions.membership.findings import Scored, Truth
 from fedaudit.questions.membership.game import MembershipGame, attacks_of, class_column
-from fedaudit.questions.membership.positions import AttackAssignment
 from fedaudit.questions.membership.settings import FEWEST_UNITS, MembershipSettings
+from fedaudit.sources.candidates import CandidateSet
+from fedaudit.sources.federations import Federations
+from fedaudit.sources.positions import AttackAssignment
 from fedaudit.stats.ranking import Ranking
 from fedaudit.support.errors import InputError
 from fedaudit.support.estimate import Estimate

@@ -20,8 +20,8 @@ from fedaudit.questions.participation.assignment import ClientAssignment
 from fedaudit.questions.participation.pairs import TargetPair
 from fedaudit.questions.participation.sample import Played, Sample
 from fedaudit.questions.participation.trials import ParticipationTrials
-from fedaudit.questions.recipe import Recipe
 from fedaudit.questions.results import Control
+from fedaudit.sources.recipe import Recipe
 from fedaudit.support.estimate import corrected
 from fedaudit.support.seeding import stream
 from fedaudit.tasks.task import Task

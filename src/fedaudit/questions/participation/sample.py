@@ -11,7 +11,7 @@ from fedaudit.federation.guarantee import Observer
 from fedaudit.jobs.job import Job, Outputs
 from fedaudit.questions.participation.pairs import TargetPair
 from fedaudit.questions.participation.trials import ParticipationTrials, signal_prefix
-from fedaudit.questions.recipe import Recipe
+from fedaudit.sources.recipe import Recipe
 from fedaudit.stats.ranking import Ranking
 from fedaudit.support.arrays import Bools, Floats
 

@@ -22,7 +22,7 @@ from fedaudit.federation.view import FederationProtocol, RoundViews
 from fedaudit.jobs.job import Effort, Job, Output
 from fedaudit.questions.participation.assignment import ClientAssignment
 from fedaudit.questions.participation.pairs import TargetPair
-from fedaudit.questions.recipe import Recipe, Served
+from fedaudit.sources.recipe import Recipe, Served
 from fedaudit.support.arrays import Ints
 from fedaudit.support.seeding import derive_seed, stream
 

@@ -10,8 +10,8 @@ import numpy as np
 from fedaudit.federation.guarantee import Observer
 from fedaudit.jobs.job import Output
 from fedaudit.questions.game import CoverageGap, Judgement, gated_metrics
-from fedaudit.questions.membership.jobs import FederationJob
 from fedaudit.questions.results import Finding, Part
+from fedaudit.sources.jobs import FederationJob
 from fedaudit.stats.rates import bounded_mean, difference
 from fedaudit.support.arrays import Bools, Floats, Ints
 from fedaudit.support.estimate import Estimate

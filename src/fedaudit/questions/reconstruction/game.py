@@ -21,11 +21,7 @@ from fedaudit.federation.simulator import drawn_clients
 from fedaudit.jobs.job import Job, Outputs
 from fedaudit.questions.arm import Arm
 from fedaudit.questions.game import CoverageGap, Game, Judgement
-from fedaudit.questions.membership.candidates import CandidateSet
-from fedaudit.questions.membership.federations import Federations
-from fedaudit.questions.membership.jobs import FederationJob, SimulatedJob
 from fedaudit.questions.own_attacks import with_own_attacks
-from fedaudit.questions.recipe import Recipe
 from fedaudit.questions.reconstruction.findings import Attacked, judge_counts, judge_guesses
 from fedaudit.questions.reconstruction.jobs import AttackJob, RehearsalJob
 from fedaudit.questions.reconstruction.question import ReconstructionSettings
@@ -39,6 +35,10 @@ from fedaudit.questions.reconstruction.updates import (
     SentUpdates,
 )
 from fedaudit.questions.results import Control
+from fedaudit.sources.candidates import CandidateSet
+from fedaudit.sources.federations import Federations
+from fedaudit.sources.jobs import FederationJob, SimulatedJob
+from fedaudit.sources.recipe import Recipe
 from fedaudit.support.arrays import Ints
 from fedaudit.support.errors import InputError
 from fedaudit.support.estimate import corrected

@@ -10,9 +10,9 @@ from fedaudit.attacks.reconstruction.view import Options, ReconstructionAttack
 from fedaudit.federation.records import Records
 from fedaudit.federation.training import LocalTraining
 from fedaudit.jobs.job import Effort, Job, Output
-from fedaudit.questions.membership.jobs import FederationJob
 from fedaudit.questions.reconstruction.likeness import first_inputs, likeness
 from fedaudit.questions.reconstruction.updates import Attacker, Rehearsal, Update, best_options
+from fedaudit.sources.jobs import FederationJob
 from fedaudit.support.arrays import Array
 from fedaudit.support.errors import InputError
 from fedaudit.support.seeding import stream

@@ -22,9 +22,9 @@ from fedaudit.federation.training import ClientFit, LocalTraining
 from fedaudit.federation.unstepping import Unstepper
 from fedaudit.federation.view import RoundViews
 from fedaudit.jobs.job import Effort, Job, Output
-from fedaudit.questions.membership.jobs import FederationJob
-from fedaudit.questions.recipe import Recipe
 from fedaudit.questions.reconstruction.question import ReconstructionSettings
+from fedaudit.sources.jobs import FederationJob
+from fedaudit.sources.recipe import Recipe
 from fedaudit.support.arrays import Array, Ints
 from fedaudit.support.seeding import derive_seed, stream
 

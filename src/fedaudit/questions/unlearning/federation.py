@@ -12,7 +12,7 @@ from fedaudit.attacks.unlearning.ulia import estimate_rate, step_ratio
 from fedaudit.attacks.unlearning.view import Change, OutputLayer, RequesterView
 from fedaudit.federation.records import Records
 from fedaudit.federation.round import Round
-from fedaudit.questions.recipe import Recipe
+from fedaudit.sources.recipe import Recipe
 from fedaudit.unlearning.methods import METHODS
 from fedaudit.unlearning.requests import Request
 from fedaudit.unlearning.settings import MethodSettings

@@ -6,11 +6,11 @@ from fedaudit.attacks.unlearning.registry import ATTACKS
 from fedaudit.attacks.unlearning.view import OutputLayer, UnlearningAttack
 from fedaudit.data.partition import Partition
 from fedaudit.federation.records import Records
-from fedaudit.questions.recipe import Recipe
 from fedaudit.questions.unlearning.attacker_records import AttackerRecords
 from fedaudit.questions.unlearning.calibration import Calibration
 from fedaudit.questions.unlearning.outcomes import Attempt
 from fedaudit.questions.unlearning.trials import UnlearningTrials
+from fedaudit.sources.recipe import Recipe
 from fedaudit.support.arrays import Ints
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
 from fedaudit.support.seeding import derive_seed, stream

@@ -11,10 +11,10 @@ from fedaudit.federation.guarantee import Observer
 from fedaudit.federation.settings import FederationSettings
 from fedaudit.jobs.job import Job, Outputs
 from fedaudit.questions.controls import memorising_model, positive_control
-from fedaudit.questions.recipe import Recipe
 from fedaudit.questions.results import Control
 from fedaudit.questions.unlearning.outcomes import Outcomes
 from fedaudit.questions.unlearning.plan import Plan
+from fedaudit.sources.recipe import Recipe
 from fedaudit.stats.rates import bounded_mean
 from fedaudit.support.seeding import stream
 from fedaudit.unlearning.settings import UnlearningSettings

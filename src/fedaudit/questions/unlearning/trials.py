@@ -12,9 +12,9 @@ from fedaudit.attacks.unlearning.ulia import label_scores
 from fedaudit.attacks.unlearning.view import RequesterView, UnlearningAttack
 from fedaudit.federation.records import Records
 from fedaudit.jobs.job import Effort, Job, Output
-from fedaudit.questions.recipe import Recipe
 from fedaudit.questions.unlearning import measures
 from fedaudit.questions.unlearning.federation import Answer, TrainedFederation
+from fedaudit.sources.recipe import Recipe
 from fedaudit.support.arrays import Array, Floats, Ints
 from fedaudit.support.seeding import derive_seed, stream
 from fedaudit.unlearning.methods import METHODS

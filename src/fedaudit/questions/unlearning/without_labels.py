@@ -10,10 +10,10 @@ from fedaudit.federation.records import Records
 from fedaudit.jobs.job import Effort, Job, Output, Outputs
 from fedaudit.questions.arm import Arm
 from fedaudit.questions.game import CoverageGap, Game, Judgement
-from fedaudit.questions.recipe import Recipe
 from fedaudit.questions.unlearning import forgetting
 from fedaudit.questions.unlearning.federation import TrainedFederation
 from fedaudit.questions.unlearning.plan import blocks, trials_per_federation
+from fedaudit.sources.recipe import Recipe
 from fedaudit.stats.ranking import Ranking
 from fedaudit.stats.rates import bounded_mean, mean
 from fedaudit.support.arrays import Bools, Floats, Ints

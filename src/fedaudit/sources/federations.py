@@ -7,11 +7,11 @@ from typing import ClassVar, Literal
 from fedaudit.attacks.attack import Attack, QueryAttack, RoundAttack
 from fedaudit.federation.defense import Defense
 from fedaudit.federation.view import FederationProtocol
-from fedaudit.questions.membership.candidates import CandidateSet
-from fedaudit.questions.membership.jobs import FederationJob, QueryJob, SimulatedJob
-from fedaudit.questions.membership.positions import AttackAssignment, assign
-from fedaudit.questions.membership.scoring import ScoreJob
-from fedaudit.questions.recipe import Recipe
+from fedaudit.sources.candidates import CandidateSet
+from fedaudit.sources.jobs import FederationJob, QueryJob, SimulatedJob
+from fedaudit.sources.positions import AttackAssignment, assign
+from fedaudit.sources.recipe import Recipe
+from fedaudit.sources.scoring import ScoreJob
 from fedaudit.support.seeding import derive_seed, stream
 
 Role = Literal["target", "decoy", "reference"]

@@ -17,7 +17,7 @@ from fedaudit.federation.round import Round
 from fedaudit.federation.unstepping import Unstepper
 from fedaudit.federation.view import FederationProtocol, RoundViews
 from fedaudit.models.factory import ModelFactory
-from fedaudit.questions.membership.positions import AttackAssignment, AttackerPosition
+from fedaudit.sources.positions import AttackAssignment, AttackerPosition
 from fedaudit.support.arrays import Array, Floats, Ints
 from fedaudit.support.errors import InputError
 from fedaudit.support.seeding import stream

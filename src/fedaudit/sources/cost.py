@@ -22,7 +22,7 @@ from fedaudit.support.errors import InputError
 from fedaudit.support.randomness import seeded_globals
 
 if TYPE_CHECKING:
-    from fedaudit.questions.recipe import Recipe
+    from fedaudit.sources.recipe import Recipe
 
 _PRODUCTS_A_SECOND = 20e9
 _STEP_SECONDS = 1e-4

@@ -16,12 +16,12 @@ from fedaudit.federation.round import Round
 from fedaudit.federation.simulator import Simulator
 from fedaudit.federation.view import FederationProtocol
 from fedaudit.jobs.job import Effort, Job, Output
-from fedaudit.questions.cost import size_of
-from fedaudit.questions.learning import LearningLog
-from fedaudit.questions.membership.candidates import CandidateSet
-from fedaudit.questions.membership.observing import AttackerKnowledge, RoundObserver, query_signals
-from fedaudit.questions.membership.positions import AttackAssignment
-from fedaudit.questions.recipe import Recipe, Served
+from fedaudit.sources.candidates import CandidateSet
+from fedaudit.sources.cost import size_of
+from fedaudit.sources.learning import LearningLog
+from fedaudit.sources.observing import AttackerKnowledge, RoundObserver, query_signals
+from fedaudit.sources.positions import AttackAssignment
+from fedaudit.sources.recipe import Recipe, Served
 from fedaudit.support.arrays import Bools, Ints
 
 _POPULATION = 1000

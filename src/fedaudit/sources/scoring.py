@@ -8,9 +8,9 @@ import numpy as np
 from fedaudit.attacks.attack import Attack, Evidence, Signals, scores_of, stacked
 from fedaudit.federation.records import Records
 from fedaudit.jobs.job import Effort, Job, Output
-from fedaudit.questions.membership.candidates import CandidateSet
-from fedaudit.questions.membership.jobs import FederationJob, QueryJob
-from fedaudit.questions.membership.positions import AttackAssignment
+from fedaudit.sources.candidates import CandidateSet
+from fedaudit.sources.jobs import FederationJob, QueryJob
+from fedaudit.sources.positions import AttackAssignment
 from fedaudit.stats.ranking import Ranking
 from fedaudit.stats.thresholds import class_thresholds
 from fedaudit.support.arrays import Array, Bools, Floats, Ints

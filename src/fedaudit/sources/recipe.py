@@ -16,7 +16,7 @@ from fedaudit.federation.simulator import Simulator
 from fedaudit.federation.topology import Topology
 from fedaudit.federation.view import FederationProtocol
 from fedaudit.models.factory import ModelFactory
-from fedaudit.questions.cost import RecipeCost
+from fedaudit.sources.cost import RecipeCost
 from fedaudit.support.seeding import derive_seed, stream
 from fedaudit.support.usercode import UserCode
 

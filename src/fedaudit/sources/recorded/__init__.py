@@ -1,0 +1,1 @@
+"""A recorded run as a source, seen from one of its sites."""
