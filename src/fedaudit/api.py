@@ -4,7 +4,7 @@ from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 
-from fedaudit.audit.loading import SpecSource
+from fedaudit.audit.loading import SpecSource, files_of
 from fedaudit.audit.plan import make_plan
 from fedaudit.audit.recommend import Search
 from fedaudit.audit.run import run_audit
@@ -15,9 +15,10 @@ from fedaudit.jobs.runner import Progress, Runner
 from fedaudit.questions.membership.game import MembershipGame
 from fedaudit.questions.reconstruction.game import QUESTION, ReconstructionGame
 from fedaudit.report import recommendation
-from fedaudit.report.exposed import check_private_file, write_exposed
+from fedaudit.report.destinations import check_destinations
+from fedaudit.report.exposed import write_exposed
 from fedaudit.report.pictures import write_pictures
-from fedaudit.report.report import Report, check_writable
+from fedaudit.report.report import Report
 from fedaudit.site.finished import FinishedMembershipGame, FinishedModel, audit_model
 from fedaudit.site.spec import load_site_spec
 from fedaudit.support.errors import InputError
@@ -54,7 +55,8 @@ def run(
     Raises:
         InputError: Before any training, with every fault in the spec, the data and the model.
     """
-    store = _cache_beside(out, cache, {"--exposed": exposed, "--pictures": pictures})
+    check_destinations(files_of(spec), report=out, exposed=exposed, pictures=pictures)
+    store = _cache_beside(out, cache)
     with Runner(store, workers, device, ray, progress) as runner:
         plan = make_plan(spec, store.data_folder)
         listed = plan.game_for("--exposed", "membership", MembershipGame) if exposed else None
@@ -93,7 +95,11 @@ def recommend(
     """
     if not budget > 0:
         raise InputError.at("--budget", f"it is {budget:g}", "Give a number of minutes above 0")
-    store = _cache_beside(out, cache, {})
+    if out is not None:
+        inputs = files_of(spec)
+        check_destinations(inputs, report=out)
+        recommendation.RECOMMENDED_SPEC.check(Path(out, recommendation.SPEC_NAME), inputs)
+    store = _cache_beside(out, cache)
     with Runner(store, workers, device, ray, progress) as runner:
         loaded = make_plan(spec, store.data_folder).spec
         outcome = Search(
@@ -104,10 +110,10 @@ def recommend(
             60 * budget,
             lambda trial: tell(recommendation.trial_line(trial)),
         ).run()
-    report = _written(Report.of(recommendation.result_of(outcome, loaded)), out)
+    report = Report.of(recommendation.result_of(outcome, loaded))
     if out is not None:
         recommendation.write_spec(outcome, loaded, Path(out))
-    return report
+    return _written(report, out)
 
 
 def audit_finished_model(
@@ -127,7 +133,8 @@ def audit_finished_model(
         weights: A safetensors or weights-only PyTorch file.
         spec: A spec's file. Its training records are the members, and its test records are not.
     """
-    store = _cache_beside(out, cache, {"--exposed": exposed})
+    check_destinations([Path(weights), *files_of(spec)], report=out, exposed=exposed)
+    store = _cache_beside(out, cache)
     with Runner(store, workers, device, progress=progress) as runner:
         loaded = load_site_spec(Path(spec), needs_training=False)
         with blaming_user_code():
@@ -141,20 +148,11 @@ def audit_finished_model(
     return report
 
 
-def _cache_beside(
-    out: AnyPath | None, cache: AnyPath | None, private: dict[str, AnyPath | None]
-) -> Cache:
-    """The cache, once it is sure that all that is asked for can be written."""
-    store, folder = (
-        Cache(None if cache is None else Path(cache)),
-        None if out is None else Path(out),
-    )
-    if folder is not None:
-        store.require_outside(folder)
-        check_writable(folder)
-    for option, path in private.items():
-        if path is not None:
-            check_private_file(Path(path), folder, option)
+def _cache_beside(out: AnyPath | None, cache: AnyPath | None) -> Cache:
+    """Return the cache, which must not lie in the report's folder."""
+    store = Cache(None if cache is None else Path(cache))
+    if out is not None:
+        store.require_outside(Path(out))
     return store
 
 

@@ -18,6 +18,7 @@ from fedaudit.jobs.runner import Runner
 from fedaudit.support.errors import InputError, RunError
 from tests.jobs.jobs import assert_same, audit_of
 
+KEY = "0" * 64
 OUTPUT = {
     "scores/lira": np.array([[0.5, np.nan]], np.float32),
     "file": np.array(True),
@@ -35,25 +36,25 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissi
 
 def test_arrays_of_any_name_and_plain_type_come_back_as_they_were(cache):
     store = OutputStore(cache.jobs_folder)
-    store.write("key", OUTPUT)
-    assert_same(store.read("key"), OUTPUT)
-    assert store.read("key").get("other") is None
+    store.write(KEY, OUTPUT)
+    assert_same(store.read(KEY), OUTPUT)
+    assert store.read(KEY).get("other") is None
 
 
 def test_the_first_format_is_still_read(cache):
     (cache.folder / "fedaudit-jobs-1").mkdir(parents=True)
-    (cache.folder / "fedaudit-jobs-1" / "key.npz").write_bytes(FIRST_FORMAT)
-    assert_same(OutputStore(cache.jobs_folder).read("key"), {"coins": np.array([True, False])})
+    (cache.folder / "fedaudit-jobs-1" / f"{KEY}.npz").write_bytes(FIRST_FORMAT)
+    assert_same(OutputStore(cache.jobs_folder).read(KEY), {"coins": np.array([True, False])})
 
 
 def test_objects_are_neither_written_nor_read(cache):
     store, objects = OutputStore(cache.jobs_folder), np.array([{}], object)
     with pytest.raises(ValueError, match="allow_pickle"):
-        store.write("key", {"objects": objects})
+        store.write(KEY, {"objects": objects})
     assert cache.usage()["jobs"].files == 0
-    np.savez(cache.jobs_folder / "key.npz", objects=objects)
+    np.savez(cache.jobs_folder / f"{KEY}.npz", objects=objects)
     with pytest.raises(RunError):
-        store.read("key")["objects"]
+        store.read(KEY)["objects"]
 
 
 def test_two_runs_may_write_and_read_one_result_at_once(tmp_path):
@@ -61,9 +62,9 @@ def test_two_runs_may_write_and_read_one_result_at_once(tmp_path):
 
     def write_and_read(_):
         store = OutputStore(Cache(tmp_path).jobs_folder)
-        store.write("key", output)
-        assert store.holds("key")
-        assert_same(store.read("key"), output)
+        store.write(KEY, output)
+        assert store.holds(KEY)
+        assert_same(store.read(KEY), output)
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(write_and_read, range(60)))
@@ -72,9 +73,14 @@ def test_two_runs_may_write_and_read_one_result_at_once(tmp_path):
 
 @posix
 def test_only_the_owner_can_read_it(cache):
-    OutputStore(cache.jobs_folder).write("key", OUTPUT)
+    OutputStore(cache.jobs_folder).write(KEY, OUTPUT)
     cache.data_folder.chmod(0o777)
-    for path in (cache.folder, cache.jobs_folder, cache.data_folder, cache.jobs_folder / "key.npz"):
+    for path in (
+        cache.folder,
+        cache.jobs_folder,
+        cache.data_folder,
+        cache.jobs_folder / f"{KEY}.npz",
+    ):
         assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0
 
 
@@ -94,7 +100,7 @@ def test_a_folder_that_cannot_be_made_names_the_variable(tmp_path):
 
 def test_a_result_that_cannot_be_written_is_explained(tmp_path):
     with pytest.raises(RunError, match="Free some space"):
-        OutputStore(tmp_path / "gone").write("key", OUTPUT)
+        OutputStore(tmp_path / "gone").write(KEY, OUTPUT)
 
 
 def test_it_is_kept_out_of_the_report_folder(tmp_path, monkeypatch):
@@ -115,8 +121,8 @@ def test_the_command_shows_and_clears_only_what_fedaudit_stored(tmp_path, monkey
     cache = Cache()
     assert "Finished jobs: 0" in command(clear=False)
     assert not cache.folder.exists()
-    OutputStore(cache.jobs_folder).write("key", OUTPUT)
-    (cache.data_folder / "records.npy").write_bytes(bytes(2000))
+    OutputStore(cache.jobs_folder).write(KEY, OUTPUT)
+    (cache.data_folder / f"{KEY}.npy").write_bytes(bytes(2000))
     (cache.folder / "thesis.tex").touch()
     shown = command(clear=False)
     assert all(part in shown for part in (str(cache.folder), "jobs: 1", "data: 2.0 kB"))
@@ -137,12 +143,12 @@ def test_the_default_folder_is_that_of_the_first_release(tmp_path, monkeypatch):
 
 def aged(store, key, days):
     """An output of 10 kB that was last used so long ago."""
-    store.write(key, {"bytes": np.zeros(9_700, np.uint8)})
-    os.utime(store.folder / f"{key}.npz", (time.time() - days * 86_400,) * 2)
+    store.write(key * 64, {"bytes": np.zeros(9_700, np.uint8)})
+    os.utime(store.folder / f"{key * 64}.npz", (time.time() - days * 86_400,) * 2)
 
 
 def kept(store):
-    return "".join(sorted(path.stem for path in store.folder.glob("*.npz")))
+    return "".join(sorted(path.stem[0] for path in store.folder.glob("*.npz")))
 
 
 def test_the_least_recently_used_go_when_a_run_ends(tmp_path, monkeypatch):
@@ -155,7 +161,7 @@ def test_the_least_recently_used_go_when_a_run_ends(tmp_path, monkeypatch):
     os.utime(cache.data_folder / f"{old_records.digest}.npy", (0, 0))
     (tmp_path / "thesis.tex").write_bytes(bytes(50_000))
     with Runner(cache):
-        assert store.holds("e")
+        assert store.holds("e" * 64)
     assert (kept(store), cache.usage()["data"].files) == ("abe", 0)
     assert (tmp_path / "thesis.tex").exists()
 
@@ -167,9 +173,9 @@ def test_nothing_goes_that_a_live_or_interrupted_run_needs(tmp_path, monkeypatch
     aged(store, "a", 1)
     aged(store, "b", 2)
     (tmp_path / "fedaudit-runs-1").mkdir()
-    (tmp_path / "fedaudit-runs-1" / "1000-killed").touch()
+    (tmp_path / "fedaudit-runs-1" / "1000-0123456789ab").touch()
     with suppress(KeyboardInterrupt), Runner(cache):
-        assert store.holds("b")
+        assert store.holds("b" * 64)
         with Runner(Cache(tmp_path)):
             aged(store, "c", 0)
         assert kept(store) == "bc"

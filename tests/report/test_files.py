@@ -9,8 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from fedaudit.report import folder as folder_module
 from fedaudit.report import report as report_module
-from fedaudit.report.report import FILE_NAMES, Report, check_writable
+from fedaudit.report.folder import FILE_NAMES, check_report_folder
+from fedaudit.report.report import Report
 from fedaudit.support.errors import InputError
 from fedaudit.support.exhibits import Picture
 from tests.report.results import Page, arm, full_arm, membership, report
@@ -51,14 +53,14 @@ def test_a_failure_while_drawing_leaves_the_earlier_report(tmp_path, monkeypatch
 
 def test_a_disk_that_fills_at_the_last_file_leaves_the_earlier_report(tmp_path, monkeypatch):
     RESULT.write(tmp_path)
-    before, replacing = contents(tmp_path), report_module.replacing
+    before, replacing = contents(tmp_path), folder_module.replacing
 
     def filling(path):
         if path.name == FILE_NAMES[-1]:
             raise OSError(errno.ENOSPC, "No space left on device")
         return replacing(path)
 
-    monkeypatch.setattr(report_module, "replacing", filling)
+    monkeypatch.setattr(folder_module, "replacing", filling)
     with pytest.raises(InputError, match="No space left"):
         report(arm()).write(tmp_path)
     assert contents(tmp_path) == before
@@ -68,9 +70,9 @@ def test_a_folder_that_cannot_take_a_report_is_refused_beforehand(tmp_path):
     (tmp_path / "file").touch()
     (tmp_path / "taken" / "report.html").mkdir(parents=True)
     for name in ("file", "file/below", "taken", "x" * 300):
-        with pytest.raises(InputError, match="--out"):
-            check_writable(tmp_path / name)
-    check_writable(tmp_path / "yet" / "to" / "come")
+        with pytest.raises(InputError, match="path"):
+            check_report_folder(tmp_path / name)
+    check_report_folder(tmp_path / "yet" / "to" / "come")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["file", "taken"]
 
 

@@ -12,6 +12,7 @@ from fedaudit.audit.sweep import arm_specs, with_values
 from fedaudit.audit.toml_file import read_toml
 from fedaudit.support.documents import plain_document, validated
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
+from fedaudit.support.paths import paths_in
 
 SpecSource = str | PathLike[str] | Mapping[str, Any]
 _VERSION = Spec.model_fields["spec_version"].default
@@ -28,7 +29,18 @@ def load_spec(source: SpecSource) -> Spec:
     Raises:
         InputError: With every fault that was found.
     """
-    return _checked(*_document(source))
+    document, base = _document(source)
+    file = None if isinstance(source, Mapping) else Path(source)
+    return _checked(document, base).relative_to(base, file)
+
+
+def files_of(source: Spec | SpecSource) -> list[Path]:
+    """Return a spec's own file and the paths that it names, which no output may replace."""
+    if isinstance(source, Spec):
+        file, document, base = source.file, source.model_dump(mode="json"), source.base
+    else:
+        file, (document, base) = None if isinstance(source, Mapping) else source, _document(source)
+    return [*([Path(file)] if file else []), *paths_in(document, base)]
 
 
 def load_spec_asking(source: SpecSource, question: str) -> Spec:

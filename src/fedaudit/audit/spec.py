@@ -40,15 +40,21 @@ class Spec(Settings):
     """Dotted keys and their values. Every combination is audited, for every defence."""
 
     _base: Path = PrivateAttr(default_factory=Path.cwd)
+    _file: Path | None = PrivateAttr(default=None)
 
     @property
     def base(self) -> Path:
         """The folder that the spec's paths are relative to."""
         return self._base
 
-    def relative_to(self, base: Path) -> Self:
+    @property
+    def file(self) -> Path | None:
+        """The file that `load_spec` read, if any."""
+        return self._file
+
+    def relative_to(self, base: Path, file: Path | None = None) -> Self:
         spec = self.model_copy()
-        spec._base = base.absolute()
+        spec._base, spec._file = base.absolute(), file and file.absolute()
         return spec
 
     def table(self, kind: type[_Table]) -> _Table | None:

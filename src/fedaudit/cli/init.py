@@ -24,6 +24,7 @@ from fedaudit.questions.membership.settings import FEWEST_UNITS
 from fedaudit.support.arrays import Array
 from fedaudit.support.errors import InputError
 from fedaudit.support.files import write_file
+from fedaudit.support.outputs import check_writable
 from fedaudit.support.usercode import is_code_reference
 from fedaudit.tasks.registry import task_class
 from fedaudit.tasks.settings import TaskSettings
@@ -55,6 +56,7 @@ def write_starter_spec(
     out = out or DEFAULT_SPEC
     if os.path.lexists(out):
         raise _exists(out)
+    check_writable(out.parent)
     here = _source(data, Path())
     named = {key: value for key, value in (choices or {}).items() if value is not None}
     with tempfile.TemporaryDirectory(prefix="fedaudit-", ignore_cleanup_errors=True) as store:

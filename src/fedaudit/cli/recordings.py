@@ -75,11 +75,13 @@ def merge(
 ) -> None:
     """Join the sites' results into one report."""
     from fedaudit.federation.recording.reader import Recording
+    from fedaudit.report.folder import check_report_folder
     from fedaudit.report.report import Report
     from fedaudit.report.terminal import print_summary
     from fedaudit.site import merge as merging
     from fedaudit.site.result import SiteResult
 
+    check_report_folder(out, results)
     faults: list[Fault] = []
     read = {}
     for path in results:

@@ -1,5 +1,7 @@
 """The commands that audit a simulation or a model, and print what they found."""
 
+import filecmp
+import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -64,9 +66,11 @@ def shown(
 
 
 def run_demo(out: Path, workers: int | None) -> None:
-    """It is meant to find a leak, so its verdict is not its exit status."""
+    """Run the demo. It is meant to find a leak, so its verdict is not its exit status."""
     if run_audit(DEMO_SPEC, out, workers) == Status.INTERRUPTED:
         raise SystemExit(Status.INTERRUPTED)
-    if not (copy := out / "demo.toml").exists():
+    copy = out / "demo.toml"
+    if not os.path.lexists(copy):
         write_file(copy, DEMO_SPEC.read_bytes())
-    say(console(), f"The spec is {copy}. For your own data, start with: fedaudit init DATA")
+    spec = copy if copy.is_file() and filecmp.cmp(copy, DEMO_SPEC, shallow=False) else DEMO_SPEC
+    say(console(), f"The spec is {spec}. For your own data, start with: fedaudit init DATA")

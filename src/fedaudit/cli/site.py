@@ -29,26 +29,27 @@ def site(
     details: Details = False,
 ) -> None:
     """Audit a recorded run at one site."""
+    from fedaudit.audit.loading import files_of
     from fedaudit.cli.progress import terminal_progress
     from fedaudit.federation.recording.reader import Recording
     from fedaudit.jobs.cache import Cache
     from fedaudit.jobs.machine import local_devices
     from fedaudit.jobs.runner import Runner
     from fedaudit.questions.reconstruction.question import ReconstructionSettings
-    from fedaudit.report.exposed import check_private_file, write_exposed
+    from fedaudit.report.destinations import check_destinations
+    from fedaudit.report.exposed import write_exposed
     from fedaudit.report.pictures import write_pictures
-    from fedaudit.report.report import check_writable
     from fedaudit.site.audit import audit_site
+    from fedaudit.site.result import SITE_RESULT
     from fedaudit.site.site import Site
     from fedaudit.site.spec import load_site_spec
 
     if out.is_dir() or out.suffix != ".json" or out.resolve().is_relative_to(recording.resolve()):
         cause = "the result is one JSON file, outside the recording"
         raise InputError.at(out, cause, "Give a name such as north.json")
-    check_writable(out.parent)
-    for option, path in {"--exposed": exposed, "--pictures": pictures}.items():
-        if path:
-            check_private_file(path, recording, option)
+    inputs = files_of(spec)
+    SITE_RESULT.check(out, inputs)
+    check_destinations(inputs, exposed=exposed, pictures=pictures, passed_on=[recording, out])
     cache = Cache()
     with (
         terminal_progress(console(stderr=True)) as progress,

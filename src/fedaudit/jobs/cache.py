@@ -26,7 +26,7 @@ from pydantic import ByteSize, TypeAdapter
 
 from fedaudit.support.arrays import Array, write_npz
 from fedaudit.support.errors import InputError, RunError
-from fedaudit.support.files import OWNER_ONLY_FOLDER, mark_used, replacing
+from fedaudit.support.files import OWNER_ONLY_FOLDER, is_stored, mark_used, replacing
 
 FOLDER_VARIABLE = "FEDAUDIT_CACHE"
 LIMIT_VARIABLE = "FEDAUDIT_CACHE_LIMIT"
@@ -114,7 +114,7 @@ class Cache:
 
     def _starts_of_live_runs(self) -> Iterator[int]:
         """The system frees a run's lock however the run ends."""
-        for path in self._runs.glob("[0-9]*-*"):
+        for path in self._runs.glob("[0-9]*-" + "[0-9a-f]" * 12):
             try:
                 with FileLock(path, timeout=0):
                     pass
@@ -268,8 +268,7 @@ def _unusable(folder: Path, why: str) -> InputError:
 
 
 def _files(folder: Path) -> Iterator[Path]:
-    markers = (".gitignore", "CACHEDIR.TAG")
-    return (path for path in folder.rglob("*") if path.is_file() and path.name not in markers)
+    return filter(is_stored, folder.rglob("*"))
 
 
 def _stats(*folders: Path) -> Iterator[tuple[Path, os.stat_result]]:

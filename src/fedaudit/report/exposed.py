@@ -2,6 +2,7 @@
 
 import csv
 import io
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -14,28 +15,29 @@ from fedaudit.jobs.runner import Runner
 from fedaudit.questions.membership.findings import unit_exposure
 from fedaudit.questions.membership.game import MembershipGame
 from fedaudit.report.escaping import spreadsheet_text
-from fedaudit.report.report import check_writable
 from fedaudit.support.arrays import Ints
-from fedaudit.support.errors import InputError
-from fedaudit.support.files import write_file
+from fedaudit.support.outputs import FileKind
 
 COLUMNS = ("row", "id", "group", "exposure")
 
 
-def check_private_file(path: Path, report: Path | None, option: str) -> None:
-    """Before anything trains. A report's folder gets passed on, so the file must lie elsewhere."""
-    if path.is_dir():
-        raise InputError.at(option, f"{path} is a folder", "Give a file's name")
-    if report is not None and path.resolve().is_relative_to(report.resolve()):
-        cause = "it identifies records, and would lie in the report's folder, which gets passed on"
-        raise InputError.at(option, cause, f"Give a path outside {report}")
-    check_writable(path.parent)
+def _is_exposure_list(path: Path) -> bool:
+    """Tell by its form, since a CSV file has no room for a seal."""
+    with path.open(encoding="utf-8", newline="") as file:
+        rows = csv.reader(file)
+        if tuple(next(rows)) != COLUMNS:
+            return False
+        figures = [(int(row), float(exposure)) for row, _, _, exposure in rows]
+    return not any(above < below for (_, above), (_, below) in pairwise(figures))
+
+
+EXPOSURE_LIST = FileKind("list of exposed records", _is_exposure_list, private=True)
 
 
 def write_exposed(
     path: Path, game: MembershipGame, spec: Spec, runner: Runner, store: Path
 ) -> None:
-    """A row for each candidate, the most exposed first. A group's records share its exposure."""
+    """Write a row for each candidate, the most exposed first. A group shares one exposure."""
     candidates, recipe = game.federations.candidate_set, game.federations.recipe
     dataset, own = recipe.dataset, game.exposure(runner)
     together = (
@@ -55,7 +57,7 @@ def write_exposed(
             group = groups.names[groups.indices[position]] if groups else ""
             names = map(spreadsheet_text, (name, group))
             writer.writerow([rows[position], *names, f"{together[at]:.4g}"])
-    write_file(path, text.getvalue().encode(), private=True)
+    EXPOSURE_LIST.write(path, text.getvalue().encode())
 
 
 def _rows(catalogue: Catalogue) -> Ints:

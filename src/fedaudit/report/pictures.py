@@ -15,7 +15,8 @@ from fedaudit.questions.reconstruction.likeness import first_inputs
 from fedaudit.report.formatting import observer_name
 from fedaudit.report.page.document import render
 from fedaudit.support.arrays import Array
-from fedaudit.support.files import write_file
+from fedaudit.support.files import MAX_RESULT_BYTES, read_limited
+from fedaudit.support.outputs import FileKind
 
 _RECORDS_SHOWN = 12
 _VALUES_SHOWN = 40
@@ -37,10 +38,18 @@ class Example:
     ratio: float
 
 
+def _is_unsealed_page(path: Path) -> bool:
+    content = read_limited(path, MAX_RESULT_BYTES).strip()
+    return b"<title>Rebuilt records: " in content and content.endswith(b"</html>")
+
+
+PICTURE_PAGE = FileKind("page of rebuilt records", _is_unsealed_page, private=True)
+
+
 def write_pictures(path: Path, game: ReconstructionGame, runner: Runner) -> None:
-    """For each attack, some members from the best rebuilt to the worst."""
-    sections = dict(_sections(game, runner))
-    write_file(path, render("pictures.html.jinja", sections=sections).encode(), private=True)
+    """Write a page that shows some members for each attack, from the best rebuilt to the worst."""
+    page = render("pictures.html.jinja", sections=dict(_sections(game, runner)))
+    PICTURE_PAGE.write(path, f"{page}\n<!-- {PICTURE_PAGE.seal} -->\n".encode())
 
 
 def _sections(game: ReconstructionGame, runner: Runner) -> Iterator[tuple[str, list[Example]]]:

@@ -1,5 +1,7 @@
 """What a search came to: its report, and the spec of its choice."""
 
+import json
+import tomllib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -11,13 +13,25 @@ from fedaudit.audit.spec import Spec
 from fedaudit.data.naming import plural
 from fedaudit.questions.results import AuditResult, Recommendation
 from fedaudit.report.content.arms import summarise_arms, utility_of
+from fedaudit.report.folder import JSON
 from fedaudit.report.formatting import capitalised, joined, observer_name, without_nulls
 from fedaudit.support.estimate import Estimate
 from fedaudit.support.exhibits import Table
-from fedaudit.support.files import write_file
+from fedaudit.support.outputs import FileKind, is_edited_after
 from fedaudit.support.paths import moved, without_folders
 
 SPEC_NAME = "recommended.toml"
+
+
+def _is_unsealed_spec(path: Path) -> bool:
+    """Tell whether release 0.2 wrote the spec, together with the report beside it."""
+    text, report = path.read_text(encoding="utf-8"), path.with_name(JSON)
+    is_backed = json.loads(report.read_bytes())["recommendation"]["is_found"]
+    is_as_dumped = tomli_w.dumps(tomllib.loads(text)) == text
+    return is_backed and is_as_dumped and not is_edited_after(path, [report])
+
+
+RECOMMENDED_SPEC = FileKind("recommended spec", _is_unsealed_spec)
 
 
 def result_of(outcome: Outcome, spec: Spec) -> AuditResult:
@@ -41,13 +55,14 @@ def result_of(outcome: Outcome, spec: Spec) -> AuditResult:
 
 
 def write_spec(outcome: Outcome, spec: Spec, folder: Path) -> None:
-    """An earlier choice is removed if there is none now, as the report no longer backs it."""
+    """Write the chosen spec or, if there is none, remove the one of an earlier search."""
     if (chosen := outcome.confirmed) is None:
-        (folder / SPEC_NAME).unlink(missing_ok=True)
+        RECOMMENDED_SPEC.remove(folder / SPEC_NAME)
         return
     tables = without_nulls(chosen.change.applied_to(spec, chosen.seed))
     tables = moved(tables, spec.base, folder)
-    write_file(folder / SPEC_NAME, tomli_w.dumps(tables).encode())
+    text = f"{tomli_w.dumps(tables)}\n# {RECOMMENDED_SPEC.seal}\n"
+    RECOMMENDED_SPEC.write(folder / SPEC_NAME, text.encode())
 
 
 def trial_line(trial: Trial) -> str:

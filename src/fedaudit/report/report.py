@@ -3,8 +3,6 @@
 import html
 import json
 import os
-import tempfile
-from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -12,17 +10,16 @@ from pydantic import ValidationError
 
 from fedaudit.questions.results import AuditResult
 from fedaudit.report.escaping import printable
+from fedaudit.report.folder import FINDINGS, JSON, PAGE, SUMMARY, sealed_page, write_report_folder
 from fedaudit.report.markdown import summary_markdown
 from fedaudit.report.page.document import report_html
 from fedaudit.report.spreadsheet import columns_of, findings_csv, rows_of
 from fedaudit.support.errors import Fault, InputError
-from fedaudit.support.files import MAX_RESULT_BYTES, new_folder, read_limited, replacing
+from fedaudit.support.files import MAX_RESULT_BYTES, read_limited
 
 if TYPE_CHECKING:
     import pandas as pd
 
-FILE_NAMES = ("report.json", "report.html", "findings.csv", "summary.md")
-_OTHER_FOLDER = "Give another folder with --out"
 _VERSION = 1
 _FAULTS_SHOWN = 5
 _REMEDY = "Give a report.json as fedaudit wrote it, or the folder that holds one"
@@ -37,10 +34,10 @@ class Report(AuditResult):
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Self:
-        """From a `report.json`, or the folder that holds one. Raises `InputError` if it is none."""
+        """Read a `report.json`, or the folder that holds one, or raise `InputError`."""
         path = Path(path)
         try:
-            path = path / FILE_NAMES[0] if path.is_dir() else path
+            path = path / JSON if path.is_dir() else path
             return cls.model_validate(_parse(path, read_limited(path, MAX_RESULT_BYTES)))
         except OSError as error:
             raise InputError.at(path, f"it cannot be read: {error.strerror}", _REMEDY) from None
@@ -52,24 +49,17 @@ class Report(AuditResult):
             raise InputError(*faults) from None
 
     def write(self, folder: str | os.PathLike[str]) -> None:
-        """Write `report.json`, `report.html`, `findings.csv` and `summary.md`.
+        """Write `report.json`, `report.html`, `findings.csv` and `summary.md` into the folder.
 
-        All four are on disk as drafts before any replaces an earlier file.
+        They replace an earlier report, and only once all four are whole.
+
+        Raises:
+            InputError: If a file of one of these names is the user's own, or has been edited.
         """
-        folder = Path(folder)
-        check_writable(folder)
-        contents = (self.to_json(), self.to_html(), findings_csv(self), self.to_markdown())
-        try:
-            with new_folder(folder), ExitStack() as drafts:
-                for name, content in zip(FILE_NAMES, contents, strict=True):
-                    draft = drafts.enter_context(replacing(folder / name))
-                    draft.write(content.encode())
-                    draft.flush()
-        except OSError as error:
-            raise _unwritable(folder, error) from None
+        write_report_folder(Path(folder), self._files())
 
     def to_json(self) -> str:
-        """Without the pictures, since `report.json` holds no record."""
+        """Return the text of `report.json`, which holds no record and so no picture."""
         pictures = {
             number: {"exhibits": {i for i, one in enumerate(arm.exhibits) if one.kind == "picture"}}
             for number, arm in enumerate(self.arms)
@@ -77,18 +67,22 @@ class Report(AuditResult):
         return self.model_dump_json(indent=1, exclude={"arms": pictures}) + "\n"
 
     def to_html(self) -> str:
-        """One page, with no script and no request to the network."""
-        return report_html(self)
+        """Return the report as one page, with no script and no request to the network."""
+        return self._files()[PAGE]
 
     def to_markdown(self) -> str:
-        """A summary for a pull request."""
+        """Return a summary for a pull request."""
         return summary_markdown(self)
 
     def to_frame(self) -> "pd.DataFrame":
-        """A row a figure, with the columns of `findings.csv`."""
+        """Return a data frame with a row for each figure, and the columns of `findings.csv`."""
         import pandas as pd
 
         return pd.DataFrame(rows_of(self), columns=columns_of(self))
+
+    def _files(self) -> dict[str, str]:
+        others = {JSON: self.to_json(), FINDINGS: findings_csv(self), SUMMARY: self.to_markdown()}
+        return {PAGE: sealed_page(report_html(self), others), **others}
 
     def _repr_html_(self) -> str:
         # The frame keeps the page's styles and the notebook's apart.
@@ -99,21 +93,6 @@ class Report(AuditResult):
 
     def __repr__(self) -> str:
         return f"<Report: verdict {self.verdict}, arms {len(self.arms)}>"
-
-
-def check_writable(folder: str | os.PathLike[str]) -> None:
-    """Raise `InputError` unless a report can be written there. It leaves nothing behind."""
-    folder = Path(folder)
-    try:
-        nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
-        if not nearest.is_dir():
-            raise InputError.at(folder, f"{nearest} is not a folder", _OTHER_FOLDER)
-        for name in FILE_NAMES:
-            if (folder / name).is_dir():
-                raise InputError.at(folder / name, "it is a folder", f"Move it. {_OTHER_FOLDER}")
-        tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise _unwritable(folder, error) from None
 
 
 def _parse(path: Path, content: bytes) -> object:
@@ -135,8 +114,3 @@ def _parse(path: Path, content: bytes) -> object:
         cause = f"its format is version {version}, and this fedaudit reads up to {_VERSION}"
         raise InputError.at(path, cause, "Upgrade fedaudit")
     return stored
-
-
-def _unwritable(folder: Path, error: OSError) -> InputError:
-    cause = f"the report cannot be written there: {error.strerror}"
-    return InputError.at(folder, cause, _OTHER_FOLDER)

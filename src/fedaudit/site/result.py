@@ -11,7 +11,7 @@ from fedaudit.federation.recording.format import SiteName
 from fedaudit.questions.policy import StoredPolicy
 from fedaudit.questions.results import ArmResult
 from fedaudit.support.exhibits import Plain
-from fedaudit.support.files import write_file
+from fedaudit.support.outputs import FileKind
 from fedaudit.support.settings import Count
 
 FORMAT: Final = "fedaudit-site-result"
@@ -45,6 +45,7 @@ class SiteResult(Plain):
     @classmethod
     def read(cls, path: Path) -> Self:
         content = parse_versioned(read_file(path, _REMEDY), path, FORMAT, VERSION, _REMEDY)
+        content.pop("seal", None)
         return parsed_as(cls, json.dumps(content), path, _REMEDY)
 
     def write(self, path: Path) -> None:
@@ -53,7 +54,17 @@ class SiteResult(Plain):
             finding.model_dump(mode="json", exclude_defaults=True)
             for finding in self.audit.findings
         ]
-        write_file(path, f"{_laid_out(content)}\n".encode())
+        content["seal"] = SITE_RESULT.seal
+        SITE_RESULT.write(path, f"{_laid_out(content)}\n".encode())
+
+
+def _is_unsealed_result(path: Path) -> bool:
+    SiteResult.read(path)
+    text = path.read_text(encoding="utf-8")
+    return text == f"{_laid_out(json.loads(text))}\n"
+
+
+SITE_RESULT = FileKind("site result", _is_unsealed_result)
 
 
 def _laid_out(value: object, indent: str = "") -> str:

@@ -1,8 +1,8 @@
 """Reading files up to a limit, and writing them so that a failure leaves nothing half done."""
 
 import os
+import re
 import secrets
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,6 +19,7 @@ MAX_RESULT_BYTES = 512 * MIB
 """For the JSON that fedaudit writes: a report, a site's result, a recording's manifest."""
 MAX_MODEL_BYTES = 64 << 30
 """For weights and other arrays."""
+_STORED = re.compile(r"[0-9a-f]{64}(\.\w+)+|\.[\w.]+\.part")
 
 
 def check_size(path: Path, most_bytes: int) -> None:
@@ -78,15 +79,28 @@ def new_folder(path: Path) -> Iterator[None]:
 
 @contextmanager
 def filling_folder(path: Path) -> Iterator[None]:
-    """For a block that fills a new or empty folder. If it fails, all that it wrote is deleted."""
+    """Let a block fill a new or empty folder with a recording, and undo that if it fails."""
     with _explaining(path), new_folder(path):
         was_empty = not any(path.iterdir())
         try:
             yield
         except BaseException:
-            for entry in path.iterdir() if was_empty else ():
-                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+            # Another program may have put files there since. A folder that holds one stays.
+            for entry in sorted(path.rglob("*"), reverse=True) if was_empty else ():
+                with suppress(OSError):
+                    if is_stored(entry) or entry == path / "recording.json":
+                        entry.unlink()
+                    elif entry.name in ("models", "rounds"):
+                        entry.rmdir()
             raise
+
+
+def is_stored(path: Path) -> bool:
+    """Tell whether a file in the cache or a recording is fedaudit's: a digest names it.
+
+    A draft that a killed run left behind counts too.
+    """
+    return bool(_STORED.fullmatch(path.name)) and path.is_file() and not path.is_symlink()
 
 
 def mark_used(path: Path) -> None:

@@ -67,6 +67,11 @@ def moved(tables: dict[str, Any], base: Path, folder: Path) -> dict[str, Any]:
     return {name: rebased(table, name) for name, table in tables.items()}
 
 
+def paths_in(tables: Mapping[str, Any], base: Path) -> list[Path]:
+    """Return the paths that the values of a spec's tables name."""
+    return [path for text in _texts(tables) if (path := _path_in(text, base))]
+
+
 def _path_in(text: str, base: Path) -> Path | None:
     """The path, if the text is one. `mg/dL` and `hf:owner/model` are not."""
     file = re.sub(r"(?i)(?<=\.py):[^:/\\]*$", "", text).replace("\\", "/")

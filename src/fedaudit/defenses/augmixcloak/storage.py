@@ -10,7 +10,8 @@ from safetensors import SafetensorError, safe_open
 
 from fedaudit.support.arrays import Array
 from fedaudit.support.errors import InputError
-from fedaudit.support.files import MAX_MODEL_BYTES, check_size, replacing
+from fedaudit.support.files import MAX_MODEL_BYTES, check_size
+from fedaudit.support.outputs import FileKind
 
 Kind = Literal["cloak", "hash list"]
 
@@ -27,19 +28,14 @@ _WRITERS: dict[Kind, str] = {"cloak": "Cloak.save", "hash list": "Cloak.save_has
 def write(
     path: Path, kind: Kind, arrays: Mapping[str, Array], settings: Mapping[str, Any] | None = None
 ) -> None:
-    """Only its owner may read the file, since it tells who is a member."""
+    """Write the file for its owner alone, since it tells who is a member."""
     header = {"kind": kind, "version": VERSION, "settings": settings or {}}
     content = safetensors.numpy.save(dict(arrays), {_HEADER: json.dumps(header)})
-    try:
-        with replacing(path, private=True) as file:
-            file.write(content)
-    except OSError as error:
-        cause = f"cannot write it: {error.strerror}"
-        raise InputError.at(path, cause, "Give a file in a folder that you may write to") from None
+    FileKind(kind, lambda earlier: bool(read(earlier, kind)), private=True).write(path, content)
 
 
 def read(path: Path, kind: Kind) -> tuple[dict[str, Array], dict[str, Any]]:
-    """The file's arrays and settings."""
+    """Return the file's arrays and settings."""
     remedy = f"Give a file from {_WRITERS[kind]}, copied as binary data"
     foreign = InputError.at(path, f"it is not a whole {kind} of fedaudit's", remedy)
     if not path.is_file():

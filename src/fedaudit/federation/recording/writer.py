@@ -29,6 +29,7 @@ from fedaudit.federation.recording.format import (
     tidy_name,
 )
 from fedaudit.support.errors import InputError, suggest
+from fedaudit.support.files import is_stored
 
 _FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
 _THREADS = 4
@@ -296,7 +297,7 @@ class RecordingWriter:
         listed = {file.sha256 for file in (*self._models, *([latest.model] if latest else []))}
         with suppress(OSError):
             for path in (self._folder.root / "models").iterdir():
-                if path.stem not in listed:
+                if is_stored(path) and path.stem not in listed:
                     path.unlink()
 
     def _raise_alarm(self, what: str, error: Exception) -> None:
