@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
 from fedaudit.data.store import digest_of, map_array, mapped_file
 from fedaudit.support.arrays import Array, Ints
+
+if TYPE_CHECKING:
+    from fedaudit.data.items import ItemForm
 
 TargetKind = Literal["class", "flags", "numbers", "mask", "tokens"]
 """What a task asks of the readers, and so what `Dataset.targets` holds for N records.
@@ -53,6 +56,10 @@ class Dataset:
     """Made-up records in neither `train` nor `test`, which the membership game trains on too."""
     secret_digits: tuple[int, ...] = ()
     """The tokens for 0 to 9, in which those records end."""
+    item_form: "ItemForm | None" = None
+    """The form of the items, if the records came from a PyTorch dataset."""
+    item_outlines: Array | None = None
+    """What else each of those items holds, as bytes. None if it is the same in all."""
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -80,6 +80,8 @@ def dataset_of(
         dataset = replace(dataset, extra_features=arrays, fingerprint=digest)
     if catalogue.masks:
         dataset = _with_masks(dataset, catalogue.masks, selection, settings, store)
+    if catalogue.with_item_form:
+        dataset = catalogue.with_item_form(dataset, selection.records, store)
     warnings = [*catalogue.notes, *_unused_key_notes(catalogue, settings), *notes, *features.notes]
     warnings += [*(note for each in extra for note in each.notes), *dataset.warnings]
     warnings += [*_spelling_notes(dataset), *_class_notes(dataset), *_site_notes(dataset)]

@@ -26,6 +26,7 @@ class Records:
     groups: Ints | None = None
     target_source: Array | None = None
     extra_sources: tuple[Array, ...] = ()
+    item_outlines: Array | None = None
 
     @classmethod
     def of(cls, dataset: Dataset, rows: Ints, labels: Ints | None = None) -> Self:
@@ -36,6 +37,7 @@ class Records:
             None if dataset.groups is None else dataset.groups[rows],
             None if dataset.targets is None else np.asarray(dataset.targets),
             dataset.extra_features,
+            dataset.item_outlines,
         )
 
     @staticmethod
@@ -55,7 +57,7 @@ class Records:
     def take(self, positions: Positions) -> "Records":
         groups = None if self.groups is None else self.groups[positions]
         rows, labels = self.rows[positions], self.labels[positions]
-        return Records(self.source, rows, labels, groups, self.target_source, self.extra_sources)
+        return replace(self, rows=rows, labels=labels, groups=groups)
 
     def features(self, positions: Positions = ALL) -> Array:
         """The records as stored, such as 8-bit pixels. Several inputs make a structured array."""

@@ -6,6 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
+from fedaudit.data.dataset import Dataset
 from fedaudit.data.naming import Named, fold
 from fedaudit.data.store import Store
 from fedaudit.data.targets import Targets
@@ -77,6 +78,8 @@ class Catalogue:
     group_names: Named | None = None
     rows: Ints | None = None
     """Each record's place in its table or among its files."""
+    with_item_form: Callable[[Dataset, Ints, Store], Dataset] | None = None
+    """Given the data set of these records, adds the form that a PyTorch dataset's items have."""
 
     def __len__(self) -> int:
         return len(self.labels.indices)
