@@ -48,6 +48,8 @@ class FederationSettings(PartitionSettings):
     """`fixed` draws the same number of clients each round; `poisson` tosses a coin for each."""
     secure_aggregation: bool = False
     """Whether the server is shown only who took part, and the weighted sum of their models."""
+    colluders: Annotated[int, Field(ge=0)] = 0
+    """The participants that pool what they know, with each other and with the server."""
     local_layers: list[Annotated[str, Field(min_length=1)]] = []
     """Layers that stay at each client, as in FedBN and FedPer: names, or patterns with *."""
 
@@ -100,6 +102,16 @@ class FederationSettings(PartitionSettings):
         if self.secure_aggregation and self.aggregator == "fedmedian":
             cause = "fedmedian needs every update in the clear, and secure_aggregation hides them"
             raise ValueError(f"{cause}. Use another aggregator")
+        return self
+
+    @model_validator(mode="after")
+    def _leaves_a_victim(self) -> Self:
+        # The sites of the data decide the number of clients later, so that case is checked then.
+        if self.partition != "site" and self.colluders >= self.clients:
+            raise ValueError(
+                f"colluders is {self.colluders}, which leaves none of the {self.clients} clients "
+                f"to attack. Use at most {self.clients - 1}"
+            )
         return self
 
     @property
