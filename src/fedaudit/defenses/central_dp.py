@@ -8,13 +8,13 @@ from typing import ClassVar
 import numpy as np
 from torch import Tensor
 
-from fedaudit.defenses.dp.accounted import NO_NOISE, AccountedDefense, accounted, delta_caveats
-from fedaudit.defenses.dp.accounting import Releases, epsilon_of
+from fedaudit.defenses.dp.accounted import NO_NOISE, AccountedDefense, delta_caveats
 from fedaudit.defenses.dp.adaptive import ZEROING_COST, AdaptiveClipping
 from fedaudit.defenses.dp.clipping import clipped, noised, server_faults
 from fedaudit.federation.aggregation import AggregationHook, Updates
 from fedaudit.federation.defense import Setup
 from fedaudit.federation.guarantee import BEYOND_SERVER, Guarantee, NoGuarantee, Relation
+from fedaudit.privacy.accounting import Releases, epsilon_of, guarantee_of
 from fedaudit.support.errors import Fault
 from fedaudit.support.exhibits import Exhibit, Plot, Series
 from fedaudit.support.settings import Probability, RecordCount, Share
@@ -125,7 +125,7 @@ class CentralDP(AccountedDefense):
             releases = Releases(rounds, rate, replaced=relation == "replace")
             cost = ZEROING_COST if self.adaptive and relation == "zero-out" else 1
             mechanism = releases, noise_multiplier / cost
-            return accounted(
+            return guarantee_of(
                 [mechanism], self.delta, "client", relation, BEYOND_SERVER, assumptions
             )
 

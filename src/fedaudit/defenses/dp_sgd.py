@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar
 
-from fedaudit.defenses.dp.accounted import NO_NOISE, AccountedDefense, accounted, delta_caveats
-from fedaudit.defenses.dp.accounting import Releases
+from fedaudit.defenses.dp.accounted import NO_NOISE, AccountedDefense, delta_caveats
 from fedaudit.federation.defense import Setup
 from fedaudit.federation.guarantee import (
     BEYOND_SERVER,
@@ -17,6 +16,7 @@ from fedaudit.federation.guarantee import (
     Unit,
 )
 from fedaudit.federation.training import LocalTraining
+from fedaudit.privacy.accounting import Releases, guarantee_of
 from fedaudit.support.errors import Fault
 
 _ASSUMPTIONS = (
@@ -55,7 +55,7 @@ class DPSGD(AccountedDefense):
                 (Releases(runs * plan.steps, plan.rate, replaced, together), self.noise(plan))
                 for plan in plans
             ]
-            return accounted(mechanisms, self.delta, unit, relation, observers, _ASSUMPTIONS)
+            return guarantee_of(mechanisms, self.delta, unit, relation, observers, _ASSUMPTIONS)
 
         claims = [claim("record", "add-or-remove"), claim("record", "replace")]
         if setup.largest_group:

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from fedaudit.defenses.dp.accounted import DEFAULT_DELTA, NO_NOISE, ClipNorm, Delta, NoiseMultiplier
-from fedaudit.defenses.dp.accounting import Releases, epsilon_of
 from fedaudit.defenses.dp.clipping import server_faults
 from fedaudit.federation.aggregation import AggregationHook, Updates
 from fedaudit.federation.defense import Defense, Setup
 from fedaudit.federation.guarantee import BEYOND_SERVER, Guarantee, NoGuarantee, Relation
 from fedaudit.federation.layout import Layout
+from fedaudit.privacy.accounting import Releases, epsilon_of
 from fedaudit.support.errors import Fault
 
 _ASSUMPTIONS = (

@@ -13,10 +13,8 @@ from fedaudit.defenses.dp.accounted import (
     MOST_MULTIPLIER,
     NO_NOISE,
     AccountedDefense,
-    accounted,
     delta_caveats,
 )
-from fedaudit.defenses.dp.accounting import Releases
 from fedaudit.defenses.dp.clipping import clipped, noised
 from fedaudit.federation.aggregation import Updates
 from fedaudit.federation.defense import Setup
@@ -29,6 +27,7 @@ from fedaudit.federation.guarantee import (
 )
 from fedaudit.federation.layout import Layout
 from fedaudit.federation.training import LocalTraining
+from fedaudit.privacy.accounting import Releases, guarantee_of
 from fedaudit.support.errors import Fault
 from fedaudit.support.settings import Positive
 
@@ -77,7 +76,7 @@ class LocalDP(AccountedDefense):
     def over_runs(self, setup: Setup, runs: int) -> Sequence[Guarantee] | NoGuarantee:
         observers = HONEST if setup.federation.has_server else BEYOND_SERVER
         mechanism = _releases(setup, runs), self.noise(_releases(setup))
-        claim = accounted([mechanism], self.delta, "client", "replace", observers, _ASSUMPTIONS)
+        claim = guarantee_of([mechanism], self.delta, "client", "replace", observers, _ASSUMPTIONS)
         return [claim] if math.isfinite(claim.epsilon) else NO_NOISE
 
     def caveats(self, setup: Setup) -> Sequence[str]:

@@ -21,12 +21,12 @@ from torch import nn
 
 from fedaudit.defenses import central_dp, metric_privacy
 from fedaudit.defenses.dp.accounted import delta_caveats
-from fedaudit.defenses.dp.accounting import Releases
 from fedaudit.federation.guarantee import Guarantee, NoGuarantee
 from fedaudit.federation.recording.format import Claim
 from fedaudit.flower.defended import Defended, Release
 from fedaudit.flower.messages import Reply, Snapshot
 from fedaudit.flower.strategies import AnyStrategy
+from fedaudit.privacy.accounting import Releases
 from fedaudit.support.documents import validated
 from fedaudit.support.errors import InputError
 from fedaudit.support.settings import Count, Positive

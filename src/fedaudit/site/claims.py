@@ -7,12 +7,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from fedaudit.defenses.dp.accounting import Releases, epsilon_of
 from fedaudit.federation.guarantee import Guarantee, NoGuarantee
 from fedaudit.federation.layout import Layout
 from fedaudit.federation.recording.inference import rounding
 from fedaudit.federation.recording.reader import Recording
 from fedaudit.federation.round import Round
+from fedaudit.privacy.accounting import Releases, epsilon_of
 from fedaudit.questions.game import Judgement
 from fedaudit.sources.recorded.noise_checks import (
     DEVIATIONS,

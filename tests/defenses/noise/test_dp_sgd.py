@@ -10,7 +10,6 @@ from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
 
 from fedaudit.defenses.dp import private_training, record_gradients
-from fedaudit.defenses.dp.accounting import Releases, epsilon_of
 from fedaudit.defenses.dp_sgd import DPSGD
 from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
@@ -18,6 +17,7 @@ from fedaudit.federation.simulator import Simulator, train_clients
 from fedaudit.federation.training import ClientFit, LocalTraining
 from fedaudit.models.factory import ModelFactory
 from fedaudit.models.settings import ModelSettings
+from fedaudit.privacy.accounting import Releases, epsilon_of
 from fedaudit.support.seeding import derive_seed
 from tests.defenses.noise.support import setup_of
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 
 from fedaudit.defenses.central_dp import CentralDP
-from fedaudit.defenses.dp.accounting import Releases, epsilon_of
 from fedaudit.defenses.dp.adaptive import AdaptiveClipping
 from fedaudit.defenses.dp_sgd import DPSGD
 from fedaudit.defenses.global_dp import GlobalDP
 from fedaudit.defenses.metric_privacy import MetricPrivacy
 from fedaudit.federation.defense import Defense
 from fedaudit.federation.guarantee import NoGuarantee
+from fedaudit.privacy.accounting import Releases, epsilon_of
 from fedaudit.questions.guarantees import arm_guarantees, defense_exhibits, stack_guarantees
 from tests.defenses.noise.support import setup_of
 from tests.helpers import command, faults_of, plan, tiny_spec, write_spec

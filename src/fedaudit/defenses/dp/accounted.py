@@ -1,14 +1,14 @@
 """The settings of a defence whose noise is given, or is found from a target ε."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from fedaudit.defenses.dp.accounting import MOST_NOISE, Releases, noise_for, profile_of
 from fedaudit.federation.defense import Defense, Setup
-from fedaudit.federation.guarantee import Guarantee, NoGuarantee, Observer, Relation, Unit
+from fedaudit.federation.guarantee import Guarantee, NoGuarantee
+from fedaudit.privacy.accounting import MOST_NOISE, Releases, noise_for
 from fedaudit.support.errors import Fault, InputError, collect_into
 from fedaudit.support.settings import Positive
 
@@ -66,19 +66,6 @@ class AccountedDefense(Defense):
             for releases in plans:
                 self.noise(releases)
         return faults
-
-
-def accounted(
-    mechanisms: Collection[tuple[Releases, float]],
-    delta: float,
-    unit: Unit,
-    relation: Relation,
-    observers: tuple[Observer, ...],
-    assumptions: tuple[str, ...],
-) -> Guarantee:
-    """The guarantee that the weakest of these releases gives, each with its noise multiplier."""
-    profile = profile_of(mechanisms, delta)
-    return Guarantee(profile[0][0], delta, unit, relation, observers, assumptions, profile)
 
 
 def delta_caveats(delta: float, count: int, unit: str) -> Sequence[str]:

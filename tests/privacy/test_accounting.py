@@ -8,8 +8,8 @@ import pytest
 from opacus.accountants import PRVAccountant
 from scipy.stats import binom, norm
 
-from fedaudit.defenses.dp.accounting import Releases, epsilon_of, noise_for
-from fedaudit.federation.guarantee import rounded_up
+from fedaudit.federation.guarantee import HONEST, Guarantee, rounded_up
+from fedaudit.privacy.accounting import Releases, at_sites, epsilon_of, guarantee_of, noise_for
 
 DELTA = 1e-5
 
@@ -80,3 +80,39 @@ def test_extremes_give_a_sound_answer():
 def test_an_epsilon_is_never_shown_smaller_than_it_is():
     shown = [rounded_up(epsilon) for epsilon in (4.3701, 3.0, 0.010001, 100_001.0)]
     assert shown == ["4.38", "3", "0.0101", "101,000"]
+
+
+def test_a_large_group_keeps_its_credit_for_sampling():
+    drawn = list(range(40))
+    event = dp_accounting.dp_event.MixtureOfGaussiansDpEvent(
+        14.0, drawn, binom.pmf(drawn, 100, 0.02).tolist()
+    )
+    accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=0.01)
+    reference = accountant.compose(event, 100).get_epsilon(DELTA)
+    found = epsilon_of(Releases(100, 0.02, together=100), 14.0, DELTA)
+    assert found == pytest.approx(reference, rel=0.005)
+
+
+@pytest.mark.parametrize(("own_noise", "shift"), [(True, math.sqrt(3)), (False, 3)])
+def test_a_patient_at_three_sites_costs_more_under_one_shared_noise(own_noise, shift):
+    one = guarantee_of([(Releases(4), 2.0)], DELTA, "group", "add-or-remove", HONEST)
+    three = at_sites(one, 3, own_noise=own_noise)
+    assert 0.9 * DELTA < gaussian_delta(three.epsilon, shift) <= 1.001 * DELTA
+    assert "one group at 3 sites" in str(three)
+
+
+def test_sites_with_unlike_noise_compose_to_no_less_than_any_two_of_them():
+    unlike = [(Releases(12, 0.5), 3.0), (Releases(400, 0.01), 0.8)]
+    both = at_sites(
+        guarantee_of(unlike, DELTA, "group", "add-or-remove", HONEST), 2, own_noise=True
+    )
+    opacus = PRVAccountant()
+    opacus.history = [(noise, releases.rate, releases.steps) for releases, noise in unlike]
+    mixed = opacus.get_epsilon(DELTA, eps_error=0.05)
+    assert mixed - 0.1 <= both.epsilon <= 1.2 * mixed
+
+
+@pytest.mark.parametrize("own_noise", [True, False])
+def test_a_bare_pair_grows_by_the_basic_rules(own_noise):
+    two = at_sites(Guarantee(1.0, DELTA, "client", "replace", HONEST), 2, own_noise=own_noise)
+    assert (two.epsilon, two.delta) == (2, pytest.approx(DELTA * (2 if own_noise else 1 + math.e)))

@@ -1,0 +1,1 @@
+"""Private training, accounting, bounds and the ledger. A site imports it without the audit."""

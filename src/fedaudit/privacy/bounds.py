@@ -1,0 +1,50 @@
+"""What a guarantee proves of each metric, and the noise that a limit on a metric takes."""
+
+from collections.abc import Callable, Mapping
+
+from fedaudit.federation.guarantee import HONEST, Guarantee, Releases
+from fedaudit.privacy.accounting import guarantee_of, least_noise
+
+_GAINS = ("rebuilt", "copied", "rare_tokens", "attribute_gain", "site_gain", "regurgitated")
+"""Each is the share of members for whom something happens, less that share of non-members."""
+
+_BOUNDS: dict[str, Callable[[Guarantee], float]] = {
+    "auc": lambda claim: claim.auc_at_most,
+    # A guarantee holds for each unit by itself, and so for any part of them.
+    "auc_most_exposed": lambda claim: claim.auc_at_most,
+    "tpr_at_1pct_fpr": lambda claim: claim.tpr_at_1pct_fpr_at_most,
+    "tpr_at_0.1pct_fpr": lambda claim: dict(claim.roc_at_most).get(0.001, 1.0),
+    **dict.fromkeys(_GAINS, lambda claim: claim.advantage_at_most),
+}
+
+
+def bound_on(claim: Guarantee, metric: str) -> float | None:
+    """Return the most that any attack can score on a metric, or None if nothing is proven of it.
+
+    The caller sees to it that the guarantee is for the question's unit and observer.
+    """
+    return _BOUNDS[metric](claim) if metric in _BOUNDS else None
+
+
+def proves(claim: Guarantee, limits: Mapping[str, float]) -> bool:
+    """Return whether a guarantee keeps every attack within all of these limits, by metric."""
+    bounds = ((bound_on(claim, metric), limit) for metric, limit in limits.items())
+    return bool(limits) and all(bound is not None and bound <= limit for bound, limit in bounds)
+
+
+def noise_for_limits(
+    releases: Releases, limits: Mapping[str, float], delta: float = 1e-5
+) -> float | None:
+    """Return the least noise multiplier that proves the limits, or None if none in reach does.
+
+    Args:
+        releases: The steps of the whole run.
+        limits: The highest score that is allowed, by the id of its metric.
+        delta: The δ at which the guarantee will be stated.
+    """
+
+    def is_enough(noise: float) -> bool:
+        claim = guarantee_of([(releases, noise)], delta, "record", "add-or-remove", HONEST)
+        return proves(claim, limits)
+
+    return least_noise(is_enough)
