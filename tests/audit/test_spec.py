@@ -132,18 +132,22 @@ def test_a_spec_reads_the_same_however_it_was_saved(tmp_path, save):
     assert load_spec(tmp_path / "spec.toml").model_dump() == load_spec(STORED).model_dump()
 
 
-@pytest.mark.parametrize(
-    "written", [r'"data\train\new"', r'"data\\train\\new"', r"'data\train\new'"]
-)
-def test_backslashes_in_a_path_are_no_escapes(tmp_path, written):
-    (tmp_path / "spec.toml").write_text(f"[data]\nsource = {written}\nstandardize = TRUE # yes\n")
-    data = load_spec(tmp_path / "spec.toml").data
-    assert (data.source, data.standardize) == (r"data\train\new", True)
+def test_a_backslash_in_a_path_is_never_taken_for_an_escape(tmp_path):
+    (tmp_path / "spec.toml").write_text("[data]\n" + r"source = 'data\train\new'")
+    assert load_spec(tmp_path / "spec.toml").data.source == r"data\train\new"
+    (tmp_path / "spec.toml").write_text("[data]\n" + r'source = "data\train\new"')
+    with pytest.raises(InputError, match=r"data\.source: .*forward slashes"):
+        load_spec(tmp_path / "spec.toml")
 
 
 @pytest.mark.parametrize(
     ("line", "remedy"),
-    [("source = “digits”", "curly quotes"), ("test_fraction = 0,2", "decimal point")],
+    [
+        ("source = “digits”", "curly quotes"),
+        ("test_fraction = 0,2", "decimal point"),
+        ("standardize = TRUE", "true or false"),
+        (r'source = "C:\data"', "forward slashes"),
+    ],
 )
 def test_broken_toml_is_refused_with_its_line(tmp_path, line, remedy):
     (tmp_path / "spec.toml").write_text(f"[data]\n{line}\n", encoding="utf-8")

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from fedaudit.audit.toml_file import read_toml
 from fedaudit.data.score_file import read_scores
+from fedaudit.data.toml_file import read_toml
 from tests.data.samples import ROLES, as_csv, as_excel, as_parquet, patient_rows, pet_files, write
 
 
@@ -99,14 +99,6 @@ def test_a_score_file(tmp_path, saved):
     assert read.scores.tolist() == [0.25, -1.5, 3, 1.5]
     assert read.members.tolist() == [True, False, False, True]
     assert read.groups.tolist() == [0, 1, 2, 0]
-
-
-@pytest.mark.parametrize(
-    "line", ["[model]\nweights = {}", "model.weights = {}", 'model = {{ "weights" = {} }}']
-)
-def test_a_windows_path_in_a_spec_keeps_its_backslashes(tmp_path, line):
-    write(tmp_path, {"s.toml": line.format(r'"runs\best.pt"')})
-    assert read_toml(tmp_path / "s.toml") == {"model": {"weights": r"runs\best.pt"}}
 
 
 def test_a_spec_that_names_an_encoding_is_not_read_in_it(tmp_path):

@@ -13,10 +13,9 @@ import pytest
 from fedaudit.cli.app import cache as show_cache
 from fedaudit.data.store import Store
 from fedaudit.jobs.cache import Cache, OutputStore
-from fedaudit.jobs.execute import execute_and_store
 from fedaudit.jobs.runner import Runner
 from fedaudit.support.errors import InputError, RunError
-from tests.jobs.jobs import assert_same, audit_of
+from tests.jobs.jobs import assert_same
 
 KEY = "0" * 64
 OUTPUT = {
@@ -190,13 +189,3 @@ def test_a_limit_that_is_no_size_is_refused(monkeypatch):
     monkeypatch.setenv("FEDAUDIT_CACHE_LIMIT", "plenty")
     with pytest.raises(InputError, match="FEDAUDIT_CACHE_LIMIT: 'plenty' is not a size"):
         Cache()
-
-
-def test_what_follows_from_an_output_for_one_run_is_for_that_run_too(cache, recipe):
-    audit, store = audit_of(recipe), OutputStore(cache.jobs_folder)
-    for number, part in enumerate(audit.parts):
-        store.write(part.key, {"value": np.array(number)}, reusable=bool(number))
-    execute_and_store(audit, store, "cpu")
-    assert store.read(audit.key)["value"].tolist() == [0, 1, 2, 3]
-    later = OutputStore(cache.jobs_folder)
-    assert [later.holds(job.key) for job in (audit, *audit.parts[:2])] == [False, False, True]

@@ -85,9 +85,9 @@ def test_two_workers_give_the_figures_of_one_and_live_until_the_end(recipe, cach
     [
         ("input", InputError, "model.name: it is wrong"),
         ("bug", ZeroDivisionError, "division by zero"),
-        ("quit", RunError, "crashed"),
+        ("quit", RunError, "A worker died"),
         ("killed", RunError, "memory ran out.*fewer --workers"),
-        ("exit", RunError, r"crashed \(exit status 7\)"),
+        ("exit", RunError, "A worker died"),
     ],
 )
 def test_what_stops_a_worker_reaches_the_caller(recipe, cache, how, error, message):

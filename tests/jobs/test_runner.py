@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from fedaudit.defenses.l2 import L2
-from fedaudit.jobs import keys
 from fedaudit.jobs.runner import Runner
 from fedaudit.jobs.schedule import JobQueue, ProgressEstimator
 from fedaudit.models.factory import ModelFactory
@@ -139,13 +138,6 @@ def test_one_job_of_each_kind_goes_early_so_that_the_time_left_is_known(recipe):
         spent += seconds[job]
         share = estimator.share_after(job, seconds[job])
     assert spent / share == pytest.approx(sum(seconds.values()))
-
-
-def test_a_new_version_of_a_library_that_jobs_use_is_a_new_job(recipe, monkeypatch):
-    before, versions = Train(recipe, 1).key, keys.library_versions()
-    assert "opacus" in versions
-    monkeypatch.setattr(keys, "library_versions", lambda: versions | {"opacus": "99"})
-    assert Train(recipe, 1).key != before
 
 
 def test_the_share_done_learns_that_one_kind_of_job_is_dearer():

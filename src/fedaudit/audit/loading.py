@@ -9,7 +9,7 @@ from typing import Any
 from fedaudit.audit.questions import policy_faults
 from fedaudit.audit.spec import Spec, spec_model
 from fedaudit.audit.sweep import arm_specs, with_values
-from fedaudit.audit.toml_file import read_toml
+from fedaudit.data.toml_file import read_toml
 from fedaudit.support.documents import plain_document, validated
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
 from fedaudit.support.paths import paths_in

@@ -9,7 +9,7 @@ import typer
 
 from fedaudit.cli import recordings, site
 from fedaudit.cli.options import Details, Device, Exposed, Out, Pictures, Ray, SpecFile, Workers
-from fedaudit.cli.output import Status, console, say, tolerant_streams
+from fedaudit.cli.output import Status, console, say, showing_notes, tolerant_streams
 from fedaudit.support.errors import InputError, RunError
 from fedaudit.version import __version__
 
@@ -216,7 +216,7 @@ def cache(clear: Annotated[bool, typer.Option("--clear", help="Delete it.")] = F
 
 
 def main(arguments: list[str] | None = None) -> None:
-    with tolerant_streams():
+    with tolerant_streams(), showing_notes():
         try:
             app(arguments, prog_name="fedaudit")
         except InputError as error:

@@ -1,6 +1,7 @@
 """Printing, and exit statuses."""
 
 import io
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
@@ -35,6 +36,25 @@ def say(to: Console, line: str = "", style: str | None = None) -> None:
     """Print one line, in which a user's text cannot move the cursor or start another."""
     printable = "".join(letter if letter.isprintable() else "?" for letter in line)
     to.print(printable, style=style, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(console(stderr=True), f"Note: {record.getMessage()}")
+
+
+@contextmanager
+def showing_notes() -> Iterator[None]:
+    """Print what fedaudit logs while the block lasts."""
+    logger, handler = logging.getLogger("fedaudit"), _Notes()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 @contextmanager

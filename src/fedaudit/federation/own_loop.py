@@ -114,9 +114,8 @@ def try_loop(code: UserCode, factory: ModelFactory, records: Records) -> list[st
 def _try_rounds(code: UserCode, factory: ModelFactory, records: Records) -> list[str]:
     network, state = Network(factory, 0), dict[str, Any]()
     weights, fixed = network.initial, _fixed_arrays(network)
-    with code.tracking_files():
-        for number in (1, 2):
-            weights = run_loop(code, network, ClientFit(0, weights, records, 0, number, state))
+    for number in (1, 2):
+        weights = run_loop(code, network, ClientFit(0, weights, records, 0, number, state))
     if not weights.isfinite().all():
         raise _refusal(code, "leaves a NaN or an infinity in the model", "Lower its learning rate")
     if moved := [n for n, array in _fixed_arrays(network).items() if not array.equal(fixed[n])]:

@@ -14,7 +14,7 @@ import time
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, cast
@@ -140,8 +140,6 @@ class OutputStore:
     """The folder of finished jobs, with one NPZ file for each job's key."""
 
     folder: Path
-    run: str = field(default_factory=lambda: secrets.token_hex(6))
-    """Names the outputs that serve this run alone, since their keys miss a file that they read."""
 
     def holds(self, key: str) -> bool:
         """A file that a crash or a bad disk has damaged counts as absent, and is made again."""
@@ -153,12 +151,9 @@ class OutputStore:
     def read(self, key: str) -> Mapping[str, Array]:
         return _LazyArrays(self._path(key))
 
-    def is_reusable(self, key: str) -> bool:
-        return not self._named(key, reusable=False).exists()
-
-    def write(self, key: str, output: Mapping[str, Array], *, reusable: bool = True) -> None:
+    def write(self, key: str, output: Mapping[str, Array]) -> None:
         try:
-            with replacing(self._named(key, reusable), private=True) as file:
+            with replacing(self._path(key), private=True) as file:
                 write_npz(file, output)
         except OSError as error:
             raise RunError(
@@ -167,10 +162,7 @@ class OutputStore:
             ) from None
 
     def _path(self, key: str) -> Path:
-        return self._named(key, self.is_reusable(key))
-
-    def _named(self, key: str, reusable: bool) -> Path:
-        return self.folder / (f"{key}.npz" if reusable else f"{key}.{self.run}.npz")
+        return self.folder / f"{key}.npz"
 
 
 class _Reopened(io.RawIOBase):

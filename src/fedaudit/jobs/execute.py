@@ -18,7 +18,6 @@ from fedaudit.jobs.cache import OutputStore
 from fedaudit.jobs.job import Job, Output
 from fedaudit.jobs.process import ONE_THREAD, environment
 from fedaudit.models.factory import ModelFactory
-from fedaudit.support.dependencies import untracked
 from fedaudit.support.errors import LESS_MEMORY, RunError
 from fedaudit.support.usercode import UserCode, blaming_user_code
 
@@ -32,9 +31,7 @@ def execute(job: Job, inputs: Sequence[Output], device: str) -> Output:
 
 
 def execute_and_store(job: Job, store: OutputStore, device: str) -> None:
-    needs = [need.key for need in job.needs()]
-    output = execute(job, [store.read(key) for key in needs], device)
-    store.write(job.key, output, reusable=not untracked and all(map(store.is_reusable, needs)))
+    store.write(job.key, execute(job, [store.read(need.key) for need in job.needs()], device))
 
 
 def serialise(job: Job) -> tuple[bytes, Shared]:

@@ -2,32 +2,46 @@
 
 import hashlib
 import json
+import os
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from functools import cache
-from importlib import metadata
 from pathlib import Path
 
 import numpy as np
 import torch
 from pydantic import BaseModel
 
+from fedaudit.support.reuse import MODEL_LIBRARIES, run_mark
 from fedaudit.version import __version__
 
 _PACKAGE = Path(__file__).parent.parent
 _PRESENTATION = ("cli", "report")
-_LIBRARIES = ("scipy", "scikit-learn", "opacus", "dp-accounting", "pillow", "timm", "torchvision")
+_STEERING = (
+    "TORCH_",
+    "PYTORCH_",
+    "ATEN_",
+    "ONEDNN_",
+    "DNNL_",
+    "HF_",
+    *map(str.upper, MODEL_LIBRARIES),
+)
+# Read now, since libraries add to both as they are imported.
+_PATH = tuple(sys.path)
+_VARIABLES = sorted(item for item in os.environ.items() if item[0].startswith(_STEERING))
 
 
 def content_key(value: object) -> str:
-    described = json.dumps([code_digest(), library_versions(), _fields_of(value)])
+    """Return the name in the cache of what a dataclass or a model of settings describes."""
+    described = json.dumps([code_digest(), installation_digest(), _fields_of(value)])
     return hashlib.sha256(described.encode()).hexdigest()
 
 
 @cache
 def code_digest() -> str:
-    """The version alone would leave stale results to whoever edits or pulls the source."""
+    """Return a digest of fedaudit's sources, which change more often than its version."""
     # Without the build's tag and the line ends, so that a laptop agrees with its cluster.
     versions = (__version__, torch.__version__.partition("+")[0], np.__version__)
     digest = hashlib.sha256(" ".join(versions).encode())
@@ -38,13 +52,17 @@ def code_digest() -> str:
 
 
 @cache
-def library_versions() -> dict[str, str]:
-    """A mended accountant or network must not be answered with what the old one trained."""
-    versions = {}
-    for name in _LIBRARIES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    return versions
+def installation_digest() -> str:
+    """Return a digest of every installed package, and of the variables that steer the libraries."""
+    digest = hashlib.sha256(repr(_VARIABLES).encode())
+    for folder in _PATH:
+        for package in sorted(Path(folder).glob("*.*-info")):
+            digest.update(package.name.encode())
+            # These list each file's hash, and so change with a new build of one version.
+            for name in ("RECORD", "METADATA", "PKG-INFO"):
+                with suppress(OSError):
+                    digest.update((package / name).read_bytes())
+    return digest.hexdigest()
 
 
 def _fields_of(value: object) -> object:
@@ -54,7 +72,10 @@ def _fields_of(value: object) -> object:
         names = [field.name for field in fields(value)]
     else:
         raise TypeError(f"A job cannot be keyed on a {type(value).__name__}")
-    return [type(value).__qualname__, {name: _described(getattr(value, name)) for name in names}]
+    kind = f"{type(value).__module__}.{type(value).__qualname__}"
+    if not kind.startswith("fedaudit."):
+        kind += run_mark()  # Nothing tells whether the code of a user's own job has changed.
+    return [kind, {name: _described(getattr(value, name)) for name in names}]
 
 
 def _described(value: object) -> object:

@@ -7,7 +7,6 @@ threads and CUDA do not survive, or run the user's script again.
 import gc
 import importlib
 import os
-import re
 import signal
 import sys
 import threading
@@ -31,7 +30,6 @@ _WORKER_VARIABLES = ONE_THREAD | {
     # loky would take a large job for a leak and restart the worker, which then lacks its data.
     "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18",
 }
-_KILLED = -9
 
 Call = futures.Future[Any]
 
@@ -125,15 +123,9 @@ def _starting() -> Iterator[None]:
 def _explaining_death() -> Iterator[None]:
     try:
         yield
-    except (TerminatedWorkerError, SystemExit) as error:
-        # loky gives the status only in its message, as in {SIGKILL(-9)}.
-        status = int(found[1]) if (found := re.search(r"\((-?\d+)\)}", str(error))) else 1
-        if status == _KILLED:
-            cause = "A worker was killed, most likely because memory ran out"
-            raise WorkerDiedError(cause, LESS_MEMORY) from None
-        how = f"exit status {status}" if status >= 0 else signal.strsignal(-status)
-        remedy = "See what it printed above; --workers 1 runs the jobs in this process"
-        raise WorkerDiedError(f"A worker crashed ({how})", remedy) from None
+    except (TerminatedWorkerError, SystemExit):
+        cause = "A worker died. Unless it printed another cause above, memory ran out"
+        raise WorkerDiedError(cause, LESS_MEMORY) from None
 
 
 def _initialise(module: str, lifeline: Connection) -> None:

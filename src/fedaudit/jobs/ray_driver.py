@@ -18,7 +18,6 @@ import ray
 
 from fedaudit.jobs.cache import OutputStore
 from fedaudit.support.arrays import Array
-from fedaudit.support.dependencies import untracked
 from fedaudit.support.errors import LESS_MEMORY, InputError, RunError
 
 RETRIES = 3
@@ -62,7 +61,7 @@ def submit(
         task = _session.task.options(**_session.demand(memory))
         # As plain values, which a node can open whatever it has installed.
         reference = task.remote(_session.digest, _session.device, content, inputs, ids, *shared)
-        _session.running[reference] = key, all(map(_session.store.is_reusable, needs))
+        _session.running[reference] = key
 
 
 def poll() -> tuple[str | None, int]:
@@ -77,9 +76,8 @@ def poll() -> tuple[str | None, int]:
         raise outcome
     if isinstance(outcome, str):
         raise InputError.at("--ray", f"a node {outcome}", _INSTALL)
-    key, has_reusable_inputs = _session.running.pop(finished[0])
-    output, is_tracked = outcome
-    _session.store.write(key, output, reusable=has_reusable_inputs and is_tracked)
+    key = _session.running.pop(finished[0])
+    _session.store.write(key, outcome)
     return key, room
 
 
@@ -94,8 +92,8 @@ def run_on_node(
     inputs: Sequence[Mapping[str, Array]],
     ids: list[int],
     *shared: object,
-) -> tuple[dict[str, Array], bool] | Exception | str:
-    """The output and whether its key covers it, what the job raised, or why it must not run."""
+) -> dict[str, Array] | Exception | str:
+    """Return the job's output, or what it raised, or why it must not run on this node."""
     from fedaudit.jobs.execute import deserialise, execute, one_thread
     from fedaudit.jobs.keys import code_digest
 
@@ -106,7 +104,7 @@ def run_on_node(
         # Ray's arrays are read-only, and a job's inputs are its own everywhere else.
         own = [{name: array.copy() for name, array in output.items()} for output in inputs]
         with one_thread():
-            return dict(execute(job, own, device)), not untracked
+            return dict(execute(job, own, device))
     except (InputError, RunError) as error:
         return error
     except Exception:
@@ -127,7 +125,7 @@ class _Session:
         self.store, self.digest, self._workers = store, digest, workers
         self.device, self._resource = ("cuda:0", "GPU") if gpus else ("cpu", "CPU")
         self.shared: dict[int, Any] = {}
-        self.running: dict[Any, tuple[str, bool]] = {}
+        self.running: dict[Any, str] = {}
         self._survey()
         if not self._slots:
             remedy = f"Start a node that has a {self._resource}, or change --device"

@@ -17,7 +17,7 @@ from fedaudit.data.naming import plural
 from fedaudit.models import adapt
 from fedaudit.models.built_in import BuiltInNetwork
 from fedaudit.models.outputs import as_outputs, find_output_layer, fitting_parts
-from fedaudit.models.own import OwnNetwork, inputs_needed, layer_settings
+from fedaudit.models.own import OwnNetwork, inputs_needed
 from fedaudit.models.settings import BACKBONE, BUILT_IN, TIMM_PREFIX, ModelSettings, Normalization
 from fedaudit.models.timm_network import TimmNetwork
 from fedaudit.models.transformer import Pretrained, TransformerNetwork
@@ -25,6 +25,7 @@ from fedaudit.models.weights_file import fit_weights, read_weights
 from fedaudit.support.arrays import Array
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
 from fedaudit.support.randomness import seeded_globals
+from fedaudit.support.reuse import libraries_digest
 from fedaudit.support.seeding import derive_seed
 from fedaudit.support.usercode import UserCode, blaming_user_code
 from fedaudit.tasks.classification import Classification
@@ -333,11 +334,11 @@ class ModelFactory:
         arrays = dict(self.start)
         source = self.settings.name
         if isinstance(self.network, TimmNetwork):
-            source += self.network.version
+            source += self.network.version + libraries_digest(["timm"])
         elif isinstance(self.network, TransformerNetwork):
-            source = self.network.pretrained.version
+            source = self.network.pretrained.version + libraries_digest(["transformers", "peft"])
         elif isinstance(self.network, OwnNetwork):
-            source = self.network.code.fingerprint + layer_settings(model)
+            source = self.network.code.fingerprint
             # The function may itself load weights or sizes from a file, which can change.
             built = {n: t for n, t in model.state_dict().items() if isinstance(t, Tensor)}
             arrays = {name: _as_array(tensor) for name, tensor in built.items()} | arrays

@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from fedaudit.models import adapt
-from fedaudit.support.dependencies import settings_in
 from fedaudit.support.errors import InputError
 from fedaudit.support.randomness import seeded_globals
 from fedaudit.support.usercode import UserCode
@@ -57,8 +56,7 @@ class OwnNetwork:
             shown = [*map(str, positional), *(f"{name}={value}" for name, value in named.items())]
             call = f"{self.code.name}({', '.join(shown)})"
             try:
-                with self.code.tracking_files():
-                    model = make(*positional, **named)
+                model = make(*positional, **named)
             except (Exception, SystemExit) as error:
                 failures.append(self.code.blame(error, f"calling {call}"))
                 continue
@@ -114,16 +112,6 @@ def _is_option(parameter: inspect.Parameter, *types: type) -> bool:
         return False
     is_typed = isinstance(parameter.default, (bool, float, str, *types))
     return is_typed or bool(_OPTION_NAME.search(parameter.name))
-
-
-def layer_settings(model: nn.Module) -> str:
-    """Each layer's type and attributes, which show a setting wherever it came from."""
-    inherited = vars(nn.Module())
-    return "".join(
-        f"{name} {type(layer).__qualname__} "
-        + settings_in({key: value for key, value in vars(layer).items() if key not in inherited})
-        for name, layer in model.named_modules()
-    )
 
 
 def inputs_needed(model: nn.Module, offered: int) -> int:

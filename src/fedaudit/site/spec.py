@@ -8,7 +8,7 @@ from pydantic import Field
 
 from fedaudit.audit.loading import load_spec_asking
 from fedaudit.audit.spec import Spec, spec_model
-from fedaudit.audit.toml_file import read_toml
+from fedaudit.data.toml_file import read_toml
 from fedaudit.questions.membership.settings import MembershipSettings
 from fedaudit.questions.reconstruction.question import ReconstructionSettings
 from fedaudit.support.documents import validated

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 Result = TypeVar("Result", bound=BaseModel)
-_PATH_KEYS = ("source", "name", "weights", "train", "extra_attacks")
+PATH_KEYS = ("source", "name", "weights", "train", "extra_attacks", "inputs", "ledger")
 
 
 def without_folders(result: Result, spec: BaseModel, base: Path) -> Result:
@@ -49,7 +49,7 @@ def moved(tables: dict[str, Any], base: Path, folder: Path) -> dict[str, Any]:
             return {name: rebased(item, name) for name, item in value.items()}
         if isinstance(value, list):
             return [rebased(item, key) for item in value]
-        if key not in _PATH_KEYS or not isinstance(value, str):
+        if key not in PATH_KEYS or not isinstance(value, str):
             return value
         prefix, path = ("hf:", value[3:]) if value.startswith("hf:") else ("", value)
         # A folder beside the spec may happen to be named like a built-in model.

@@ -2,41 +2,38 @@
 
 import ast
 import atexit
+import functools
 import hashlib
 import importlib
+import logging
+import os
 import pickle
 import shutil
 import sys
 import tempfile
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex, TypeVar
+from typing import Any, ClassVar, SupportsIndex, TypeVar
 from weakref import WeakValueDictionary
 
-from fedaudit.support.dependencies import (
-    file_stamp,
-    files_read,
-    is_users,
-    package_files,
-    settings_in,
-    untracked,
-)
+from fedaudit.support import reuse
 from fedaudit.support.errors import InputError, suggest
 from fedaudit.support.files import MAX_SOURCE_BYTES, read_limited, write_file
 from fedaudit.support.settings import InMemory
-
-if TYPE_CHECKING:
-    from fedaudit.support.snapshot import Snapshot
+from fedaudit.support.snapshot import Snapshot, function_name, is_users, users_modules
 
 _ORIGIN = "__fedaudit_code__"
 _MODULE_PREFIX = "fedaudit_user_"
+_LOG = logging.getLogger("fedaudit")
 _owners: WeakValueDictionary[tuple[str, str], "UserCode"] = WeakValueDictionary()
-"""The code in memory that a function belongs to, by the function's file and qualified name."""
+"""The code in memory that each function belongs to, by `function_name`."""
+_imported: dict[str, tuple[str, bytes]] = {}
+"""The file and the text of each module of the user's, as it was when their code ran."""
 
 
 def is_code_reference(text: str) -> bool:
@@ -52,14 +49,10 @@ class UserCode(ABC):
         """The spec key that errors name."""
         self.home = home
         """What the user would edit: a file's name, or the object's."""
-        self._stamps: dict[Path, str] = {}
-        self._settings = ""
-        """A digest of what a file's variables held when it had been imported."""
-        self._keyed: frozenset[str] | None = None
 
     @staticmethod
     def read(reference: str, base: Path, place: str) -> "UserCode":
-        """The code that a spec's key names: `file.py:name`, relative to `base`, or an object."""
+        """Return the code that a key names: `file.py:name`, relative to `base`, or an object."""
         if isinstance(reference, InMemory):
             return CodeInMemory(reference, place)
         file, _, name = reference.rpartition(":")
@@ -68,21 +61,12 @@ class UserCode(ABC):
 
     @abstractmethod
     def load(self) -> Any:
-        """The function, class or other object."""
+        """Return the function, class or other object."""
 
-    @cached_property
+    @property
+    @abstractmethod
     def fingerprint(self) -> str:
-        """A digest of the code, and of the files that it has read under `tracking_files`."""
-        self.load()
-        self._keyed = frozenset([self._settings, *self._stamps.values()])
-        return hashlib.sha256(repr([self._digest(), sorted(self._keyed)]).encode()).hexdigest()
-
-    @contextmanager
-    def tracking_files(self) -> Iterator[None]:
-        """For each call of the code, where one is made before the fingerprint is taken."""
-        with files_read() as files:
-            yield
-        self._track(files)
+        """The code's part of a key in the cache, which is new in each run if `reuse` doubts it."""
 
     def blame(self, error: BaseException, doing: str) -> InputError:
         """Turn an exception from the user's code into bad input that names their line."""
@@ -95,19 +79,8 @@ class UserCode(ABC):
         cause = f"{doing} failed: {where}{type(error).__name__}: {error}"
         return InputError.at(self.place, cause, f"Mend {self.home}")
 
-    @abstractmethod
-    def _digest(self) -> str: ...
-
     def _is_own(self, file: str) -> bool:
         return is_users(file)
-
-    def _track(self, files: Iterable[Path]) -> None:
-        for path in files:
-            stamp = file_stamp(path)
-            self._stamps.setdefault(path, stamp)
-            # Which modules are opened depends on what the process had imported already.
-            if self._keyed is not None and stamp not in self._keyed and path.suffix != ".py":
-                untracked.add(path)
 
 
 class CodeInMemory(UserCode):
@@ -119,26 +92,23 @@ class CodeInMemory(UserCode):
         self._object = reference.value
 
     def load(self) -> Any:
-        with self.tracking_files():
-            if self._object is None:
-                try:
-                    self._object = pickle.loads(self._snapshot.pickled)
-                except Exception as error:
-                    raise self._unsendable(error) from None
-                _owners.update(dict.fromkeys(self._snapshot.functions, self))
+        if self._object is None:
+            try:
+                self._object = pickle.loads(self._snapshot.pickled)
+            except Exception as error:
+                raise self._unsendable(error) from None
+            _owners.update(dict.fromkeys(self._snapshot.functions, self))
         return self._object
 
-    def __getstate__(self) -> dict[str, Any]:
-        taken = {"fingerprint": self.fingerprint, "_snapshot": self._snapshot}
-        return vars(self) | taken | {"_object": None, "_stamps": {}}
+    @cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self._snapshot.pickled + reuse.run_mark().encode()).hexdigest()
 
-    def _digest(self) -> str:
-        return self._snapshot.digest
+    def __getstate__(self) -> dict[str, Any]:
+        return {"fingerprint": self.fingerprint, **vars(self), "_object": None}
 
     @cached_property
-    def _snapshot(self) -> "Snapshot":
-        from fedaudit.support.snapshot import Snapshot  # It imports PyTorch.
-
+    def _snapshot(self) -> Snapshot:
         try:
             snapshot = Snapshot.of(self._object)
         except Exception as error:
@@ -166,16 +136,10 @@ class CodeInFile(UserCode):
             ) from None
         digest = hashlib.sha256(f"{path!a} {self._digest()}".encode())
         self._module_name = f"{_MODULE_PREFIX}{digest.hexdigest()[:16]}"
-        if earlier := getattr(sys.modules.get(self._module_name), _ORIGIN, None):
-            earlier._unload_if_stale()
 
     def load(self) -> Any:
-        """The file runs once in each process of a run."""
+        """Return the named object. The file runs once in each process of a run."""
         module = sys.modules.get(self._module_name) or self._execute()
-        origin = getattr(module, _ORIGIN)
-        self._stamps, self._settings = origin._stamps, origin._settings
-        if self._keyed is not None and self._settings not in self._keyed:
-            untracked.add(self.path)
         if not hasattr(module, self.name):
             names = [name for name in vars(module) if not name.startswith("_")]
             raise InputError.at(
@@ -183,8 +147,21 @@ class CodeInFile(UserCode):
             )
         return getattr(module, self.name)
 
+    @cached_property
+    def fingerprint(self) -> str:
+        trees = {file: _parsed(source) for file, source in self.sources.items()}
+        imported = {name for tree in trees.values() for name in reuse.top_modules(tree)}
+        parts = [self._digest(), reuse.libraries_digest(imported & {*reuse.MODEL_LIBRARIES})]
+        own = {_module_of(file).partition(".")[0] for file in trees}
+        for file, tree in trees.items():
+            if sign := reuse.outside_input(tree, own, self.path.parent):
+                _note_doubt(f"{file} {sign}", mark := reuse.run_mark())
+                parts.append(mark)
+                break
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_stamps": {}}
+        return {"fingerprint": self.fingerprint, **vars(self)}
 
     def _digest(self) -> str:
         digest = hashlib.sha256(self.name.encode())
@@ -203,44 +180,22 @@ class CodeInFile(UserCode):
         _forget_modules(self.sources, folder)
         sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
         sys.modules[module.__name__] = module
-        self._stamps = {}
         # Bytecode would be written into the user's folder, and can outlive a quick edit.
         before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
         try:
-            with files_read() as files:
-                exec(compile(self.sources[self.path.name], module.__file__, "exec"), vars(module))
+            exec(compile(self.sources[self.path.name], module.__file__, "exec"), vars(module))
         except (Exception, SystemExit) as error:
             del sys.modules[module.__name__]
             raise self.blame(error, f"importing {self.path.name}") from None
         finally:
             sys.dont_write_bytecode = before
-        # The user's packages elsewhere on the path, such as one that is installed as editable.
-        for name in {parts[0] for text in self.sources.values() for parts in _imports(text, [])}:
-            if not {f"{name}.py", f"{name}/__init__.py"} & set(self.sources):
-                files.update(package_files(name))
-        self._track(files)
-        helpers = filter(None, (sys.modules.get(_module_of(file)) for file in sorted(self.sources)))
-        own = [m for m in helpers if (getattr(m, "__file__", "") or "").startswith(str(folder))]
-        settings = "".join(settings_in(vars(each)) for each in (module, *own))
-        # Without the folder, which differs on a cluster's node and after a move.
-        settings = settings.replace(ascii(str(folder))[1:-1], "")
-        self._settings = hashlib.sha256(settings.encode()).hexdigest()
+        for name, file in users_modules().items():
+            if name not in _imported and not name.startswith(_MODULE_PREFIX):
+                _imported[name] = file, _text_of(file)
         return module
 
-    def _unload_if_stale(self) -> None:
-        if changed := {str(p) for p, stamp in self._stamps.items() if file_stamp(p) != stamp}:
-            loaded = list(sys.modules.items())
-            stale = {self._module_name} | {
-                name.partition(".")[0]
-                for name, module in loaded
-                if getattr(module, "__dict__", {}).get("__file__") in changed and name != "__main__"
-            }
-            for name, _ in loaded:
-                if name.partition(".")[0] in stale:
-                    del sys.modules[name]
-
     def _folder(self) -> Path:
-        """The user's folder, or a copy of the sources where it is absent or has changed."""
+        """Return the user's folder, or a copy of the sources if it is absent or has changed."""
         folder = self.path.parent
         if all(
             (folder / file).is_file() and (folder / file).read_bytes() == source
@@ -255,12 +210,14 @@ class CodeInFile(UserCode):
 
 
 def forget_user_files() -> None:
-    """Begin a run. Users' files are run again, since what they read last time may have changed."""
-    untracked.clear()
-    for name, module in list(sys.modules.items()):
-        if name.startswith(_MODULE_PREFIX):
-            getattr(module, _ORIGIN)._unload_if_stale()
-            sys.modules.pop(name, None)
+    """Begin a run, in which users' files run again, and so do their packages that have changed."""
+    reuse.begin_run()
+    changed = {name for name, (file, text) in _imported.items() if _text_of(file) != text}
+    packages = {name.partition(".")[0] for name in changed}
+    for name in list(sys.modules):
+        if name.startswith(_MODULE_PREFIX) or name.partition(".")[0] in packages:
+            del sys.modules[name]
+            _imported.pop(name, None)
 
 
 class Pluggable:
@@ -278,7 +235,7 @@ _Base = TypeVar("_Base", bound=Pluggable)
 
 
 def load_subclass(code: UserCode, *bases: type[_Base]) -> type[_Base]:
-    """The user's class, which has to extend one of the bases and have a `name`."""
+    """Return the user's class, which has to extend one of the bases and have a `name`."""
     found = code.load()
     if not (isinstance(found, type) and issubclass(found, bases)):
         names = " or ".join(f"fedaudit.{base.__name__}" for base in bases)
@@ -307,14 +264,14 @@ def _blank_instance(code: UserCode) -> Any:
 
 @contextmanager
 def blaming_user_code() -> Iterator[None]:
-    """An exception that passed through a user's file is theirs to mend, and no bug of ours."""
+    """Turn an exception that passed through a user's code into bad input."""
     try:
         yield
     except InputError:
         raise
     except Exception as error:
         for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-            function = frame.f_code.co_filename, frame.f_code.co_qualname
+            function = function_name(frame.f_code)
             if isinstance(code := frame.f_globals.get(_ORIGIN) or _owners.get(function), UserCode):
                 raise code.blame(error, f"running {code.name}") from None
         raise
@@ -347,7 +304,7 @@ def _local_sources(entry: Path) -> dict[str, bytes]:
         if file in sources:
             continue
         sources[file] = read_limited(path, MAX_SOURCE_BYTES)
-        for parts in _imports(sources[file], file.split("/")[:-1]):
+        for parts in reuse.imports(_parsed(sources[file]), file.split("/")[:-1]):
             for depth in range(1, len(parts) + 1):
                 stem = entry.parent.joinpath(*parts[:depth])
                 found = (stem.with_name(f"{stem.name}.py"), stem / "__init__.py")
@@ -355,15 +312,23 @@ def _local_sources(entry: Path) -> dict[str, bytes]:
     return sources
 
 
-def _imports(source: bytes, package: list[str]) -> Iterator[list[str]]:
-    try:
-        tree = ast.parse(source)
-    except (SyntaxError, ValueError):
-        return  # Loading reports it, with the line.
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            parent = package[: len(package) - node.level + 1] if node.level else []
-            module = node.module.split(".") if node.module else []
-            yield from ([*parent, *module, alias.name] for alias in node.names)
+def _parsed(source: bytes) -> ast.AST:
+    with suppress(SyntaxError, ValueError):  # Loading reports it, with the line.
+        return ast.parse(source)
+    return ast.parse("")
+
+
+@functools.cache
+def _note_doubt(sign: str, mark: str) -> None:
+    """Tell the user, once in a run, why its results will not be reused."""
+    if not os.environ.get(reuse.RESUME_VARIABLE):
+        _LOG.info(
+            f"{sign}, so a later run will train again. To let it reuse this one's work, give both "
+            f"the same name, as in {reuse.RESUME_VARIABLE}=trial-1."
+        )
+
+
+def _text_of(file: str) -> bytes:
+    with suppress(OSError):
+        return Path(file).read_bytes()
+    return b""

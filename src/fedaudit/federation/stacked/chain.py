@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import cloudpickle
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fedaudit.models.factory import ModelFactory
-from fedaudit.models.own import layer_settings
 from fedaudit.support.randomness import global_states, seeded_globals
 
 _GRAMMAR = re.compile(r"(C(RP|PR))*(?P<unpooled>CR)?(?P<flat>F*)((LRD)+|(LR)*)LS?")
@@ -66,7 +66,7 @@ def _traced(model: ModelFactory) -> Chain | None:
     )
     if is_hooked or list(module.buffers()) or not all(map(_is_ordinary, parameters.values())):
         return None
-    before, chains = (layer_settings(module), global_states()), set()
+    before, chains = _state(module), set()
     for count in (1, 3):
         recorder = _Recorder(torch.zeros(count, *model.input_shape), parameters)
         try:
@@ -76,8 +76,16 @@ def _traced(model: ModelFactory) -> Chain | None:
             return None
         is_whole = outputs is recorder.last and outputs.shape == (count, model.num_classes)
         chains.add(recorder.chain() if is_whole else None)
-    is_pure = before == (layer_settings(module), global_states())
+    is_pure = before == _state(module)
     return chains.pop() if is_pure and len(chains) == 1 else None
+
+
+def _state(module: nn.Module) -> object:
+    """Return a value that differs once the module has changed itself or drawn a random number."""
+    try:
+        return cloudpickle.dumps(module), global_states()
+    except Exception:  # What cannot be copied cannot be shown to stay the same.
+        return object()
 
 
 def _is_ordinary(parameter: nn.Parameter) -> bool:

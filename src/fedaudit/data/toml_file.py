@@ -1,42 +1,42 @@
-"""Reading TOML as people save and type it."""
+"""Reading a TOML file, with a remedy for each common slip."""
 
 import re
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from fedaudit.data.text import read_text
 from fedaudit.support.documents import plain_document
-from fedaudit.support.errors import InputError
+from fedaudit.support.errors import Fault, InputError, raise_faults
 from fedaudit.support.files import MAX_SOURCE_BYTES
+from fedaudit.support.paths import PATH_KEYS
 
-_PATH_SETTING = re.compile(
-    r"""((?:^|[.{,])[ \t"']*(?:source|weights|name|extra_attacks)[ \t"']*=)(.*)$""", re.MULTILINE
-)
-_QUOTED = re.compile(r"""'[^'\n]*'|"[^"\n]*"|#.*""")
-_DELIBERATE_ESCAPE = re.compile(r'\\\\|\\"|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}')
-_FLAG = re.compile(
-    r"^([ \t]*[\w.-]+[ \t]*=[ \t]*)(true|yes|false|no)(?=[ \t]*(?:#.*)?$)",
-    re.MULTILINE | re.IGNORECASE,
-)
+_BACKSLASHES = "Write the path with forward slashes, or in 'single quotes'"
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Return the file's tables, or raise `InputError` with the line that is wrong."""
     text = read_text(path, MAX_SOURCE_BYTES)
-    text = _PATH_SETTING.sub(lambda m: m[1] + _QUOTED.sub(_windows_path, m[2]), text)
-    text = _FLAG.sub(lambda m: m[1] + str(m[2].lower() in ("true", "yes")).lower(), text)
     try:
         tables = tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, ValueError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise _unreadable(path, text, str(error)) from None
-    return plain_document(tables)
+    document = plain_document(tables)
+    raise_faults(_escaped_paths(document, ""))
+    return document
 
 
-def _windows_path(quoted: re.Match[str]) -> str:
-    """In "data\\train", TOML would read a tab. Nobody means that in a path."""
-    text = quoted[0]
-    is_raw = text.startswith('"') and "\\" in _DELIBERATE_ESCAPE.sub("", text)
-    return text.replace("\\", "\\\\") if is_raw else text
+def _escaped_paths(value: object, key: str) -> Iterator[Fault]:
+    """Yield a fault for each path in which TOML has read a backslash and a letter as a control."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _escaped_paths(item, f"{key}.{name}")
+    elif isinstance(value, list):
+        for item in value:
+            yield from _escaped_paths(item, key)
+    elif key.rpartition(".")[2] in PATH_KEYS and re.search("[\b\t\n\f\r]", str(value)):
+        yield Fault(key[1:], "TOML reads a backslash in double quotes as an escape", _BACKSLASHES)
 
 
 def _unreadable(path: Path, text: str, message: str) -> InputError:
@@ -51,6 +51,10 @@ def _unreadable(path: Path, text: str, message: str) -> InputError:
         remedy = "Type the line again: it holds a space that is not an ordinary one"
     elif re.search(r"=\s*-?\d+,\d", line):
         remedy = "Write numbers with a decimal point, and with no thousands separator"
+    elif "\\" in line:
+        remedy = _BACKSLASHES
+    elif re.search(r"=\s*(true|false|yes|no)\b", line, re.IGNORECASE) and cause == "Invalid value":
+        remedy = "Write true or false, in small letters"
     elif "overwrite" in cause or "twice" in cause:
         remedy = "Give each key and table once"
     else:
