@@ -7,6 +7,7 @@ import typer.main
 
 import fedaudit
 from fedaudit.cli.app import app
+from fedaudit.cli.run import DEMO_SPEC
 from tests.helpers import command, tiny_spec, write_spec
 
 LEAKY = {"rounds": 4, "local_epochs": 15, "learning_rate": 0.02}
@@ -116,5 +117,5 @@ def test_each_command_has_help_and_refuses_a_wrong_call(capsys, name):
 
 
 def test_a_missing_option_is_named(capsys):
-    status, _, errors = command(capsys, "run", "audit.toml")
+    status, _, errors = command(capsys, "run", DEMO_SPEC)
     assert (status, "Missing option '--out'" in errors) == (2, True)

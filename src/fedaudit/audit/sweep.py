@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from copy import deepcopy
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
 from fedaudit.audit.defense_stacks import DefenseStack, is_defense_key
-from fedaudit.audit.spec import Spec, spec_model
+from fedaudit.audit.spec import Spec
+from fedaudit.audit.spec_document import sweepable_keys, with_values
 from fedaudit.federation.defense import Defense
-from fedaudit.support.documents import tables_of, validated
+from fedaudit.support.documents import validated
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults, suggest
 
 MAX_ARMS = 1000
@@ -58,34 +58,13 @@ def read_stacks(spec: Spec) -> list[DefenseStack]:
     return stacks
 
 
-def with_values(document: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of a spec's tables, with those of the dotted keys set that a sweep can set."""
-    document = deepcopy(dict(document))
-    for dotted in filter(_sweepable().__contains__, values):
-        name, _, key = dotted.rpartition(".")
-        if name and document.get(name) is None:
-            document[name] = {}
-        if isinstance(table := document[name] if name else document, dict):
-            table[key] = values[dotted]
-    if "federation.counts" in values and isinstance(document["federation"], dict):
-        document["federation"].pop("clients", None)  # The counts decide it anew.
-    return document
-
-
-def _sweepable() -> set[str]:
-    tables = tables_of(spec_model(Spec))
-    del tables["policy"]
-    keys = {f"{name}.{key}" for name, table in tables.items() for key in table.model_fields}
-    return {"seed", "repeats", *keys}
-
-
 def _combinations(sweep: Mapping[str, Sequence[Any]], keys: list[str]) -> Iterator[dict[str, Any]]:
     for values in product(*(sweep[key] for key in keys)):
         yield dict(zip(keys, values, strict=True))
 
 
 def _check_sweep(spec: Spec, stacks: Sequence[DefenseStack]) -> None:
-    known = _sweepable().union(*(stack.sweepable() for stack in stacks))
+    known = sweepable_keys().union(*(stack.sweepable() for stack in stacks))
     faults = [
         Fault(f'sweep."{key}"', "it is no key that this spec can sweep", _remedy(key, known))
         for key in spec.sweep

@@ -1,11 +1,13 @@
 """The commands, their arguments, and what becomes of an error."""
 
 import sys
+from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from fedaudit.cli import ledger, recordings, site
 from fedaudit.cli.options import Details, Device, Exposed, Out, Pictures, Ray, SpecFile, Workers
@@ -13,7 +15,20 @@ from fedaudit.cli.output import Status, console, say, showing_notes, tolerant_st
 from fedaudit.support.errors import InputError, RunError
 from fedaudit.version import __version__
 
+
+class _Commands(TyperGroup):
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        """Suggest a command once. Left alone, some versions of Typer and Click both do."""
+        if args[0] not in self.commands and not args[0].startswith("-"):
+            hints = (
+                f"Did you mean {near!r}?" for near in get_close_matches(args[0], self.commands, 1)
+            )
+            ctx.fail(" ".join([f"No such command {args[0]!r}.", *hints]))
+        return super().resolve_command(ctx, args)
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Find out what a federation leaks, to whom, and what a defence would cost.",
     epilog="Exit status: 0 done, and any policy passed; 1 a bug; 2 bad input; 3 policy failed; "
     "4 inconclusive.",

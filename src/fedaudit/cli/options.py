@@ -5,7 +5,18 @@ from typing import Annotated
 
 import typer
 
-SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="The audit's TOML file.")]
+
+def _without_typos(context: typer.Context, path: Path) -> Path:
+    """Refuse a mistyped spec as its argument is read, before the command imports PyTorch."""
+    from fedaudit.audit.spec_document import refuse_typos
+
+    refuse_typos(path, is_for_site=context.info_name in ("site", "model"))
+    return path
+
+
+SpecFile = Annotated[
+    Path, typer.Argument(metavar="SPEC", help="The audit's TOML file.", callback=_without_typos)
+]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write the report to.")]
 Workers = Annotated[
     int | None,

@@ -6,14 +6,14 @@ from typing import Annotated
 
 import typer
 
-from fedaudit.cli.options import Details
+from fedaudit.cli.options import Details, SpecFile
 from fedaudit.cli.output import console, say, status_of
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
 from fedaudit.support.files import filling_folder
 
 
 def record(
-    spec: Annotated[Path, typer.Argument(help="The audit's TOML file.")],
+    spec: SpecFile,
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the recording.")],
     arm: Annotated[
         str | None, typer.Option(metavar="NAME", help="The defence. By default, the policy's.")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedaudit.cli.options import Details, Device, Exposed, Pictures, Workers
+from fedaudit.cli.options import Details, Device, Exposed, Pictures, SpecFile, Workers
 from fedaudit.cli.output import console, say, status_of
 from fedaudit.support.errors import InputError
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def site(
     recording: Annotated[Path, typer.Argument(help="The run's recording, or this site's share.")],
-    spec: Annotated[Path, typer.Argument(help="The site's TOML file: its records and its model.")],
+    spec: SpecFile,
     out: Annotated[
         Path, typer.Option(metavar="FILE", help="The result to write, for `fedaudit merge`.")
     ] = Path("site-result.json"),
