@@ -124,6 +124,7 @@ def at_sites(claim: Guarantee, sites: int, *, own_noise: bool) -> Guarantee:
         own_noise: Whether each site adds all of its noise itself, so that the sites compose. If
             not, the unit's contributions meet in one sum under one noise, which costs more.
     """
+    joint: list[Mechanism] = []
     if own_noise and math.isfinite(claim.epsilon):
         profile = _composed(claim.profile, sites)
     elif claim.mechanisms:
@@ -133,7 +134,12 @@ def at_sites(claim: Guarantee, sites: int, *, own_noise: bool) -> Guarantee:
         growth = np.exp(np.minimum(claim.epsilon * np.arange(sites), 100)).sum()
         profile = ((sites * claim.epsilon, min(claim.delta * float(growth), 1.0)),)
     stated = *profile[0], claim.unit, claim.relation, claim.observers, claim.assumptions
-    return Guarantee(*stated, profile, sites)
+    return Guarantee(*stated, profile, sites, mechanisms=tuple(joint))
+
+
+def for_group(claim: Guarantee, records: int) -> Guarantee:
+    """Return what a guarantee for one record comes to for a group of so many."""
+    return replace(at_sites(claim, records, own_noise=False), unit="group", sites=claim.sites)
 
 
 @lru_cache(maxsize=256)

@@ -27,7 +27,7 @@ _PUBLIC_SIZE = "The site's size, from which its sampling rate and weight come, i
 _ADAPTIVE = "It adds up all runs in the ledger, by a rule that lets each depend on those before."
 _SHARED = (
     "The server opens only sums of {sites} or more sites, and {honest} of these add their noise "
-    "and keep it secret."
+    "at this site's scale and keep it secret."
 )
 _ROUNDING = "Secure aggregation's clipping and rounding are too slight to change a sum's noise."
 
@@ -161,34 +161,21 @@ def require_site(content: LedgerContent, site: str | None, path: Path) -> None:
         raise InputError.at(path, cause, "Give this site's own ledger")
 
 
-def guarantees_of(
-    entries: Sequence[PaidRound], in_sums: Sequence[bool] | None = None
-) -> tuple[Guarantee, ...]:
-    """Return what holds of these rounds together, for each set of observers, the main one first.
-
-    Args:
-        entries: All the rounds of a ledger.
-        in_sums: For each round, whether its update was seen only in a large enough sum. By
-            default, every round with shared noise is taken to have been.
-    """
+def guarantees_of(entries: Sequence[PaidRound]) -> tuple[Guarantee, ...]:
+    """Return what holds of these rounds together, for each set of observers, the main one first."""
     costs = [entry.cost for entry in entries]
-    hidden = [True] * len(costs) if in_sums is None else in_sums
-    shared = [cost.honest_sites > 1 and masked for cost, masked in zip(costs, hidden, strict=True)]
     assumptions = [_OWN_LEDGER, _PUBLIC_SIZE]
     if len({entry.run for entry in entries}) > 1:
         assumptions.append(_ADAPTIVE)
 
-    def claim(credited: Sequence[bool], observers: tuple[Observer, ...], *more: str) -> Guarantee:
-        charges = [_charge(cost, is_shared=on) for cost, on in zip(costs, credited, strict=True)]
+    def claim(observers: tuple[Observer, ...], *trust: str) -> Guarantee:
+        charges = [_charge(cost, is_shared=bool(trust)) for cost in costs]
         unit = costs[0].unit if costs else "record"
-        return guarantee_for(charges, _delta(costs), unit, observers, (*assumptions, *more))
+        return guarantee_for(charges, _delta(costs), unit, observers, (*assumptions, *trust))
 
-    alone = claim([False] * len(costs), OBSERVERS)
-    if not any(shared):
-        return (alone,)
-    sums = (cost for cost, is_shared in zip(costs, shared, strict=True) if is_shared)
-    trust = {_SHARED.format(sites=cost.sites_in_sum, honest=cost.honest_sites) for cost in sums}
-    return claim(shared, HONEST, *sorted(trust), _ROUNDING), alone
+    sums = sorted({(c.sites_in_sum, c.honest_sites) for c in costs if c.honest_sites > 1})
+    trust = [_SHARED.format(sites=sites, honest=honest) for sites, honest in sums]
+    return (claim(HONEST, *trust, _ROUNDING), claim(OBSERVERS)) if sums else (claim(OBSERVERS),)
 
 
 def _costs_of(content: LedgerContent, run: str) -> list[RoundCost]:

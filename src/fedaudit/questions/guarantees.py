@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fedaudit.defenses.dp.accounted import AccountedDefense
+from fedaudit.defenses.dp_sgd import DPSGD
 from fedaudit.federation.defense import Defense, Setup
 from fedaudit.federation.guarantee import Guarantee, NoGuarantee
+from fedaudit.privacy.accounting_people import People
 from fedaudit.questions.arm import Arm
 from fedaudit.support.exhibits import Exhibit
 from fedaudit.unlearning.settings import UnlearningSettings
@@ -15,8 +17,9 @@ _ONE_RETRAINING = "The ε covers training and one retraining. Each further reque
 
 
 def arm_guarantees(arm: Arm) -> Sequence[Guarantee] | NoGuarantee:
-    """The guarantees of the arm, the main claim first, or why it has none."""
-    claims = stack_guarantees(arm.defenses, arm.recipe.setup)
+    """Return the guarantees of the arm, the main claim first, or why it has none."""
+    people = People.of(arm.dataset, arm.partition.records)
+    claims = stack_guarantees(arm.defenses, arm.recipe.setup, people=people)
     if isinstance(claims, NoGuarantee):
         return claims
     if fitted := arm.dataset.fitted_on_training:
@@ -25,14 +28,14 @@ def arm_guarantees(arm: Arm) -> Sequence[Guarantee] | NoGuarantee:
         return claims
     if unlearning.unaccounted:
         return NoGuarantee(unlearning.unaccounted)
-    claims = stack_guarantees(arm.defenses, arm.recipe.setup, runs=2)
+    claims = stack_guarantees(arm.defenses, arm.recipe.setup, runs=2, people=people)
     if isinstance(claims, NoGuarantee):
         return claims
     return [replace(claim, assumptions=(*claim.assumptions, _ONE_RETRAINING)) for claim in claims]
 
 
 def guarantee_caveats(arm: Arm) -> list[str]:
-    """Says so where an ε is too large to rely on, once for each unit."""
+    """Return a warning for each unit whose ε is too large to rely on."""
     claims = arm_guarantees(arm)
     if isinstance(claims, NoGuarantee):
         return []
@@ -41,7 +44,7 @@ def guarantee_caveats(arm: Arm) -> list[str]:
 
 
 def defense_exhibits(arm: Arm) -> Iterator[Exhibit]:
-    """Those of a defence with a guarantee illustrate it, so it has to hold as stated."""
+    """Yield the defences' exhibits, apart from any that illustrate an ε which does not hold."""
     setup, holding = arm.recipe.setup, arm_guarantees(arm)
     for defense in arm.defenses:
         own = defense.guarantees(setup)
@@ -52,8 +55,9 @@ def defense_exhibits(arm: Arm) -> Iterator[Exhibit]:
 
 
 def stack_guarantees(
-    defenses: Sequence[Defense], setup: Setup, runs: int = 1
+    defenses: Sequence[Defense], setup: Setup, runs: int = 1, people: People | None = None
 ) -> Sequence[Guarantee] | NoGuarantee:
+    """Return the guarantees that survive in a stack of defences, or why none does."""
     if not defenses:
         return NoGuarantee("No defence is used.")
     stated = [(defense, _stated(defense, setup, runs)) for defense in defenses]
@@ -65,7 +69,7 @@ def stack_guarantees(
         if reason := _why_void(defense, defenses, setup):
             voided.append(NoGuarantee(f"{reason}, which voids the ε of {defense.name}."))
         else:
-            holding += claims
+            holding += _for_people(defense, claims, people or People())
     if holding:
         return holding
     if voided:
@@ -76,15 +80,24 @@ def stack_guarantees(
 
 
 def accounts_at_server(defense: Defense) -> bool:
-    """Whether its claims must hold whatever the clients send, as it has no say in training."""
+    """Return whether a defence's claims must hold whatever the clients send."""
     return defense.changes_aggregation and not _overrides(defense, "in_training")
 
 
 def accounts_before_sending(defense: Defense, setup: Setup) -> bool:
-    """Whether its claims must hold however the clients train, as it acts on what they send."""
+    """Return whether a defence's claims must hold however the clients train."""
     training = setup.training()
     own = defense.in_training(training, setup)
     return bool(own.before_sending) and own.procedure == training.procedure
+
+
+def _for_people(defense: Defense, claims: Sequence[Guarantee], people: People) -> list[Guarantee]:
+    if not isinstance(
+        defense, DPSGD
+    ):  # It joins equal records itself, and states the ε of a group.
+        claims = people.with_whole_people(claims)
+    shares_noise = defense.changes_aggregation or getattr(defense, "shared_noise", False)
+    return people.with_all_sites(claims, shares_noise=shares_noise)
 
 
 def _stated(defense: Defense, setup: Setup, runs: int) -> Sequence[Guarantee] | NoGuarantee:
