@@ -22,9 +22,11 @@ if TYPE_CHECKING:
     from fedaudit.federation.own_loop import TrainingContext
     from fedaudit.federation.recording.writer import RecordingWriter, Update
     from fedaudit.federation.records import Records
-    from fedaudit.federation.training import LocalTraining
+    from fedaudit.federation.training import ClientFit, LocalTraining, Trainer
     from fedaudit.federation.view import FederationProtocol, ObservedRound
     from fedaudit.jobs.job import Effort, Job
+    from fedaudit.privacy.ledger import BudgetSpent
+    from fedaudit.privacy.trainer import PrivateTrainer
     from fedaudit.questions.arm import Arm
     from fedaudit.questions.game import Game, Judgement
     from fedaudit.questions.question import Limit, Metric, Question
@@ -41,6 +43,8 @@ __all__ = [
     "AggregationHook",
     "Arm",
     "Attack",
+    "BudgetSpent",
+    "ClientFit",
     "Cloak",
     "Defense",
     "Effort",
@@ -62,6 +66,7 @@ __all__ = [
     "NoGuarantee",
     "ObservedRound",
     "ParticipationView",
+    "PrivateTrainer",
     "QueryAttack",
     "QueryView",
     "Question",
@@ -77,6 +82,7 @@ __all__ = [
     "Setup",
     "SignalAttack",
     "Task",
+    "Trainer",
     "TrainingContext",
     "UnlearningAttack",
     "UnlearningView",
@@ -111,9 +117,11 @@ _MODULES = {
     "federation.own_loop": ["TrainingContext"],
     "federation.recording.writer": ["RecordingWriter", "Update"],
     "federation.records": ["Records"],
-    "federation.training": ["LocalTraining"],
+    "federation.training": ["ClientFit", "LocalTraining", "Trainer"],
     "federation.view": ["FederationProtocol", "ObservedRound"],
     "jobs.job": ["Effort", "Job"],
+    "privacy.ledger": ["BudgetSpent"],
+    "privacy.trainer": ["PrivateTrainer"],
     "questions.arm": ["Arm"],
     "questions.game": ["Game", "Judgement"],
     "questions.question": ["Limit", "Metric", "Question"],

@@ -23,7 +23,7 @@ def units_with_copies(dataset: Dataset) -> Ints:
     """
     arrays = [dataset.features, *dataset.extra_features]
     arrays.append(dataset.labels if dataset.targets is None else dataset.targets)
-    digests, contents = _digests(arrays), defaultdict(list)
+    digests, contents = record_digests(arrays), defaultdict(list)
     for unit, digest in zip(dataset.units.tolist(), digests, strict=True):
         contents[unit].append(digest)
     first: dict[tuple[bytes, ...], int] = {}
@@ -32,7 +32,9 @@ def units_with_copies(dataset: Dataset) -> Ints:
         return dataset.units
     if not dataset.is_images and dataset.features[0].size <= _MOST_SHUFFLED_COLUMNS:
         rng, rows = stream(0, "copies"), dataset.features.reshape(len(dataset), -1)
-        by_chance = len(dataset) - len(set(_digests([rng.permuted(rows, axis=0), *arrays[1:]])))
+        by_chance = len(dataset) - len(
+            set(record_digests([rng.permuted(rows, axis=0), *arrays[1:]]))
+        )
         if 4 * by_chance > len(dataset) - len(set(digests)):
             return dataset.units
     return np.array([joined[unit] for unit in dataset.units.tolist()])
@@ -42,7 +44,7 @@ def has_copies(dataset: Dataset) -> bool:
     return bool((units_with_copies(dataset) != dataset.units).any())
 
 
-def _digests(arrays: list[Array]) -> list[bytes]:
+def record_digests(arrays: list[Array]) -> list[bytes]:
     count, digests = len(arrays[0]), []
     size = max(1, _BLOCK_VALUES // sum(array[0].size for array in arrays))
     for start in range(0, count, size):

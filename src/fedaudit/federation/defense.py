@@ -37,6 +37,12 @@ class Setup:
     """The function that `federation.train` names."""
     population: Records | None = None
     """Records that no client trains on, and that an observer may hold."""
+    client_groups: tuple[int, ...] = ()
+    """The groups that each client plans to train on, where that is known."""
+
+    @property
+    def has_groups(self) -> bool:
+        return self.largest_group is not None
 
     def training(self, defenses: Sequence["Defense"] = ()) -> LocalTraining:
         """How the clients train under these defences."""

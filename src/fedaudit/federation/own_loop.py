@@ -50,20 +50,20 @@ class ClientDataset(Dataset[tuple[Inputs, Tensor]]):
     """A client's records in their stored order, each as the model's input and the loss's target."""
 
     def __init__(self, factory: ModelFactory, records: Records) -> None:
-        self._factory, self._records = factory, records
+        self.factory, self.records = factory, records
 
     def __len__(self) -> int:
-        return len(self._records)
+        return len(self.records)
 
     def __getitem__(self, index: int) -> tuple[Inputs, Tensor]:
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[tuple[Inputs, Tensor]]:
         """A `DataLoader` asks for a whole batch by this, which is much faster."""
-        task, positions = self._factory.task, np.array([int(index) for index in indices])
-        inputs = self._factory.taken(task.inputs(self._records.features(positions)))
+        task, positions = self.factory.task, np.array([int(index) for index in indices])
+        inputs = self.factory.taken(task.inputs(self.records.features(positions)))
         rows = inputs if isinstance(inputs, Tensor) else zip(*inputs, strict=True)
-        return list(zip(rows, task.targets(self._records.targets(positions)), strict=True))
+        return list(zip(rows, task.targets(self.records.targets(positions)), strict=True))
 
 
 class OwnLoopTrainer(Trainer):

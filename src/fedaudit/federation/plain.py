@@ -65,12 +65,23 @@ def batches(
     rng = stream(fit.seed, "augment")
     for positions in _shuffled(training, fit) if chosen is None else chosen:
         inputs, targets = network.batch(fit.records, positions)
-        images, *others = inputs if isinstance(inputs, tuple) else [inputs]
-        if network.task.reads == "mask":
-            images, targets = augmented_with_masks(images, targets, training.augment, rng)
-        else:
-            images = augmented(images, training.augment, rng)
-        yield (images, *others) if others else images, targets
+        yield augmented_batch(inputs, targets, training.augment, network.task.reads == "mask", rng)
+
+
+def augmented_batch(
+    inputs: Inputs,
+    targets: Tensor,
+    kinds: Collection[Augmentation],
+    has_masks: bool,
+    rng: np.random.Generator,
+) -> tuple[Inputs, Tensor]:
+    """Return the batch with its first input augmented, and any masks moved along with it."""
+    images, *others = inputs if isinstance(inputs, tuple) else [inputs]
+    if has_masks:
+        images, targets = augmented_with_masks(images, targets, kinds, rng)
+    else:
+        images = augmented(images, kinds, rng)
+    return (images, *others) if others else images, targets
 
 
 def augmented(images: Tensor, kinds: Collection[Augmentation], rng: np.random.Generator) -> Tensor:

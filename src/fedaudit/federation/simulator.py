@@ -26,10 +26,8 @@ from fedaudit.support.seeding import derive_seed, stream
 
 def choose_trainer(network: Network, training: LocalTraining) -> Trainer:
     """The one place where a trainer is chosen: a defence's, the user's, or the fastest."""
-    if isinstance(training.procedure, Trainer):
-        return training.procedure
     if training.procedure:
-        return _ProcedureTrainer()
+        return training.procedure
     if training.own_loop:
         return OwnLoopTrainer()
     return StackedTrainer() if StackedTrainer.accepts(network, training) else PlainTrainer()
@@ -51,12 +49,6 @@ def drawn_clients(settings: FederationSettings, clients: int, seed: int, number:
     if settings.client_sampling == "poisson":
         return np.flatnonzero(rng.random(clients) < settings.client_fraction).tolist()
     return sorted(rng.permutation(clients)[: int(settings.clients_per_round(clients))].tolist())
-
-
-class _ProcedureTrainer(Trainer):
-    def __call__(self, network: Network, training: LocalTraining, fit: ClientFit) -> Tensor:
-        assert training.procedure
-        return training.procedure(network, training, fit)
 
 
 class Simulator:
@@ -104,9 +96,10 @@ class Simulator:
         return torch.stack([self._local.fill(self.models[row], client) for client, row in rows])
 
     def sampled(self, number: int) -> list[int]:
-        """The clients that train in this round. One with no records has nothing to send."""
+        """Return the round's clients. One with no records is among them only if it owes noise."""
         drawn = drawn_clients(self.settings, len(self.clients), self._sampling_seed, number)
-        return [client for client in drawn if len(self.clients[client])]
+        shares_noise = self.training.fewest_senders > 1
+        return [client for client in drawn if shares_noise or len(self.clients[client])]
 
     def fit_of(self, number: int, client: int) -> ClientFit:
         """This client's part in the round, starting from its current model."""
@@ -129,7 +122,11 @@ class Simulator:
         """Finish a round with the models that these clients sent, and move on to its result."""
         finite = dict(zip(clients, finite_rows(sent), strict=True))
         senders = tuple(client for client in clients if finite[client])
-        sent = _rows(sent, [row for row, client in enumerate(clients) if finite[client]])
+        if len(senders) < self.training.fewest_senders:
+            senders = ()
+        sent = _rows(
+            sent, [row for row, client in enumerate(clients) if senders and finite[client]]
+        )
         counts = tuple(map(self._count, senders))
         after, notes = [], {}
         for start, group, aggregator in zip(
@@ -180,6 +177,8 @@ class Simulator:
         )
 
     def _count(self, client: int) -> int:
+        if self.training.planned_counts:
+            return self.training.planned_counts[client]
         hidden = self.training.hides_count
         return self._planned_sizes[client] if hidden else len(self.clients[client])
 

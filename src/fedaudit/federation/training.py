@@ -56,8 +56,8 @@ class LocalTraining:
     class_weights: Literal["balanced"] | tuple[float, ...] | None = None
     augment: tuple[Augmentation, ...] = ()
     precision: Literal["float32", "bfloat16"] = "float32"
-    procedure: "Callable[[Network, LocalTraining, ClientFit], Tensor] | None" = None
-    """Replaces the ordinary loop: a `Trainer`, or a function that returns the new weights."""
+    procedure: "Trainer | None" = None
+    """Replaces the ordinary loop."""
     hides_count: bool = False
     """Whether a client reports its planned size, as its true one would give a record away."""
     before_sending: tuple[SendingStep, ...] = ()
@@ -68,6 +68,10 @@ class LocalTraining:
     """The rounds over which the learning rate falls to 0. With none, it stays as it is."""
     own_loop: UserCode | None = None
     """The user's `federation.train`. It reads none of these settings, and a `procedure` wins."""
+    planned_counts: tuple[int, ...] = ()
+    """The weight that each client reports, where a defence has planned its own."""
+    fewest_senders: int = 1
+    """A sum of fewer clients is not opened, since it would lack some of their shared noise."""
 
     @classmethod
     def of(cls, settings: FederationSettings) -> Self:

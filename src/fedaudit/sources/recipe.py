@@ -31,6 +31,8 @@ class Recipe:
     defenses: tuple[Defense, ...] = ()
     """Only those that change training, so that query-time arms share their federations."""
     own_loop: UserCode | None = None
+    client_groups: tuple[int, ...] = ()
+    """The groups that each client plans to train on, where that is known."""
 
     @cached_property
     def setup(self) -> Setup:
@@ -38,7 +40,7 @@ class Recipe:
         largest = None if groups is None else int(np.bincount(groups[self.dataset.train]).max())
         feature_type = self.dataset.features.dtype.name
         public = self.federation, self.model, self.client_sizes, feature_type, largest
-        return Setup(*public, self.own_loop, self.population)
+        return Setup(*public, self.own_loop, self.population, self.client_groups)
 
     @cached_property
     def population(self) -> Records:

@@ -111,10 +111,12 @@ def _replace(trained: Trained, sent: Mapping[int, Tensor], seed: int) -> Run:
 def _merger(trained: Trained, clients: list[int], topology: str, seed: int) -> Simulator:
     """A plain mean of these clients, behind the defences' clipping and noise."""
     changes = {"aggregator": "fedavg", "client_fraction": 1.0, "topology": topology}
+    groups = trained.setup.client_groups
     setup = replace(
         trained.setup,
         federation=trained.setup.federation.model_copy(update=changes),
         client_sizes=tuple(trained.setup.client_sizes[client] for client in clients),
+        client_groups=tuple(groups[client] for client in clients if groups),
     )
     records = [trained.clients[client] for client in clients]
     return Simulator(trained.network, setup, records, seed, trained.defenses)
