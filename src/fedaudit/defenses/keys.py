@@ -27,7 +27,16 @@ DEFENSE_KEYS = {
         "clip_learning_rate",
     ),
     "confidence-clipping": ("max_confidence",),
-    "dp-sgd": ("clip_norm", "noise_multiplier", "epsilon", "delta"),
+    "dp-sgd": (
+        "clip_norm",
+        "noise_multiplier",
+        "epsilon",
+        "delta",
+        "unit",
+        "planned_size",
+        "shared_noise",
+        "min_clients",
+    ),
     "global-dp": ("clip_norm", "noise_multiplier", "delta"),
     "l2": ("weight_decay",),
     "local-dp": (
