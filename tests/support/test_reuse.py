@@ -83,6 +83,7 @@ def test_a_command_says_why_it_will_not_be_reused(tmp_path, capsys):
         ("from torch.utils.data import DataLoader\nm.eval(); m.load_state_dict(s)", None),
         ("import helper\nfrom . import other\nnn.HuberLoss(); drop_path(x, 'fc.weight')", None),
         ("def train():\n    from hospital.nets import Net", "imports hospital"),
+        ("print(loss, file=open('table.bin', 'a'))", None),
         ("torch.load(name)", "uses load"),
         ("from numpy import *", "uses *"),
         ("from scipy.io import loadmat", "uses scipy.io"),

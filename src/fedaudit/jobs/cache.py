@@ -161,6 +161,10 @@ class OutputStore:
                 f"Free some space, or set {FOLDER_VARIABLE} to another folder",
             ) from None
 
+    def discard(self, key: str) -> None:
+        with suppress(OSError):
+            self._path(key).unlink()
+
     def _path(self, key: str) -> Path:
         return self.folder / f"{key}.npz"
 

@@ -15,6 +15,7 @@ from threadpoolctl import threadpool_limits
 
 from fedaudit.data.dataset import Dataset
 from fedaudit.jobs.cache import OutputStore
+from fedaudit.jobs.checkpoint import keeping_progress
 from fedaudit.jobs.job import Job, Output
 from fedaudit.jobs.process import ONE_THREAD, environment
 from fedaudit.models.factory import ModelFactory
@@ -31,7 +32,9 @@ def execute(job: Job, inputs: Sequence[Output], device: str) -> Output:
 
 
 def execute_and_store(job: Job, store: OutputStore, device: str) -> None:
-    store.write(job.key, execute(job, [store.read(need.key) for need in job.needs()], device))
+    inputs = [store.read(need.key) for need in job.needs()]
+    with keeping_progress(store, job.key):
+        store.write(job.key, execute(job, inputs, device))
 
 
 def serialise(job: Job) -> tuple[bytes, Shared]:

@@ -3,19 +3,24 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedaudit.attacks.attack import RoundAttack
-from fedaudit.federation.defense import Defense
+from fedaudit.data.dataset import Dataset
+from fedaudit.federation.defense import Defense, Setup
+from fedaudit.federation.layout import Layout
 from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
 from fedaudit.federation.round import Round
 from fedaudit.federation.simulator import Simulator
 from fedaudit.federation.view import FederationProtocol
+from fedaudit.jobs.checkpoint import Checkpoint
 from fedaudit.jobs.job import Effort, Job, Output
+from fedaudit.models.factory import ModelFactory
 from fedaudit.sources.candidates import CandidateSet
 from fedaudit.sources.cost import size_of
 from fedaudit.sources.learning import LearningLog
@@ -23,10 +28,40 @@ from fedaudit.sources.observing import AttackerKnowledge, RoundObserver, query_s
 from fedaudit.sources.positions import AttackAssignment
 from fedaudit.sources.recipe import Recipe, Served
 from fedaudit.support.arrays import Bools, Ints
+from fedaudit.support.settings import Settings
+from fedaudit.support.usercode import Pluggable, UserCode
 
+_CONSTANTS = (Dataset, Layout, ModelFactory, Network, Pluggable, Settings, Setup, UserCode)
+"""What stays the same while a federation trains, and so is no part of a checkpoint."""
 _POPULATION = 1000
 _SECONDS_A_DEFENDED_QUERY = 1e-4
 _SECONDS_A_VIEW, _SECONDS_A_WEIGHT, _SECONDS_A_CANDIDATE = 1.5e-3, 8e-9, 2e-5
+
+
+class _Audience:
+    """All who follow a federation's rounds. Call it with each round in turn."""
+
+    def __init__(
+        self,
+        network: Network,
+        known: AttackerKnowledge,
+        assignments: Sequence[AttackAssignment],
+        log: LearningLog | None,
+    ) -> None:
+        self._observer, self._log = RoundObserver(network, known, assignments), log
+        self._heard = np.zeros(known.protocol.clients, dtype=np.int64)
+        self._left_out = np.zeros_like(self._heard)
+
+    def __call__(self, round_: Round) -> None:
+        self._heard[list(round_.senders)] += 1
+        self._left_out[list(round_.left_out)] += 1
+        self._observer.observe(round_)
+        if self._log:
+            self._log.observe(round_)
+
+    def arrays(self) -> Output:
+        counts = {"heard": self._heard, "left_out": self._left_out}
+        return counts | self._observer.signals() | (self._log.arrays() if self._log else {})
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,25 +82,10 @@ class FederationJob(Job):
         """Show each round in turn, and give the final models."""
 
     def run(self, inputs: Sequence[Output], device: str) -> Output:
-        network, known = self.recipe.network(self.seed, device), self.attacker_knowledge()
-        observer = RoundObserver(network, known, self.assignments)
+        network = self.recipe.network(self.seed, device)
         log = LearningLog(network, self.recipe.dataset, self.clients) if self.keeps_log else None
-        heard, left_out = np.zeros((2, known.protocol.clients), dtype=np.int64)
-
-        def show(round_: Round) -> None:
-            heard[list(round_.senders)] += 1
-            left_out[list(round_.left_out)] += 1
-            observer.observe(round_)
-            if log:
-                log.observe(round_)
-
-        return {
-            "models": self.play(network, show).cpu().numpy(),
-            "heard": heard,
-            "left_out": left_out,
-            **observer.signals(),
-            **(log.arrays() if log else {}),
-        }
+        audience = _Audience(network, self.attacker_knowledge(), self.assignments, log)
+        return {"models": self.play(network, audience).cpu().numpy(), **audience.arrays()}
 
     def effort(self) -> Effort:
         observed = sum(
@@ -127,9 +147,13 @@ class SimulatedJob(FederationJob):
 
     def play(self, network: Network, show: Callable[[Round], None]) -> Tensor:
         simulator = self.simulator(network)
-        for round_ in simulator:
-            show(round_)
-            del round_  # Or the clients' models of two rounds would be held at once.
+        progress = SimpleNamespace(rounds=0)
+        checkpoint = Checkpoint((simulator, show, progress), _CONSTANTS, [network.layout])
+        while progress.rounds < simulator.settings.rounds:
+            progress.rounds = number = progress.rounds + 1
+            clients = simulator.sampled(number)
+            show(simulator.aggregate(number, clients, simulator.train(number, clients)))
+            checkpoint.save_if_due()
         return simulator.served
 
     def simulator(self, network: Network) -> Simulator:

@@ -60,7 +60,7 @@ def outside_input(tree: ast.AST, own_modules: Collection[str], folder: Path) -> 
         folder: Where the file lies.
     """
     known = _PURE_MODULES | {*MODEL_LIBRARIES, *own_modules}
-    for node in ast.walk(tree):
+    for node in _without_writing(tree):
         match node:
             case ast.Import() | ast.ImportFrom(level=0) if new := top_modules(node) - known:
                 return f"imports {min(new)}"
@@ -107,6 +107,16 @@ def _package_digest(name: str) -> str:
         for path in sorted(origin.parent.rglob("*.py")) if is_package else [origin]:
             digest.update(path.read_bytes())
     return digest.hexdigest()
+
+
+def _without_writing(node: ast.AST) -> Iterator[ast.AST]:
+    """Yield every node but the calls that open a file only to write it, as for a log."""
+    match node:
+        case ast.Call(func=ast.Name(id="open"), args=[_, ast.Constant(value="a" | "w" | "wb")]):
+            return
+    yield node
+    for child in ast.iter_child_nodes(node):
+        yield from _without_writing(child)
 
 
 def _may_read(name: str) -> bool:
