@@ -45,6 +45,10 @@ class LocalGrid:
         self.sent, self.states = {}, defaultdict(RecordDict)
         self.app = ClientApp(mods=list(mods))
 
+        @self.app.query()
+        def _(message, context):
+            return Message(RecordDict(), reply_to=message)
+
         @self.app.evaluate()
         def _(message, context):
             return Message(RecordDict({"m": MetricRecord({"num-examples": 1})}), reply_to=message)

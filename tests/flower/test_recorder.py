@@ -178,8 +178,8 @@ def negated(arrays):
 @pytest.mark.parametrize(
     ("records", "further"),
     [
-        (lambda own: {"variates": negated(own), "arrays": own}, 2),
-        (lambda own: {"variates": negated(own), "trained": own}, 2),
+        (lambda own: {"variates": negated(own), "arrays": own}, 1),
+        (lambda own: {"variates": negated(own), "trained": own}, 1),
         (lambda own: {"arrays": {"prototypes": np.ones(3)}, "trained": own}, 1),
         (lambda own: {"body": {"weight": own["weight"]}, "head": {"bias": own["bias"]}}, 0),
     ],

@@ -10,7 +10,7 @@ from nvflare.apis.dxo import DXO, DataKind, MetaKey
 from nvflare.apis.event_type import EventType
 from nvflare.apis.fl_constant import FLContextKey, ReservedKey, ReturnCode
 from nvflare.apis.fl_context import FLContext
-from nvflare.apis.shareable import make_reply
+from nvflare.apis.shareable import Shareable, make_reply
 from nvflare.apis.signal import Signal
 from nvflare.app_common.abstract.fl_model import FLModel
 from nvflare.app_common.abstract.model import make_model_learnable
@@ -33,7 +33,7 @@ def result(arrays, kind=DataKind.WEIGHTS, steps=5, **meta):
 
 class Server:
     def __init__(self, folder):
-        self.recorder, self.abort = Recorder(folder), Signal()
+        self.recorder, self.abort, self.tasks = Recorder(folder), Signal(), 0
         self.fire(EventType.START_RUN)
 
     def fire(self, event, site=None, properties=()):
@@ -44,14 +44,25 @@ class Server:
             context.set_prop(key, value, private=True, sticky=False)
         self.recorder.handle_event(event, context)
 
-    def train(self, number, start, results, filtered=lambda result: result):
-        task = result(model(start))
-        task.set_header(AppConstants.CURRENT_ROUND, number)
+    def send(self, site, data, name="train", label=0, filtered=lambda task: task):
+        """Hand out a task, and return a function that takes its result."""
+        self.tasks += 1
+        task = {FLContextKey.TASK_NAME: name, FLContextKey.TASK_ID: str(self.tasks)}
+        data.set_header(AppConstants.CURRENT_ROUND, label)
+        self.fire(EventType.BEFORE_TASK_DATA_FILTER, site, task | {FLContextKey.TASK_DATA: data})
+        data = filtered(data)
+        self.fire(EventType.AFTER_TASK_DATA_FILTER, site, task | {FLContextKey.TASK_DATA: data})
+
+        def answer(own, filtered=lambda result: result):
+            key = FLContextKey.TASK_RESULT
+            self.fire(EventType.BEFORE_TASK_RESULT_FILTER, site, task | {key: own})
+            self.fire(EventType.AFTER_TASK_RESULT_FILTER, site, task | {key: filtered(own)})
+
+        return answer
+
+    def train(self, number, start, results, filtered=lambda result: result, **options):
         for site, own in results.items():
-            self.fire(AppEventType.BEFORE_TRAIN_TASK, site, {AppConstants.TRAIN_SHAREABLE: task})
-            self.fire(EventType.BEFORE_TASK_RESULT_FILTER, site, {FLContextKey.TASK_RESULT: own})
-            accepted = {AppConstants.TRAINING_RESULT: filtered(own)}
-            self.fire(AppEventType.AFTER_CONTRIBUTION_ACCEPT, site, accepted)
+            self.send(site, result(model(start)), label=number, **options)(own, filtered)
 
     def release(self, value):
         released = {AppConstants.GLOBAL_MODEL: make_model_learnable(model(value), {})}
@@ -112,7 +123,7 @@ def test_a_job_that_is_aborted_or_not_fully_recorded_stays_unfinished(tmp_path, 
     if mishap == "abort":
         server.abort.trigger(True)
     else:
-        server.fire(AppEventType.BEFORE_TRAIN_TASK)
+        server.fire(EventType.AFTER_TASK_DATA_FILTER)
     assert not server.end(tmp_path)[0].manifest.finished
     assert ("RECORDING FAILED" in caplog.text) == (mishap == "fault")
 
@@ -124,7 +135,7 @@ def test_a_second_run_gets_a_folder_of_its_own_and_an_empty_one_is_reported(tmp_
     assert "NOTHING WAS RECORDED" in caplog.text
 
 
-def test_an_exported_job_names_the_recorder_and_holds_none_of_its_source(tmp_path):
+def test_an_exported_job_names_the_recorder_and_holds_none_of_its_source(tmp_path, caplog):
     job = FedJob("job")
     job.to_server(FedAvg(num_clients=2))
     Recorder(tmp_path / "run", every=2).add_to(job)
@@ -133,22 +144,100 @@ def test_an_exported_job_names_the_recorder_and_holds_none_of_its_source(tmp_pat
     (component,) = json.loads(config.read_text())["components"]
     assert component["args"] == {"directory": str(tmp_path / "run"), "every": 2}
     assert not list(tmp_path.rglob("*.py"))
+    assert "class_allow_list" in caplog.text
     with pytest.raises(ValueError, match="can only be assigned"):
         job.to_clients(Recorder("run"))
 
 
-def test_a_late_result_does_not_take_the_place_of_the_next(tmp_path):
+def test_a_late_result_is_kept_and_does_not_take_the_place_of_the_next(tmp_path):
     server = Server(tmp_path)
-    server.train(0, 0.0, {"north": result(model(1.0))})
+    answer_late = server.send("south", result(model(0.5)))
+    server.train(0, 0.5, {"north": result(model(1.0))})
     server.release(1.0)
     server.train(1, 1.0, {"north": result(model(2.0))})
-    late = result(model(7.0))
-    late.add_cookie(AppConstants.CONTRIBUTION_ROUND, 0)
-    rejected = {AppConstants.TRAINING_RESULT: late, AppConstants.AGGREGATION_ACCEPTED: False}
-    server.fire(AppEventType.AFTER_CONTRIBUTION_ACCEPT, "south", rejected)
+    answer_late(result(model(7.0), DataKind.WEIGHT_DIFF))
     server.train(1, 1.0, {"south": result(model(4.0))})
     server.release(3.0)
     recording, rounds = server.end(tmp_path)
     assert recording.manifest.finished
     assert rounds[1].sent[:, 0].tolist() == [2.0, 4.0]
-    assert [update.further_arrays for update in recording.entries[1].updates] == [0, 2]
+    (late,) = recording.passed_models(1)
+    assert (recording.folder.read_model(late.model)["weight"][0], late.to_sites) == (7.5, False)
+
+
+def test_a_task_of_another_name_is_training_if_it_returns_a_model(tmp_path):
+    server = Server(tmp_path)
+    answers = [server.send(site, result(model(1.0)), "fit") for site in ("north", "south")]
+    for answer, value in zip(answers, (2.0, 4.0), strict=True):
+        answer(result(model(value)))
+    server.release(3.0)
+    assert server.end(tmp_path)[1][0].sent[:, 0].tolist() == [2.0, 4.0]
+
+
+def test_rounds_start_from_the_model_after_the_servers_filter(tmp_path):
+    def add_ten(task):
+        return result(model(task["DXO"]["data"]["weight"][0] + 10))
+
+    server = Server(tmp_path)
+    for number, start in enumerate((0.0, 1.0)):
+        answer = server.send("north", result(model(start)), label=number, filtered=add_ten)
+        answer(result(model(1.0), DataKind.WEIGHT_DIFF))
+        server.release(start + 1)
+    recording, rounds = server.end(tmp_path)
+    steps = [(r.before[0, 0], r.sent[0, 0], r.after[0, 0]) for r in rounds]
+    assert steps == [(10, 11, 11), (11, 12, 2)]
+    assert recording.follows_on
+
+
+def test_sites_that_get_different_models_are_not_taken_to_share_one(tmp_path):
+    server = Server(tmp_path)
+    answers = [server.send(site, result(model(start))) for site, start in (("a", 0.0), ("b", 5.0))]
+    for answer in answers:
+        answer(result(model(1.0), DataKind.WEIGHT_DIFF))
+    server.release(3.0)
+    recording, (played,) = server.end(tmp_path)
+    assert played.sent[:, 0].tolist() == [1.0, 6.0]
+    assert [extra.name for extra in recording.extras(None).items] == ["model"]
+
+
+def with_header(reply, name, value):
+    reply.set_header(name, value)
+    return reply
+
+
+ROWS = np.arange(200.0).reshape(50, 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "reply"),
+    [
+        ("train", result(model(1.0), initial_metrics={"rows": ROWS.tolist()})),
+        ("train", result(model(1.0), rows=str(ROWS))),
+        ("train", result(model(1.0), job_id=ROWS.tobytes())),
+        ("train", result(model(1.0) | {"rows": ROWS})),
+        ("train", result(model(1.0) | {"rows": ROWS.tolist()})),
+        ("train", with_header(result(model(1.0)), "rows", ROWS.tolist())),
+        ("train", with_header(make_reply(ReturnCode.ERROR), "__error__", f"bad rows {ROWS}")),
+        ("validate", result({"rows": ROWS}, DataKind.METRICS)),
+        ("submit_model", result({"rows": ROWS})),
+        ("statistics", result({"site": DXO(DataKind.STATISTICS, {"rows": ROWS})}, "COLLECTION")),
+        ("statistics", Shareable({"rows": ROWS.tolist()})),
+    ],
+)
+def test_rows_are_found_in_any_part_of_any_result(tmp_path, name, reply):
+    server = Server(tmp_path)
+    server.train(0, 0.0, {site: result(model(1.0), loss=0.5) for site in ("north", "south")})
+    server.release(1.0)
+    server.send("south", result(model(1.0)), name, label=1)(reply)
+    recording = server.end(tmp_path)[0]
+    assert [str(extra) for extra in recording.extras(0).items] == ["loss (train, 1 number)"]
+    assert (recording.extras(0).bulk, recording.extras(1).bulk[0].largest > 100) == ((), True)
+
+
+def test_a_job_that_starts_from_the_last_model_goes_on_with_the_recording(tmp_path):
+    for start in (0.0, 1.0):
+        server = Server(tmp_path / "run")
+        server.train(0, start, {"north": result(model(start + 1))})
+        server.release(start + 1)
+    recording, rounds = server.end(tmp_path / "run")
+    assert (recording.manifest.finished, [r.after[0, 0] for r in rounds]) == (True, [1, 2])

@@ -63,7 +63,7 @@ def test_differences_with_fractional_weights_give_the_figures_of_whole_models(
 
 def test_arrays_beside_the_model_keep_the_server_from_a_pass(tmp_path, run, spec):
     folder = rewritten(
-        tmp_path, run[1], lambda name, own, _: Update(name, own, 150, further_arrays=2)
+        tmp_path, run[1], lambda name, own, _: Update(name, own, 150, extras={"variates": own})
     )
     assert any("beside its model" in gap for gap in audit_at(folder, spec).result.audit.gaps)
 

@@ -1,28 +1,37 @@
 """Reading what Flower's clients send, under either interface: the model, its weight, the site."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, count
 from math import inf
 from typing import Self
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
-from flwr.common import FitRes, Parameters, bytes_to_ndarray
+from flwr.common import EvaluateIns, FitIns, FitRes, Parameters, bytes_to_ndarray
 from flwr.server.client_proxy import ClientProxy
 
+from fedaudit.federation.recording.extras import WEIGHT
 from fedaudit.federation.recording.format import LONGEST_NAME, tidy_name
-from fedaudit.federation.recording.writer import Update
+from fedaudit.federation.recording.updates import Update
+from fedaudit.flower.contents import (
+    SIGNATURE,
+    SIGNATURE_RECORD,
+    error_text,
+    status_text,
+    values_in,
+)
 from fedaudit.support.arrays import Array
 
 LegacyResults = list[tuple[ClientProxy, FitRes]]
 LegacyFailures = list[tuple[ClientProxy, FitRes] | BaseException]
 
-_RECORD = "fedaudit"
+LEGACY_WEIGHT_KEY = "num_examples"
 _KEY = "site"
-_LEGACY_STATUS = "fitres.status"
-_SIGNATURE = "\nfedaudit site: "
+_QUERIES_KEY = "queries"
+_MODEL_KEYS = ("arrays", "fitins.parameters", "evaluateins.parameters")
+_LEGACY_STATUSES = ("fitres", "evaluateres", "getparametersres", "getpropertiesres")
 _ROOM_FOR_NUMBER = 10
 _LARGEST_WEIGHT = 2**40
 
@@ -43,13 +52,16 @@ class Snapshot(Mapping[str, Array]):
 
     @classmethod
     def of_parameters(cls, parameters: Parameters) -> Self:
-        """A legacy list of arrays, named by position as Flower names them in a message."""
+        """Name a legacy list of arrays by position, as Flower does in a message."""
         return cls({str(place): data for place, data in enumerate(parameters.tensors)})
 
     @property
     def size(self) -> int:
         """In bytes."""
         return sum(map(len, self.serialised.values()))
+
+    def is_part_of(self, model: "Snapshot") -> bool:
+        return self.serialised.items() <= model.serialised.items()
 
     def __getitem__(self, name: str) -> Array:
         return bytes_to_ndarray(self.serialised[name])
@@ -65,6 +77,28 @@ class Snapshot(Mapping[str, Array]):
 
 
 @dataclass(frozen=True, eq=False)
+class Request:
+    """What a server sends a client, the same under both interfaces."""
+
+    model: Snapshot
+    others: Mapping[str, object]
+    key: str = ""
+    """That of the model's record."""
+
+    @classmethod
+    def of_message(cls, message: Message) -> Self:
+        """Read a message with content. Its model has the usual key, or else is the largest."""
+        content = message.content
+        records = {key: Snapshot.of_record(record) for key, record in content.array_records.items()}
+        key = max(records, key=lambda key: (key in _MODEL_KEYS, records[key].size), default="")
+        return cls(records.get(key, Snapshot({})), values_in(content, [key]), key)
+
+    @classmethod
+    def of_instruction(cls, instruction: FitIns | EvaluateIns) -> Self:
+        return cls(Snapshot.of_parameters(instruction.parameters), instruction.config)
+
+
+@dataclass(frozen=True, eq=False)
 class Reply:
     """A client's answer to a request to train, the same under both interfaces."""
 
@@ -74,7 +108,8 @@ class Reply:
     model: Snapshot
     weight: float | None
     """None if it is missing or out of range."""
-    further_arrays: int = 0
+    extras: Mapping[str, object] = field(default_factory=dict)
+    """All else that it holds."""
 
     @classmethod
     def of_message(
@@ -88,35 +123,59 @@ class Reply:
             weight_key: The metric that holds the weight.
         """
         content = reply.content
-        model = _model_in(content, sent_out, record_key)
-        arrays = sum(len(Snapshot.of_record(record)) for record in content.array_records.values())
+        model, model_keys = _model_in(content, sent_out, record_key)
         weights = (_weight(metrics.get(weight_key)) for metrics in content.metric_records.values())
-        name = content.config_records.get(_RECORD, ConfigRecord()).get(_KEY)
-        return cls(
-            node=str(reply.metadata.src_node_id),
-            signature=name if isinstance(name, str) else None,
-            model=model,
-            weight=next((weight for weight in weights if weight is not None), None),
-            further_arrays=arrays - len(model),
-        )
+        weight = next((weight for weight in weights if weight is not None), None)
+        extras = values_in(content, model_keys)
+        if weight is not None and _weight(extras.get(weight_key)) == weight:
+            del extras[weight_key]
+        return cls(str(reply.metadata.src_node_id), signature_of(reply), model, weight, extras)
 
     @classmethod
     def of_result(cls, client: ClientProxy, result: FitRes) -> Self:
-        _, is_signed, name = result.status.message.partition(_SIGNATURE)
-        model = Snapshot.of_parameters(result.parameters)
-        return cls(client.cid, name if is_signed else None, model, _weight(result.num_examples))
+        _, is_signed, name = result.status.message.partition(SIGNATURE)
+        return cls(
+            client.cid,
+            name if is_signed else None,
+            Snapshot.of_parameters(result.parameters),
+            _weight(result.num_examples),
+            status_text(result.status.message) | dict(result.metrics),
+        )
 
     @property
     def site(self) -> str:
         """The name that it claims, or else its node's."""
-        return f"node {self.node}" if self.signature is None else tidy_name(self.signature)
+        return (
+            SiteNames.unsigned(self.node) if self.signature is None else tidy_name(self.signature)
+        )
 
     def as_update(self, site: str) -> Update:
-        return Update(site, self.model, self.weight or 0, further_arrays=self.further_arrays)
+        return Update(site, self.model, self.weight or 0, extras=self.extras)
+
+
+def task_of(message: Message) -> str:
+    """Return a message's type without its action, such as "train" or "query"."""
+    return message.metadata.message_type.partition(".")[0]
+
+
+def is_query(message: Message) -> bool:
+    return task_of(message) == MessageType.QUERY
+
+
+def disclosed_by(reply: Message, weight_key: str) -> dict[str, object]:
+    """Return all that a reply holds which is no round's update, by name."""
+    if reply.has_error():
+        return error_text(reply.error)
+    values = values_in(reply.content)
+    if task_of(reply) == MessageType.EVALUATE:
+        key = LEGACY_WEIGHT_KEY if "evaluateres.status" in reply.content else weight_key
+        if _weight(values.get(key)) is not None:
+            values[key] = WEIGHT
+    return values
 
 
 def is_secure_sum(results: LegacyResults, sent_out: Snapshot) -> bool:
-    """Secure aggregation hands a strategy one object, the mean, as every client's model."""
+    """Return whether all results hold one object, the mean, as secure aggregation leaves them."""
     models = [result.parameters for _, result in results]
     is_one = len(models) > 1 and all(model is models[0] for model in models)
     return is_one and Snapshot.of_parameters(models[0]).serialised != sent_out.serialised
@@ -128,31 +187,34 @@ def _weight(value: object) -> float | None:
     return None
 
 
-def _model_in(content: RecordDict, sent_out: Snapshot, record_key: str) -> Snapshot:
-    """The model among a reply's array records, joined from several if it was split among them.
+def _model_in(
+    content: RecordDict, sent_out: Snapshot, record_key: str
+) -> tuple[Snapshot, list[str]]:
+    """Return the model in a reply, and the keys of the one or more records that hold it.
 
     Control variates have the model's names and shapes. The model is then the record under the
     key that it was sent with, or else the one nearest to what was sent.
     """
     records = {key: Snapshot.of_record(record) for key, record in content.array_records.items()}
     if len(records) < 2:
-        return next(iter(records.values()), Snapshot({}))
+        return next(iter(records.values()), Snapshot({})), list(records)
 
     def rank(key: str) -> tuple[bool, bool, float]:
         is_unrelated = records[key].keys().isdisjoint(sent_out)
         is_decided = is_unrelated or key == record_key
         return is_unrelated, not is_decided, 0 if is_decided else _distance(records[key], sent_out)
 
-    first, *others = (records[key] for key in sorted(records, key=rank))
-    arrays = dict(first.serialised)
-    for other in others:
-        if other.keys() <= sent_out.keys() - arrays.keys():
-            arrays |= other.serialised
-    return Snapshot(arrays)
+    first, *others = sorted(records, key=rank)
+    arrays, keys = dict(records[first].serialised), [first]
+    for key in others:
+        if records[key].keys() <= sent_out.keys() - arrays.keys():
+            arrays |= records[key].serialised
+            keys.append(key)
+    return Snapshot(arrays), keys
 
 
 def _distance(arrays: Snapshot, model: Snapshot) -> float:
-    """The mean, over the arrays that both have, of the mean absolute difference."""
+    """Return the mean, over the arrays that both have, of the mean absolute difference."""
     try:
         pairs = [(arrays[name], model[name]) for name in arrays if name in model]
         means = [np.abs(a.reshape(b.shape) - b.astype(float)).mean() for a, b in pairs]
@@ -162,7 +224,7 @@ def _distance(arrays: Snapshot, model: Snapshot) -> float:
 
 
 def site_name(context: Context) -> str | None:
-    """The `site` of the SuperNode's `--node-config`, or else a simulation's `partition-id`."""
+    """Return the `site` of the SuperNode's `--node-config`, or a simulation's `partition-id`."""
     config = context.node_config
     if _KEY in config:
         return str(config[_KEY])
@@ -170,18 +232,49 @@ def site_name(context: Context) -> str | None:
 
 
 def site_name_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
-    """A client mod that signs each reply with the `site` of the SuperNode's `--node-config`.
+    """Sign each reply with the `site` of the SuperNode's `--node-config`. This is a client mod.
 
-    Without that key it takes `partition-id`, which Flower's simulation sets.
+    Without that key it takes `partition-id`, which Flower's simulation sets. It also says how many
+    queries the site has answered, from which a recorder learns of any that it missed.
     """
+    if is_query(message):
+        counts = context.state.config_records.setdefault(SIGNATURE_RECORD, ConfigRecord())
+        counts[_QUERIES_KEY] = int(str(counts.get(_QUERIES_KEY, 0))) + 1
     reply, name = call_next(message, context), site_name(context)
     if reply.has_content() and name is not None:
         # A legacy strategy never sees a record of ours, and might try to average a metric.
-        if (status := reply.content.config_records.get(_LEGACY_STATUS)) is not None:
-            status["message"] = f"{status['message']!s}{_SIGNATURE}{name}"
+        if (status := _legacy_status(reply)) is not None:
+            status["message"] = f"{status['message']!s}{SIGNATURE}{name}"
         else:
-            reply.content[_RECORD] = ConfigRecord({_KEY: name})
+            signature = ConfigRecord({_KEY: name})
+            if answered := context.state.config_records.get(SIGNATURE_RECORD, {}).get(_QUERIES_KEY):
+                signature[_QUERIES_KEY] = answered
+            reply.content[SIGNATURE_RECORD] = signature
     return reply
+
+
+def signature_of(reply: Message) -> str | None:
+    """Return the name with which `site_name_mod` signed a reply, if it did."""
+    if reply.has_content() and (status := _legacy_status(reply)) is not None:
+        return str(status["message"]).partition(SIGNATURE)[2] or None
+    name = _signed(reply, _KEY)
+    return name if isinstance(name, str) else None
+
+
+def queries_answered(reply: Message) -> int:
+    """Return how many queries the site had answered, by `site_name_mod`'s count."""
+    answered = _signed(reply, _QUERIES_KEY)
+    return answered if isinstance(answered, int) else 0
+
+
+def _signed(reply: Message, key: str) -> object:
+    records = reply.content.config_records if reply.has_content() else {}
+    return records[SIGNATURE_RECORD].get(key) if SIGNATURE_RECORD in records else None
+
+
+def _legacy_status(reply: Message) -> ConfigRecord | None:
+    records = (reply.content.config_records.get(f"{kind}.status") for kind in _LEGACY_STATUSES)
+    return next((record for record in records if record is not None), None)
 
 
 class SiteNames:
@@ -190,8 +283,16 @@ class SiteNames:
     def __init__(self) -> None:
         self._of_node: dict[str, str] = {}
 
+    @staticmethod
+    def unsigned(node: str) -> str:
+        return f"node {node}"
+
+    def of_node(self, node: str, signature: str | None) -> str:
+        """Return the name under which a node trains, or else the one that it claims."""
+        return self._of_node.get(node) or tidy_name(signature or self.unsigned(node))
+
     def of(self, replies: Sequence[Reply]) -> list[str]:
-        """Distinct names. A node may take over the name of a silent one, as after a restart."""
+        """Return distinct names. A node may take over that of a silent one, as after a restart."""
         nodes = [reply.node for reply in replies]
         taken: dict[str, int] = {}
         # Known nodes first, so that a newcomer cannot displace one by claiming its name.

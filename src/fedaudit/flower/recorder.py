@@ -1,14 +1,14 @@
 """A strategy that records the strategy inside it."""
 
-import inspect
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
 from flwr.common import FitIns, Parameters, Scalar
 from flwr.server import ClientManager, LegacyContext, Server
 from flwr.server.client_proxy import ClientProxy
@@ -21,11 +21,13 @@ from fedaudit.flower.messages import (
     LegacyFailures,
     LegacyResults,
     Reply,
+    Request,
     SiteNames,
     Snapshot,
     is_secure_sum,
 )
 from fedaudit.flower.strategies import DEFAULT_WEIGHT_KEY, AnyStrategy, Wrapper, setting_of
+from fedaudit.flower.traffic import Traffic, callers_variables
 
 _LOG = logging.getLogger("flwr")
 
@@ -47,10 +49,12 @@ class Recorder(Wrapper):
 
     It takes a strategy from `flwr.serverapp.strategy` or from the legacy `flwr.server.strategy`.
     Put it outermost, so that it sees the updates before any clipping and the model after any
-    noise. What cannot be written is logged as an error, and training goes on.
+    noise. From when it is made, it also notes the name and size of all else that the nodes send
+    to the ServerApp. What cannot be written is logged as an error, and training goes on.
 
     Args:
-        directory: A new or empty folder on the server.
+        directory: A new or empty folder on the server, or that of an interrupted run which
+            this one continues from one of its models.
         every: Keep every nth round only.
         global_only: Keep no site's update.
     """
@@ -70,6 +74,9 @@ class Recorder(Wrapper):
         self._configure: Any = getattr(strategy, "configure_train", None)
         self._aggregate: Any = getattr(strategy, "aggregate_train", None)
         self._names = SiteNames()
+        self._weight_key = setting_of(strategy, "weighted_by_key", DEFAULT_WEIGHT_KEY)
+        self._traffic = Traffic(self._writer, self._names, self._weight_key)
+        self._traffic.listen_to_callers_grid()
         self._requests: dict[int, str] = {}
         self._number = 0
         self._round = _OpenRound()
@@ -77,7 +84,7 @@ class Recorder(Wrapper):
         self._last_round: int | None = None
 
     def __getattr__(self, name: str) -> Any:
-        """A server of the user's own may read attributes of its strategy."""
+        """Return the strategy's attribute, which a server of the user's own may read."""
         if name.startswith("_") or name == "strategy":
             raise AttributeError(name)
         return getattr(self.strategy, name)
@@ -94,6 +101,7 @@ class Recorder(Wrapper):
     def start(self, *args: Any, **kwargs: Any) -> Result:
         """Run the wrapped strategy's own `start`. A second call goes on with the recording."""
         self._require_start()
+        self._traffic.listen_to(args[0] if args else kwargs.get("grid"))
         with self._listening():
             result: Result = self.strategy.start(*args, **kwargs)
         self.close()
@@ -106,9 +114,12 @@ class Recorder(Wrapper):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        before = Snapshot.of_record(arrays)
+        self._traffic.listen_to(grid)
+        self._traffic.global_model = before = Snapshot.of_record(arrays)
         messages = list(self._configure(server_round, arrays, config, grid))
-        self._round = _OpenRound(before, len(messages))
+        self._open(before, [Request.of_message(message).model for message in messages])
+        self._traffic.expect_updates(message.metadata.dst_node_id for message in messages)
+        self._traffic.note_requests(messages)
         return messages
 
     def aggregate_train(
@@ -116,9 +127,9 @@ class Recorder(Wrapper):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         replies = list(replies)
         record_key = setting_of(self.strategy, "arrayrecord_key", "arrays")
-        weight_key = setting_of(self.strategy, "weighted_by_key", DEFAULT_WEIGHT_KEY)
+        self._traffic.note_replies(replies)
         self._take(
-            Reply.of_message(reply, self._round.before, record_key, weight_key)
+            Reply.of_message(reply, self._round.before, record_key, self._weight_key)
             for reply in replies
             if reply.has_content()
         )
@@ -126,10 +137,16 @@ class Recorder(Wrapper):
         self._write(server_round, lambda: None if arrays is None else Snapshot.of_record(arrays))
         return arrays, metrics
 
+    def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
+        for client in client_manager.all().values() if client_manager is not None else ():
+            self._traffic.listen_to(getattr(client, "grid", None))
+        return super().initialize_parameters(client_manager)
+
     def configure_fit(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
-        self._round = _OpenRound(Snapshot.of_parameters(parameters))
+        self._traffic.global_model = before = Snapshot.of_parameters(parameters)
+        self._round = _OpenRound(before)
         self._last_round = _planned_rounds()
         if self._last_round is None and not self._number:
             _LOG.warning("Call the Recorder's close() after the last round, or no audit can pass.")
@@ -138,7 +155,10 @@ class Recorder(Wrapper):
         if instructions:
             for idle in self._idle_rounds:  # Written only now, since the run may end in them.
                 self._write(idle, lambda: None)
-            self._idle_rounds, self._round.asked = [], len(instructions)
+            self._idle_rounds = []
+            self._open(before, [Request.of_instruction(sent).model for _, sent in instructions])
+            self._traffic.expect_updates(client.cid for client, _ in instructions)
+            self._traffic.note_instructions(MessageType.TRAIN, instructions)
         else:  # Flower then skips the aggregation.
             self._idle_rounds.append(server_round)
             self._close_after(server_round)
@@ -150,35 +170,67 @@ class Recorder(Wrapper):
         if is_secure_sum(results, self._round.before):
             self._round.is_secure = True
             self._writer.keep_no_updates()
+        self._traffic.note_results(MessageType.TRAIN, failures)
         self._take(Reply.of_result(client, result) for client, result in results)
         released, metrics = self.strategy.aggregate_fit(server_round, results, failures)
         self._write(server_round, lambda: Snapshot.of_parameters(released) if released else None)
         self._close_after(server_round)
         return released, metrics
 
+    def configure_evaluate(self, *args: Any, **by_name: Any) -> Any:  # type: ignore[override]
+        requests = list(super().configure_evaluate(*args, **by_name))
+        if self._is_current:
+            self._traffic.note_requests(requests)
+        else:
+            self._traffic.note_instructions(MessageType.EVALUATE, requests)
+        return requests
+
+    def aggregate_evaluate(  # type: ignore[override]
+        self, server_round: int, replies: Any = None, *failures: Any, **by_name: Any
+    ) -> Any:
+        if self._is_current:
+            replies = list(replies)
+            self._traffic.note_replies(replies)
+        else:
+            lists = (replies or (), *failures, *by_name.values())
+            self._traffic.note_results(MessageType.EVALUATE, chain.from_iterable(lists))
+        return super().aggregate_evaluate(server_round, replies, *failures, **by_name)
+
+    def _open(self, global_model: Snapshot, sent: Sequence[Snapshot]) -> None:
+        """Start a round from the model that the sites get, which a strategy may have altered."""
+        is_common = all(model.serialised == sent[0].serialised for model in sent)
+        if sent and is_common and sent[0].keys() == global_model.keys():
+            self._traffic.global_model = global_model = sent[0]
+        self._round = _OpenRound(global_model, len(sent))
+
     def _take(self, replies: Iterable[Reply]) -> None:
         """Keep the replies before the aggregation, since strategies change them in place."""
         try:
             taken = list(replies)
             named = zip(self._names.of(taken), taken, strict=True)
-            updates = (reply.as_update(name) for name, reply in named)
+            updates = []
+            for name, reply in named:
+                self._writer.rename_sender(SiteNames.unsigned(reply.node), name)
+                updates.append(reply.as_update(name))
             self._round.updates = sorted(updates, key=lambda update: update.site)
             self._round.clip_norm = clip_norm_of(self.strategy)
         except Exception as error:  # Whatever it is, it must not end the training.
             self._round.error = error
 
     def _write(self, server_round: int, released: Callable[[], Snapshot | None]) -> None:
-        """`released` gives the new global model, or None if the old one stays."""
+        """Write the open round. `released` gives the new global model, or None for the old one."""
+        self._traffic.expect_updates(())
         self._number, current = max(self._number + 1, server_round), self._round
         try:
             if current.error is not None:
                 raise current.error
             claim, notes = claim_of(self.strategy, current.clip_norm)
             self._writer.claim = claim or self._writer.claim
+            self._traffic.global_model = after = released() or current.before
             self._writer.add_round(
                 self._number,
                 current.before,
-                released() or current.before,
+                after,
                 current.updates,
                 failed=max(0, current.asked - len(current.updates)),
                 notes=notes,
@@ -209,14 +261,12 @@ class Recorder(Wrapper):
 
 
 def _planned_rounds() -> int | None:
-    """How many rounds the calling server or workflow will run.
+    """Return how many rounds the calling server or workflow will run.
 
     The legacy interface tells a strategy neither that nor when the run ends, so this looks at the
     callers' arguments: `Server.fit(num_rounds)`, or a workflow's `LegacyContext`.
     """
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        names = frame.f_locals
+    for names in callers_variables():
         if isinstance(names.get("self"), Server) and isinstance(names.get("num_rounds"), int):
             return int(names["num_rounds"])
         if isinstance(context := names.get("context"), LegacyContext):

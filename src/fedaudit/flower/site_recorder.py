@@ -4,27 +4,38 @@ import logging
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import cast
 
-from flwr.app import Context, Message, MessageType
+from flwr.app import ConfigRecord, Context, Message, MessageType
 from flwr.clientapp.typing import ClientAppCallable
-from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS
+from flwr.common.constant import MessageTypeLegacy
+from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, RECORD_KEY_STATE
 
-from fedaudit.federation.recording.site_writer import SiteWriter
-from fedaudit.flower.messages import Reply, Snapshot, site_name
+from fedaudit.federation.recording.extras import could_hold_records
+from fedaudit.federation.recording.site_writer import Masking, SiteWriter
+from fedaudit.flower.contents import as_error, error_text, values_in
+from fedaudit.flower.messages import (
+    LEGACY_WEIGHT_KEY,
+    Reply,
+    Request,
+    SiteNames,
+    disclosed_by,
+    site_name,
+    task_of,
+)
 from fedaudit.flower.strategies import DEFAULT_WEIGHT_KEY
 from fedaudit.support.errors import InputError
 
 _LOG = logging.getLogger("flwr")
-_MODEL_KEYS = ("arrays", "fitins.parameters", "evaluateins.parameters")
-_LEGACY_WEIGHT_KEY = "num_examples"
 _ROUNDS_KEY = "num-server-rounds"
+_LOSSES_RECORD = "fedaudit.lost"
 _LONGEST_FOLDER_NAME = 40
 
 
 class SiteRecorder:
-    """A client mod that keeps the models which this site receives and sends.
+    """A client mod that keeps the models which this site receives and sends, and lists all else.
 
     `fedaudit site` then needs nothing from the server. It works under both of Flower's interfaces
     and changes no message. List it after `secaggplus_mod`, which masks the update, and before any
@@ -55,51 +66,75 @@ class SiteRecorder:
         self._sites, self._rounds, self._weight_key = sites, rounds, weight_key
 
     def __call__(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
-        kind = message.metadata.message_type.partition(".")[0]
-        if kind not in (MessageType.TRAIN, MessageType.EVALUATE) or not message.has_content():
-            return call_next(message, context)
-        request, reply = None, None
-        with self._only_logging():  # Read first, since the client may empty the message.
-            request = _Request(message, is_training=kind == MessageType.TRAIN)
+        request, number = None, 0
+        with self._counting_losses(context):  # Read first, since the client may empty the message.
+            request, number = Request.of_message(message), _round_of(message)
+        task, is_masked = task_of(message), RECORD_KEY_CONFIGS in message.content
+
+        def record(reply: Message) -> None:
+            with self._counting_losses(context):
+                if request is not None:
+                    self._record(task, number, request, reply, context, is_masked=is_masked)
+
         try:
             reply = call_next(message, context)
-            return reply
-        finally:
-            if request is not None:
-                with self._only_logging():
-                    self._record(request, reply, context)
+        except Exception as error:  # The SuperNode sends its text to the server.
+            record(Message(as_error(error), reply_to=message))
+            raise
+        record(reply)
+        return reply
 
     @contextmanager
-    def _only_logging(self) -> Iterator[None]:
+    def _counting_losses(self, context: Context) -> Iterator[None]:
+        """Count a failure in the node's state, from where a later message can still write it."""
         try:
             yield
         except Exception as error:  # Whatever it is, it must not end the training.
             where = self._directory
             _LOG.error("RECORDING FAILED: a message was not written to %s: %s", where, error)
+            context.state[_LOSSES_RECORD] = ConfigRecord({"messages": _losses(context) + 1})
+        if _losses(context):
+            with suppress(Exception):
+                self._writer(context).count_lost(_losses(context))
 
-    def _record(self, request: "_Request", reply: Message | None, context: Context) -> None:
-        site, sent = site_name(context) or f"node {context.node_id}", None
-        if request.is_training and reply is not None and reply.has_content():
-            key = _LEGACY_WEIGHT_KEY if request.key.startswith("fitins") else self._weight_key
-            sent = Reply.of_message(reply, request.model, request.key, key)
-        if not request.model:  # As in the stages of secure aggregation that exchange keys.
-            if sent is not None and sent.model:
-                raise ValueError("the site sent an update, and the request held no ArrayRecord")
+    def _record(
+        self,
+        task: str,
+        number: int,
+        request: Request,
+        reply: Message,
+        context: Context,
+        *,
+        is_masked: bool,
+    ) -> None:
+        writer = self._writer(context)
+        writer.add_extras(task, could_hold_records(request.others), from_server=True)
+        if task == MessageType.TRAIN and request.model:
+            sent = None
+            if reply.has_content():
+                key = LEGACY_WEIGHT_KEY if request.key.startswith("fitins") else self._weight_key
+                sent = Reply.of_message(reply, request.model, request.key, key)
+            else:
+                writer.add_extras(task, error_text(reply.error), from_server=False)
+            masking = _masking(context, sent) if is_masked else None
+            number = max(number, writer.rounds_run + 1)
+            update = sent.as_update(_name(context)) if sent else None
+            for loss in writer.add_training(number, request.model, update, masking):
+                _LOG.error("RECORDING INCOMPLETE in round %d: %s", number, loss)
             return
-        writer = self._writer(site, context)
-        if not request.is_training:
-            writer.add_global_model(max(request.number, writer.rounds_run), request.model)
-            return
-        if request.is_masked and sent is not None and not sent.model:
-            _LOG.error("List the SiteRecorder after secaggplus_mod, which masks updates.")
-        number = max(request.number, writer.rounds_run + 1)
-        update = None if sent is None else sent.as_update(site)
-        for loss in writer.add_training(
-            number, request.model, update, secure_aggregation=request.is_masked
-        ):
-            _LOG.error("RECORDING INCOMPLETE in round %d: %s", number, loss)
+        if task == MessageType.EVALUATE and request.model:
+            writer.add_global_model(max(number, writer.rounds_run), request.model)
+        values = disclosed_by(reply, self._weight_key)
+        if reply.has_content() and (own := Request.of_message(reply)).model:
+            if task == MessageTypeLegacy.GET_PARAMETERS:
+                writer.add_own_model(task, own.model)
+                values = values_in(reply.content, [own.key])
+            elif task == MessageType.TRAIN:
+                _LOG.error("RECORDING INCOMPLETE: an update, and the request held no ArrayRecord.")
+        writer.add_extras(task, values, from_server=False)
 
-    def _writer(self, site: str, context: Context) -> SiteWriter:
+    def _writer(self, context: Context) -> SiteWriter:
+        site = _name(context)
         label = re.sub(r"\W+", "-", site)[:_LONGEST_FOLDER_NAME]
         folder = self._directory / f"{label}-run-{context.run_id}"
         planned = self._rounds or context.run_config.get(_ROUNDS_KEY)
@@ -107,16 +142,28 @@ class SiteRecorder:
         return SiteWriter(folder, "flower", str(context.run_id), site, self._sites, rounds)
 
 
-class _Request:
-    """What the server's message says: the global model, the round, and whether to mask."""
+def _name(context: Context) -> str:
+    return site_name(context) or SiteNames.unsigned(str(context.node_id))
 
-    def __init__(self, message: Message, *, is_training: bool) -> None:
-        self.is_training, content = is_training, message.content
-        records = {key: Snapshot.of_record(record) for key, record in content.array_records.items()}
-        self.key = max(records, key=lambda key: (key in _MODEL_KEYS, records[key].size), default="")
-        self.model = records.get(self.key, Snapshot({}))
-        self.is_masked = RECORD_KEY_CONFIGS in content.config_records
-        # Flower's strategies put the round in the configuration, and legacy servers in the group.
-        stated = [config.get("server-round") for config in content.config_records.values()]
-        numbers = (str(number) for number in (*stated, message.metadata.group_id))
-        self.number = next((int(n) for n in numbers if re.fullmatch(r"[0-9]{1,9}", n)), 0)
+
+def _losses(context: Context) -> int:
+    return cast(int, context.state.config_records.get(_LOSSES_RECORD, {}).get("messages", 0))
+
+
+def _round_of(message: Message) -> int:
+    """Return the round, from a strategy's configuration or a legacy server's group."""
+    stated = [config.get("server-round") for config in message.content.config_records.values()]
+    numbers = (str(number) for number in (*stated, message.metadata.group_id))
+    return next((int(number) for number in numbers if re.fullmatch(r"[0-9]{1,9}", number)), 0)
+
+
+def _masking(context: Context, sent: Reply | None) -> Masking | None:
+    """Return the terms that `secaggplus_mod` agreed to. None if the site does not run that mod."""
+    state = cast(dict[str, float] | None, context.state.config_records.get(RECORD_KEY_STATE))
+    if not state or sent is None:
+        return None
+    if not sent.model:
+        _LOG.error("List the SiteRecorder after secaggplus_mod, which masks updates.")
+    # The mod scales the model by the site's share of the largest weight, then cuts and rounds it.
+    limit = state["clipping_range"] * state["max_weight"] / (sent.weight or 1)
+    return Masking(int(state["threshold"]), limit, 2 * limit / state["target_range"])

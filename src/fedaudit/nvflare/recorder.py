@@ -2,54 +2,49 @@
 
 import os
 import threading
-from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from itertools import chain, count
+from collections.abc import Callable
+from dataclasses import replace
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from nvflare.apis.dxo import DataKind, MetaKey, from_shareable
 from nvflare.apis.event_type import EventType
 from nvflare.apis.fl_component import FLComponent
-from nvflare.apis.fl_constant import FLContextKey, ReturnCode
+from nvflare.apis.fl_constant import EventScope, FedEventHeader, FLContextKey, ReservedKey
 from nvflare.apis.fl_context import FLContext
+from nvflare.app_common.abstract.learnable_persistor import LearnablePersistor
 from nvflare.app_common.abstract.model import ModelLearnableKey
 from nvflare.app_common.app_constant import AppConstants
 from nvflare.app_common.app_event_type import AppEventType
+from nvflare.app_common.workflows.base_model_controller import BaseModelController
 from nvflare.job_config.defs import JobTargetType
-from torch import Tensor
 
-from fedaudit.federation.recording.folder import Arrays
-from fedaudit.federation.recording.writer import RecordingWriter, Update
-from fedaudit.support.arrays import Array
+from fedaudit.federation.recording.extras import UNSEEN
+from fedaudit.federation.recording.restart import usable_folder
+from fedaudit.federation.recording.writer import RecordingWriter
+from fedaudit.nvflare.allow_list import allow_recorder
+from fedaudit.nvflare.contents import Contents, copied, is_plain
+from fedaudit.nvflare.rounds import Assignment, Rounds, is_same
 from fedaudit.support.errors import InputError
 
-_MODEL_KINDS = (DataKind.WEIGHTS, DataKind.WEIGHT_DIFF)
-
-
-@dataclass
-class _OpenRound:
-    """A round whose result is not known yet."""
-
-    label: object
-    """NVFlare's number for it."""
-    before: Arrays
-    asked: int = 0
-    updates: dict[str, Update] = field(default_factory=dict)
+_ANY_SITE = "any site"
+_UNSEEN_CHANNELS = {
+    "nvflare.app_common.ccwf.": "messages between sites",
+    "nvflare.app_common.logging.": "logs",
+}
+"""Components, by their package, through which sites send what no event of the server shows."""
 
 
 class Recorder(FLComponent):  # type: ignore[misc]
     """Writes a recording of a job's rounds at its server, and changes nothing in them.
 
-    Add it with `Recorder(directory).add_to(job)`, to a `FedJob` or a recipe. It follows workflows
-    that send out one global model and aggregate the results, such as `FedAvg` and
-    `ScatterAndGather`. What cannot be written is logged as an error, and the job goes on.
+    Add it with `Recorder(directory).add_to(job)`, to a `FedJob` or a recipe. It follows the
+    tasks and results of any workflow that the server runs, and notes the name and size of all that
+    they hold beside the model. What cannot be written is logged as an error, and the job goes on.
 
     Args:
-        directory: A new or empty folder on the server. If it is in use, as when the job runs a
-            second time, the recording goes to `directory-2`, and so on.
+        directory: A new or empty folder on the server. An interrupted recording there goes on if
+            the job starts from one of its models. Any other run goes to `directory-2`, and so on.
         every: Keep every nth round only.
         global_only: Keep no site's update.
     """
@@ -62,48 +57,60 @@ class Recorder(FLComponent):  # type: ignore[misc]
             raise InputError.at("every", f"it is {every!r}", "Give a whole number from 1 up")
         # NVFlare builds the component anew at the server, from the attributes of these names.
         self.directory, self.every, self.global_only = os.fspath(directory), every, global_only
-        self._writer: RecordingWriter | None = None
-        self._round: _OpenRound | None = None
-        self._unfiltered: dict[str, Update] = {}
-        self._late = Counter[str]()
-        self._number = 0
-        self._has_failed = False
+        self._writer: RecordingWriter
+        self._rounds: Rounds
+        self._outgoing: dict[str, Contents] = {}
+        self._incoming: dict[str, Contents] = {}
+        self._has_started = self._has_failed = False
         self._lock = threading.RLock()
 
     def add_to(self, job: Any) -> None:
         """Add it to the server of a `FedJob` or of a recipe, which has no method for that."""
-        getattr(job, "_job", job).to_server(self, id="fedaudit_recorder")
+        job = getattr(job, "_job", job)
+        job.to_server(self, id="fedaudit_recorder")
+        allow_recorder(job)
 
     def get_job_target_type(self) -> str:
         return str(JobTargetType.SERVER)
 
     def add_to_fed_job(self, job: Any, ctx: Any) -> Any:
-        """NVFlare calls this. It would otherwise copy parts of fedaudit's source into the job."""
+        """Add it to a job, into which NVFlare would otherwise copy parts of fedaudit's source."""
         job.set_app_packages([*job.job.app_packages, "fedaudit"])
         return job.add_component(ctx.comp_id, self, ctx)
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
         handlers: dict[str, Callable[[FLContext], None]] = {
             EventType.START_RUN: self._start,
-            AppEventType.BEFORE_TRAIN_TASK: self._send_out,
-            EventType.BEFORE_TASK_RESULT_FILTER: self._receive,
-            AppEventType.AFTER_CONTRIBUTION_ACCEPT: self._accept,
+            EventType.BEFORE_TASK_DATA_FILTER: self._keep_unfiltered_task,
+            EventType.AFTER_TASK_DATA_FILTER: self._hand_out,
+            EventType.BEFORE_TASK_RESULT_FILTER: self._keep_unfiltered_result,
+            EventType.AFTER_TASK_RESULT_FILTER: self._receive,
+            AppEventType.AFTER_CONTRIBUTION_ACCEPT: self._discount_rejected,
             AppEventType.AFTER_AGGREGATION: self._weigh,
             AppEventType.AFTER_SHAREABLE_TO_LEARNABLE: self._release,
+            EventType.END_WORKFLOW: lambda _: self._rounds.finish(),
             EventType.END_RUN: self._end,
         }
-        if event_type in handlers:
-            with self._lock:
-                try:
-                    handlers[event_type](fl_ctx)
-                except Exception as error:  # Whatever it is, it must not end the job.
-                    self._has_failed = True
-                    self.logger.error("RECORDING FAILED: %s. The job goes on.", error)
+        handler = self._note_streamed if _is_from_a_site(fl_ctx) else handlers.get(event_type)
+        if handler and (self._has_started or event_type == EventType.START_RUN):
+            self._guarded(lambda: handler(fl_ctx))
 
-    def _start(self, _: FLContext) -> None:
+    def _guarded(self, step: Callable[[], None]) -> None:
+        with self._lock:
+            try:
+                step()
+            except Exception as error:  # Whatever it is, it must not end the job.
+                self._has_failed = True
+                if self._has_started:
+                    self._writer.lose_message(error)
+                else:
+                    self.logger.error("RECORDING FAILED: %s. The job goes on.", error)
+            if self._has_started:
+                self._writer.save()
+
+    def _start(self, fl_ctx: FLContext) -> None:
         wanted = Path(self.directory).expanduser().absolute()
-        folders = chain([wanted], (Path(f"{wanted}-{n}") for n in count(2)))
-        folder = next(f for f in folders if not f.is_dir() or not any(f.iterdir()))
+        folder = usable_folder(wanted, "nvflare")
         if folder != wanted:
             self.logger.warning("%s is in use, so this run is recorded in %s.", wanted, folder)
         self._writer = RecordingWriter(
@@ -114,128 +121,110 @@ class Recorder(FLComponent):  # type: ignore[misc]
             source="nvflare",
             alarm=self.logger.error,
         )
+        self._rounds, self._has_started = Rounds(self._writer), True
+        for component in _components(fl_ctx):
+            self._follow(component)
 
-    def _send_out(self, fl_ctx: FLContext) -> None:
-        task = fl_ctx.get_prop(AppConstants.TRAIN_SHAREABLE)
-        label, current = task.get_header(AppConstants.CURRENT_ROUND), self._round
-        if current is None or current.label != label:
-            model = _copied(from_shareable(task).data)
-            # A workflow with a server step of its own may never announce the new global model.
-            self._finish_round(model, only_if_trained=True)
-            current = self._round = _OpenRound(label, model)
-        current.asked += 1
+    def _follow(self, component: object) -> None:
+        """Watch for global models that no event shows, and note channels that none does."""
+        if isinstance(component, LearnablePersistor):
+            self._watch(component, "save", lambda saved: saved.get(ModelLearnableKey.WEIGHTS))
+        if isinstance(component, BaseModelController):
+            self._watch(component, "save_model", lambda model: model.params)
+        modules = [kind.__module__ for kind in type(component).__mro__]
+        for package, name in _UNSEEN_CHANNELS.items():
+            if any(module.startswith(package) for module in modules):
+                self.logger.error("RECORDING INCOMPLETE: the job's %s are not recorded.", name)
+                self._writer.add_extras(_ANY_SITE, "job", {name: UNSEEN})
+                if name != "logs":
+                    self._writer.add_extras(None, "job", {name: UNSEEN})
+
+    def _watch(self, component: object, name: str, weights_of: Callable[[Any], Any]) -> None:
+        method = getattr(component, name)
+
+        @wraps(method)
+        def watched(*args: Any, **options: Any) -> Any:
+            saved = next(iter((*args, *options.values())))
+            self._guarded(lambda: self._rounds.save(copied(weights_of(saved) or {})))
+            return method(*args, **options)
+
+        setattr(component, name, watched)
+
+    def _keep_unfiltered_task(self, fl_ctx: FLContext) -> None:
+        self._outgoing[_site(fl_ctx)] = Contents.of(fl_ctx.get_prop(FLContextKey.TASK_DATA))
+
+    def _hand_out(self, fl_ctx: FLContext) -> None:
+        site, data = _site(fl_ctx), fl_ctx.get_prop(FLContextKey.TASK_DATA)
+        unfiltered, sent = self._outgoing.pop(site), Contents.of(data)
+        source, model = unfiltered.model, sent.model
+        if is_same(source, model):
+            model = source
+        elif not is_plain(model, source):  # The site's own filter makes a model of it again.
+            model, sent = source, unfiltered
+        name = fl_ctx.get_prop(FLContextKey.TASK_NAME)
+        task = Assignment(name, data.get_header(AppConstants.CURRENT_ROUND), source, model)
+        self._rounds.hand_out(site, fl_ctx.get_prop(FLContextKey.TASK_ID), task, sent.others)
+
+    def _keep_unfiltered_result(self, fl_ctx: FLContext) -> None:
+        self._incoming[_site(fl_ctx)] = Contents.of(fl_ctx.get_prop(FLContextKey.TASK_RESULT))
 
     def _receive(self, fl_ctx: FLContext) -> None:
-        """Keep a result as the server got it, before a filter or an aggregator changes it."""
-        site, result = _sender(fl_ctx), fl_ctx.get_prop(FLContextKey.TASK_RESULT)
-        self._unfiltered.pop(site, None)
-        update = _update(site, result) if self._round else None
-        # A quantised or streamed result is a model only after its filter.
-        if (
-            update
-            and update.arrays
-            and self._round
-            and _is_plain(update.arrays, self._round.before)
-        ):
-            self._unfiltered[site] = update
+        """Note a result as the server got it, unless only its filter makes a model of it."""
+        site, task_id = _site(fl_ctx), fl_ctx.get_prop(FLContextKey.TASK_ID)
+        result, start = self._incoming.pop(site), self._rounds.model_given(site, task_id)
+        if start and not is_plain(result.model, start):
+            filtered = Contents.of(fl_ctx.get_prop(FLContextKey.TASK_RESULT))
+            if is_plain(filtered.model, start):
+                others = {name: size for name, size in result.others.items() if name not in start}
+                result = replace(filtered, others=others)
+        self._rounds.receive(site, task_id, fl_ctx.get_prop(FLContextKey.TASK_NAME), result)
 
-    def _accept(self, fl_ctx: FLContext) -> None:
-        site, result = _sender(fl_ctx), fl_ctx.get_prop(AppConstants.TRAINING_RESULT)
-        update = self._unfiltered.pop(site, None) or _update(site, result)
-        if update is None or self._round is None:
-            return
-        is_counted = fl_ctx.get_prop(AppConstants.AGGREGATION_ACCEPTED, True)
-        trained_in = result.get_cookie(AppConstants.CONTRIBUTION_ROUND)
-        if not is_counted and trained_in not in (None, self._round.label):
-            # The server saw it, so it counts among the arrays that no attack can read.
-            self.logger.error("The late update of '%s' is not recorded.", site)
-            self._late[site] += len(update.arrays or ())
-            return
-        if site in self._round.updates:
-            raise ValueError(f"'{site}' sent a second update in one round")
-        update = replace(update, further_arrays=update.further_arrays + self._late.pop(site, 0))
-        self._round.updates[site] = update if is_counted else replace(update, count=0)
+    def _note_streamed(self, fl_ctx: FLContext) -> None:
+        """Note an event that a site sent, such as a figure that it logs to TensorBoard."""
+        event = fl_ctx.get_prop(FLContextKey.EVENT_DATA)
+        sent = Contents.of(event)
+        site = event.get_peer_prop(ReservedKey.IDENTITY_NAME, _ANY_SITE)
+        self._writer.add_extras(site, "tracking", {**sent.others, "model": sent.model})
+
+    def _discount_rejected(self, fl_ctx: FLContext) -> None:
+        result = fl_ctx.get_prop(AppConstants.TRAINING_RESULT)
+        if result is not None and not fl_ctx.get_prop(AppConstants.AGGREGATION_ACCEPTED, True):
+            self._rounds.weigh(_site(fl_ctx), 0)
 
     def _weigh(self, fl_ctx: FLContext) -> None:
-        """`FedAvg` multiplies a site's steps by its `aggregation_weights`, and reports that."""
+        """Take the weights that `FedAvg` reports: steps times `aggregation_weights`."""
         meta = getattr(fl_ctx.get_prop(AppConstants.AGGREGATION_RESULT), "meta", None) or {}
-        updates = self._round.updates if self._round else {}
         for site in meta.get(AppConstants.METRICS_AGGREGATION_INFO, {}).get("site_weights", ()):
-            if site["name"] in updates:
-                updates[site["name"]] = replace(updates[site["name"]], count=site["weight"])
+            self._rounds.weigh(site["name"], site["weight"])
 
     def _release(self, fl_ctx: FLContext) -> None:
         model = fl_ctx.get_prop(AppConstants.GLOBAL_MODEL)[ModelLearnableKey.WEIGHTS]
-        self._finish_round(_copied(model), only_if_trained=False)
+        self._rounds.release(copied(model))
 
     def _end(self, fl_ctx: FLContext) -> None:
-        is_complete = not self._has_failed and not (self._round and self._round.updates)
-        self._finish_round(None, only_if_trained=True)
-        if not self._number:
-            self.logger.error("NOTHING WAS RECORDED: no workflow aggregated a round of training.")
+        self._rounds.finish()
+        if not self._rounds.count:
+            self.logger.error("NOTHING WAS RECORDED: the server ran no round of training.")
         abort = fl_ctx.get_run_abort_signal()
-        if self._writer and is_complete and not (abort and abort.triggered):
+        if not (self._has_failed or self._rounds.lacks_result or (abort and abort.triggered)):
             self._writer.close()
 
-    def _finish_round(self, after: Arrays | None, *, only_if_trained: bool) -> None:
-        current = self._round
-        if current is not None and self._writer and (current.updates or not only_if_trained):
-            updates = [current.updates[site] for site in sorted(current.updates)]
-            failed = max(0, current.asked - len(updates))
-            self._writer.add_round(self._number + 1, current.before, after, updates, failed=failed)
-            self._number += 1
-        self._round = None
 
-
-def _sender(fl_ctx: FLContext) -> str:
+def _site(fl_ctx: FLContext) -> str:
     return str(fl_ctx.get_peer_context().get_identity_name())
 
 
-def _update(site: str, result: Any) -> Update | None:
-    """None for an error, or for the result of another task, such as validation."""
-    if result is None or result.get_return_code(ReturnCode.OK) != ReturnCode.OK:
-        return None
-    try:
-        dxo = from_shareable(result)
-    except ValueError:
-        return None
-    if dxo.data_kind == DataKind.METRICS:
-        return None
-    # SCAFFOLD sends its control variates in the metadata.
-    further = sum(len(_arrays_in(value)) for value in dxo.meta.values())
-    return Update(
-        site,
-        _copied(dxo.data) if dxo.data_kind in _MODEL_KINDS else {},
-        dxo.get_meta_prop(MetaKey.NUM_STEPS_CURRENT_ROUND) or 1,
-        form="difference" if dxo.data_kind == DataKind.WEIGHT_DIFF else None,
-        further_arrays=further,
-    )
+def _is_from_a_site(fl_ctx: FLContext) -> bool:
+    if fl_ctx.get_prop(FLContextKey.EVENT_SCOPE) != EventScope.FEDERATION:
+        return False
+    event = fl_ctx.get_prop(FLContextKey.EVENT_DATA)
+    return event is not None and event.get_header(FedEventHeader.DIRECTION) == "in"
 
 
-def _arrays_in(value: object) -> dict[str, Tensor | Array]:
-    """The arrays in a mapping. Those that NVFlare has moved to the disk are read back."""
-    items = value.items() if isinstance(value, Mapping) else ()
-    loaded = {name: a.materialize() if hasattr(a, "materialize") else a for name, a in items}
-    return {name: a for name, a in loaded.items() if isinstance(a, Tensor | np.ndarray)}
-
-
-def _copied(model: Mapping[str, Any]) -> Arrays:
-    """Aggregators and server optimisers work in place. Averaging makes counters NumPy scalars."""
-    scalars = {name: np.asarray(a) for name, a in model.items() if isinstance(a, np.generic)}
-    return {
-        name: array.detach().to("cpu", copy=True) if isinstance(array, Tensor) else array.copy()
-        for name, array in _arrays_in({**model, **scalars}).items()
-    }
-
-
-def _is_plain(arrays: Arrays, model: Arrays) -> bool:
-    def is_real(array: Tensor | Array) -> bool:
-        return "float" in str(array.dtype)
-
-    weights = [
-        name for name in arrays if name in model and model[name].ndim and is_real(model[name])
-    ]
-    return bool(weights) and all(
-        is_real(arrays[name]) and tuple(arrays[name].shape) == tuple(model[name].shape)
-        for name in weights
-    )
+def _components(fl_ctx: FLContext) -> list[object]:
+    """Return the job's components and workflows at the server."""
+    runner = fl_ctx.get_prop(FLContextKey.RUNNER)
+    if runner is None:
+        return []
+    found = [*runner.config.components.values(), *(w.controller for w in runner.config.workflows)]
+    return list({id(component): component for component in found}.values())

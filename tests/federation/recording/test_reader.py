@@ -77,8 +77,8 @@ def test_a_manifest_saved_again_with_other_spacing_still_reads(copy):
 
 
 def test_a_newer_format_is_named_as_such(copy):
-    edit_manifest(copy, version=3, something_new=True)
-    with pytest.raises(InputError, match=r"newer format version 3.*Upgrade"):
+    edit_manifest(copy, version=4, something_new=True)
+    with pytest.raises(InputError, match=r"newer format version 4.*Upgrade"):
         read(copy)
 
 
@@ -133,3 +133,20 @@ def test_a_shared_array_that_one_round_omits_is_unchanged(tmp_path):
             writer.add_round(number, model(1.0), model(1.0) | part, [Update("a", part, 1)])
     for played in read(tmp_path):
         assert torch.equal(played.sent, played.after)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_older_recording_says_that_it_does_not_know_what_else_was_sent(version):
+    recording = Recording.open(SAMPLE.with_name(f"version-{version}"))
+    assert not recording.extras(0).is_known
+
+
+def test_the_stored_sample_of_version_3_reads():
+    """South sent rows as a metric, and north's best model went to the other sites."""
+    recording = Recording.open(SAMPLE.with_name("version-3"))
+    assert torch.equal(next(recording.rounds(PACK)).sent_by(1), PACK(model(sent_value(1, 1))))
+    assert [str(extra) for extra in recording.extras(0).items] == ["loss (evaluate, 1 number)"]
+    assert [str(extra) for extra in recording.extras(1).bulk] == ["rows (query, 30 numbers)"]
+    (passed,) = recording.passed_models(0)
+    assert passed.to_sites
+    assert torch.equal(PACK(recording.folder.read_model(passed.model)), PACK(model(5.0)))

@@ -155,7 +155,7 @@ def test_what_cannot_be_kept_is_said_once_and_in_the_first_round(tmp_path, sent,
 def test_the_models_arrays_are_kept_from_among_others(tmp_path):
     with RecordingWriter(tmp_path) as writer:
         sent = model(2.0) | {"variate": torch.ones(2), "note": np.array("text")}
-        writer.add_round(1, model(0.0), model(1.0), [Update("a", sent, 1, further_arrays=1)])
+        writer.add_round(1, model(0.0), model(1.0), [Update("a", sent, 1, extras={"b": sent})])
     recording = Recording.open(tmp_path)
     assert recording.entries[0].updates[0].further_arrays == 3
     assert torch.equal(next(recording.rounds(PACK)).sent[0], PACK(model(2.0)))

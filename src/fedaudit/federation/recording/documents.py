@@ -23,7 +23,7 @@ def read_file(path: Path, remedy: str, most_bytes: int = MAX_RESULT_BYTES) -> by
 def parse_versioned(
     text: bytes, path: Path, name: str, version: int, remedy: str
 ) -> dict[str, Any]:
-    """The document without its `format` and `version`, which may be any from 1 to `version`."""
+    """Return the document without its `format` and `version`, which may be from 1 to `version`."""
     try:
         content = json.loads(text)
     except (ValueError, RecursionError) as error:

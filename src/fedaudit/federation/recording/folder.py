@@ -63,6 +63,10 @@ class Folder:
     def path(self, kind: Kind, file: File) -> Path:
         return self.root / kind / f"{file.sha256}.{_SUFFIXES[kind]}"
 
+    def stored_models(self) -> list[Path]:
+        """Return the files in `models` that are named as a writer names them."""
+        return list((self.root / "models").glob(f"{'[0-9a-f]' * 64}.safetensors"))
+
     def write(self, kind: Kind, *pieces: Piece) -> File:
         """Store the content, unless it is there: one round's result is the next one's start."""
         digest = hashlib.sha256()
@@ -114,7 +118,7 @@ class Folder:
             raise _unreadable(self.path("models", file), error) from None
 
     def read_shapes(self, *files: File) -> dict[str, tuple[int, ...]]:
-        """The name and shape of every array in these models, from the files' headers alone."""
+        """Return the name and shape of every array in these models, from their headers alone."""
         shapes: dict[str, tuple[int, ...]] = {}
         for path in (self.path("models", file) for file in files):
             try:
@@ -159,7 +163,7 @@ def _write_durably(path: Path, *pieces: Piece) -> None:
 
 
 def as_tensors(arrays: Arrays) -> dict[str, Tensor]:
-    """Dense tensors on the CPU that share no memory, which safetensors refuses in tied weights."""
+    """Return dense tensors on the CPU that share no memory, as safetensors needs."""
     tensors, storages = {}, set()
     for name, array in arrays.items():
         if not isinstance(array, Tensor):
@@ -172,7 +176,7 @@ def as_tensors(arrays: Arrays) -> dict[str, Tensor]:
 
 
 def safetensors_pieces(tensors: Mapping[str, Tensor]) -> list[Piece]:
-    """What `safetensors.torch.save` writes, as pieces that point into the tensors' own memory.
+    """Return what `safetensors.torch.save` writes, as pieces of the tensors' own memory.
 
     The library makes two copies of the model, which takes longer than writing it to the disk.
     """

@@ -1,17 +1,18 @@
 """The JSON documents of a recording, as docs/formats.md describes them.
 
-Version 2 only adds keys, and their defaults are what version 1 meant, so both read alike.
+Each version only adds keys, and their defaults are what earlier ones meant, so all read alike.
 """
 
 from typing import Annotated, Final, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
+from fedaudit.data.naming import plural
 from fedaudit.federation.guarantee import Guarantee
 from fedaudit.support.settings import Count, NonNegative, Positive
 
 FORMAT: Final = "fedaudit-recording"
-VERSION: Final = 2
+VERSION: Final = 3
 MANIFEST = "recording.json"
 LONGEST_NAME = 120
 
@@ -21,10 +22,11 @@ Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Source = Literal["flower", "nvflare", "simulation", "other"]
 Form = Literal["model", "difference", "negated-difference"]
 """What an update holds: the trained model, that less the received one, or the reverse."""
+ExtraKind = Literal["numbers", "text", "array", "error", "weight", "unseen"]
 
 
 def tidy_name(name: object) -> str:
-    """A site's name as it is recorded. It comes from a client, so it can be anything."""
+    """Return a site's name as it is recorded. It comes from a client, so it can be anything."""
     text = "".join(letter if letter.isprintable() else "?" for letter in str(name).strip())
     return text[:LONGEST_NAME].strip() or "?"
 
@@ -91,6 +93,41 @@ class RoundEntry(Document):
     """The site whose request to forget was carried out in this round."""
     is_mean: bool | None = None
     """In a share: whether `after` is the updates' mean by counts, and so gives the others' mean."""
+    summed_sites: Index | None = None
+    """Behind secure aggregation, the sites in the sum. A site knows the fewest that it allows."""
+
+
+class Extra(Document):
+    """A value that one sender sent beside the model, added up over the messages of one task."""
+
+    sender: SiteName | None
+    """Null for the server."""
+    task: str
+    name: str
+    kind: ExtraKind
+    messages: Count = 1
+    largest: Index
+    """The most numbers that it held in one message. Eight bytes of text count as one."""
+    bytes: Index
+    """In all the messages together."""
+
+    def __str__(self) -> str:
+        size = plural(self.largest, "number")
+        if self.kind in ("text", "error"):
+            size = f"{plural(self.bytes, 'byte')} of text"
+        return f"{self.name} ({self.task}, {'size unknown' if self.kind == 'unseen' else size})"
+
+
+class PassedModel(Document):
+    """A site's model that it sent outside a round, or that the server passed on to other sites."""
+
+    site: SiteName
+    task: str
+    round: Index
+    """The number of rounds before it."""
+    model: File | None
+    """Null if no site's model is kept."""
+    to_sites: bool = False
 
 
 class Release(Document):
@@ -121,6 +158,13 @@ class Manifest(Document):
     latest: Release | None = None
     """The newest global model, which is kept even if its round is not."""
     rounds: tuple[File, ...] = ()
+    extras: tuple[Extra, ...] | None = None
+    """Null where it is not known, as before version 3."""
+    passed_models: tuple[PassedModel, ...] = ()
+    lost_messages: Index = 0
+    """The messages, or whole rounds of them, that the recorder failed to write."""
+    restarts: tuple[Count, ...] = ()
+    """The rounds with which a restarted server went on."""
 
     @model_validator(mode="after")
     def _sites_agree(self) -> Self:

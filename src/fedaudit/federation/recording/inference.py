@@ -23,7 +23,7 @@ _RUN = 16
 def as_model(
     update: dict[str, Tensor], form: Form, received: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
-    """The arrays that a site had after training, from what it sent and what it had received."""
+    """Return the arrays that a site had after training, from what it sent and had received."""
     if form == "model":
         return update
     # In double precision, since the sum of two narrow arrays would round the update away.
@@ -84,7 +84,7 @@ class FormEvidence:
             self.values += len(model)
 
     def _opposes_the_step(self) -> bool:
-        """By a t-test, since under much noise the correlation has either sign by chance."""
+        """Decide by a t-test, since under much noise the correlation has either sign by chance."""
         unexplained = max(self.uu * self.ss - self.us**2, 0)
         return self.us * sqrt(self.values) < -_DEVIATIONS * sqrt(unexplained)
 
@@ -95,7 +95,7 @@ def _is_weight(name: str, *arrays: Tensor) -> bool:
 
 
 def is_mean(played: Round, parameters: int) -> bool:
-    """Whether the released parameters are the weighted mean of all the models in the round."""
+    """Return whether the released parameters are the weighted mean of the round's models."""
     before, after = played.before[0, :parameters], played.after[0, :parameters]
     shares = before.new_tensor(played.counts) / (played.total_count or 1)
     mean = shares @ played.sent[:, :parameters] + (1 - shares.sum()) * before
@@ -108,7 +108,7 @@ def is_mean(played: Round, parameters: int) -> bool:
 def is_released(
     update: Mapping[str, Tensor], before: Mapping[str, Tensor], after: Mapping[str, Tensor]
 ) -> bool:
-    """Whether the server's step is this one update, in whichever form it was sent."""
+    """Return whether the server's step is this one update, in whichever form it was sent."""
     shared = sorted(update.keys() & before.keys() & after.keys())
     names = [name for name in shared if _is_weight(name, before[name], update[name], after[name])]
     if not names:
@@ -124,7 +124,7 @@ def is_released(
 
 
 def rounding(weights: Tensor) -> float:
-    """How far rounding to a 16-bit type can have moved these weights, as an L2 norm.
+    """Return how far rounding to a 16-bit type can have moved these weights, as an L2 norm.
 
     The type is read from the values, since narrow weights are often stored wide again. A run of
     values that a type holds exactly was rounded to it.

@@ -14,11 +14,13 @@ from torch import Tensor
 
 from fedaudit.data.naming import listing, plural
 from fedaudit.federation.aggregation import finite_rows
+from fedaudit.federation.recording.extras import Extras
 from fedaudit.federation.recording.folder import COPY_AGAIN, Folder
 from fedaudit.federation.recording.format import (
     MANIFEST,
     Form,
     Manifest,
+    PassedModel,
     Release,
     RoundEntry,
     UpdateEntry,
@@ -96,8 +98,36 @@ class Recording:
         sent = {u.model for entry in self.entries for u in entry.updates if u.model}
         return frozenset(released.keys() & (self.folder.read_shapes(*sent) or released).keys())
 
+    @property
+    def follows_on(self) -> bool:
+        """Whether each round starts from the model before it, or a restart from an earlier one."""
+        return all(
+            one.after == other.before
+            or one.number + 1 < other.number
+            or other.number in self.manifest.restarts
+            for one, other in pairwise(self.entries)
+        )
+
+    def extras(self, site: int | None) -> Extras:
+        """Return all that a site sent beside its updates. With None, what the server sent out.
+
+        What came from a node that never trained counts for every site, since it may be any one's.
+        """
+        manifest = self.manifest
+        if manifest.extras is None:
+            return Extras(is_known=manifest.source == "simulation")
+        if site is None:
+            return Extras(tuple(extra for extra in manifest.extras if extra.sender is None))
+        others = {None, *manifest.sites} - {manifest.sites[site]}
+        return Extras(tuple(extra for extra in manifest.extras if extra.sender not in others))
+
+    def passed_models(self, site: int) -> tuple[PassedModel, ...]:
+        """Return the site's models that it sent outside a round, or that other sites were sent."""
+        name = self.manifest.sites[site]
+        return tuple(passed for passed in self.manifest.passed_models if passed.site == name)
+
     def latest_model(self) -> dict[str, Tensor]:
-        """The newest global model. An array that it omits is as the server last released it."""
+        """Return the newest global model. An array that it omits is as it was last released."""
         arrays: dict[str, Tensor] = {}
         earlier = (entry.after for entry in reversed(self.entries))
         for file in (self.latest.model, *earlier, self.initial.model):
@@ -106,7 +136,7 @@ class Recording:
         return arrays
 
     def form_of(self, update: UpdateEntry) -> Form:
-        """Whether an update is stored as a model or as a difference. `rounds` yields models."""
+        """Return whether an update is stored as a model or a difference. `rounds` yields models."""
         return update.form or self._inferred_form
 
     def require_sites(self) -> None:
@@ -118,7 +148,7 @@ class Recording:
             raise InputError.at(self.folder.root, cause, remedy)
 
     def site_index(self, name: str, place: str) -> int:
-        """The position of a site whose updates this recording can hold."""
+        """Return the position of a site whose updates this recording can hold."""
         self.require_sites()
         sites, owner = self.manifest.sites, self.manifest.share_of
         if owner is not None and name != sites[owner]:
@@ -129,7 +159,7 @@ class Recording:
         return sites.index(name)
 
     def rounds(self, pack: Pack, only: int | None = None) -> Iterator[Round]:
-        """The rounds that were kept, one in memory at a time.
+        """Yield the rounds that were kept, one in memory at a time.
 
         Args:
             pack: It gets whole models: a difference is added to the model that the site
@@ -192,7 +222,7 @@ class Recording:
 
     @cached_property
     def _inferred_form(self) -> Form:
-        """From the first, a middle and the last round: an app sends one form throughout."""
+        """The form in the first, a middle and the last round. An app sends one form throughout."""
         entries = [entry for entry in self.entries if any(u.model for u in entry.updates)]
         places = torch.unique(torch.linspace(0, len(entries) - 1, _ROUNDS_FOR_FORM).round().long())
         evidence, read = FormEvidence(), self.folder.read_model
@@ -209,6 +239,7 @@ class Recording:
         if not (is_ordered and is_within and released <= self.latest.round):
             raise InputError.at(self.folder.root, "its rounds are out of order", COPY_AGAIN)
         models = {self.initial.model, self.latest.model}
+        models |= {passed.model for passed in self.manifest.passed_models if passed.model}
         for entry in self.entries:
             sites = [update.site for update in entry.updates]
             is_known = max([*sites, entry.unlearning or -1]) < len(self.manifest.sites)
@@ -221,7 +252,7 @@ class Recording:
 
 
 def _root(path: Path) -> Path:
-    """A site's recorder makes a folder for each run inside the one that it is given."""
+    """Return the recording's folder. A site's recorder makes one for each run inside its own."""
     if path.name == MANIFEST:
         return path.parent
     inside = [] if (path / MANIFEST).exists() else sorted(path.glob(f"*/{MANIFEST}"))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fedaudit.federation.layout import Layout
 from fedaudit.federation.recording.folder import Folder
-from fedaudit.federation.recording.format import File, RoundEntry, UpdateEntry
+from fedaudit.federation.recording.format import Extra, File, RoundEntry, UpdateEntry
 from fedaudit.federation.recording.inference import is_mean
 from fedaudit.federation.recording.reader import Recording
 from fedaudit.support.errors import InputError
@@ -20,7 +20,8 @@ def export_share(recording: Recording, site: str, out: Path, *, hide_names: bool
     """Write a recording that holds no model which the site did not itself receive or send.
 
     Notes that are computed from the others' updates without noise, such as the distance between
-    clients, stay behind. With `hide_names`, so do the other sites' names.
+    clients, stay behind, and so does the list of what the others sent. With `hide_names`, so do
+    their names.
     """
     if recording.manifest.share_of is not None:
         cause = "it is already one site's share"
@@ -61,16 +62,36 @@ def export_share(recording: Recording, site: str, out: Path, *, hide_names: bool
                 notes={name: entry.notes[name] for name in public if name in entry.notes},
                 unlearning=index if entry.unlearning == own else None,
                 is_mean=was_mean,
+                summed_sites=entry.summed_sites,
             )
             rounds.append(folder.write_round(shared))
-        changes: dict[str, object] = {"share_of": index, "rounds": tuple(rounds)}
+        passed = recording.passed_models(own)
+        copy(*(each.model for each in passed))
+        changes: dict[str, object] = {
+            "share_of": index,
+            "rounds": tuple(rounds),
+            "extras": _shared_extras(recording, own),
+            "passed_models": passed,
+        }
         if hide_names:
             changes |= {"sites": (site,), "unnamed_sites": recording.site_count - 1}
         folder.write_manifest(recording.manifest.model_copy(update=changes))
 
 
+def _shared_extras(recording: Recording, site: int) -> tuple[Extra, ...] | None:
+    """Return what the site and the server sent, and what came from nodes that are no site's."""
+    if recording.manifest.extras is None:
+        return None
+    name = recording.manifest.sites[site]
+    sent = (
+        extra if extra.sender == name else extra.model_copy(update={"sender": "another node"})
+        for extra in recording.extras(site).items
+    )
+    return (*sent, *recording.extras(None).items)
+
+
 def _means(recording: Recording) -> list[bool]:
-    """For each round, whether it released the updates' mean, which only the server can check."""
+    """Return whether each round released the updates' mean, which only the server can check."""
     initial = recording.folder.read_model(recording.initial.model)
     first = {name: array for name, array in initial.items() if name in recording.shared_arrays}
     if not first:

@@ -1,13 +1,17 @@
 """Writing what one site receives and sends, with no help from the server."""
 
 import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
+from fedaudit.federation.recording.extras import ExtrasTally
 from fedaudit.federation.recording.folder import Arrays, Folder
 from fedaudit.federation.recording.format import (
     MANIFEST,
     File,
     Manifest,
+    PassedModel,
     Release,
     RoundEntry,
     Source,
@@ -15,7 +19,19 @@ from fedaudit.federation.recording.format import (
     tidy_name,
 )
 from fedaudit.federation.recording.inference import is_released
-from fedaudit.federation.recording.writer import Update, write_update
+from fedaudit.federation.recording.updates import TRAIN, Update, write_update
+
+
+@dataclass(frozen=True)
+class Masking:
+    """What secure aggregation does to a site's update."""
+
+    fewest_sites: int
+    """The site helps to open no sum of fewer."""
+    limit: float
+    """Larger weights of the model are cut to this size."""
+    step: float
+    """Each weight is rounded to a multiple of this."""
 
 
 class SiteWriter:
@@ -50,7 +66,9 @@ class SiteWriter:
                 sites=(tidy_name(site),),
                 unnamed_sites=sites - 1,
                 share_of=0,
+                extras=(),
             )
+        self._extras = ExtrasTally(self._manifest.extras or ())
 
     @property
     def rounds_run(self) -> int:
@@ -63,10 +81,34 @@ class SiteWriter:
         self._released(number, self._folder.write_model(arrays))
         self._commit()
 
+    def add_extras(self, task: str, values: Mapping[str, object], *, from_server: bool) -> None:
+        """Add the names and sizes of what one message held beside the model."""
+        self._extras.add(None if from_server else self._manifest.sites[0], task, values)
+        if values:
+            self._commit()
+
+    def add_own_model(self, task: str, arrays: Arrays) -> None:
+        """Add a model that the site sent outside a round."""
+        self._folder.create()
+        (site,), model = self._manifest.sites, self._folder.write_model(arrays)
+        passed = PassedModel(site=site, task=task, round=self.rounds_run, model=model)
+        self._change(passed_models=(*self._manifest.passed_models, passed))
+        self._commit()
+
+    def count_lost(self, messages: int) -> None:
+        """Say how many messages of the run could not be written so far."""
+        if messages > self._manifest.lost_messages:
+            self._change(lost_messages=messages)
+            self._commit()
+
     def add_training(
-        self, number: int, received: Arrays, update: Update | None, *, secure_aggregation: bool
+        self, number: int, received: Arrays, update: Update | None, masking: Masking | None = None
     ) -> list[str]:
-        """Add a round that the site was asked to train in. `update` is None if it failed.
+        """Add a round that the site was asked to train in.
+
+        Args:
+            update: None if the site failed.
+            masking: The secure aggregation that the update went into, if any.
 
         Returns:
             A sentence for each thing that could not be kept.
@@ -80,9 +122,10 @@ class SiteWriter:
         if update is not None and initial is not None:
             shapes = self._folder.read_shapes(initial.model, start)
             stored, losses = write_update(self._folder, 0, update, shapes)
+            self._extras.add(self._manifest.sites[0], TRAIN, update.sent_beside(shapes))
             updates = (stored,)
             was_masked = self._manifest.secure_aggregation or not self._has_sent()
-            self._change(secure_aggregation=secure_aggregation and was_masked)
+            self._change(secure_aggregation=masking is not None and was_masked)
         entry = RoundEntry(
             number=number,
             before=start,
@@ -91,6 +134,8 @@ class SiteWriter:
             updates=updates,
             total_count=None,
             failed=int(update is None),
+            notes={"mask_limit": masking.limit, "mask_step": masking.step} if masking else {},
+            summed_sites=masking.fewest_sites if masking else None,
         )
         rounds = (*self._manifest.rounds, self._folder.write_round(entry))
         self._change(rounds=rounds, rounds_run=number)
@@ -109,7 +154,7 @@ class SiteWriter:
             self._change(latest=release, rounds_run=max(number, manifest.rounds_run))
 
     def _closed(self, entry: RoundEntry, result: File) -> RoundEntry:
-        """A site that gets its own model back was the round's only sender."""
+        """Give a round its result. A site that gets its own model back was the only sender."""
         changes: dict[str, object] = {"after": result, "after_seen": True}
         read = self._folder.read_model
         for update in entry.updates:
@@ -126,5 +171,7 @@ class SiteWriter:
     def _commit(self) -> None:
         latest = self._manifest.latest
         is_last = latest is not None and latest.round == self._planned == self.rounds_run
-        self._change(finished=is_last)
+        is_known = self._manifest.extras is not None
+        self._change(finished=is_last, extras=self._extras.items if is_known else None)
+        self._folder.create()
         self._folder.write_manifest(self._manifest)

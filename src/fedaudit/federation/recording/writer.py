@@ -7,103 +7,36 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
 from math import isfinite
 from pathlib import Path
 from types import TracebackType
-from typing import Self, get_args
+from typing import Self
 
 import numpy as np
 
-from fedaudit.data.naming import listing
-from fedaudit.federation.recording.folder import Arrays, Folder, as_tensors
+from fedaudit.federation.recording.comparing import find_model
+from fedaudit.federation.recording.extras import ExtrasTally, Size
+from fedaudit.federation.recording.folder import Arrays, Folder
 from fedaudit.federation.recording.format import (
     Claim,
     File,
-    Form,
     Manifest,
+    PassedModel,
     Release,
     RoundEntry,
     Source,
     UpdateEntry,
     tidy_name,
 )
-from fedaudit.support.errors import InputError, suggest
-from fedaudit.support.files import is_stored
+from fedaudit.federation.recording.restart import Interrupted, usable_folder
+from fedaudit.federation.recording.updates import TRAIN, Shapes, Update, model_arrays, write_update
+from fedaudit.support.errors import InputError
+
+__all__ = ["RecordingWriter", "Update"]
 
 _FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
 _THREADS = 4
-_LARGEST_WEIGHT = 2**40
-_NAMES_SHOWN = 3
 _LOG = logging.getLogger("fedaudit")
-
-
-@dataclass(frozen=True, eq=False)
-class Update:
-    """What a site sent after local training, and its weight in the mean."""
-
-    site: str
-    arrays: Arrays | None
-    """The model or a part of it, in any type. None for a reply that held no usable model."""
-    count: float
-    """Its number of records, or any other weight, such as 0.2."""
-    form: Form | None = field(default=None, kw_only=True)
-    """Whether the arrays are a model or a difference. By default the reader infers it."""
-    further_arrays: int = field(default=0, kw_only=True)
-    """How many more arrays the site sent, such as control variates, which `arrays` omits."""
-
-    def __post_init__(self) -> None:
-        if self.form not in (None, *get_args(Form)):
-            remedy = suggest(str(self.form), get_args(Form))
-            raise InputError.at("form", f"it is {self.form!r}", remedy)
-
-
-def write_update(
-    folder: Folder, site: int, update: Update, shapes: Mapping[str, tuple[int, ...]] | None
-) -> tuple[UpdateEntry, list[str]]:
-    """Store the arrays that belong to the model. One malformed reply must not cost the round.
-
-    Args:
-        site: The sender's position among the recording's sites.
-        shapes: Those of the global model's arrays. With None, only the weight is kept.
-
-    Returns:
-        The update's entry, and a sentence for each thing that could not be kept.
-    """
-    model, further, losses = None, update.further_arrays, []
-    if update.arrays is not None and shapes is not None:
-        try:
-            arrays = _of_the_model(update.arrays, shapes)
-        except (TypeError, ValueError, EOFError) as error:
-            losses.append(f"The update of '{tidy_name(update.site)}' is not recorded: {error}.")
-        else:
-            model, further = folder.write_model(arrays), further + len(update.arrays) - len(arrays)
-    if further:
-        losses.append(
-            f"'{tidy_name(update.site)}' sends arrays beside the model's. They are not recorded, "
-            "so no audit can say what they show to the server."
-        )
-    weight = float(update.count)
-    if not 0 <= weight < _LARGEST_WEIGHT:
-        losses.append(f"The weight {weight} of '{tidy_name(update.site)}' is recorded as 0.")
-        weight = 0.0
-    count = int(weight) if weight.is_integer() else weight
-    entry = UpdateEntry(
-        site=site, count=count, model=model, form=update.form, further_arrays=further
-    )
-    return entry, losses
-
-
-def _of_the_model(arrays: Arrays, shapes: Mapping[str, tuple[int, ...]]) -> Arrays:
-    if not arrays:
-        raise ValueError("it holds no arrays")
-    tensors = as_tensors({name: arrays[name] for name in arrays if name in shapes})
-    if not tensors:
-        names = listing([tidy_name(name) for name in arrays], _NAMES_SHOWN)
-        raise ValueError(f"the global model has none of its arrays, {names}")
-    if wrong := [name for name, tensor in tensors.items() if tensor.shape != shapes[name]]:
-        raise ValueError(f"the global model has other shapes for {listing(wrong, _NAMES_SHOWN)}")
-    return tensors
 
 
 class RecordingWriter:
@@ -114,7 +47,9 @@ class RecordingWriter:
     does not fit the global model, except that the rest of its round is kept.
 
     Args:
-        directory: A new or empty folder.
+        directory: A new or empty folder, or that of an unfinished recording. That one goes on if
+            the first round starts from a model that it released. Any other run is recorded in
+            `directory-2`, and so on.
         every: Keep every nth round. The first and the newest global model are always kept.
         global_only: Keep no site's update.
         claim: The clipping and noise that the server applies, for the sites to check.
@@ -144,8 +79,12 @@ class RecordingWriter:
         self._folder = Folder(Path(directory).expanduser().absolute())
         self._alarm = alarm
         self._sites = {name: at for at, name in enumerate(_distinct(sites))}
-        self._rounds_run = 0
-        self._models: set[File] = set()
+        self._rounds_run = self._lost_messages = 0
+        self._shift = 0
+        """What is added to a round's number, since a restarted server may count from 1 again."""
+        self._entries: list[RoundEntry] = []
+        self._extras, self._passed = ExtrasTally(), list[PassedModel]()
+        self._is_stale = False
         self._reported: set[str] = set()
         self._masked: list[bool] = []
         self._manifest = Manifest(
@@ -154,10 +93,14 @@ class RecordingWriter:
             counts_records=counts_records,
             every=int(every),
             global_only=global_only,
+            extras=(),
         )
+        self._interrupted = Interrupted.find(self._folder, source)
+        """Nothing is written to its folder until the first round shows whether it goes on."""
         try:
-            self._folder.require_unused()
-            self._commit()
+            if self._interrupted is None:
+                self._folder.require_unused()
+                self._commit()
         except OSError as error:
             if error.errno not in _FULL_DISK:
                 cause = f"cannot write there: {error.strerror}"
@@ -189,25 +132,32 @@ class RecordingWriter:
             unlearning: The site whose request to forget was carried out in this round.
             secure_aggregation: Whether the server saw only the sum of the updates.
         """
+        start = self._go_on_or_move(number, before)
+        number += self._shift
         if number <= self._rounds_run:
             cause = f"round {number} does not come after round {self._rounds_run}"
             raise InputError.at("number", cause, "Count from 1, and start a recording for each run")
-        sites = [self._index(name) for name in _distinct([update.site for update in updates])]
+        names = _distinct([update.site for update in updates])
+        sites = list(map(self._index, names))
         self._rounds_run = number
         self._masked += [secure_aggregation] if updates else []
         if not before:
-            self.lose_round(number, ValueError("the server sent out no model"))
+            self._lose(number, ValueError("the server sent out no model"))
             return
         try:
             self._folder.create()
             is_kept = number % self._manifest.every == 0 or unlearning is not None
             first = self._manifest.initial
-            start = self._folder.write_model(before) if is_kept or first is None else first.model
+            if start is None:
+                start = self._folder.write_model(before) if is_kept or not first else first.model
             end = self._folder.write_model(before if after is None else after)
             initial = first or Release(round=number - 1, model=start)
-            rounds, models = self._manifest.rounds, {initial.model}
+            shapes = self._folder.read_shapes(initial.model, start, end)
+            for name, update in zip(names, updates, strict=True):
+                self._extras.add(name, TRAIN, update.sent_beside(shapes))
+            rounds, kept = self._manifest.rounds, []
             if is_kept:
-                entries = self._write_updates(sites, updates, (initial.model, start, end))
+                entries = self._write_updates(sites, updates, shapes)
                 sent = zip(entries, updates, strict=True)
                 entry = RoundEntry(
                     number=number,
@@ -215,20 +165,71 @@ class RecordingWriter:
                     after=end,
                     after_seen=after is not None,
                     updates=entries,
-                    total_count=sum(kept.count for kept, u in sent if u.arrays is not None),
+                    total_count=sum(own.count for own, u in sent if u.arrays is not None),
                     failed=failed,
                     notes={key: value for key, value in (notes or {}).items() if isfinite(value)},
                     unlearning=None if unlearning is None else self._index(tidy_name(unlearning)),
+                    summed_sites=len(updates) if secure_aggregation else None,
                 )
-                rounds += (self._folder.write_round(entry),)
-                models |= {start, end, *(entry.model for entry in entries if entry.model)}
+                rounds, kept = (*rounds, self._folder.write_round(entry)), [entry]
             latest = Release(round=number - (after is None), model=end)
-            self._commit(initial=initial, latest=latest, rounds=rounds)
-            self._models |= models
+            self._commit(initial=initial, latest=latest, rounds=rounds, finished=False)
+            self._entries += kept
         except OSError as error:
-            self.lose_round(number, error)
+            self._lose(number, error)
         finally:
             self._remove_unlisted_models()
+
+    def add_extras(self, site: str | None, task: str, values: Mapping[str, object]) -> None:
+        """Add a message that holds no update. The next round, `save` or `close` writes it.
+
+        Args:
+            site: The site that sent it, or None for the server.
+            task: What the message was for, such as "evaluate".
+            values: What it held, by name. Only names and sizes are kept.
+        """
+        has_grown = self._extras.add(None if site is None else tidy_name(site), task, values)
+        self._is_stale |= has_grown or bool(values and self._manifest.finished)
+
+    def rename_sender(self, old: str, new: str) -> None:
+        """Credit a site with what its node sent before it gave its name."""
+        self._is_stale |= self._extras.rename(old, new)
+        self._passed = [
+            passed.model_copy(update={"site": new}) if passed.site == old else passed
+            for passed in self._passed
+        ]
+
+    def add_site_model(self, site: str, task: str, arrays: Arrays) -> None:
+        """Add a model that a site sent outside a round, such as its best one."""
+        update, first = Update(tidy_name(site), arrays, 0), self._manifest.initial
+        try:
+            if self._interrupted is not None:
+                raise ValueError("the recording's folder is not known yet")
+            shapes = self._folder.read_shapes(first.model) if first else None
+            own = arrays if shapes is None else model_arrays(arrays, shapes)
+            model = None if self._manifest.global_only else self._folder.write_model(own)
+        except (TypeError, ValueError, EOFError):
+            self.add_extras(site, task, {"model": Size.of(update.sent_beside({}))})
+        except OSError as error:
+            self.lose_message(error)
+        else:
+            self.add_extras(site, task, {} if shapes is None else update.sent_beside(shapes))
+            self._pass(update.site, task, model, to_sites=False)
+
+    def add_sent_out(self, task: str, arrays: Arrays, recipients: Sequence[str]) -> None:
+        """Add a model that the server sent to sites and that may not be the global one."""
+        if not self._manifest.latest:
+            return
+        released = [self._manifest.latest.model, *self._global_models()[::-1]]
+        owners = {passed.model: passed.site for passed in self._passed[::-1] if passed.model}
+        names = list(self._sites)
+        for entry in self._entries[-1:]:
+            owners |= {update.model: names[update.site] for update in entry.updates if update.model}
+        found = find_model(self._folder, arrays, [released[0], *owners, *released])
+        if found is None:
+            self.add_extras(None, task, {"model": Size.of(arrays)})
+        elif found not in released and {owners[found]} != set(map(tidy_name, recipients)):
+            self._pass(owners[found], task, found, to_sites=True)
 
     def keep_no_updates(self) -> None:
         """Keep only weights and global models, as a server must behind secure aggregation."""
@@ -236,9 +237,21 @@ class RecordingWriter:
 
     def lose_round(self, number: int, error: Exception) -> None:
         """Say that a round took place and could not be recorded."""
-        self._rounds_run = max(self._rounds_run, number)
-        self.lost.append(number)
-        self._raise_alarm(f"round {number}", error)
+        self._lose(number + self._shift, error)
+
+    def lose_message(self, error: Exception) -> None:
+        """Say that a message outside the rounds could not be recorded."""
+        self._lost_messages += 1
+        self._is_stale = True
+        self._raise_alarm("a message", error)
+
+    def save(self) -> None:
+        """Write what the messages since the last round have added, if anything."""
+        try:
+            if self._is_stale:
+                self._commit()
+        except OSError as error:
+            self._raise_alarm("a message", error)
 
     def close(self) -> None:
         """Mark the run as finished. Without that, no audit of it can pass."""
@@ -259,16 +272,51 @@ class RecordingWriter:
         if kind is None:
             self.close()
 
+    def _go_on_or_move(self, number: int, before: Arrays) -> File | None:
+        """Take up the interrupted recording if this round continues it, and return its start."""
+        earlier, self._interrupted = self._interrupted, None
+        if earlier is None:
+            return None
+        start = earlier.checkpoint(before)
+        if start is None:
+            used, self._folder = self._folder.root, Folder(usable_folder(self._folder.root))
+            self._alarm(f"{used} holds another run, so this is recorded in {self._folder.root}.")
+            return None
+        manifest = earlier.manifest
+        names = dict.fromkeys([*manifest.sites, *self._sites])
+        self._sites = {name: at for at, name in enumerate(names)}
+        self._entries, self._passed = list(earlier.entries), list(manifest.passed_models)
+        self._extras.merge(manifest.extras or ())
+        self._lost_messages += manifest.lost_messages
+        self._masked = [manifest.secure_aggregation]
+        self._rounds_run = manifest.rounds_run
+        self._shift = max(0, manifest.rounds_run + 1 - number)
+        changes = {
+            "global_only": manifest.global_only or self._manifest.global_only,
+            "restarts": (*manifest.restarts, number + self._shift),
+        }
+        self._manifest = manifest.model_copy(update=changes)
+        return start
+
     def _index(self, name: str) -> int:
         return self._sites.setdefault(name, len(self._sites))
 
-    def _write_updates(
-        self, sites: Sequence[int], updates: Sequence[Update], global_models: Sequence[File]
-    ) -> tuple[UpdateEntry, ...]:
-        shapes = None if self._manifest.global_only else self._folder.read_shapes(*global_models)
+    def _pass(self, site: str, task: str, model: File | None, *, to_sites: bool) -> None:
+        passed = PassedModel(
+            site=site, task=task, round=self._rounds_run, model=model, to_sites=to_sites
+        )
+        same = [each for each in self._passed if (each.site, each.model) == (site, model)]
+        if not any(each.to_sites >= to_sites for each in same):
+            self._passed = [*(each for each in self._passed if each not in same), passed]
+            self._is_stale = True
 
+    def _write_updates(
+        self, sites: Sequence[int], updates: Sequence[Update], shapes: Shapes
+    ) -> tuple[UpdateEntry, ...]:
         def write(site: int, update: Update) -> tuple[UpdateEntry, list[str]]:
-            return write_update(self._folder, site, update, shapes)
+            return write_update(
+                self._folder, site, update, None if self._manifest.global_only else shapes
+            )
 
         with ThreadPoolExecutor(_THREADS) as pool:
             written = list(pool.map(write, sites, updates))
@@ -279,26 +327,41 @@ class RecordingWriter:
         return tuple(entry for entry, _ in written)
 
     def _commit(self, **changes: object) -> None:
+        if self._interrupted is not None:
+            return
         state = {
             "sites": tuple(self._sites),
             "rounds_run": self._rounds_run,
             "claim": self.claim,
             "secure_aggregation": bool(self._masked) and all(self._masked),
-            "finished": False,
+            "extras": None if self._manifest.extras is None else self._extras.items,
+            "passed_models": tuple(self._passed),
+            "lost_messages": self._lost_messages,
         }
         manifest = self._manifest.model_copy(update=state | changes)
         self._folder.create()
         self._folder.write_manifest(manifest)
-        self._manifest = manifest
+        self._manifest, self._is_stale = manifest, False
+
+    def _global_models(self) -> list[File]:
+        ends = [end.model for end in (self._manifest.initial, self._manifest.latest) if end]
+        return [*ends, *(model for e in self._entries for model in (e.before, e.after))]
 
     def _remove_unlisted_models(self) -> None:
         """Free what a skipped or lost round left behind."""
-        latest = self._manifest.latest
-        listed = {file.sha256 for file in (*self._models, *([latest.model] if latest else []))}
+        sent = (update.model for entry in self._entries for update in entry.updates)
+        models = (*self._global_models(), *sent, *(passed.model for passed in self._passed))
+        listed = {model.sha256 for model in models if model}
         with suppress(OSError):
-            for path in (self._folder.root / "models").iterdir():
-                if is_stored(path) and path.stem not in listed:
+            for path in self._folder.stored_models():
+                if path.stem not in listed:
                     path.unlink()
+
+    def _lose(self, number: int, error: Exception) -> None:
+        self._rounds_run = max(self._rounds_run, number)
+        self._lost_messages += 1
+        self.lost.append(number)
+        self._raise_alarm(f"round {number}", error)
 
     def _raise_alarm(self, what: str, error: Exception) -> None:
         self._alarm(
