@@ -58,7 +58,10 @@ def souths(folder):
     export_share(whole, "south", folder / "share", hide_names=True)
     others = (Recording.open(folder / name) for name in ("share", "own/south-run-1"))
     assert not whole.extras(0).bulk
-    return [whole.extras(SOUTH), *(recording.extras(0) for recording in others)]
+    return [
+        whole.extras(whole.site_index("south", "")),
+        *(recording.extras(0) for recording in others),
+    ]
 
 
 def fail(_):

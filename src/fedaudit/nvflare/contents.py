@@ -63,6 +63,7 @@ class Contents:
     """The weight that a site asks for."""
     others: Mapping[str, Size] = field(default_factory=dict)
     has_failed: bool = False
+    filters: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, shareable: Any) -> Self:
@@ -94,7 +95,9 @@ class Contents:
         )
         if steps is not None and not model:
             others.setdefault(MetaKey.NUM_STEPS_CURRENT_ROUND, WEIGHT)
-        return cls(model, dxo.data_kind == DataKind.WEIGHT_DIFF, steps, others, has_failed)
+        is_difference, history = dxo.data_kind == DataKind.WEIGHT_DIFF, dxo.get_filter_history()
+        filters = () if MetaKey.FILTER_HISTORY in others else tuple(map(str, history or ()))
+        return cls(model, is_difference, steps, others, has_failed, filters)
 
 
 def _data_of(dxo: DXO) -> Mapping[str, Any]:

@@ -176,7 +176,7 @@ class Recorder(FLComponent):  # type: ignore[misc]
             filtered = Contents.of(fl_ctx.get_prop(FLContextKey.TASK_RESULT))
             if is_plain(filtered.model, start):
                 others = {name: size for name, size in result.others.items() if name not in start}
-                result = replace(filtered, others=others)
+                result = replace(filtered, others=others, filters=result.filters)
         self._rounds.receive(site, task_id, fl_ctx.get_prop(FLContextKey.TASK_NAME), result)
 
     def _note_streamed(self, fl_ctx: FLContext) -> None:

@@ -152,7 +152,9 @@ def is_same(one: Arrays, other: Arrays) -> bool:
 
 def _update(site: str, task: Assignment, first: Assignment, result: Contents) -> Update:
     """Return a result as an update. A difference from a model of the site's own is added to it."""
-    update = Update(site, result.model, result.steps or 1, extras=result.others)
+    update = Update(
+        site, result.model, result.steps or 1, extras=result.others, filters=result.filters
+    )
     if not result.is_difference:
         return update
     if is_same(task.model, first.model):

@@ -25,7 +25,13 @@ from fedaudit.federation.recording.format import (
 )
 from fedaudit.support.arrays import Array
 from fedaudit.support.errors import InputError
-from fedaudit.support.files import MAX_MODEL_BYTES, MAX_RESULT_BYTES, OWNER_ONLY_FOLDER, replacing
+from fedaudit.support.files import (
+    MAX_MODEL_BYTES,
+    MAX_RESULT_BYTES,
+    OWNER_ONLY_FOLDER,
+    is_stored,
+    replacing,
+)
 
 Arrays = Mapping[str, Tensor | Array]
 """A model's arrays by name, such as a `state_dict`."""
@@ -65,7 +71,7 @@ class Folder:
 
     def stored_models(self) -> list[Path]:
         """Return the files in `models` that are named as a writer names them."""
-        return list((self.root / "models").glob(f"{'[0-9a-f]' * 64}.safetensors"))
+        return list(filter(is_stored, (self.root / "models").iterdir()))
 
     def write(self, kind: Kind, *pieces: Piece) -> File:
         """Store the content, unless it is there: one round's result is the next one's start."""

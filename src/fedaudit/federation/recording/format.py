@@ -75,6 +75,8 @@ class UpdateEntry(Document):
     """Null if the writer was not told. The reader then infers it."""
     further_arrays: Index = 0
     """How many arrays the site sent beside the model's. They are not kept."""
+    filters: tuple[SiteName, ...] = ()
+    """The filters that it passed through at the site, where the framework names them."""
 
 
 class RoundEntry(Document):

@@ -1,6 +1,6 @@
 """A site's update, and the storing of those of its arrays that belong to the model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import get_args
 
@@ -30,6 +30,8 @@ class Update:
     """Whether the arrays are a model or a difference. By default the reader infers it."""
     extras: Mapping[str, object] = field(default_factory=dict, kw_only=True)
     """All else that the site sent with it, such as metrics. Only names and sizes are kept."""
+    filters: Sequence[str] = field(default=(), kw_only=True)
+    """The names of the filters that it passed through at the site."""
 
     def __post_init__(self) -> None:
         if self.form not in (None, *get_args(Form)):
@@ -81,7 +83,12 @@ def write_update(
         weight = 0.0
     count = int(weight) if weight.is_integer() else weight
     entry = UpdateEntry(
-        site=site, count=count, model=model, form=update.form, further_arrays=further
+        site=site,
+        count=count,
+        model=model,
+        form=update.form,
+        further_arrays=further,
+        filters=tuple(update.filters),
     )
     return entry, losses
 
