@@ -1,7 +1,7 @@
 """From noise to ε and back, by dp-accounting. Every ε of the product comes from here."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -113,6 +113,15 @@ def profile_of(mechanisms: Collection[Mechanism], delta: float) -> Profile:
 def as_profile(epsilon: float, delta: float, deltas: Floats) -> Profile:
     """Join a stated pair with a δ for each of `PROFILE_EPSILONS`."""
     return ((epsilon, delta), *zip(PROFILE_EPSILONS.tolist(), deltas.tolist(), strict=True))
+
+
+def weakest(claims: Sequence[Guarantee]) -> Guarantee:
+    """Return what holds of each of several accounted guarantees that differ only in their noise."""
+    first, epsilon = claims[0], max(claim.epsilon for claim in claims)
+    deltas = np.max([np.array(claim.profile)[1:, 1] for claim in claims], axis=0)
+    stated = epsilon, first.delta, first.unit, first.relation, first.observers, first.assumptions
+    mechanisms = tuple(mechanism for claim in claims for mechanism in claim.mechanisms)
+    return Guarantee(*stated, as_profile(epsilon, first.delta, deltas), mechanisms=mechanisms)
 
 
 def at_sites(claim: Guarantee, sites: int, *, own_noise: bool) -> Guarantee:
