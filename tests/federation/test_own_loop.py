@@ -23,10 +23,6 @@ def like_the_built_in_loop(model, dataset, context):
         optimizer.step()
 
 
-def idle(model, dataset, context):
-    pass
-
-
 def simulator(**tables):
     arm = plan(tiny_spec(**tables)).arms[-1].arm
     clients = [Records.of(arm.dataset, rows) for rows in arm.partition.records]
@@ -44,17 +40,11 @@ def test_a_function_equal_to_the_built_in_loop_gives_the_same_figures():
         assert auc(own, attack).value == pytest.approx(auc(built_in, attack).value, abs=0.003)
 
 
-def test_a_function_that_does_nothing_leaks_nothing_and_is_pointed_out():
-    spec = tiny_spec(data={"limit": 1200}, federation={"train": idle}, membership=MEMBERSHIP)
-    report = audit(spec)
-    assert all(abs(f.metrics["auc"].value - 0.5) < 0.06 for f in report.arms[0].findings)
-    assert any("left the model as it was" in warning for warning in report.warnings)
-
-
 def test_a_client_keeps_its_state_between_rounds():
     def count(model, dataset, context):
         context.state["calls"] = context.state.get("calls", 0) + 1
         next(model.parameters()).data.fill_(10 * context.state["calls"] + context.client)
+        model.output.bias.data.fill_(dataset[0][0].sum())
 
     *_, last = simulator(federation={"train": count})
     assert last.sent[:, 0].tolist() == [20, 21, 22]

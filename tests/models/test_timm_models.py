@@ -3,6 +3,7 @@
 import pickle
 import sys
 from collections import OrderedDict
+from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +14,7 @@ from fedaudit.support.errors import InputError
 
 
 class FakeTimm:
+    __spec__ = ModuleSpec("timm", None)
     __version__ = "1.0"
     online = True
 

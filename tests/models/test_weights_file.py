@@ -1,11 +1,15 @@
+import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file, save_model
 
 from fedaudit.models.weights_file import read_weights
 from fedaudit.support.errors import InputError
+
+ONE = torch.ones(1)
 
 
 class LeavesATrace:
@@ -76,7 +80,7 @@ def test_a_pickled_object_is_refused_and_never_run(tmp_path):
     assert not (tmp_path / "trace").exists()
 
 
-@pytest.mark.parametrize("content", [{}, [torch.ones(1)], {"epoch": 3}, torch.ones(1)])
+@pytest.mark.parametrize("content", [{}, [1.0], {"epoch": 3}, torch.ones(1)])
 def test_other_content_is_refused(tmp_path, content):
     torch.save(content, tmp_path / "w.pt")
     with pytest.raises(InputError, match="other than named tensors"):
@@ -97,3 +101,78 @@ def test_a_file_cut_short_is_refused(tmp_path, save, length):
 def test_a_path_that_is_no_file_is_refused(tmp_path, name):
     with pytest.raises(InputError, match="cannot read"):
         read_weights(tmp_path / name)
+
+
+def under(prefix, state):
+    return {f"{prefix}.{name}": tensor for name, tensor in state.items()}
+
+
+@pytest.fixture
+def states(create):
+    return [dict(create().build(seed).state_dict()) for seed in (1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "left_out"),
+    [
+        (lambda s: {"state_dict": under("net", s) | {"criterion.pos_weight": ONE}}, "criterion"),
+        (lambda s: {"n_averaged": torch.tensor(3)} | under("module", s), "n_averaged"),
+        (lambda s: {"weights": s, "optimizer": {"state": {0: {"exp_avg": ONE}}}}, "optimizer"),
+        (lambda s: {"model": s, "ema": s, "best_dice": ONE}, "best_dice"),
+        (lambda s: under("model", s) | under("ema", s) | {"ema.decay": ONE}, "ema.decay"),
+    ],
+)
+def test_what_belongs_to_the_training_is_left_out_with_a_note(
+    tmp_path, create, states, checkpoint, left_out
+):
+    torch.save(checkpoint(states[0]), tmp_path / "w")
+    factory = create(weights="w")
+    torch.testing.assert_close(dict(factory.build(0).state_dict()), states[0])
+    assert left_out in " ".join(factory.warnings())
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "key"),
+    [
+        (lambda raw, ema: {"state_dict": raw, "state_dict_ema": ema}, "state_dict_ema"),
+        (lambda raw, ema: {"state_dict": under("model", raw) | under("ema", ema)}, "ema"),
+        (lambda raw, ema: raw | under("module", ema), "module"),
+        (lambda raw, ema: {"model": raw, "ema": {"shadow": [*ema.values()]}}, "ema.shadow"),
+        (lambda raw, ema: {"net": raw, "callbacks": {"Avg": ema}}, "callbacks.Avg"),
+    ],
+)
+def test_a_second_model_in_a_file_has_to_be_chosen(tmp_path, create, states, checkpoint, key):
+    torch.save(checkpoint(*states), tmp_path / "w")
+    with pytest.raises(InputError, match=f"different weights.*w:{key}"):
+        create(weights="w")
+    torch.testing.assert_close(dict(create(weights=f"w:{key}").build(0).state_dict()), states[1])
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "words"),
+    [
+        (lambda s: {"model": s, "temperature": ONE}, "no place for temperature"),
+        (lambda s: {"model": s, "head": {"weight": ONE}}, "no place for head.weight"),
+        (lambda s: under("body", s) | {"scale": ONE}, "no place for scale"),
+        (lambda s: s | {"output.weight": s["output.weight"].char()}, "whole numbers"),
+    ],
+)
+def test_what_could_change_the_answers_is_never_skipped(
+    tmp_path, create, states, checkpoint, words
+):
+    torch.save(checkpoint(states[0]), tmp_path / "w")
+    with pytest.raises(InputError, match=words):
+        create(weights="w")
+
+
+def test_a_list_of_arrays_and_every_shard_are_read(tmp_path, create, states):
+    state = states[0]
+    np.savez(tmp_path / "round.npz", *state.values())
+    places = {name: f"model-0000{n % 2 + 1}-of-00002.safetensors" for n, name in enumerate(state)}
+    for file in set(places.values()):
+        save_file({n: state[n] for n in state if places[n] == file}, tmp_path / file)
+    with pytest.raises(InputError, match="one of several shards"):
+        create(weights=file)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    for name in ("round.npz", file, "."):
+        torch.testing.assert_close(dict(create(weights=name).build(0).state_dict()), state)

@@ -10,7 +10,7 @@ from fedaudit.data.load import load_dataset
 from fedaudit.data.partition import Partition, PartitionSettings, partition
 from fedaudit.federation.local_layers import local_names
 from fedaudit.federation.network import Network
-from fedaudit.federation.own_loop import load_loop, try_loop
+from fedaudit.federation.own_loop import load_loop, loop_for, try_loop
 from fedaudit.federation.records import Records
 from fedaudit.models.factory import ModelFactory
 from fedaudit.models.transformer import pretrained_of, tokenizer_of
@@ -49,7 +49,8 @@ class Resources:
         model, shares = self.model(spec), self.partition(spec)
         if patterns := spec.federation.local_layers:
             local_names(Network(model, 0), patterns)
-        if loop:
+        key = ("trains", id(model), spec.federation.model_dump_json(exclude_unset=True))
+        if loop := loop or self._once(key, lambda: loop_for(None, model, spec.federation)):
             largest = Records.of(dataset, max(shares.records, key=len))
             self.warnings += self._once(
                 ("trial", id(loop), id(model)), lambda: try_loop(loop, model, largest)
@@ -77,6 +78,8 @@ class Resources:
             ),
         )
         from_scratch = spec.model.kind != "own" and not spec.model.weights
+        # A function that gets a dataset's own items trains on targets that are not scaled.
+        from_scratch &= not (spec.federation.train and loaded.item_form)
 
         def made() -> tuple[Task, Dataset]:
             words = text.vocabulary if text and reads == "tokens" else 0

@@ -42,7 +42,7 @@ class ValueType:
     def convert(self, batch: Array) -> list[Any]:
         """Return each row of the batch as a value of this type."""
         if self.holder == "tensor":
-            return list(torch.tensor(np.ascontiguousarray(batch)).to(getattr(torch, self.dtype)))
+            return list(torch.from_numpy(batch.copy()).to(getattr(torch, self.dtype)))
         batch = batch.astype(self.dtype, order="C")
         if self.holder == "pillow":
             return [Image.fromarray(row) for row in batch]

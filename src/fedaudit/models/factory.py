@@ -1,7 +1,7 @@
 """From the `[model]` table to networks, in any process."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,21 +13,23 @@ import torch
 from torch import Tensor, nn
 
 from fedaudit.data.dataset import Dataset, separated
+from fedaudit.data.items import ItemForm
 from fedaudit.data.naming import plural
-from fedaudit.models import adapt
+from fedaudit.models import adapt, trial
 from fedaudit.models.built_in import BuiltInNetwork
+from fedaudit.models.lora import Adapters, has_adapters, require_saved_scale
 from fedaudit.models.outputs import as_outputs, find_output_layer, fitting_parts
-from fedaudit.models.own import OwnNetwork, inputs_needed
+from fedaudit.models.own import OwnNetwork
 from fedaudit.models.settings import BACKBONE, BUILT_IN, TIMM_PREFIX, ModelSettings, Normalization
 from fedaudit.models.timm_network import TimmNetwork
 from fedaudit.models.transformer import Pretrained, TransformerNetwork
-from fedaudit.models.weights_file import fit_weights, read_weights
+from fedaudit.models.weights_file import SavedWeights, fit_weights, read_weights
 from fedaudit.support.arrays import Array
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
 from fedaudit.support.randomness import seeded_globals
 from fedaudit.support.reuse import libraries_digest
 from fedaudit.support.seeding import derive_seed
-from fedaudit.support.usercode import UserCode, blaming_user_code
+from fedaudit.support.usercode import UserCode
 from fedaudit.tasks.classification import Classification
 from fedaudit.tasks.task import Inputs, Task
 
@@ -55,14 +57,21 @@ class ModelFactory:
     frozen: frozenset[str] = field(default=frozenset(), repr=False)
     fingerprint: str = ""
     """A digest of the settings, shapes, code and weights, and of no path."""
+    item_form: ItemForm | None = field(default=None, repr=False)
+    """The form in which a user's training function is given the records."""
+    needs_own_loop: Fault | None = None
+    """Why the built-in loop cannot train this model as its user does, if it cannot."""
+    notes: tuple[str, ...] = ()
 
     @classmethod
-    def for_data(cls, settings: ModelSettings, base: Path, dataset: Dataset, task: Task) -> Self:
-        """The model of a task on this data, tried on a batch of it. Raises `InputError`."""
+    def for_data(
+        cls, settings: ModelSettings, base: Path, dataset: Dataset, task: Task
+    ) -> "ModelFactory":
+        """Make the model of a task on this data, and try it on a batch. Raises `InputError`."""
         rows = dataset.train[:_TRIAL_BATCH]
         features, targets = dataset.features_of(rows), dataset.targets_of(rows)
         blanks = np.zeros_like(features[:1]), np.zeros_like(targets[:1])
-        factory = cls.create(settings, base, dataset.input_shape, task, blanks)
+        factory = cls.create(settings, base, dataset.input_shape, task, blanks, dataset.item_form)
         raise_faults(factory.check(features, targets))
         return factory
 
@@ -74,7 +83,8 @@ class ModelFactory:
         input_shape: tuple[int, ...],
         task: Task | int,
         blanks: tuple[Array, Array] | None = None,
-    ) -> Self:
+        item_form: ItemForm | None = None,
+    ) -> "ModelFactory":
         """Read the code and weights that `settings` name, relative to `base`.
 
         A number as `task` is that many classes. With no `blanks`, records are floats with a class.
@@ -84,20 +94,49 @@ class ModelFactory:
         shape = tuple(map(int, input_shape))
         blanks = blanks or (np.zeros((1, *shape), np.float32), np.zeros(1, np.int64))
         faults = list(_normalization_faults(settings.normalize, shape))
-        saved: dict[str, Tensor] = {}
+        saved = None
         if settings.weights:
             with collect_into(faults):
                 saved = read_weights(base / Path(settings.weights.replace("\\", "/")).expanduser())
-        with collect_into(faults), seeded_globals(0):
+        with collect_into(faults), seeded_globals(0), _within_memory():
             extra = tuple(part.shape[1:] for part in separated(blanks[0])[1:])
             network = _network(settings, base, shape, task, extra)
-            factory = cls(settings, shape, task, network, blanks)._with_calling_convention()
-            model = factory._new_model()
+            takes_ids = (isinstance(network, TransformerNetwork),)
+            factory = trial.with_calling_convention(
+                cls(settings, shape, task, network, blanks, None, takes_ids, item_form=item_form)
+            )
+            factory = factory._built_for(saved)
+            model = factory.new_model()
             with collect_into(faults):
                 factory = replace(factory, frozen=factory._frozen_tensors(model))
-            factory = factory._with_start(model, saved)
+            factory = trial.with_training_outputs(factory._with_start(model, saved))
+            factory = replace(factory, fingerprint=factory._digest(model))
         raise_faults(faults)
-        return replace(factory, fingerprint=factory._digest(model))
+        return factory
+
+    def with_finished(self, saved: SavedWeights) -> tuple[Self, dict[str, Tensor]]:
+        """Return the factory of the model that a finished model's file serves, and its state.
+
+        What is not trained is no part of a model's vector, so the factory takes it from the file.
+        """
+        with seeded_globals(0), _within_memory():
+            factory = self._built_for(saved)
+            model = factory.new_model()
+            factory = replace(factory, frozen=factory._frozen_tensors(model))
+            state = factory._fitted(saved, model)
+        trained = {n for n, p in model.named_parameters() if p.requires_grad} - factory.frozen
+        fixed = {n for n, _ in model.named_parameters()} - trained | factory.frozen
+        start = {**factory.start, **{n: _as_array(state[n]) for n in state if n in fixed}}
+        factory = replace(factory, start=start, notes=(*self.notes, *saved.notes()))
+        return replace(factory, fingerprint=factory._digest(model)), state
+
+    @cached_property
+    def item_layouts(self) -> adapt.InputLayouts | None:
+        """Where the user's items have their axes in another order than the stored records."""
+        forms = self.item_form.inputs if self.item_form else ()
+        if all(form.channels == "as stored" or form.type.holder == "pillow" for form in forms):
+            return None
+        return adapt.InputLayouts(forms, tuple(p.shape[1:] for p in separated(self.blanks[0])))
 
     @property
     def num_classes(self) -> int:
@@ -109,12 +148,13 @@ class ModelFactory:
         return self.task.output_shape(self.input_shape)
 
     def build(self, seed: int) -> nn.Module:
-        """A new network on the CPU, in training mode, with its starting weights."""
+        """Return a new network on the CPU, in training mode, with its starting weights."""
         with seeded_globals(derive_seed(seed, "initial weights")):
-            model = self._new_model()
+            model = self.new_model()
         if self.start:
-            state = {name: torch.tensor(array) for name, array in self.start.items()}
-            model.load_state_dict(state, strict=False)
+            adapt.load_frozen_apart(model, {n: torch.tensor(a) for n, a in self.start.items()})
+        if self.needs_own_loop:
+            adapt.keep_served_outputs(model)
         if self.normalization:
             adapt.normalise_inputs(model, self.normalization, self.input_shape)
         adapt.allow_single_records(model)
@@ -123,22 +163,23 @@ class ModelFactory:
         return model
 
     def taken(self, inputs: Inputs) -> Inputs:
-        """Those of a batch's inputs that the network takes, each in the type that it takes."""
+        """Return the inputs of a batch that the network takes, each in the type that it takes."""
         given = zip(inputs if isinstance(inputs, tuple) else [inputs], self.takes_ids, strict=False)
         batch = tuple(part if is_ids else part.float() for part, is_ids in given)
         return batch[0] if len(batch) == 1 else batch
 
     def forward(self, module: Callable[..., object], inputs: Inputs) -> Tensor:
-        """A built network's outputs for a batch, as float32 in the shape that the task reads."""
+        """Run a built network on a batch, and return float32 in the shape that the task reads."""
         return self.outputs_in(*self._returned(module, inputs))
 
     def _returned(self, module: Callable[..., object], inputs: Inputs) -> tuple[object, int]:
-        """What the network returns for a batch, and the number of records in it."""
+        """Return all that the network gives for a batch, and the number of records in it."""
         batch = self.taken(inputs)
         parts = batch if isinstance(batch, tuple) else (batch,)
         return module(batch) if self.takes_tuple else module(*parts), len(parts[0])
 
     def outputs_in(self, returned: object, count: int) -> Tensor:
+        """Pick the outputs from what the network returned for that many records."""
         return as_outputs(returned, (count, *self.output_shape), self._has_classes)
 
     @property
@@ -147,7 +188,7 @@ class ModelFactory:
 
     @cached_property
     def takes_channels_last(self) -> bool:
-        """Whether images may lie in memory that way. `view` in a user's model often forbids it."""
+        """Whether images may lie in memory that way. A user's `view` often forbids it."""
         if len(self.input_shape) != 3 or self.takes_ids != (False,) or self.settings.kind == "mlp":
             return False
         if self.settings.kind in BUILT_IN:
@@ -164,21 +205,22 @@ class ModelFactory:
         return False
 
     def describe_inputs(self) -> str:
-        """Such as `float32 of shape 1 × 8 × 8, scaled to [0, 1]`."""
+        """Describe the inputs, as in `float32 of shape 1 × 8 × 8, scaled to [0, 1]`."""
         return " and ".join(
             f"{'int64' if is_ids else 'float32'} of shape {' × '.join(map(str, part.shape[1:]))}"
-            + ", scaled to [0, 1]" * (part.dtype.kind == "u")
+            + (", scaled to [0, 1]" if part.dtype.kind == "u" else "")
             for part, is_ids in zip(separated(self.blanks[0]), self.takes_ids, strict=False)
         )
 
     def decode(self, ids: Array) -> str:
-        """Token ids as text, where the model has a tokeniser."""
+        """Return token ids as text, or as numbers where the model has no tokeniser."""
         if isinstance(self.network, TransformerNetwork):
             return self.network.pretrained.decode(ids)
         return " ".join(map(str, ids.ravel().tolist()))
 
     def warnings(self) -> list[str]:
-        return self._unused_inputs() + self._rival_outputs
+        """Return what the user should know about how their model and its weights were read."""
+        return [*self.notes, *self._unused_inputs(), *self._rival_outputs]
 
     @cached_property
     def _rival_outputs(self) -> list[str]:
@@ -207,7 +249,7 @@ class ModelFactory:
         ]
 
     def example(self, count: int) -> tuple[Inputs, Tensor]:
-        """A batch of made-up inputs and targets: floats are random, and all else is zero."""
+        """Return a batch of made-up inputs and targets: floats are random, and all else is zero."""
         features, targets = (blank.repeat(count, axis=0) for blank in self.blanks)
         for part in separated(features):
             if part.dtype.kind != "i":
@@ -216,91 +258,31 @@ class ModelFactory:
         return self.task.inputs(features), self.task.targets(targets)
 
     def check(self, features: Array, targets: Array | None = None) -> list[Fault]:
-        """What goes wrong when the model answers and learns from these records, as stored."""
+        """Return what goes wrong when the model answers and learns from these stored records."""
         faults: list[Fault] = []
         stored = self.blanks[1].repeat(len(features), axis=0) if targets is None else targets
-        with collect_into(faults), seeded_globals(0), self._explaining(len(features)):
-            self._try_batch(self.build(0), features, self.task.targets(stored))
+        with (
+            collect_into(faults),
+            seeded_globals(0),
+            _within_memory(),
+            trial.explaining(self, len(features)),
+        ):
+            trial.try_batch(self, features, self.task.targets(stored))
         return faults
 
-    def _with_calling_convention(self) -> Self:
-        """The first way to hand an own network its inputs that works; `check` explains if none."""
-        is_ids = [part.dtype.kind == "i" for part in separated(self.blanks[0])]
-        if isinstance(self.network, TransformerNetwork):
-            return replace(self, takes_ids=(True,))
-        if not isinstance(self.network, OwnNetwork) or is_ids == [False]:
-            return self
-        is_ids[0] &= not self.settings.normalize
-        needed = inputs_needed(self.network(), len(is_ids))
-        if needed > len(is_ids):
-            cause = f"its forward needs {needed} inputs, and a record has {len(is_ids)}"
-            raise InputError.at("model.name", cause, "Give the others a default, or add the data")
-        ways = [
-            replace(self, takes_ids=tuple(types[:count]), takes_tuple=as_tuple)
-            for count, as_tuple in ((needed, False), (len(is_ids), True))
-            for types in (is_ids, [False] * len(is_ids))
-        ]
-        for way in ways:
-            with suppress(Exception), torch.no_grad():
-                way.forward(way._new_model().eval(), self.example(3)[0])
-                return way
-        return ways[0]
-
-    def _new_model(self) -> nn.Module:
-        """The network with any lazy layers sized, before the spec's keys change it."""
+    def new_model(self) -> nn.Module:
+        """Return the network with any lazy layers sized, before the spec's keys change it."""
         model = self.network()
         if _lazy_tensors(model):
-            with self._explaining(2), torch.no_grad():
+            with trial.explaining(self, 2), torch.no_grad():
                 self.forward(model.eval(), self.example(2)[0])
         for name in _lazy_tensors(model):
             cause = f"the lazy layer of '{name}' is never run, so it has no size"
             raise InputError.at("model.name", cause, "Remove it, or give it a size")
         return model
 
-    def _try_batch(self, model: nn.Module, features: Array, targets: Tensor) -> None:
-        def answer() -> Tensor:
-            outputs = self.forward(model, self.task.inputs(features))
-            if not outputs.isfinite().all():
-                remedy = "Make forward return logits, and look for a division by zero"
-                raise InputError.at("model.name", "the model's outputs are not finite", remedy)
-            self.task.check_outputs(outputs)
-            return outputs
-
-        model.eval()
-        if not torch.allclose(answer(), answer(), rtol=1e-4, atol=1e-6):
-            raise InputError.at(
-                "model.name",
-                "the model answers one query in different ways, even in eval mode",
-                "Use torch.nn.Dropout, or pass training=self.training to what is random",
-            )
-        model.train()
-        if not (outputs := answer()).requires_grad:
-            raise InputError.at(
-                "model",
-                "no trainable parameter affects the outputs, so nothing would be learnt",
-                "Freeze fewer layers, and do not detach the output",
-            )
-        with blaming_user_code():
-            torch.autograd.backward(self.task.loss(outputs, targets))
-
-    @contextmanager
-    def _explaining(self, records: int) -> Iterator[None]:
-        try:
-            yield
-        except InputError:
-            raise
-        except Exception as error:
-            doing = f"running a batch of shape {(records, *self.input_shape)}"
-            cause = f"{doing} failed: {error}"
-            if isinstance(self.network, OwnNetwork):
-                cause = self.network.code.blame(error, doing).faults[0].cause
-            remedy = f"Make the model fit records of shape {self.input_shape}"
-            if len(self.input_shape) == 3:
-                remedy += " (channels, height, width), or set data.image_size to what it expects"
-            raise InputError.at("model.name", cause, remedy) from None
-
     def _output_tensors(self, model: nn.Module) -> set[str]:
-        with self._explaining(2):
+        with trial.explaining(self, 2):
             layer = find_output_layer(model, self.example(2)[0], self.forward)
         return {name for name, _ in model.get_submodule(layer).named_parameters(layer)}
 
@@ -311,24 +293,42 @@ class ModelFactory:
         return frozenset(names)
 
     def needs_no_file(self, model: nn.Module) -> set[str]:
-        """The arrays that a file of weights may lack: those of a base model under its adapters."""
-        if not self.settings.lora:
+        """Return the arrays that a file may lack: those of a base model under its adapters."""
+        if not (isinstance(self.network, TransformerNetwork) and self.network.adapters):
             return set()
-        return model.state_dict().keys() - {
-            n for n, p in model.named_parameters() if p.requires_grad
-        }
+        parameters = model.named_parameters(remove_duplicate=False)
+        return model.state_dict().keys() - {n for n, p in parameters if p.requires_grad}
 
-    def _with_start(self, model: nn.Module, saved: Mapping[str, Tensor]) -> Self:
+    def _built_for(self, saved: SavedWeights | None) -> Self:
+        """Return the factory with the adapters that the weights, or else the spec, call for."""
+        if not isinstance(network := self.network, TransformerNetwork):
+            return self
+        adapters = Adapters.of(self.settings.lora, saved)
+        if network.adapters and not (saved and has_adapters(saved)):
+            adapters = network.adapters
+        network = replace(network, adapters=adapters)
+        if saved:
+            network.require_base_of(saved.path, self.task.names)
+        return replace(self, network=network)
+
+    def _fitted(
+        self, saved: SavedWeights, model: nn.Module, fresh: Collection[str] = ()
+    ) -> dict[str, Tensor]:
+        require_saved_scale(model, saved)
+        return fit_weights(saved, model, fresh, self.needs_no_file(model))
+
+    def _with_start(self, model: nn.Module, saved: SavedWeights | None) -> Self:
         state: Mapping[str, Tensor] = {}
         normalization = self.settings.normalize
         if saved:
             fresh = self._output_tensors(model) if self.settings.new_output_layer else set()
-            state = fit_weights(saved, model, fresh, self.needs_no_file(model))
+            state = self._fitted(saved, model, fresh)
         elif isinstance(self.network, TimmNetwork) and self.settings.downloads_weights:
             state, expected = self.network.download()
             normalization = normalization or expected
         start = {name: _as_array(tensor) for name, tensor in state.items()}
-        return replace(self, start=start, normalization=normalization)
+        notes = tuple(saved.notes()) if saved else ()
+        return replace(self, start=start, normalization=normalization, notes=notes)
 
     def _digest(self, model: nn.Module) -> str:
         arrays = dict(self.start)
@@ -337,13 +337,14 @@ class ModelFactory:
             source += self.network.version + libraries_digest(["timm"])
         elif isinstance(self.network, TransformerNetwork):
             source = self.network.pretrained.version + libraries_digest(["transformers", "peft"])
+            source += self.network.adapters.arguments if self.network.adapters else ""
         elif isinstance(self.network, OwnNetwork):
             source = self.network.code.fingerprint
             # The function may itself load weights or sizes from a file, which can change.
             built = {n: t for n, t in model.state_dict().items() if isinstance(t, Tensor)}
             arrays = {name: _as_array(tensor) for name, tensor in built.items()} | arrays
         settings = self.settings.model_dump_json(exclude={"name", "weights"})
-        inputs = self.input_shape, self.blanks[0].dtype, self.takes_ids
+        inputs = self.input_shape, self.blanks[0].dtype, self.takes_ids, self.item_form
         described = (source, settings, self.normalization, inputs, self.task.fingerprint)
         digest = hashlib.sha256(repr(described).encode())
         for name, array in sorted(arrays.items()):
@@ -361,9 +362,10 @@ def _network(
     outputs = task.num_outputs
     if settings.kind == "hf":
         classes = None if task.reads == "tokens" else outputs
-        return TransformerNetwork(Pretrained.named(settings.name, base), settings.lora, classes)
+        return TransformerNetwork(Pretrained.named(settings.name, base), None, classes)
     if settings.kind == "own":
-        return OwnNetwork(UserCode.read(settings.name, base, "model.name"), shape, outputs, extra)
+        code = UserCode.read(settings.name, base, "model.name")
+        return OwnNetwork(code, shape, outputs, extra, task.reads)
     if settings.kind == "timm":
         name = settings.name.removeprefix(TIMM_PREFIX).strip()
         return TimmNetwork(name, settings.dropout, shape, outputs)
@@ -373,6 +375,17 @@ def _network(
     network = BuiltInNetwork(settings, shape, outputs)
     network.require_buildable()
     return network
+
+
+@contextmanager
+def _within_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not trial.is_out_of_memory(error):
+            raise
+        remedy = "Use narrower layers, or a machine with more memory"
+        raise InputError.at("model", "the network does not fit in memory", remedy) from None
 
 
 def _lazy_tensors(model: nn.Module) -> list[str]:

@@ -15,9 +15,9 @@ _OUTPUT_NAMES = ("logits", "out", "output")
 
 
 def as_outputs(returned: object, shape: tuple[int, ...], has_classes: bool) -> Tensor:
-    """What a model returned for a batch, as a float32 tensor of this shape.
+    """Return what a model returned for a batch as a float32 tensor of this shape.
 
-    Of a tuple or a dict, it is the first tensor that fits. Where the second axis holds two
+    From a tuple or a dict, take the first tensor that fits. Where the second axis holds two
     classes, one logit z stands for the pair (0, z).
     """
     if parts := fitting_parts(returned, shape, has_classes):
@@ -39,7 +39,7 @@ def as_outputs(returned: object, shape: tuple[int, ...], has_classes: bool) -> T
 
 
 def fitting_parts(returned: object, shape: tuple[int, ...], has_classes: bool) -> list[Tensor]:
-    """The tensors that could be the outputs."""
+    """Return the returned tensors that could be the outputs."""
     count, width, *rest = shape
     takes_single = width == 1 or (has_classes and width == 2)
     shapes = [shape, (count, 1, *rest), (count, *rest)] if takes_single else [shape]
@@ -63,7 +63,7 @@ def _parts(returned: object) -> Sequence[object]:
 def find_output_layer(
     model: nn.Module, example: Inputs | Array, forward: Forward = nn.Module.__call__
 ) -> str:
-    """The name of the `nn.Linear` that produces the logits. The model is left as it was."""
+    """Return the name of the `nn.Linear` that produces the logits, leaving the model as it was."""
     logits, calls = _trace(model, example, forward)
     if isinstance(logits, Tensor) and logits.ndim == 2:
         if logits.shape[1] == 2 and not logits[:, 0].any():  # It was one logit.
@@ -87,7 +87,7 @@ def find_output_layer(
 def _trace(
     model: nn.Module, inputs: Inputs | Array, forward: Forward
 ) -> tuple[object, list[tuple[str, Tensor | None]]]:
-    """The model's output, and the innermost layers with weights in the order of their calls."""
+    """Return the model's output, and its innermost layers with weights in the order of calls."""
     calls: list[tuple[str, Tensor | None]] = []
 
     def note(name: str, layer: nn.Module, _: object, output: Tensor) -> None:

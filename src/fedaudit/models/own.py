@@ -1,16 +1,18 @@
-"""A network from the user's own `file.py:name`: a function, a class or a module."""
+"""A network from the user's own `file.py:name`: a function, a class or a model."""
 
 import copy
 import inspect
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from fedaudit.models import adapt
+from fedaudit.data.dataset import TargetKind
+from fedaudit.models import adapt, estimators, keras_model, linear_estimator
 from fedaudit.support.errors import InputError
 from fedaudit.support.randomness import seeded_globals
 from fedaudit.support.usercode import UserCode
@@ -31,14 +33,19 @@ class OwnNetwork:
     input_shape: tuple[int, ...]
     num_classes: int
     extra_shapes: tuple[tuple[int, ...], ...] = ()
-    """Those of a record's further inputs."""
+    """The shapes of a record's further inputs."""
+    reads: TargetKind = "class"
+    layouts: adapt.InputLayouts | None = None
+    """Set if the model takes its inputs in the layout of the user's items."""
 
     def __call__(self) -> nn.Module:
-        # The file runs once in a process: what it draws must not shift that one build's weights.
-        with seeded_globals(0):
-            model = self.code.load()
-        if not isinstance(model, nn.Module):
-            model = self._called(model)
+        """Build the network, or a PyTorch module that stands for another library's model."""
+        model = self.made()
+        if keras_model.is_keras(model):
+            return keras_model.KerasModule(self.made, model, self.input_shape, self.reads)
+        if estimators.is_estimator(model):
+            sizes = self.input_shape, self.num_classes
+            return linear_estimator.LinearEstimatorModule(model, *sizes, self.reads)
         if isinstance(model, torch.jit.ScriptModule):
             raise self._refusal(f"'{self.code.name}' gives TorchScript, whose layers are hidden")
         try:
@@ -46,9 +53,25 @@ class OwnNetwork:
             copied = copy.deepcopy(_unwrapped(model)).cpu()
         except Exception as error:
             raise self.code.blame(error, "copying the model, as each client must,") from None
+        if self.layouts:
+            copied.register_forward_pre_hook(self.layouts.as_in_items, prepend=True)
         return adapt.in_float32(copied)
 
-    def _called(self, make: object) -> nn.Module:
+    def made(self) -> Any:
+        """Return what the user's code gives: a module, a Keras model or an estimator."""
+        # The file runs once in a process: what it draws must not shift that one build's weights.
+        with seeded_globals(0):
+            found = self.code.load()
+        if _is_model(found):
+            return copy.deepcopy(found) if keras_model.is_keras(found) else found
+        if (shape := keras_model.keras_shape(self.input_shape)) != self.input_shape:
+            # Seeded apart, so that a PyTorch model's weights do not depend on this attempt.
+            with suppress(InputError), seeded_globals(torch.initial_seed()):
+                if keras_model.is_keras(model := replace(self, input_shape=shape)._called(found)):
+                    return model
+        return self._called(found)
+
+    def _called(self, make: object) -> Any:
         if not callable(make):
             raise self._refusal(f"'{self.code.name}' is not a function, a class or a module")
         failures = []
@@ -60,7 +83,7 @@ class OwnNetwork:
             except (Exception, SystemExit) as error:
                 failures.append(self.code.blame(error, f"calling {call}"))
                 continue
-            if not isinstance(model, nn.Module):
+            if not _is_model(model):
                 raise self._refusal(f"{call} returned {type(model).__name__}")
             return model
         raise failures[0]
@@ -68,7 +91,7 @@ class OwnNetwork:
     def _arguments(
         self, make: Callable[..., object]
     ) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
-        """The calls to try: with the shape first, and with all sizes by their usual names.
+        """List the calls to try: with the shape first, and with all sizes by their usual names.
 
         A size in the place of an option, such as `hidden=256`, would build another network.
         """
@@ -104,8 +127,13 @@ class OwnNetwork:
         return InputError.at(self.code.place, cause, remedy)
 
 
+def _is_model(value: object) -> bool:
+    is_foreign = keras_model.is_keras(value) or estimators.is_estimator(value)
+    return isinstance(value, nn.Module) or is_foreign
+
+
 def _is_option(parameter: inspect.Parameter, *types: type) -> bool:
-    """Whether its default or its name shows that it takes neither the shape nor the classes."""
+    """Return whether its default or name shows that it takes neither shape nor classes."""
     if parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD):
         return True
     if parameter.default is parameter.empty:
@@ -115,7 +143,7 @@ def _is_option(parameter: inspect.Parameter, *types: type) -> bool:
 
 
 def inputs_needed(model: nn.Module, offered: int) -> int:
-    """How many of a record's inputs `forward` asks for. One with a default is an option."""
+    """Return how many inputs `forward` asks for. An argument with a default is an option."""
     parameters = inspect.signature(model.forward).parameters.values()
     if any(each.kind is each.VAR_POSITIONAL for each in parameters):
         return offered
@@ -125,7 +153,7 @@ def inputs_needed(model: nn.Module, offered: int) -> int:
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
-    """The network inside `DataParallel` or `torch.compile`."""
+    """Return the network inside `DataParallel` or `torch.compile`."""
     inner = (
         model.module if isinstance(model, nn.DataParallel) else getattr(model, "_orig_mod", None)
     )

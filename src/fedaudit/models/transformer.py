@@ -5,20 +5,26 @@ No code from a hub or a folder is ever run.
 
 import copy
 import hashlib
-from collections.abc import Iterator
+import json
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedaudit.data.naming import listing
 from fedaudit.data.settings import DataSettings
 from fedaudit.data.tables.text_column import Tokenizer
-from fedaudit.models.settings import HF_PREFIX, Lora, ModelSettings
+from fedaudit.models.lora import CONFIG_FILE, Adapters
+from fedaudit.models.settings import HF_PREFIX, ModelSettings
+from fedaudit.models.weights_file import bare_name
+from fedaudit.models.weights_formats import read_json
 from fedaudit.support.arrays import Array
 from fedaudit.support.errors import InputError, missing_extra
 
@@ -27,6 +33,11 @@ PADDING = -1
 """Stands for "no token" in a stored record, whatever the model's own padding is."""
 _HEAD_STD = 0.02
 _MODEL_FILES = ("*.json", "*.safetensors", "*.bin", "*.txt", "*.model")
+_NOT_ARCHITECTURE = re.compile(
+    r"^_|drop|_token_id$|^(architectures|transformers_version|(torch_)?dtype|use_cache"
+    r"|problem_type|id2label|label2id|num_labels|finetuning_task|task_specific_params)$"
+)
+"""The keys of a configuration that may differ between a base model and one tuned from it."""
 
 
 @dataclass(frozen=True)
@@ -40,8 +51,12 @@ class Pretrained:
 
     @classmethod
     def named(cls, name: str, base: Path) -> Self:
+        """Find a model on the hub, or in a folder relative to `base`."""
         name = name.removeprefix(HF_PREFIX).strip()
         if (folder := base / Path(name.replace("\\", "/")).expanduser()).is_dir():
+            if (folder / CONFIG_FILE).is_file():
+                remedy = "Name their base model here, and give the folder as the weights"
+                raise InputError.at(PLACE, f"'{name}' holds adapters", remedy)
             digest = hashlib.sha256()
             for path in sorted(file for pattern in _MODEL_FILES for file in folder.glob(pattern)):
                 with path.open("rb") as file:
@@ -55,58 +70,107 @@ class Pretrained:
             )
 
     def load(self, kind: Any, **options: Any) -> Any:
-        """By one of the library's `Auto` classes."""
+        """Load the model or a part of it by one of the library's `Auto` classes."""
         version = {} if self.is_local else {"revision": self.version}
         with _explaining(self.name):
             return kind.from_pretrained(self.name, trust_remote_code=False, **version, **options)
 
     @property
     def vocabulary(self) -> int:
-        return int(self.load(_transformers().AutoConfig).vocab_size)
+        return int(self.load(_transformers().AutoConfig).get_text_config().vocab_size)
 
     def tokenize(self, texts: list[str], length: int) -> Array:
-        """(texts, length), cut off at that length and filled up with `PADDING`."""
-        most = getattr(self.load(_transformers().AutoConfig), "max_position_embeddings", length)
-        if length > most:
+        """Return ids of shape (texts, length), cut off or filled up with `PADDING`."""
+        config = self.load(_transformers().AutoConfig).get_text_config()
+        positions = getattr(config, "max_position_embeddings", None) or -1
+        most = positions - _reserved_positions(config) if positions > 0 else length
+        if length > max(most, positions):
             cause = f"it is {length:,}, and the model reads at most {most:,} tokens"
             raise InputError.at("data.max_tokens", cause, "Lower it")
-        rows = _tokenizer(self)(texts, truncation=True, max_length=length)["input_ids"]
+        rows = _tokenizer(self)(texts, truncation=True, max_length=min(length, most))["input_ids"]
         ids = np.full((len(texts), length), PADDING, np.int32)
         for stored, row in zip(ids, rows, strict=True):
             stored[: len(row)] = row
         return ids
 
     def encode(self, text: str) -> list[int]:
-        """With no special tokens."""
+        """Return a text's ids, with no special tokens."""
         return list(_tokenizer(self)(text, add_special_tokens=False)["input_ids"])
 
     def decode(self, ids: Array) -> str:
         return str(_tokenizer(self).decode(ids.ravel().tolist()))
 
 
+def _reserved_positions(config: Any) -> int:
+    """Return how many positions no token can have. RoBERTa's kind count from the padding's id."""
+    library = _transformers()
+    if type(config) not in library.MODEL_MAPPING:
+        return 0
+    with torch.device("meta"):
+        layers = library.AutoModel.from_config(config, trust_remote_code=False).named_modules()
+    tables = (layer for name, layer in layers if name.endswith("position_embeddings"))
+    paddings = (getattr(table, "padding_idx", None) for table in tables)
+    return max((index + 1 for index in paddings if index is not None), default=0)
+
+
 @dataclass(frozen=True)
 class TransformerNetwork:
     pretrained: Pretrained
-    lora: Lora | None
+    adapters: Adapters | None
     num_outputs: int | None
     """None for a language model."""
 
     def __call__(self) -> nn.Module:
-        """Under LoRA all copies share the base model's weights, so a process holds those once."""
+        """Build the model. Under LoRA all copies share the memory of the base's frozen weights."""
         base, fresh = _base(self.pretrained, self.num_outputs)
-        frozen = [
-            p for name, p in base.named_parameters() if self.lora and not _is_head(name, base)
-        ]
-        model: nn.Module = copy.deepcopy(base, {id(parameter): parameter for parameter in frozen})
-        if self.lora:
-            _add_lora(model, self.lora)
+        model: nn.Module = copy.deepcopy(base, {id(p): nn.Parameter(p) for p in base.parameters()})
+        shared = {parameter.data_ptr() for parameter in base.parameters()}
+        if self.adapters:
+            self.adapters.add_to(model)
         for name, parameter in model.named_parameters():
-            if self.num_outputs and _is_head(name, base):
+            is_head = self.num_outputs and _is_head(name, base) and "original_module" not in name
+            if is_head:
                 parameter.requires_grad_(True)
-            if name in fresh and parameter.ndim > 1 and _is_head(name, base):
+            if parameter.requires_grad and parameter.data_ptr() in shared:
+                parameter.data = parameter.data.clone()
+            if is_head and bare_name(name) in fresh and parameter.ndim > 1:
                 nn.init.normal_(parameter, std=_HEAD_STD)
         model.register_forward_pre_hook(_ShortenedIds(bool(self.num_outputs)), with_kwargs=True)
         return model
+
+    def require_base_of(self, weights: Path, classes: Sequence[str]) -> None:
+        """Refuse weights whose saved settings name another base, architecture or class order."""
+        named = self.adapters.base if self.adapters else ""
+        if self.adapters and named and not self._is_base(named, self.adapters.revision):
+            cause = f"it is '{self.pretrained.name}', and {CONFIG_FILE} names '{named}' as the base"
+            remedy = "Name that model. If it is the same one, correct base_model_name_or_path"
+            raise InputError.at(PLACE, cause, remedy)
+        if not (path := weights.with_name("config.json")).is_file():
+            return
+        saved, own = read_json(path), self.pretrained.load(_transformers().AutoConfig)
+        labels = saved.get("id2label") or {}
+        order = [labels.get(str(number)) for number in range(len(labels))]
+        if set(order) == set(classes) and order != list(classes):
+            cause = f"config.json beside the weights has the classes in the order {listing(order)}"
+            raise InputError.at("data.classes", cause, "List them in that order")
+        settings = json.loads(own.to_json_string(use_diff=False))
+        differing = [
+            key
+            for key in saved
+            if not _NOT_ARCHITECTURE.search(key)
+            and not isinstance(saved[key], dict)
+            and settings.get(key, saved[key]) != saved[key]
+        ]
+        if differing and "model_type" in saved:
+            cause = f"it differs in {listing(differing)} from config.json beside the weights"
+            raise InputError.at(PLACE, cause, "Name a folder with that configuration")
+
+    def _is_base(self, named: str, revision: str) -> bool:
+        own = self.pretrained
+        if own.is_local and Path(named).is_absolute() and Path(named).is_dir():
+            return Pretrained.named(named, Path()).version == own.version
+        is_version = own.is_local or revision in ("", "main") or own.version.startswith(revision)
+        return is_version and PureWindowsPath(named).name == PureWindowsPath(own.name).name
 
 
 @dataclass(frozen=True)
@@ -121,19 +185,19 @@ class _ShortenedIds:
         ids = args[0]
         if self.cuts_padding and not torch._C._are_functorch_transforms_active():
             ids = ids[:, : max(1, int((ids != PADDING).any(dim=0).sum()))]
-        padded = ids.masked_fill(ids == PADDING, model.config.pad_token_id or 0)
+        padded = ids.masked_fill(ids == PADDING, model.config.get_text_config().pad_token_id or 0)
         return (), {"input_ids": padded, "attention_mask": (ids != PADDING).long()}
 
 
 def _is_head(name: str, model: Any) -> bool:
-    """Whether a parameter lies outside the body, in what a classifier adds to it."""
+    """Return whether a parameter lies outside the body, in what a classifier adds to it."""
     is_classifier = hasattr(model, "num_labels") and not model.can_generate()
     return is_classifier and not name.startswith(f"{model.base_model_prefix}.")
 
 
 @lru_cache(maxsize=1)
 def _base(pretrained: Pretrained, outputs: int | None) -> tuple[Any, frozenset[str]]:
-    """The model, and the names of the arrays that its files lack."""
+    """Load the model, and return it with the names of the arrays that its files lack."""
     library, options = _transformers(), {"dtype": torch.float32, "output_loading_info": True}
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
@@ -142,43 +206,25 @@ def _base(pretrained: Pretrained, outputs: int | None) -> tuple[Any, frozenset[s
         else:
             kind, sizes = library.AutoModelForSequenceClassification, {"num_labels": outputs}
             model, found = pretrained.load(kind, **options, **sizes, ignore_mismatched_sizes=True)
-    config = model.config
-    if outputs is None and "bert" in config.model_type and not config.is_decoder:
-        cause = f"'{pretrained.name}' reads in both directions, and cannot predict the next token"
-        raise InputError.at(PLACE, cause, "Name a causal model, such as hf:distilbert/distilgpt2")
-    config.use_cache = False
-    if getattr(config, "pad_token_id", None) is None:
-        config.pad_token_id = _tokenizer(pretrained).eos_token_id
+    for config in (model.config, model.config.get_text_config()):
+        config.use_cache = False
+        if getattr(config, "pad_token_id", None) is None:
+            config.pad_token_id = _tokenizer(pretrained).eos_token_id
     mismatched = (key if isinstance(key, str) else key[0] for key in found["mismatched_keys"])
-    return model, frozenset([*found["missing_keys"], *mismatched])
+    fresh = frozenset([*found["missing_keys"], *mismatched])
+    body = f"{model.base_model_prefix}."
+    if lacking := sorted(name for name in fresh if name.startswith(body) and "pooler" not in name):
+        cause = f"the files of '{pretrained.name}' lack {listing(lacking, 3)}"
+        raise InputError.at(PLACE, cause, "Save the whole model with save_pretrained")
+    if any("lora_" in name for name in found["unexpected_keys"]):
+        cause = f"the files of '{pretrained.name}' hold adapters, which it has no place for"
+        raise InputError.at(PLACE, cause, "Merge them with merge_and_unload(), and save it again")
+    return model, fresh
 
 
 @lru_cache(maxsize=1)
 def _tokenizer(pretrained: Pretrained) -> Any:
     return pretrained.load(_transformers().AutoTokenizer)
-
-
-def _add_lora(model: Any, lora: Lora) -> None:
-    try:
-        import peft
-    except ModuleNotFoundError:
-        raise missing_extra("model.lora", "LoRA", "text") from None
-    usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(
-        model.config.model_type
-    )
-    body = dict(model.base_model.named_modules(prefix=model.base_model_prefix))
-    linear = [name for name, layer in body.items() if isinstance(layer, nn.Linear)]
-    config = peft.LoraConfig(
-        r=lora.rank,
-        lora_alpha=lora.alpha or lora.rank,
-        lora_dropout=lora.dropout,
-        target_modules=lora.targets or usual or linear,
-        fan_in_fan_out=not linear,
-    )
-    try:
-        peft.inject_adapter_in_model(config, model)
-    except ValueError as error:
-        raise InputError.at("model.lora.targets", str(error), "Name layers of the model") from None
 
 
 @contextmanager
@@ -207,7 +253,7 @@ def _transformers() -> Any:
 
 
 def pretrained_of(model: ModelSettings, data: DataSettings, base: Path) -> Pretrained | None:
-    """The source of the tokeniser that a spec's text is read with."""
+    """Return the source of the tokeniser that a spec's text is read with, if it has any."""
     if model.kind != "hf":
         return None
     if not data.text:

@@ -180,6 +180,7 @@ class CodeInFile(UserCode):
         _forget_modules(self.sources, folder)
         sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
         sys.modules[module.__name__] = module
+        os.environ.setdefault("KERAS_BACKEND", "torch")  # Keras reads it when it is imported.
         # Bytecode would be written into the user's folder, and can outlive a quick edit.
         before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
         try:

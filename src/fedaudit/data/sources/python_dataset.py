@@ -3,20 +3,32 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import chain, count
 from typing import IO, Any
 
 import numpy as np
-import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from fedaudit.data import dataset as stored
 from fedaudit.data.dataset import TargetKind
+from fedaudit.data.images.arrays import channel_axis
 from fedaudit.data.images.pixels import resized, resized_mask, with_channels
 from fedaudit.data.images.raster import mask_of, pixels_of
+from fedaudit.data.items import (
+    Blank,
+    ClassForm,
+    ItemForm,
+    NumbersForm,
+    ValueType,
+    numbers_in,
+    outline_of,
+)
 from fedaudit.data.naming import as_text, listing, name_values, number_ids
 from fedaudit.data.settings import DataSettings
 from fedaudit.data.sources.array_targets import ArrayMasks, read_array_labels, used_keys
-from fedaudit.data.sources.arrays import ArrayFeatures, LazyArray, further_input
+from fedaudit.data.sources.arrays import ArrayFeatures, LazyArray, chosen, further_input
 from fedaudit.data.sources.catalogue import (
     FEATURE_KEYS,
     LABEL_KEYS,
@@ -26,9 +38,9 @@ from fedaudit.data.sources.catalogue import (
     Catalogue,
     unlabelled,
 )
-from fedaudit.data.store import Store, check_decoded_size
-from fedaudit.support.arrays import Array
-from fedaudit.support.dependencies import files_read
+from fedaudit.data.sources.item_forms import class_form, input_form, mask_form, numbers_forms
+from fedaudit.data.store import Store, check_decoded_size, digest_of
+from fedaudit.support.arrays import Array, Ints
 from fedaudit.support.errors import InputError
 from fedaudit.support.randomness import seeded_globals
 from fedaudit.support.usercode import UserCode
@@ -40,14 +52,13 @@ _ITEM_FORMS = 'Make each item (input, label), or (input, label, {"patient": ...,
 def open_python_dataset(
     code: UserCode, settings: DataSettings, store: Store, reads: TargetKind = "class"
 ) -> Iterator[Catalogue]:
-    """Every item is read once, since a dataset has no other way to tell its labels."""
+    """Read every item once, since a dataset has no other way to tell its labels."""
     with ExitStack() as files:
         collector = _ItemCollector(
             lambda: files.enter_context(store.scratch()), settings, code.place, reads
         )
         # A random split or transform in the user's code must come out alike in every run.
-        # The records are keyed by content, so the files that they come from need no tracking.
-        with seeded_globals(0), store.writing(), files_read():
+        with seeded_globals(0), store.writing():
             for is_test, item in _items(code):
                 collector.add(item, is_test)
         yield collector.catalogue()
@@ -68,19 +79,32 @@ def _items(code: UserCode) -> Iterator[tuple[bool, Any]]:
 
 
 def _is_pair(made: object) -> bool:
-    """`random_split` gives its two parts as a list, but a list may also hold two items."""
+    """Tell two datasets, which `random_split` gives as a list, from a list of two items."""
     if isinstance(made, list) and not all(isinstance(part, Dataset) for part in made):
         return False
     return isinstance(made, tuple | list) and len(made) == 2
 
 
 def _inputs(given: Any) -> Sequence[Any]:
-    """Several inputs are a tuple of arrays, or a list of unlike ones. All else is one input."""
+    """Return the inputs in a value: several in a tuple of arrays or a list of unlike ones."""
     if not isinstance(given, tuple | list):
         return [given]
     shapes = {"image" if isinstance(x, Image.Image) else getattr(x, "shape", ()) for x in given}
     is_several = len(shapes) > 1 or (isinstance(given, tuple) and any(shapes))
     return given if is_several else [given]
+
+
+def _blanked(given: Any, numbers: Iterator[int]) -> Any:
+    """Return a value with a numbered blank in the place of each input in it."""
+    if _inputs(given) is not given:
+        return Blank(next(numbers))
+    return _like(given, [Blank(next(numbers)) for _ in given])
+
+
+def _like(sequence: Any, parts: list[Any]) -> Any:
+    if hasattr(sequence, "_fields"):
+        return sequence._make(parts)
+    return parts if isinstance(sequence, list) else tuple(parts)
 
 
 class _Spool:
@@ -119,9 +143,15 @@ class _ItemCollector:
         self._is_test: list[bool] = []
         self._ids: dict[str, list[str]] = {"group": [], "site": []}
         self._is_pillow = self._has_unread_parts = False
+        self._types: list[ValueType] = []
+        """Of the first item's inputs, and then of its labels."""
+        self._label_shapes: list[tuple[int, ...]] = []
+        self._outlines: list[bytes] = []
+        self._masks: ArrayMasks | None = None
 
     def add(self, item: Any, is_test: bool) -> None:
-        inputs, labels, facts = self._unpack(item)
+        inputs, labels, facts, blanked = self._unpack(item)
+        self._outlines.append(outline_of(blanked))
         self._is_pillow = isinstance(inputs[0], Image.Image)
         arrays = list(map(self._array, inputs))
         if self._reads == "mask":
@@ -132,6 +162,9 @@ class _ItemCollector:
                 if values.shape != self._labels[name][0].shape:
                     raise self._error("has a label of another shape than the first", _ITEM_FORMS)
         self._spool(arrays)
+        if not self._types:
+            self._types = [ValueType.of(v, numbers_in(v)) for v in (*inputs, *labels.values())]
+            self._label_shapes = [numbers_in(label).shape for label in labels.values()]
         for role, ids in self._ids.items():
             if key := getattr(self._settings, role):
                 if facts.get(key) is None:
@@ -147,7 +180,7 @@ class _ItemCollector:
         first, *others = ([spool.array(self._place)] for spool in self._spools)
         labels, targets, masks = unlabelled(len(self._is_test)), None, None
         if self._reads == "mask":
-            masks = ArrayMasks.beside(first, others.pop(), settings)
+            self._masks = masks = ArrayMasks.beside(first, others.pop(), settings)
             features = masks.images(first, are_inputs=True)
         else:
             found = {name: [(np.stack(rows), self._place)] for name, rows in self._labels.items()}
@@ -157,8 +190,9 @@ class _ItemCollector:
             )
         if self._has_unread_parts:
             notes.append(
-                "The items have parts after the input and the label, which were not read. For a "
-                "model with several inputs, make each item ((image, columns), label)."
+                "The items have parts after the input and the label, which only a function in "
+                "federation.train is given. For a model with several inputs, make each item "
+                "((image, columns), label)."
             )
         groups = number_ids(self._ids["group"], notes) if self._ids["group"] else None
         return Catalogue(
@@ -174,7 +208,43 @@ class _ItemCollector:
             targets=targets,
             masks=masks,
             extra_features=tuple(further_input(parts, settings) for parts in others),
+            with_item_form=self._with_item_form,
         )
+
+    def _with_item_form(
+        self, dataset: stored.Dataset, records: Ints, store: Store
+    ) -> stored.Dataset:
+        settings, inputs = self._settings, []
+        for number, features in enumerate((dataset.features, *dataset.extra_features)):
+            shape = self._spools[number].shape
+            axis = channel_axis(shape) if len(shape) > 1 else None
+            axis = self._masks.image_axis if self._masks and not number else axis
+            is_changed = settings.standardize if len(shape) < 2 else settings.window and not number
+            inputs.append(input_form(self._types[number], shape, features, axis, bool(is_changed)))
+        outlines = [self._outlines[record] for record in records]
+        labels = self._label_forms(self._types[len(inputs) :], dataset, records)
+        form = ItemForm(tuple(inputs), labels, outlines[dataset.test[0]])
+        varying = store.put(np.array(outlines)) if len(set(outlines)) > 1 else None
+        return replace(
+            dataset,
+            item_form=form,
+            item_outlines=varying.array if varying else None,
+            fingerprint=digest_of(dataset.fingerprint, repr(form), varying and varying.digest),
+        )
+
+    def _label_forms(
+        self, types: list[ValueType], dataset: stored.Dataset, records: Ints
+    ) -> tuple[NumbersForm | ClassForm, ...]:
+        if self._masks and dataset.targets is not None:
+            masks = chain.from_iterable(chosen(self._masks.parts, records))
+            return (mask_form(types[0], masks, self._masks.axis, dataset.targets),)
+        values = [
+            np.stack(rows)[records].reshape(-1, *shape)
+            for rows, shape in zip(self._labels.values(), self._label_shapes, strict=True)
+        ]
+        if dataset.targets is None:
+            return (class_form(types[0], values[0], dataset),)
+        return tuple(numbers_forms(zip(types, values, strict=True)))
 
     def _spool(self, arrays: list[Array]) -> None:
         self._spools = self._spools or [_Spool(self._scratch(), array) for array in arrays]
@@ -190,17 +260,24 @@ class _ItemCollector:
                 )
             spool.add(array)
 
-    def _unpack(self, item: Any) -> tuple[Sequence[Any], dict[str, Any], Mapping[str, Any]]:
-        """The item's inputs, its labels by name, and its facts."""
+    def _unpack(self, item: Any) -> tuple[Sequence[Any], dict[str, Any], Mapping[str, Any], Any]:
+        """Return the item's inputs, its labels by name, its facts, and the item with blanks."""
+        numbers = count()
         if isinstance(item, Mapping):
-            return (*self._from_keys(item), item)
+            inputs, labels = self._keys_in(item)
+            blanks = {key: _blanked(item[key], numbers) for key in inputs}
+            blanks |= {key: Blank(next(numbers)) for key in labels}
+            parts = [part for key in inputs for part in _inputs(item[key])]
+            return parts, {key: item[key] for key in labels}, item, {**item, **blanks}
         if not isinstance(item, tuple | list) or len(item) < 2:
             raise self._error(f"is a {type(item).__name__} with no input and label", _ITEM_FORMS)
         facts = item[-1] if isinstance(item[-1], Mapping) else {}
         self._has_unread_parts = any(not isinstance(part, Mapping) for part in item[2:])
-        return _inputs(item[0]), {"y": item[1]}, facts
+        blanked = _like(item, [_blanked(item[0], numbers), Blank(next(numbers)), *item[2:]])
+        return _inputs(item[0]), {"y": item[1]}, facts, blanked
 
-    def _from_keys(self, item: Mapping[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+    def _keys_in(self, item: Mapping[str, Any]) -> tuple[Sequence[str], Sequence[str]]:
+        """Return the keys of a dict's inputs, and those of its labels."""
         settings, is_mask = self._settings, self._reads == "mask"
         first = [key for key in FEATURE_KEYS if key in item][:1]
         inputs = list(dict.fromkeys([*first, *(settings.features or ())]))
@@ -211,8 +288,7 @@ class _ItemCollector:
         if lacking := [key for key in (*inputs, *labels) if key not in item]:
             remedy = f"Name keys among {listing(list(item))} in data.features and data.label"
             raise self._error(f"has no '{lacking[0]}'", remedy)
-        parts = [part for key in inputs for part in _inputs(item[key])]
-        return parts, {key: item[key] for key in labels}
+        return inputs, labels
 
     def _mask(self, value: Any, image: Array) -> Array:
         mask = mask_of(value)[0] if isinstance(value, Image.Image) else self._array(value)
@@ -225,9 +301,7 @@ class _ItemCollector:
             pixels = with_channels(pixels, self._settings.channels or len(pixels))
             return resized(pixels, (size, size)) if size else pixels
         try:
-            if isinstance(value, torch.Tensor):
-                value = (value.float() if value.is_floating_point() else value).numpy(force=True)
-            array = np.array(value)
+            array = numbers_in(value)
         except (TypeError, ValueError, RuntimeError):
             array = np.array(None)
         if array.dtype.hasobject:

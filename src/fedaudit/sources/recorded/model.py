@@ -14,7 +14,8 @@ from fedaudit.federation.local_layers import local_names
 from fedaudit.federation.network import Network
 from fedaudit.federation.recording.reader import Recording
 from fedaudit.models.factory import ModelFactory
-from fedaudit.models.weights_file import renamed
+from fedaudit.models.foreign import ForeignModule
+from fedaudit.models.weights_file import by_position, positions_of, renamed
 from fedaudit.support.errors import Fault, InputError, raise_faults
 
 _SHOWN = 3
@@ -34,6 +35,8 @@ class FittedModel:
     """The network's name for each recorded array."""
     local: frozenset[str] = frozenset()
     """The arrays that stayed at the site. They keep the values of `model.weights` throughout."""
+    foreign: ForeignModule | None = None
+    """The network, if the run sent its arrays in another library's layout."""
 
     @classmethod
     def of(cls, factory: ModelFactory, recording: Recording, patterns: Sequence[str] = ()) -> Self:
@@ -41,27 +44,25 @@ class FittedModel:
         module = factory.build(0)
         first = recording.folder.read_model(recording.initial.model)
         names = _pairing(first, module)
-        start = {names[name]: array for name, array in first.items()}
+        foreign = module if isinstance(module, ForeignModule) else None
+        start = _as_state(first, names, foreign)
         layout, state = Layout.of_module(module), module.state_dict()
         local = _local_arrays(factory, patterns, layout.by_name.keys() - start.keys())
         start = {name: array for name, array in start.items() if name not in local}
         own = {name: state[name] for name in local}
         _require_fit(start | own, {name: tuple(a.shape) for name, a in state.items()}, layout)
-        latest = recording.latest_model()
-        _require_frozen(
-            start, {names.get(n, n): array for n, array in latest.items()}, layout, state
-        )
+        _require_frozen(start, _as_state(recording.latest_model(), names, foreign), layout, state)
         arrays = {n: (a.float() if a.is_floating_point() else a).numpy() for n, a in start.items()}
         fingerprint = digest_of(factory.fingerprint, recording.initial.model.sha256, *sorted(local))
         factory = replace(factory, start={**factory.start, **arrays}, fingerprint=fingerprint)
-        return cls(factory, layout, names, local)
+        return cls(factory, layout, names, local, foreign)
 
     @property
     def fingerprint(self) -> str:
         return self.factory.fingerprint
 
     def pack(self, recorded: Mapping[str, Tensor]) -> Tensor:
-        arrays = {self.names.get(name, name): array for name, array in recorded.items()}
+        arrays = _as_state(recorded, self.names, self.foreign)
         slots, start = self.layout.by_name, self.factory.start
         arrays |= {name: torch.tensor(start[name]) for name in self.local if name in start}
         arrays = {name: torch.zeros(()) for name in slots if _is_counter(name)} | arrays
@@ -94,17 +95,19 @@ def _local_arrays(
     return local
 
 
+def _as_state(
+    recorded: Mapping[str, Tensor], names: Mapping[str, str], foreign: ForeignModule | None
+) -> dict[str, Tensor]:
+    """Return recorded arrays under the network's names, and in its layout."""
+    converted = by_position(recorded, foreign) if foreign else None
+    return converted or {names.get(name, name): array for name, array in recorded.items()}
+
+
 def _pairing(recorded: Mapping[str, Tensor], module: nn.Module) -> dict[str, str]:
-    """By name, or by position where the run sent a list of arrays, which Flower numbers."""
-    positions = [str(position) for position in range(len(recorded))]
-    state = list(module.state_dict())
-    if recorded.keys() == set(positions):
-        parameters = dict(module.named_parameters())
-        trained = [name for name in parameters if parameters[name].requires_grad]
-        for names in (state, list(parameters), trained):
-            if len(names) == len(positions):
-                return dict(zip(positions, names, strict=True))
-    paired = renamed(recorded, state)
+    """Pair arrays by name, or by position where the run sent a list, which Flower numbers."""
+    if listed := by_position(recorded, module):
+        return dict(zip(positions_of(recorded, module), listed, strict=False))
+    paired = renamed(recorded, module.state_dict())
     if len(paired) < len(recorded):
         raise InputError.at("model", "two recorded arrays have one name in it", _SAME_NETWORK)
     return dict(zip(recorded, paired, strict=True))
