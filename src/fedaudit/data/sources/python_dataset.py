@@ -224,12 +224,12 @@ class _ItemCollector:
         outlines = [self._outlines[record] for record in records]
         labels = self._label_forms(self._types[len(inputs) :], dataset, records)
         form = ItemForm(tuple(inputs), labels, outlines[dataset.test[0]])
-        varying = store.put(np.array(outlines)) if len(set(outlines)) > 1 else None
+        if len(set(outlines)) == 1:
+            return replace(dataset, item_form=form)
+        varying = store.put(np.array(outlines))
+        fingerprint = digest_of(dataset.fingerprint, varying.digest)
         return replace(
-            dataset,
-            item_form=form,
-            item_outlines=varying.array if varying else None,
-            fingerprint=digest_of(dataset.fingerprint, repr(form), varying and varying.digest),
+            dataset, item_form=form, item_outlines=varying.array, fingerprint=fingerprint
         )
 
     def _label_forms(
