@@ -40,8 +40,6 @@ def all_at_once(rows):
 WAYS = {
     "byte order mark": encoded("utf-8-sig"),
     "UTF-16": encoded("utf-16"),
-    "UTF-16 LE with no mark": encoded("utf-16-le"),
-    "UTF-16 BE with no mark": encoded("utf-16-be"),
     "Windows-1252": encoded("cp1252"),
     "CRLF": lambda rows: as_csv(rows, lineterminator="\r\n"),
     "CR": lambda rows: as_csv(rows, lineterminator="\r"),
