@@ -77,7 +77,7 @@ def test_columns_that_would_spoil_the_audit_are_ignored(init):
         remark=[f"seen by {row}" for row in ROWS],
         is_ill=ROWS % 8 == 0,
         city=ROWS // 40,
-        stage=np.array(["1", "2", "3", "3b"])[ROWS % 4],
+        stage=np.array(["1", "2", "3", "2", "3b"])[ROWS % 5],
     )
     data = init("t.csv", {"t.csv": text})[0]["data"]
     assert (data["id"], data["categorical"]) == ("visit_id", ["stage"])

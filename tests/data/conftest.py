@@ -15,7 +15,8 @@ def load(tmp_path, store):
     """A data set from the keys of a `[data]` table, in a spec that lies in `tmp_path`."""
 
     def load(source, seed=0, reads="class", **keys):
-        return load_dataset(DataSettings(source=source, **keys), tmp_path, seed, store, reads)
+        settings = DataSettings(source=source, **keys)
+        return load_dataset(settings, tmp_path, seed, store, reads)
 
     return load
 

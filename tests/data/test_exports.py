@@ -241,9 +241,36 @@ def test_a_code_for_a_gap_is_a_blank_measurement_and_a_doubtful_class(read):
 
 @pytest.mark.parametrize(
     "cells",
-    [["['1', '16']", "['1']", "['16']"], ["[1, 16]", "[1]", "[16]"], ["1 16", "1", "16"]],
+    [
+        ["['1', '16']", "['1']", "['16']"],
+        ["[1, 16]", "[1]", "[16]"],
+        ["1 16", "1", "16"],
+        ["[ 1 16]", "[1]", "[16]"],
+        ["['1' '16']", "['1']", "['16']"],
+        ["[np.int64(1), np.int64(16)]", "[1.0]", "[np.str_('16')]"],
+        ["('1', '16')", "(1,)", "('16',)"],
+        ["{1,16}", "{1}", '{"16",NULL}'],
+        ["{'16', '1'}", "frozenset({'1'})", "array(['16'], dtype='<U2')"],
+        ['c("1", "16")', "1", "16"],
+        ["{'1': 100.0, '16': 0.0}", "{'1': 50.0}", "{16: 80}"],
+        ['{"1": true, "16": true}', '{"1": true, "16": false}', '{"1": null, "16": true}'],
+        ["{'1': 1, '16': 1}", "{'1': 1.0, '16': 0.0}", "{'1': 0, '16': 1}"],
+    ],
 )
 def test_labels_that_were_saved_as_a_list(read, cells):
     data = read(as_csv([["age", "label"], *enumerate(cells * 10)]), reads="flags")
     assert data.target_names == ("1", "16")
     assert data.targets_of(np.arange(3)).tolist() == [[1, 1], [1, 0], [0, 1]]
+
+
+def test_a_quoted_label_in_a_collection_keeps_its_commas_and_an_empty_one_has_none(read):
+    cells = ['{"block, left",AF}', "[\"Crohn's\", 'AF']", "{}", "set()", "[]", "character(0)"]
+    data = read(as_csv([["age", "label"], *enumerate(cells * 5)]), reads="flags")
+    assert data.target_names == ("AF", "block, left", "Crohn's")
+    assert data.targets[:6].sum(axis=1).tolist() == [2, 2, 0, 0, 0, 0]
+
+
+def test_labels_that_parquet_holds_as_lists(read):
+    rows = [[n, [["AF", "MI"], ["MI"], []][n % 3]] for n in range(30)]
+    data = read(as_parquet([["age", "label"], *rows]), "t.parquet", reads="flags")
+    assert data.targets[:3].tolist() == [[1, 1], [0, 1], [0, 0]]

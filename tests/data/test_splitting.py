@@ -32,7 +32,7 @@ def test_a_limit_samples_sorted_classes_evenly_and_counts_the_test_set(save, loa
     data = load(save(np.repeat([0, 1, 2], [150, 49, 1])), limit=40, test_fraction=0.25)
     np.testing.assert_allclose(np.bincount(data.labels), [30, 10, 1], atol=1)
     assert (len(data.train), len(data.test)) == (30, 10)
-    assert warned(data, "No test record is of class '2'")
+    assert warned(data, "No test record is of 1 of the 3 classes")
 
 
 @pytest.mark.parametrize("seed", range(4))

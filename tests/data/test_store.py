@@ -5,10 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from fedaudit.data import load as loading
 from fedaudit.data.images.files import ImageFiles
 from fedaudit.data.store import Store
 from fedaudit.support.errors import InputError
-from tests.data.samples import as_image, as_npz, noise, pet_files, write
+from tests.data.samples import as_csv, as_image, as_npz, noise, pet_files, write
 
 
 @pytest.fixture
@@ -103,3 +104,31 @@ def test_a_file_that_is_damaged_at_any_byte_is_decoded_again(tmp_path, suffix):
         stored = Store(tmp_path).decode_once("key", 4, decode)
         np.testing.assert_array_equal(stored.array, rows, strict=True)
         assert stored.notes == ("A note.",)
+
+
+def coded_table(last="E1"):
+    codes = [*(f"E{row % 50}" for row in range(199)), last]
+    return {"t.csv": as_csv([["a", "icd", "label"], *([n, c, n % 2] for n, c in enumerate(codes))])}
+
+
+def test_a_table_is_parsed_once_until_it_or_its_settings_change(monkeypatch, tmp_path, load):
+    write(tmp_path, coded_table())
+    first = load("t.csv")
+    with monkeypatch.context() as patch:
+        patch.delattr(loading, "open_source")
+        again = load("t.csv")
+    np.testing.assert_equal(vars(again), vars(first))
+    others = [load("t.csv", seed=1), load("t.csv", ignore=["a"]), load("t.csv", for_proof=True)]
+    write(tmp_path, coded_table("E2"))
+    assert len({data.fingerprint for data in (first, *others, load("t.csv"))}) == 5
+
+
+def test_a_large_table_is_stored_as_codes_and_gives_the_same_inputs(monkeypatch, tmp_path, load):
+    write(tmp_path, coded_table())
+    dense = load("t.csv", for_proof=True).features
+    monkeypatch.setattr(loading, "MOST_DENSE_VALUES", 0)
+    for data in [load("t.csv", for_proof=True, id="a", categorical=["icd"]) for _ in range(2)]:
+        assert data.features.nbytes == 8 * 200
+        for copy in (data, data.in_memory(), pickle.loads(pickle.dumps(data))):
+            for index in (3, slice(5, 9), np.array([[1, 2], [7, 1]]), (np.arange(4), slice(2, 9))):
+                np.testing.assert_array_equal(copy.features[index], dense[:, 1:][index])

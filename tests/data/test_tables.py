@@ -53,7 +53,8 @@ def test_numbers_are_scaled_as_by_a_scaler_fitted_on_the_test_records(save, load
 
 def test_a_training_record_changes_no_other_records_features(save, load):
     usual = load(save(a=[1, 2, 3, 4, 5, 6], b=[1, 2, 3, 4, 5, 6], c=list("xyxyxy")))
-    extreme = load(save(a=[9e9, 2, 3, 4, 5, 6], b=["", 2, 3, 4, 5, 6], c=list("zyxyxy")))
+    source = save(a=[9e9, 2, 3, 4, 5, 6], b=["", 2, 3, 4, 5, 6], c=list("zyxyxy"))
+    extreme = load(source, for_proof=True)
     np.testing.assert_array_equal(usual.features[1:], extreme.features[1:])
 
 
@@ -72,9 +73,8 @@ def test_codes_can_be_declared_categories(save, load):
     assert data.features[:2].tolist() == [[0, 1], [1, 0]]
 
 
-def test_rare_categories_are_blurred_with_a_warning_unless_the_spec_lists_them(save, load):
+def test_the_spec_can_list_the_categories_in_its_own_order(save, load):
     source = save(blood=["AB", "O", "", "A", "b", "A", "B"])
-    assert warned(load(source), "data.categories")
     listed = load(source, categories={"blood": ["O", "A", "B", "AB"]})
     assert listed.features[:5].tolist() == [
         [0, 0, 0, 1],
@@ -109,12 +109,6 @@ def test_a_doubtful_mark_is_refused_until_the_spec_settles_it(save, load, refusa
     assert "row 2, column 'a': in '1,234', the mark may be" in refusal(source)
     assert load(source, decimal=".", standardize=False).features[0, 0] == 1234
     assert load(source, decimal=",", standardize=False).features[0, 0] == np.float32(1.234)
-
-
-def test_dates_are_days_but_only_with_the_year_first(save, load, refusal):
-    days = load(save(seen=[f"1970-01-0{day}" for day in range(1, 7)]), standardize=False)
-    assert days.features.ravel().tolist() == [0, 1, 2, 3, 4, 5]
-    assert "year-month-day" in refusal(save(seen=[f"0{day}/02/2024" for day in range(1, 7)]))
 
 
 def test_free_text_is_refused(save, refusal):
@@ -153,7 +147,7 @@ def test_all_faults_come_at_once_with_file_row_and_remedy(save, refusal):
         (b"label\n0\n1\n", "no column is left"),
         (b"a,label\n1,x\n2,x\n", "1 class"),
         (b"a,label\n" + b"".join(b"1,%d\n" % row for row in range(50)), "into bands"),
-        (b'a,label\n1,0\n"2,1\n3,0\n', "row 3: a cell is too long, or its quotation marks"),
+        (b'a,label\n1,0\n"2,1\n3,0\n', "row 3: the quotation marks of a cell"),
         (b"a,label\n1,0\n2,1\n3,0\nTotal: 3\n", "row 5: the cells do not match"),
         (b"\xd0\xcf\x11\xe0 old", "Excel 97"),
         (bytes(range(256)), "not text"),
@@ -164,11 +158,30 @@ def test_a_file_that_is_no_table_of_records_is_refused(tmp_path, refusal, conten
     assert message in refusal("t.csv")
 
 
-def test_names_that_look_alike_are_pointed_out(save, load):
-    labels = ["A+", "A-", "1.5", "15", "very mild", "Very_Mild", "very-mild."]
-    data = load(save([["a", "label"], *enumerate(labels)]))
-    (warning,) = [warning for warning in data.warnings if "kept apart" in warning]
-    assert "classes 'very mild', 'very-mild.', 'Very_Mild' are" in warning
+@pytest.mark.parametrize(
+    "classes",
+    [
+        [["very mild", "Very_Mild", "very-mild.", "VeryMild"], ["A+"], ["A-"], ["1-2"], ["12"]],
+        [["0", "0.0"], ["0.5", ".5", "0.50", "0,5"], ["1", "01", "1.00"], ["unknown"]],
+        [["yes", "TRUE"], ["no", "False"], ["'maybe'", "maybe"]],
+        [["250.1"], ["250.10"], ["038"], ["38"]],
+        [["1.1"], ["1.9"], ["1.10"]],
+    ],
+)
+def test_one_value_however_it_is_spelt_is_one_label(save, load, classes):
+    labels = [(text, kind) for kind, spellings in enumerate(classes) for text in spellings] * 3
+    data = load(save([["a", "label"], *((kind, text) for text, kind in labels)]))
+    assert data.num_classes == len(classes)
+    assert len({*zip(data.labels.tolist(), (kind for _, kind in labels), strict=True)}) == len(
+        classes
+    )
+
+
+def test_no_warning_names_a_class_or_a_site(save, load):
+    rows = [[n, ("038", "38", "V45")[n % 2 + 2 * (n == 0)], ("007", "7")[n % 2]] for n in range(30)]
+    data = load(save([["a", "label", "site"], *rows]), site="site")
+    assert len(data.warnings) == 3
+    assert not any(name in " ".join(data.warnings) for name in ("38", "V45", "007"))
 
 
 def test_ids_that_a_spreadsheet_rounded_are_refused(save, refusal):
@@ -188,15 +201,18 @@ def test_lines_that_are_not_read_are_counted(save, load):
     [
         ("cp1251", ("Казань", "Москва")),
         ("gbk", ("上海", "北京医院")),
-        ("cp1252", ("décédé", "été")),
+        ("utf-16-le", ("décédé", "été")),
     ],
 )
-def test_an_unclear_encoding_is_refused_until_it_is_named(tmp_path, load, refusal, encoding, sites):
+def test_another_encoding_is_read_once_it_is_named(tmp_path, load, refusal, encoding, sites):
     rows = [["a", "label", "site"], *([n, n % 2, sites[n // 10]] for n in range(20))]
     write(tmp_path, {"t.csv": as_csv(rows).encode(encoding)})
-    assert "data.encoding" in refusal("t.csv", site="site")
     assert load("t.csv", site="site", encoding=encoding).site_names == sites
     assert "not text in utf-8" in refusal("t.csv", encoding="utf-8")
+
+
+def test_a_cell_of_any_length_is_read(save, load):
+    assert len(load(save(a=range(6), note=["word " * 40_000] * 6))) == 6
 
 
 def test_an_encoding_that_was_guessed_is_named(tmp_path, load):

@@ -39,9 +39,20 @@ def arm_specs(spec: Spec) -> list[ArmSpec]:
         for stack in stacks:
             for own in _combinations(spec.sweep, list(filter(stack.takes, spec.sweep))):
                 with collect_into(faults):
-                    arms.append(ArmSpec(stack, point | own, swept_spec, stack.build(own)))
+                    defenses = stack.build(own)
+                    arms.append(
+                        ArmSpec(stack, point | own, _suited(swept_spec, defenses), defenses)
+                    )
     raise_faults(faults)
     return arms
+
+
+def _suited(spec: Spec, defenses: Sequence[Defense]) -> Spec:
+    """Return the spec with `data.for_proof` set, if one of the defences may state an ε."""
+    may_prove = any(type(own).guarantees is not Defense.guarantees for own in defenses)
+    if not may_prove or spec.data.for_proof is not None or not spec.data.may_fit_columns:
+        return spec
+    return spec.model_copy(update={"data": spec.data.model_copy(update={"for_proof": True})})
 
 
 def read_stacks(spec: Spec) -> list[DefenseStack]:

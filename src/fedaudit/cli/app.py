@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from fedaudit.cli import ledger, recordings, site
+from fedaudit.cli import inputs, ledger, recordings, site
 from fedaudit.cli.options import Details, Device, Exposed, Out, Pictures, Ray, SpecFile, Workers
 from fedaudit.cli.output import Status, console, say, showing_notes, tolerant_streams
 from fedaudit.support.errors import InputError, RunError
@@ -205,7 +205,14 @@ def schema(name: Annotated[str, typer.Argument(metavar="spec|report")]) -> None:
     print(schema_text(name), end="")
 
 
-for _command in (site.site, ledger.ledger, recordings.merge, recordings.share, recordings.record):
+for _command in (
+    inputs.inputs,
+    site.site,
+    ledger.ledger,
+    recordings.merge,
+    recordings.share,
+    recordings.record,
+):
     app.command()(_command)
 
 

@@ -6,6 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from fedaudit.data.coded_rows import CodedRows
 from fedaudit.data.dataset import Dataset
 from fedaudit.support.arrays import Array, Ints
 from fedaudit.support.seeding import stream
@@ -17,11 +18,14 @@ _FEWEST_UNITS = 20
 
 @lru_cache(maxsize=4)
 def units_with_copies(dataset: Dataset) -> Ints:
-    """Each record's unit: its group or else itself, joined with any unit that has equal records.
+    """Return each record's unit: its group or else itself, joined with units of equal records.
 
     Rows of a few codes coincide by chance, and are different people all the same. They stay apart.
     """
-    arrays = [dataset.features, *dataset.extra_features]
+    first_input = dataset.features
+    if isinstance(first_input, CodedRows):
+        first_input = first_input.places.astype(np.int64) << 32 | first_input.values.view(np.uint32)
+    arrays = [first_input, *dataset.extra_features]
     arrays.append(dataset.labels if dataset.targets is None else dataset.targets)
     digests, contents = record_digests(arrays), defaultdict(list)
     for unit, digest in zip(dataset.units.tolist(), digests, strict=True):
@@ -30,8 +34,8 @@ def units_with_copies(dataset: Dataset) -> Ints:
     joined = {unit: first.setdefault(tuple(sorted(own)), unit) for unit, own in contents.items()}
     if len(first) == len(contents) or len(first) < _FEWEST_UNITS:
         return dataset.units
-    if not dataset.is_images and dataset.features[0].size <= _MOST_SHUFFLED_COLUMNS:
-        rng, rows = stream(0, "copies"), dataset.features.reshape(len(dataset), -1)
+    if not dataset.is_images and first_input[0].size <= _MOST_SHUFFLED_COLUMNS:
+        rng, rows = stream(0, "copies"), first_input.reshape(len(dataset), -1)
         by_chance = len(dataset) - len(
             set(record_digests([rng.permuted(rows, axis=0), *arrays[1:]]))
         )
@@ -45,6 +49,7 @@ def has_copies(dataset: Dataset) -> bool:
 
 
 def record_digests(arrays: list[Array]) -> list[bytes]:
+    """Return a digest of each record, over all these arrays, which have a row for each."""
     count, digests = len(arrays[0]), []
     size = max(1, _BLOCK_VALUES // sum(array[0].size for array in arrays))
     for start in range(0, count, size):

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
+from fedaudit.data.coded_rows import CodedRows
 from fedaudit.data.store import digest_of, map_array, mapped_file
 from fedaudit.support.arrays import Array, Ints
 
 if TYPE_CHECKING:
     from fedaudit.data.items import ItemForm
+    from fedaudit.data.tables.encoding import TableEncoding
 
 TargetKind = Literal["class", "flags", "numbers", "mask", "tokens"]
 """What a task asks of the readers, and so what `Dataset.targets` holds for N records.
@@ -26,7 +28,10 @@ class Dataset:
     """Records are addressed by their index. `train` and `test` share no record and no group."""
 
     features: Array
-    """(N, ...). Unsigned integers are pixels, signed ones are ids or codes, the rest is float32."""
+    """(N, ...). Unsigned integers are pixels, signed ones are ids or codes, the rest is float32.
+
+    For a large table with many categories, it is a `CodedRows`: index it by rows, never whole.
+    """
     labels: Ints
     """Indices into `class_names`: the classes or, beside `targets`, the strata to report by."""
     class_names: tuple[str, ...]
@@ -50,6 +55,14 @@ class Dataset:
     """Further inputs of the model, such as the columns beside an image. Each is (N, ...)."""
     fitted_on_training: tuple[str, ...] = ()
     """What training records decided about how all are encoded, and the remedy. It voids any ε."""
+    encoding: "TableEncoding | None" = None
+    """How a table's columns became the inputs."""
+    blurred_share: float = 0.0
+    """The share of training units with a category that has no input of its own."""
+    target_scale: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+    """The means and the deviations by which `data.inputs` scales a regression's targets."""
+    table_rows: Ints | None = None
+    """Each record's place among the rows of its table."""
     positions: Ints | None = None
     """Each record's place in its source's catalogue."""
     planted: Ints | None = None
@@ -95,7 +108,7 @@ class Dataset:
         )
 
     def inputs(self, records: Ints) -> Array:
-        """A model's first input for these records."""
+        """Return a model's first input for these records."""
         return as_inputs(self.features[records])
 
     @property
@@ -106,14 +119,14 @@ class Dataset:
         return int((np.bincount(np.unique(self.groups * width + self.sites) // width) > 1).sum())
 
     def features_of(self, records: Ints) -> Array:
-        """These records as stored, with all their inputs."""
+        """Return these records as stored, with all their inputs."""
         return packed([source[records] for source in (self.features, *self.extra_features)])
 
     def targets_of(self, records: Ints) -> Array:
         return np.asarray((self.labels if self.targets is None else self.targets)[records])
 
     def made_up(self, features: Array, targets: Array, extra: Sequence[Array] = ()) -> "Dataset":
-        """Other records for the same task, all of them for training."""
+        """Return other records for the same task, all of them for training."""
         rows, has_classes = np.arange(len(features)), self.targets is None
         return Dataset(
             features,
@@ -128,8 +141,10 @@ class Dataset:
         )
 
     def in_memory(self) -> Self:
-        """A copy that needs no file and pickles whole, for a cluster with no shared disk."""
+        """Return a copy that needs no file and pickles whole, for a cluster with no shared disk."""
         copies: dict[str, Any] = {name: np.array(getattr(self, name)) for name in self._files()}
+        if isinstance(self.features, CodedRows):
+            copies["features"] = self.features.in_memory()
         return replace(self, store=None, **copies)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -146,7 +161,7 @@ class Dataset:
 
 
 def as_inputs(features: Array) -> Array:
-    """A copy for a model: pixels scaled to [0, 1], ids as int64, and all else as float32."""
+    """Return a copy for a model: pixels in [0, 1], ids as int64, and all else as float32."""
     if features.dtype.kind == "i":
         return np.array(features, dtype=np.int64)
     inputs = np.array(features, dtype=np.float32)
@@ -156,7 +171,7 @@ def as_inputs(features: Array) -> Array:
 
 
 def packed(inputs: Sequence[Array]) -> Array:
-    """Several inputs as one structured array, so that records can always be sliced and joined."""
+    """Pack several inputs into one structured array, so that records can be sliced and joined."""
     if len(inputs) == 1:
         return inputs[0]
     fields = [(f"input{n}", part.dtype, part.shape[1:]) for n, part in enumerate(inputs)]
@@ -167,5 +182,5 @@ def packed(inputs: Sequence[Array]) -> Array:
 
 
 def separated(features: Array) -> list[Array]:
-    """The inputs in an array from `packed`."""
+    """Return the inputs in an array from `packed`."""
     return [features[name] for name in features.dtype.names or ()] or [features]

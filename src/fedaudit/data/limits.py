@@ -17,7 +17,7 @@ MAX_TABLE_CELLS = 200_000_000
 MAX_TABLES = 1000
 """In one folder or archive."""
 MAX_CLASSES = 1000
-MAX_CATEGORIES = 1000
+MAX_CATEGORIES = 100_000
 """In one column of a table."""
 
 

@@ -4,19 +4,23 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import PIL
 
+from fedaudit.data.coded_rows import CodedRows
 from fedaudit.data.dataset import Dataset, TargetKind
 from fedaudit.data.images.masks import mask_classes
 from fedaudit.data.limits import MAX_CLASSES
-from fedaudit.data.naming import listing, look_alikes, plural
+from fedaudit.data.naming import count_look_alikes, listing, plural
+from fedaudit.data.remembered import remembered
 from fedaudit.data.settings import PIXEL_KEYS, SOURCE_KEYS, DataSettings
 from fedaudit.data.sources.catalogue import Catalogue, Features, Masks
 from fedaudit.data.sources.opening import open_source
 from fedaudit.data.splitting import Selection, select
 from fedaudit.data.store import Store, Stored, digest_of
+from fedaudit.data.tables.features import CodedTable, TableFeatures
 from fedaudit.data.tables.text_column import TextColumn, Tokenizer
 from fedaudit.data.twins import twin_warning
 from fedaudit.support.arrays import Array, Ints
@@ -24,6 +28,7 @@ from fedaudit.support.errors import InputError
 from fedaudit.support.seeding import stream
 from fedaudit.version import __version__
 
+MOST_DENSE_VALUES = 1 << 23
 _FEW_CLASSES = 20
 _UNTESTED_CLASS = (
     "A class is in no test record, so training records decide the model's outputs. List all the "
@@ -39,19 +44,39 @@ def load_dataset(
     reads: TargetKind = "class",
     tokenizer: Tokenizer | None = None,
 ) -> Dataset:
-    """Read, sample and split the records. Paths are relative to `base`.
+    """Read, sample and split the records.
 
-    The features are decoded once into the folder `store`, which runs may share, and mapped from it.
-    `reads` is the kind of target that the task needs, and `tokenizer` reads `data.text`.
+    Args:
+        settings: The `[data]` table.
+        base: The folder that its paths are relative to.
+        seed: Decides the sample and the split.
+        store: The folder into which the records are decoded once. Runs may share it.
+        reads: The kind of target that the task needs.
+        tokenizer: Reads `data.text`.
     """
     arrays = Store(store)
-    with open_source(settings, base, arrays, reads) as catalogue:
-        if reads == "class":
-            _check_classes(catalogue)
-        catalogue = with_tokenizer(catalogue, tokenizer)
-        notes: list[str] = []
-        selection = select(catalogue, settings, seed, notes)
-        return dataset_of(catalogue, selection, settings, seed, arrays, notes)
+
+    def load() -> Dataset:
+        with open_source(settings, base, arrays, reads) as catalogue:
+            catalogue = with_tokenizer(catalogue, tokenizer)
+            return split_source(catalogue, settings, seed, arrays, reads)
+
+    return remembered(settings, base, arrays, [seed, reads], load)
+
+
+def split_source(
+    catalogue: Catalogue,
+    settings: DataSettings,
+    seed: int,
+    store: Store,
+    reads: TargetKind,
+) -> Dataset:
+    """Sample, split and decode the records of an open source, as `load_dataset` does."""
+    if reads == "class":
+        _check_classes(catalogue)
+    notes: list[str] = []
+    selection = select(catalogue, settings, seed, notes)
+    return dataset_of(catalogue, selection, settings, seed, store, notes)
 
 
 def with_tokenizer(catalogue: Catalogue, tokenizer: Tokenizer | None) -> Catalogue:
@@ -69,10 +94,16 @@ def dataset_of(
     notes: Iterable[str] = (),
 ) -> Dataset:
     """Decode the selected records of an open source. `notes` join the data set's warnings."""
-    features, *extra = (
-        _decode(source, selection, settings, store)
-        for source in (catalogue.features, *catalogue.extra_features)
-    )
+    records, is_test = selection.records, selection.is_test
+    units = records if catalogue.groups is None else catalogue.groups[records]
+    decoded, table = [], None
+    for source in (catalogue.features, *catalogue.extra_features):
+        if isinstance(source, TableFeatures):
+            table = source.fit(records, is_test, units if settings.for_proof else None)
+            decoded.append(_store_table(table, records, store, may_code=not decoded))
+        else:
+            decoded.append(_decode(source, selection, settings, store))
+    features, *extra = decoded
     dataset = _assemble(catalogue, selection, features, store)
     if extra:
         digest = digest_of(dataset.fingerprint, [each.digest for each in extra])
@@ -80,6 +111,15 @@ def dataset_of(
         dataset = replace(dataset, extra_features=arrays, fingerprint=digest)
     if catalogue.masks:
         dataset = _with_masks(dataset, catalogue.masks, selection, settings, store)
+    if table:
+        dataset = replace(
+            dataset,
+            encoding=table.encoding,
+            fitted_on_training=(*dataset.fitted_on_training, *table.fitted_on_training),
+            blurred_share=table.blurred_share(records[~is_test], units[~is_test]),
+            target_scale=catalogue.target_scale,
+            table_rows=None if catalogue.rows is None else store.put(catalogue.rows[records]).array,
+        )
     if catalogue.with_item_form:
         dataset = catalogue.with_item_form(dataset, selection.records, store)
     warnings = [*catalogue.notes, *_unused_key_notes(catalogue, settings), *notes, *features.notes]
@@ -87,7 +127,7 @@ def dataset_of(
     warnings += [*_spelling_notes(dataset), *_class_notes(dataset), *_site_notes(dataset)]
     if dataset.groups is None or dataset.groups.max() + 1 == len(dataset):
         warnings += twin_warning(dataset, stream(seed, "data", "twins"))
-    fitted = [*dataset.fitted_on_training, *_fitted_outputs(catalogue, dataset, settings)]
+    fitted = [*dataset.fitted_on_training, *_fitted_outputs(catalogue, dataset)]
     if catalogue.encoding_check:
         fitted += catalogue.encoding_check(selection.records, selection.is_test, features.array)
     return replace(
@@ -98,15 +138,16 @@ def dataset_of(
     )
 
 
-def _fitted_outputs(catalogue: Catalogue, dataset: Dataset, settings: DataSettings) -> list[str]:
-    """A class that no test record has gives the model an output, which shows that it is there."""
+def _fitted_outputs(catalogue: Catalogue, dataset: Dataset) -> list[str]:
+    """Say so if a class that no test record has gives the model an output, and so shows itself."""
     if catalogue.masks:
         return []
     tested = dataset.targets_of(dataset.test)
     if catalogue.targets is not None:
         is_fitted = catalogue.targets.are_found and not tested.any(axis=0).all()
     else:
-        is_fitted = not settings.classes and len(np.unique(tested)) < dataset.num_classes
+        is_tested = len(np.unique(tested)) == dataset.num_classes
+        is_fitted = not (catalogue.has_listed_classes or is_tested)
     return [_UNTESTED_CLASS] if is_fitted else []
 
 
@@ -150,10 +191,21 @@ def _decode(source: Features, selection: Selection, settings: DataSettings, stor
     return store.decode_once(key, len(records), decode)
 
 
+def _store_table(table: CodedTable, records: Ints, store: Store, *, may_code: bool) -> Stored:
+    """Store a table's inputs as they are while that is cheap, and otherwise as codes."""
+    count, width = len(records), table.encoding.width
+    if not may_code or count * width <= MOST_DENSE_VALUES or width <= 2 * len(table.coders):
+        return store.decode_once(None, count, lambda _: table.dense_blocks(records))
+    places = store.decode_once(None, count, lambda _: (b.places for b in table.blocks(records)))
+    values = store.decode_once(None, count, lambda _: (b.values for b in table.blocks(records)))
+    rows = cast(Array, CodedRows(places.array, values.array, width))
+    return Stored(rows, digest_of(places.digest, values.digest, width))
+
+
 def _with_masks(
     dataset: Dataset, masks: Masks, selection: Selection, settings: DataSettings, store: Store
 ) -> Dataset:
-    """The data set with its masks as targets, and with what there is to say about them."""
+    """Return the data set with its masks as targets, and with the notes on them."""
     records, size = selection.records, dataset.input_shape[1:]
     how = (size, settings.slices, settings.mask_threshold, __version__, PIL.__version__)
     key = (contents := masks.key(records)) and digest_of(contents, how)
@@ -210,22 +262,22 @@ def _assemble(
 
 def _spelling_notes(dataset: Dataset) -> list[str]:
     return [
-        f"The {kind} {listing([repr(name) for name in alike])} are kept apart. "
-        "If they are one, spell them alike."
+        f"{count:,} {kind} differ only in their zeros, as codes may, and are kept apart. If they "
+        "are the same, spell them alike."
         for kind, names in (("classes", dataset.class_names), ("sites", dataset.site_names))
-        for alike in look_alikes(names)
+        if (count := count_look_alikes(names))
     ]
 
 
 def _class_notes(dataset: Dataset) -> list[str]:
-    notes: list[str] = []
+    """Count the classes that a part lacks. They are small, so their names stay out of a report."""
     if dataset.targets is not None:
-        return notes
-    for part, records in (("training", dataset.train), ("test", dataset.test)):
-        counts = np.bincount(dataset.labels[records], minlength=dataset.num_classes)
-        if absent := [f"'{dataset.class_names[label]}'" for label in np.flatnonzero(counts == 0)]:
-            notes.append(f"No {part} record is of class {listing(absent)}.")
-    return notes
+        return []
+    return [
+        f"No {part} record is of {absent:,} of the {dataset.num_classes:,} classes."
+        for part, records in (("training", dataset.train), ("test", dataset.test))
+        if (absent := dataset.num_classes - len(np.unique(dataset.labels[records])))
+    ]
 
 
 def _site_notes(dataset: Dataset) -> list[str]:

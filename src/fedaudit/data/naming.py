@@ -2,8 +2,8 @@
 
 import re
 import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +18,12 @@ GAPS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?"})
 
 _NUMBER = re.compile(r"[+-]?[0-9]{1,15}(\.[0-9]+|,0{1,2})?")
 _WHOLE = re.compile(r"[+-]?(0|[1-9][0-9]{0,14})(\.0+|,0{1,2})?")
+_GRADE = re.compile(r"[+-]?([0-9]{1,2}(\.[0-9]*|,[0-9]{1,2})?|\.[0-9]+)")
+_MOST_GRADES = 20
+_JOINTS = re.compile(
+    r"""^['"]|['".,]$|(?<=[^\W\d_])(\.?[ _]+|-|['’])(?=[^\W_])|(?<=\d)[ _]+(?=[^\W\d_])"""
+)
+_SYNONYMS = {"true": "yes", "false": "no"}
 _WHOLE_AS_FLOAT = re.compile(r"^([0-9]+)[.,]0$")
 _ID_PADDING = re.compile(r"(?<![0-9])0+(?=[0-9])|(?<![0-9])[\W_]|[\W_](?![0-9])")
 _NO_ID = ("", "nan", "<na>", "none", "null", "unknown", "missing", "-", "--", ".")
@@ -41,14 +47,14 @@ def tidy(text: str) -> str:
 
 
 def fold(text: str) -> str:
-    """The form in which two spellings of one name are equal."""
+    """Return the form in which two spellings of one name are equal."""
     if text.isascii():
         return " ".join(text.lower().split())
     return tidy(text).translate(_HALF_WIDTH).casefold()
 
 
 def natural_key(text: str) -> tuple[str | int, ...]:
-    """Sorts `site 2` before `site 10`."""
+    """Sort `site 2` before `site 10`."""
     parts = re.split(r"([0-9]{1,18})", text.casefold())
     return tuple(int(part) if position % 2 else part for position, part in enumerate(parts))
 
@@ -56,10 +62,15 @@ def natural_key(text: str) -> tuple[str | int, ...]:
 def category_keys(
     spellings: Iterable[str], evidence: Iterable[str] | None = None
 ) -> dict[str, float | str]:
-    """Each spelling's meaning in its column, as the `evidence` or else all the spellings show it.
+    """Return a key for each spelling, which is equal for the spellings of one value.
 
-    Among whole numbers `1.0` is `1`, and among truth values `yes` is `TRUE`. In any other column a
-    code is its text: the diagnoses 250.1 and 250.10 differ, and so do 038 and 38.
+    Among whole numbers `1.0` is `1`, among a few grades `.5` is `0.50`, and among truth values `Y`
+    is `TRUE`. In any other column a code is its digits: the diagnoses 250.1 and 250.10 differ, and
+    so do 038 and 38. Words are one however they are joined, as `very mild` and `Very_Mild` are.
+
+    Args:
+        spellings: The texts of one column.
+        evidence: The texts that show which kind of column it is. By default, all of them.
     """
     folded = {text: fold(text) for text in spellings}
     shown = set(folded.values() if evidence is None else map(fold, evidence))
@@ -68,31 +79,33 @@ def category_keys(
     is_truth = (letters <= {"y", "n"} or letters == {"t", "f"}) and all(
         _value(word) in (0, 1) for word in shown
     )
-    is_whole = all(map(_WHOLE.fullmatch, shown - {""}))
-    return {
-        text: _value(word) if is_truth or (is_whole and _WHOLE.fullmatch(word)) else word
-        for text, word in folded.items()
-    }
+    is_whole, is_graded = all(map(_WHOLE.fullmatch, shown - {""})), _are_grades(shown)
+
+    def key(word: str) -> float | str:
+        if is_graded and _GRADE.fullmatch(word):
+            return float(word.replace(",", "."))
+        if (is_truth and word in TRUTH) or ((is_truth or is_whole) and _WHOLE.fullmatch(word)):
+            return _value(word)
+        return _joined(word)
+
+    return {text: key(word) for text, word in folded.items()}
 
 
-def name_categories(values: Sequence[str], evidence: Iterable[str] | None = None) -> Named:
-    """Indices in the natural order of the names, each under its commonest spelling.
-
-    `evidence` is as in `category_keys`.
-    """
+def name_categories(values: Sequence[str]) -> Named:
+    """Number the values in the natural order of their names, each under its commonest spelling."""
     counts = Counter(values)
-    keys = category_keys(counts, evidence)
+    keys = category_keys(counts)
     names: dict[float | str, str] = {}
     for text, _ in counts.most_common():
         names.setdefault(keys[text], tidy(text))
-    order = sorted(names, key=_order)
+    order = sorted(names, key=lambda key: _order(key if isinstance(key, float) else names[key]))
     index = {key: position for position, key in enumerate(order)}
     indices = np.array([index[keys[text]] for text in values], dtype=np.int64)
     return Named(indices, tuple(names[key] for key in order))
 
 
 def listed_places(spellings: Iterable[str], listed: Sequence[str]) -> dict[str, int]:
-    """The place in a spec's list of each spelling that it has, as such or by its value.
+    """Return the place in a spec's list of each spelling that it has, as such or by its value.
 
     Each spelling is matched by itself, so no record changes what another means.
     """
@@ -100,7 +113,8 @@ def listed_places(spellings: Iterable[str], listed: Sequence[str]) -> dict[str, 
     is_truth = set(category_keys(places).values()) <= {0, 1}
 
     def meaning(word: str) -> float | str:
-        return _value(word) if is_truth or _NUMBER.fullmatch(word) else word
+        is_value = _NUMBER.fullmatch(word) or (is_truth and word in TRUTH)
+        return _value(word) if is_value else _joined(word)
 
     counts = Counter(map(meaning, places))
     by_value = {meaning(word): at for word, at in places.items() if counts[meaning(word)] == 1}
@@ -114,24 +128,34 @@ def _value(word: str) -> float | str:
     return float(TRUTH[word]) if word in TRUTH else word
 
 
+def _joined(word: str) -> str:
+    """Return a folded name without the marks that only join, end or quote its words."""
+    return _SYNONYMS.get(word) or _JOINTS.sub("", word) or word
+
+
+def _are_grades(words: Collection[str]) -> bool:
+    """Tell whether these are a few short numbers, perhaps beside words, and so no codes."""
+    numbers = [word for word in words if _NUMBER.fullmatch(word)]
+    is_numbered = any(word.endswith(".10") and f"{word[:-2]}9" in words for word in numbers)
+    return len(words) <= _MOST_GRADES and all(map(_GRADE.fullmatch, numbers)) and not is_numbered
+
+
 def _order(key: float | str) -> tuple[object, ...]:
-    """Numbers by their value, and then words."""
-    if isinstance(key, str) and not _NUMBER.fullmatch(key):
-        return (1, natural_key(key), key)
-    return (0, _value(key) if isinstance(key, str) else key, str(key))
+    """Sort numbers by their value, and then words."""
+    if isinstance(key, float):
+        return (0, key, str(key))
+    word = fold(key)
+    return (0, _value(word), word) if _NUMBER.fullmatch(word) else (1, natural_key(word), word)
 
 
-def look_alikes(names: Iterable[str]) -> list[list[str]]:
-    """Sets of names that differ only in how their words are joined or ended, or in zeros."""
-    by_letters: dict[float | str, list[str]] = defaultdict(list)
-    for name in names:
-        word = re.sub(r"[.,](?!\d)|[ _']|(?<=\w)-(?=\w)", "", fold(name))
-        by_letters[_value(word) if _NUMBER.fullmatch(word) else word].append(name)
-    return [alike for alike in by_letters.values() if len(alike) > 1]
+def count_look_alikes(names: Iterable[str]) -> int:
+    """Count the names that are one number in other digits, as the codes 038 and 38 are."""
+    values = Counter(_value(word) for word in map(fold, names) if _NUMBER.fullmatch(word))
+    return sum(count for count in values.values() if count > 1)
 
 
 def name_values(values: Array) -> Named:
-    """The same, for an array of numbers, booleans or text."""
+    """Number the values of an array of numbers, booleans or text, as `name_categories` does."""
     distinct, indices = np.unique(values, return_inverse=True)
     named = name_categories([as_text(value) for value in distinct.tolist()])
     return Named(named.indices[indices], named.names)
@@ -146,7 +170,7 @@ def as_text(value: object) -> str:
 
 
 def number_ids(ids: Iterable[str], notes: list[str]) -> Named:
-    """Indices by first appearance. Ids are text, so `007` is not `7`.
+    """Number ids in the order of their first appearance. Ids are text, so `007` is not `7`.
 
     But `7.0` is, as that is how pandas writes the ids of a column that once had a gap.
     """

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
+from fedaudit.data.copies import has_copies, units_with_copies
 from fedaudit.data.dataset import Dataset
 from fedaudit.data.naming import listing, plural
 from fedaudit.data.units import Units
@@ -87,7 +88,9 @@ def partition(
 ) -> Partition:
     """Partition `pool`, by default all training records. Every client gets at least one."""
     records = rng.permutation(dataset.train if pool is None else pool)
-    units = Units.of(records, dataset.groups)
+    # Equal records are one person's, and at several clients they would be trained on several times.
+    joins_copies = dataset.groups is None and settings.partition != "site" and has_copies(dataset)
+    units = Units.of(records, units_with_copies(dataset) if joins_copies else dataset.groups)
     if settings.partition == "site":
         owners = _by_site(dataset, settings, records, units, rng)
     else:

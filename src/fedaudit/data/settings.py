@@ -1,7 +1,9 @@
 """The `[data]` table of a spec."""
 
+import os
 import re
-from typing import Annotated, Literal, Self
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -9,17 +11,24 @@ from fedaudit.data.limits import MAX_CLASSES, MAX_IMAGE_SIZE, MAX_TOKENS
 from fedaudit.support.settings import MAX_RECORDS, Code, Count, Reference, Settings
 
 Name = Annotated[str, Field(min_length=1)]
+DateOrder = Literal["dmy", "mdy", "ymd"]
 
 # The keys that only some sources have a use for.
 ROLE_KEYS = frozenset({"label", "id", "split", "table", "sheet", "columns", "encoding", "ignore"})
 LABEL_GAP_KEYS = frozenset({"blank_labels", "uncertain_labels"})
 PIXEL_KEYS = frozenset({"image_size", "channels", "window"})
 COLUMN_KEYS = frozenset(
-    {"features", "categorical", "categories", "missing", "standardize", "decimal"}
+    {"features", "categorical", "categories", "missing", "standardize"}
+    | {"decimal", "date_order", "inputs"}
 )
 MASK_KEYS = frozenset({"mask", "mask_threshold"})
 SOURCE_KEYS = ROLE_KEYS | LABEL_GAP_KEYS | PIXEL_KEYS | COLUMN_KEYS | MASK_KEYS
 SOURCE_KEYS |= {"file", "slices", "volumes", "images", "text", "max_tokens"}
+
+
+def path_of(text: str, base: Path) -> Path:
+    """Return the path that a key of the table names, however Windows or a shell writes it."""
+    return base / os.path.expanduser(text.replace("\\", "/"))  # noqa: PTH111 - never raises
 
 
 def _text_encoding(name: str) -> str:
@@ -99,7 +108,7 @@ class DataSettings(Settings):
     categories: dict[Name, Annotated[list[str | Code], Field(min_length=1)]] = Field(
         default_factory=dict
     )
-    """All the categories of these columns. By default, those that the test records have."""
+    """All the categories of these columns. By default, those that the records have."""
     missing: list[str] = Field(default_factory=list)
     """Further ways in which the table writes a missing value, such as `"-999"`."""
     standardize: bool | None = None
@@ -114,6 +123,18 @@ class DataSettings(Settings):
     """The encoding of a text table, such as `"cp1251"`. By default, Unicode or Windows-1252."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark, for a table whose numbers leave it in doubt."""
+    date_order: DateOrder | None = None
+    """The order of day, month and year, for a table whose dates leave it in doubt."""
+    inputs: Name | None = None
+    """A file from `fedaudit inputs`, which says how the table's columns become inputs."""
+    for_proof: bool | None = None
+    """Whether held-out records alone decide a table's inputs. By default, in arms with an ε."""
+
+    def for_report(self) -> dict[str, Any]:
+        """Return the keys as a report shows them, with the values of records only counted."""
+        keys = self.model_dump(mode="json", exclude_none=True)
+        keys["categories"] = {name: f"{len(own):,} listed" for name, own in self.categories.items()}
+        return keys | ({"classes": f"{len(self.classes):,} listed"} if self.classes else {})
 
     @property
     def labels(self) -> list[str]:
@@ -123,6 +144,12 @@ class DataSettings(Settings):
     @property
     def has_groups(self) -> bool:
         return bool(self.group or self.group_pattern)
+
+    @property
+    def may_fit_columns(self) -> bool:
+        """Whether the source may be a table whose inputs are yet to be found from its records."""
+        is_other = self.source == "digits" or self.source.lower().endswith(".npz") or self.text
+        return not (self.inputs or is_other or (self.asks_for_pixels and not self.features))
 
     @property
     def records_per_file(self) -> int:

@@ -30,7 +30,8 @@ def select(catalogue: Catalogue, settings: DataSettings, seed: int, notes: list[
     if is_test is None:
         rng = stream(seed, "data", "split")
         return Selection(records, _hold_out(catalogue, records, settings.test_fraction, rng))
-    if settings.test_fraction != DataSettings.model_fields["test_fraction"].default:
+    is_set = settings.test_fraction != DataSettings.model_fields["test_fraction"].default
+    if is_set and not settings.inputs:
         notes.append("The source has a test split of its own, so data.test_fraction is not used.")
     return Selection(records, is_test[records])
 

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from fedaudit.support.arrays import Array
 from fedaudit.support.errors import InputError
 from fedaudit.support.files import OWNER_ONLY_FOLDER, mark_used, replacing
 
-RECEIPT_VERSION = 2
+RECEIPT_VERSION = 3
 _BLOCK_BYTES = 16 << 20
 
 
@@ -51,7 +51,7 @@ class Store:
             ) from None
 
     def scratch(self) -> IO[bytes]:
-        """A private file that vanishes when it is closed."""
+        """Open a private file that vanishes when it is closed."""
         with self.writing():
             return tempfile.TemporaryFile(dir=self.folder)
 
@@ -61,26 +61,30 @@ class Store:
     def decode_once(
         self, key: str | None, count: int, decode: Callable[[list[str]], Iterable[Array]]
     ) -> Stored:
-        """The `count` rows that `decode(notes)` yields in blocks, or did before under this key."""
-        if key and (known := self._recall(key)):
-            return known
+        """Return the `count` rows that `decode(notes)` yields in blocks, or did under this key."""
+        if key and (known := self.recall(key)):
+            ((digest, array),) = known[1].items()
+            return Stored(array, digest, tuple(known[0]["notes"]))
         notes: list[str] = []
         stored = self._write(count, decode(notes))
         if key:
-            receipt = _receipt(key, stored.digest, notes)
-            with self.writing(), replacing(self.folder / f"{key}.json", private=True) as file:
-                file.write(json.dumps(receipt).encode())
+            self.remember(key, {"notes": notes}, [stored.digest])
         return Stored(stored.array, stored.digest, tuple(notes))
 
-    def _recall(self, key: str) -> Stored | None:
-        """Whatever is missing or damaged is decoded again."""
+    def remember(self, key: str, values: dict[str, Any], digests: list[str]) -> None:
+        """Write a receipt with these plain values, and the digests of arrays that are stored."""
+        with self.writing(), replacing(self.folder / f"{key}.json", private=True) as file:
+            file.write(json.dumps(_receipt(key, values, digests)).encode())
+
+    def recall(self, key: str) -> tuple[dict[str, Any], dict[str, Array]] | None:
+        """Return a receipt's values and its arrays by digest, or None if any of it is damaged."""
         path = self.folder / f"{key}.json"
         with suppress(OSError, ValueError, KeyError, TypeError):
             receipt = json.loads(path.read_bytes())
-            digest, notes = receipt["digest"], receipt["notes"]
-            if receipt == _receipt(key, digest, notes) and self._is_intact(digest):
+            values, digests = receipt["values"], receipt["digests"]
+            if receipt == _receipt(key, values, digests) and all(map(self._is_intact, digests)):
                 mark_used(path)
-                return Stored(map_array(self._path(digest)), digest, tuple(notes))
+                return values, {digest: map_array(self._path(digest)) for digest in digests}
         return None
 
     def _is_intact(self, digest: str) -> bool:
@@ -116,9 +120,9 @@ class Store:
         return self.folder / f"{digest}.npy"
 
 
-def _receipt(key: str, digest: str, notes: list[str]) -> dict[str, object]:
-    checksum = digest_of(key, digest, notes)
-    return {"version": RECEIPT_VERSION, "digest": digest, "notes": notes, "checksum": checksum}
+def _receipt(key: str, values: dict[str, Any], digests: list[str]) -> dict[str, object]:
+    checksum = digest_of(key, values, digests)
+    return {"version": RECEIPT_VERSION, "values": values, "digests": digests, "checksum": checksum}
 
 
 def _write_npy(file: IO[bytes], count: int, blocks: Iterator[Array]) -> str:
@@ -140,7 +144,7 @@ def check_decoded_size(count: int, bytes_each: int) -> None:
 
 
 def digest_of(*parts: object) -> str:
-    """A digest of plain values and arrays."""
+    """Return a digest of plain values and arrays."""
     plain = [
         hashlib.sha256(part.tobytes()).hexdigest() if isinstance(part, np.ndarray) else part
         for part in parts
@@ -153,7 +157,7 @@ def map_array(path: Path) -> Array:
 
 
 def mapped_file(value: object) -> Path | None:
-    """The file, if the value is the whole of an array that `map_array` gave."""
+    """Return the file, if the value is the whole of an array that `map_array` gave."""
     if isinstance(value, np.ndarray) and isinstance(base := value.base, np.memmap):
         is_whole = value.__array_interface__ == base.__array_interface__
         if is_whole and base.filename:

@@ -57,9 +57,11 @@ def _sample(records: Ints, most: int, rng: np.random.Generator) -> Ints:
 
 
 def _vectors(dataset: Dataset, records: Ints) -> Array:
+    if dataset.features.ndim == 2:
+        return dataset.features[records].astype(np.float64)
     if not dataset.is_images:
         rows = dataset.features.reshape(len(dataset), -1)
-        step = 1 if dataset.features.ndim == 2 else math.ceil(rows.shape[1] / _MOST_VALUES)
+        step = math.ceil(rows.shape[1] / _MOST_VALUES)
         return rows[:, ::step][records].astype(np.float64)
     down, across = (math.ceil(side / _THUMBNAIL_SIDE) for side in dataset.input_shape[1:])
     thumbnails = dataset.features[:, :, ::down, ::across][records]

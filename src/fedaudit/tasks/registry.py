@@ -13,7 +13,7 @@ from fedaudit.tasks.language_model import LanguageModel
 from fedaudit.tasks.multi_label import MultiLabel
 from fedaudit.tasks.regression import Regression
 from fedaudit.tasks.segmentation import Segmentation
-from fedaudit.tasks.settings import TaskSettings
+from fedaudit.tasks.settings import Normalization, TaskSettings
 from fedaudit.tasks.task import Task
 
 TASKS: Mapping[str, type[Task]] = {
@@ -66,7 +66,11 @@ def make_task(
             cause = f"the task '{task.name}' has no figure '{settings.utility}' on this data"
             raise InputError.at("task.utility", cause, f"Use one of: {', '.join(task.figures)}")
     if isinstance(task, Regression):
-        if by := from_scratch if settings.normalize is None else settings.normalize:
+        by = from_scratch if settings.normalize is None else settings.normalize
+        if dataset.target_scale and (settings.normalize is None or by is True):
+            mean, std = map(list, dataset.target_scale)
+            by = Normalization(mean=mean, std=std)
+        if by:
             task.normalize(None if by is True else by, dataset)
     elif settings.normalize:
         raise InputError.at("task.normalize", "only a regression scales its targets", "Remove it")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from itertools import chain
 from typing import IO, Any, Literal, Self
 
 import numpy as np
@@ -183,7 +184,8 @@ class ArrayFeatures:
         rows = np.concatenate([block.reshape(len(block), -1) for block in blocks])
         if self._settings.standardize:
             self._check_finite(np.where(np.isnan(rows), 0, rows), records)
-            return np.hstack([standardized(column.astype(float), is_test) for column in rows.T])
+            columns = (standardized(column.astype(float), is_test) for column in rows.T)
+            return np.column_stack([own.astype(np.float32) for own in chain(*columns)])
         self._check_finite(rows, records, ", or set data.standardize = true to fill in NaNs")
         rows = rows.astype(self._own_type())
         if max(float(rows.max()), -float(rows.min())) > _LARGE_INPUT:

@@ -73,6 +73,10 @@ class Catalogue:
     encoding_check: Callable[[Ints, Bools, Array], list[str]] | None = None
     """Given the records, which of them are for testing and their decoded features, says what
     training records decided about the encoding, with the remedy. Any such sentence voids an ε."""
+    target_scale: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+    """As `Dataset.target_scale`."""
+    has_listed_classes: bool = False
+    """Whether the spec or its inputs file gives the classes, so that no record decides them."""
     ids: Sequence[str] = ()
     """What the user calls each record. Like the next two, it is read only to list the exposed."""
     group_names: Named | None = None

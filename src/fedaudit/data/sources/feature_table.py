@@ -10,9 +10,10 @@ from fedaudit.data.dataset import TargetKind
 from fedaudit.data.limits import MAX_TABLES, check_cells
 from fedaudit.data.naming import fold, listing, plural
 from fedaudit.data.settings import LABEL_GAP_KEYS, ROLE_KEYS, DataSettings
-from fedaudit.data.sources.catalogue import Catalogue
+from fedaudit.data.sources.catalogue import Catalogue, Features
 from fedaudit.data.sources.tree import Tree
-from fedaudit.data.tables.encoding import TableFeatures, read_features
+from fedaudit.data.tables.features import TableFeatures, read_features
+from fedaudit.data.tables.inputs_file import InputsFile, read_agreed_features
 from fedaudit.data.tables.reading import TABLE_SUFFIXES, read_table
 from fedaudit.data.tables.roles import read_roles, wanted_columns
 from fedaudit.data.tables.table import TEXT, NoHeaderError, Table, count_wanted
@@ -31,18 +32,24 @@ class SeveralTablesError(InputError):
 
 
 def read_feature_table(
-    table: Table, settings: DataSettings, notes: list[str], reads: TargetKind = "class"
+    table: Table,
+    settings: DataSettings,
+    notes: list[str],
+    reads: TargetKind = "class",
+    inputs: InputsFile | None = None,
 ) -> Catalogue:
+    """Read a table's roles and its text or its features, and raise all their faults at once."""
     faults = list(table.faults)
     with collect_into(faults):
         roles = read_roles(table, settings, notes, reads=reads)
     with collect_into(faults):
-        read_inputs = read_text_column if settings.text or reads == "tokens" else read_features
-        features = read_inputs(table, settings, notes)
+        if settings.text or reads == "tokens":
+            features: Features = read_text_column(table, settings, notes)
+        else:
+            features = read_columns(table, settings, inputs, notes)
     raise_faults(faults)
-    columns = features if isinstance(features, TableFeatures) else None
     return Catalogue(
-        "a table of features" if columns else "a table of texts",
+        "a table of features" if isinstance(features, TableFeatures) else "a table of texts",
         features,
         roles.labels,
         roles.groups.indices if roles.groups else None,
@@ -51,11 +58,19 @@ def read_feature_table(
         tuple(notes),
         ROLE_KEYS | LABEL_GAP_KEYS,
         targets=roles.targets,
-        encoding_check=columns.fitted_on_training if columns else None,
         ids=roles.ids,
         group_names=roles.groups,
         rows=roles.rows,
     )
+
+
+def read_columns(
+    table: Table, settings: DataSettings, inputs: InputsFile | None, notes: list[str]
+) -> TableFeatures:
+    """Read the columns that the inputs file names, or else those that the spec chooses."""
+    if inputs:
+        return read_agreed_features(table, settings, inputs, notes)
+    return read_features(table, settings, notes)
 
 
 def table_names(

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from fedaudit.data.images.files import IMAGE_SUFFIXES, ImageFiles, MaskFiles, fi
 from fedaudit.data.naming import Named, fold, listing, name_categories, plural
 from fedaudit.data.settings import LABEL_GAP_KEYS, ROLE_KEYS, DataSettings
 from fedaudit.data.sources.catalogue import PARTS, Catalogue, unlabelled
+from fedaudit.data.sources.feature_table import read_columns
 from fedaudit.data.sources.image_sets import (
     below_wrappers,
     image_catalogue,
@@ -27,11 +28,11 @@ from fedaudit.data.sources.image_sets import (
 from fedaudit.data.sources.mask_folders import MASK_WORDS
 from fedaudit.data.sources.patients import asks_for_patient_id, groups_of_files
 from fedaudit.data.sources.tree import Folder, Tree, is_clutter
-from fedaudit.data.tables.encoding import TableFeatures, read_features
+from fedaudit.data.tables.features import TableFeatures
 from fedaudit.data.tables.headers import ID_ENDINGS, header_words, id_headers, named_like
+from fedaudit.data.tables.inputs_file import InputsFile
 from fedaudit.data.tables.roles import read_roles, role_headers
 from fedaudit.data.tables.table import Table, rows_place
-from fedaudit.support.arrays import Array, Bools, Ints
 from fedaudit.support.errors import Fault, InputError, collect_into
 
 _FILE_WORDS = ("file", "filepath", "path", "image", "imagepath", "imagefile", "img")
@@ -52,7 +53,9 @@ def file_header(table: Table, settings: DataSettings, images: Sequence[str]) -> 
     """
     if settings.file:
         return table.require(settings.file, "data.file")
-    if settings.features and not (settings.asks_for_pixels or settings.group_pattern):
+    if (settings.features or settings.inputs) and not (
+        settings.asks_for_pixels or settings.group_pattern
+    ):
         return None
     ignored = {table.find(name) for name in (*settings.ignore, settings.mask or "")}
     likely = named_like(table, _FILE_WORDS)
@@ -87,30 +90,36 @@ def mask_header(table: Table, settings: DataSettings, file: str) -> str | None:
 
 
 def images_beside(folder: Folder, table: Table, settings: DataSettings) -> list[str]:
-    """The images near a table that may list them by id. The search is bounded, nearest first."""
+    """Return the images near a table, if it lists them by id."""
     ids = [h for h in table.headers if _NAMING_WORDS.intersection(header_words(h))]
     ids = [h for h in ids if h not in map(table.find, [settings.id or "", *settings.ignore])]
     if not ids or settings.file or settings.features or path_headers(table):
         return []
-    images: list[str] = []
-    pending, room = deque([""]), _MOST_ENTRIES_SEARCHED
-    for _ in range(_MOST_FOLDERS_SEARCHED):
-        if not pending:
-            break
-        prefix = pending.popleft()
-        with suppress(OSError), os.scandir(folder.path / prefix) as entries:
-            for entry in islice(entries, room):
-                room -= 1
-                if entry.name.lower().endswith(IMAGE_SUFFIXES):
-                    images += [] if is_clutter(entry.name) else [prefix + entry.name]
-                elif entry.is_dir() and not is_clutter(entry.name):
-                    pending.append(f"{prefix}{entry.name}/")
+    images = images_near(folder.path)
     likely = named_like(table, _FILE_WORDS)
     headers = set(ids).intersection(_naming_stems(table, images, likely))
     # A wide table of features may have a row number, and numbered pictures nearby.
     if len(table.headers) > _MOST_COLUMNS_BESIDE_NUMBERS:
         headers = {h for h in headers if h in likely or not "".join(_sample(table, h)).isdigit()}
     return images if headers else []
+
+
+def images_near(folder: Path) -> list[str]:
+    """Return the images in and below a folder. The search is bounded, nearest first."""
+    images: list[str] = []
+    pending, room = deque([""]), _MOST_ENTRIES_SEARCHED
+    for _ in range(_MOST_FOLDERS_SEARCHED):
+        if not pending:
+            break
+        prefix = pending.popleft()
+        with suppress(OSError), os.scandir(folder / prefix) as entries:
+            for entry in islice(entries, room):
+                room -= 1
+                if entry.name.lower().endswith(IMAGE_SUFFIXES):
+                    images += [] if is_clutter(entry.name) else [prefix + entry.name]
+                elif entry.is_dir() and not is_clutter(entry.name):
+                    pending.append(f"{prefix}{entry.name}/")
+    return images
 
 
 def _sample(table: Table, header: str) -> list[str]:
@@ -175,8 +184,9 @@ def read_manifest(
     images: list[str],
     notes: list[str],
     reads: TargetKind,
+    inputs: InputsFile | None = None,
 ) -> Catalogue:
-    """`folder` is the manifest's own within the tree, and it should list all of `images`."""
+    """Read a manifest that lies in the tree's `folder`, and should list all of `images`."""
     faults = list(table.faults)
     names = listed_files(tree, folder, table, header, faults)
     files = ImageFiles(tree, names, settings, has_modalities=reads == "mask")
@@ -198,7 +208,7 @@ def read_manifest(
         described = _without(table, masked) if masks else table
         roles = read_roles(described, by_column, notes, labels, reads, None if faults else groups)
     with collect_into(faults):
-        columns = _columns(table, by_column, {header, masked}, notes)
+        columns = _columns(table, by_column, inputs, {header, masked}, notes)
     if faults:
         raise InputError(*faults, *first_faults(files.faults(_FILES_TRIED), table.place))
     if roles.parts is None:
@@ -209,14 +219,7 @@ def read_manifest(
     notes += unread_note([name for name in images if name not in listed], "not in the manifest")
     catalogue = image_catalogue("a manifest of image files", files, roles, notes, masks)
     keys = ROLE_KEYS | LABEL_GAP_KEYS | ({"file", "mask"} if masks else {"file"})
-    if columns is None:
-        return replace(catalogue, used_keys=keys)
-
-    def fitted(records: Ints, is_test: Bools, pixels: Array) -> list[str]:
-        checks = (files.fitted_on_training, columns.fitted_on_training)
-        return [found for check in checks for found in check(records, is_test, pixels)]
-
-    return replace(catalogue, used_keys=keys, extra_features=(columns,), encoding_check=fitted)
+    return replace(catalogue, used_keys=keys, extra_features=(columns,) if columns else ())
 
 
 def _without(table: Table, header: str | None) -> Table:
@@ -226,12 +229,16 @@ def _without(table: Table, header: str | None) -> Table:
 
 
 def _columns(
-    table: Table, settings: DataSettings, paths: set[str | None], notes: list[str]
+    table: Table,
+    settings: DataSettings,
+    inputs: InputsFile | None,
+    paths: set[str | None],
+    notes: list[str],
 ) -> TableFeatures | None:
     """The model's second input, if the spec asks for one. Columns with no role are pointed out."""
-    if settings.features:
+    if settings.features or inputs:
         rows = np.repeat(np.arange(len(table)), settings.records_per_file)
-        return read_features(table.take(rows), settings, notes)
+        return read_columns(table.take(rows), settings, inputs, notes)
     taken = {*paths, *role_headers(table, settings), *map(table.find, settings.ignore)}
     taken.update(id_headers(table))
     if unused := [header for header in table.headers if header not in taken]:

@@ -1,16 +1,16 @@
 """Recognising a source's layout, and handing it to its reader."""
 
-import os
 import posixpath
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from fedaudit.data.agreed_inputs import with_fitted_held_out
 from fedaudit.data.dataset import TargetKind
 from fedaudit.data.images.files import IMAGE_SUFFIXES, is_image
 from fedaudit.data.naming import fold, listing
-from fedaudit.data.settings import DataSettings
+from fedaudit.data.settings import DataSettings, path_of
 from fedaudit.data.sources.arrays import read_digits
 from fedaudit.data.sources.catalogue import Catalogue
 from fedaudit.data.sources.class_folders import read_class_folders
@@ -33,8 +33,10 @@ from fedaudit.data.sources.mask_folders import (
 from fedaudit.data.sources.npz import read_npz
 from fedaudit.data.sources.tree import Archive, Folder, Tree, open_archive, reading
 from fedaudit.data.store import Store
+from fedaudit.data.tables.inputs_file import InputsFile
 from fedaudit.data.tables.label_gaps import settle_labels
 from fedaudit.data.tables.reading import read_table
+from fedaudit.data.tables.roles import wanted_columns
 from fedaudit.data.tables.table import Table
 from fedaudit.data.tables.text_column import TextColumn
 from fedaudit.data.targets import in_order
@@ -66,8 +68,12 @@ class Contents:
 def open_source(
     settings: DataSettings, base: Path, store: Store, reads: TargetKind = "class"
 ) -> Iterator[Catalogue]:
+    """Open the source that the settings name, and yield its catalogue. No record is decoded."""
     if reads == "mask" and settings.volumes is None:
         settings = settings.model_copy(update={"volumes": not settings.slices})
+    inputs = InputsFile.read(path_of(settings.inputs, base)) if settings.inputs else None
+    if inputs and inputs.classes and not settings.classes and reads in ("class", "flags"):
+        settings = settings.model_copy(update={"classes": list(inputs.classes)})
     given = settings.source.value if isinstance(settings.source, InMemory) else None
     with ExitStack() as stack:
         if settings.source == DIGITS:
@@ -75,9 +81,8 @@ def open_source(
         elif (arrays := named_arrays(given)) is not None:
             contents = Contents(Folder(base), npz=stack.enter_context(as_npz(arrays, store)))
             catalogue = replace(_read(contents, settings, reads), layout="a dict of arrays")
-        elif is_frame(given):
-            table = read_table(as_parquet(given), "data.source")
-            catalogue = _read(Contents(Folder(base), table=table), settings, reads)
+        elif (table := open_frame(settings)) is not None:
+            catalogue = _read(Contents(Folder(base), table=table), settings, reads, inputs)
         elif is_code_reference(settings.source):
             from fedaudit.data.sources.python_dataset import open_python_dataset
 
@@ -85,47 +90,67 @@ def open_source(
             catalogue = stack.enter_context(open_python_dataset(code, settings, store, reads))
         else:
             contents = stack.enter_context(open_contents(settings, base))
-            catalogue = _read(contents, settings, reads)
-        raise_faults(
-            Fault(
-                f"data.{role}",
-                f"the source is {catalogue.layout}, with no column '{name}'",
-                f"List the records in a table or manifest with that column, or remove data.{role}",
+            catalogue = _read(contents, settings, reads, inputs)
+        raise_faults(_lacks(catalogue, settings, reads))
+        yield _as_specified(catalogue, settings, reads, inputs)
+
+
+def open_frame(settings: DataSettings) -> Table | None:
+    """Return the table of a source that is a data frame, or None for any other source."""
+    if isinstance(settings.source, InMemory) and is_frame(frame := settings.source.value):
+        return read_table(as_parquet(frame), "data.source", wanted_columns(settings))
+    return None
+
+
+def _lacks(catalogue: Catalogue, settings: DataSettings, reads: TargetKind) -> Iterator[Fault]:
+    """Yield a fault for each thing that the spec or the task needs and the source lacks."""
+    source = f"the source is {catalogue.layout}"
+    for role, name, found in (
+        ("group", settings.group, catalogue.groups),
+        ("site", settings.site, catalogue.sites),
+    ):
+        if name and found is None:
+            remedy = (
+                f"List the records in a table or manifest with that column, or remove data.{role}"
             )
-            for role, name, found in (
-                ("group", settings.group, catalogue.groups),
-                ("site", settings.site, catalogue.sites),
-            )
-            if name and found is None
-        )
-        if settings.group_pattern and catalogue.groups is None:
-            cause = f"the source is {catalogue.layout}, with no paths of images"
-            raise InputError.at("data.group_pattern", cause, "Name a column in data.group instead")
-        if reads == "mask" and catalogue.masks is None:
-            cause = f"the source is {catalogue.layout}, with no masks"
-            remedy = "Give folders of images and masks, a manifest of both, an NPZ or a dataset"
-            raise InputError.at("task.name", cause, remedy)
-        if reads == "tokens" and not isinstance(catalogue.features, TextColumn):
-            cause = f"the source is {catalogue.layout}, with no text"
-            raise InputError.at(
-                "task.name", cause, "Give a table, and name its column in data.text"
-            )
-        if reads in ("flags", "numbers") and catalogue.targets is None:
-            cause = f"the source is {catalogue.layout}, with one class for each record"
-            remedy = "Use classification, or list the records and their targets in a table"
-            raise InputError.at("task.name", cause, remedy)
-        if settings.classes and reads == "class":
-            labels = in_order(catalogue.labels, settings.classes, "data.classes")
-            catalogue = replace(catalogue, labels=labels)
-        if settings.local_ids and catalogue.groups is not None and catalogue.sites is not None:
-            groups = catalogue.groups * len(catalogue.sites.names) + catalogue.sites.indices
-            catalogue = replace(catalogue, groups=groups)
-        yield catalogue
+            yield Fault(f"data.{role}", f"{source}, with no column '{name}'", remedy)
+    if settings.group_pattern and catalogue.groups is None:
+        remedy = "Name a column in data.group instead"
+        yield Fault("data.group_pattern", f"{source}, with no paths of images", remedy)
+    if reads == "mask" and catalogue.masks is None:
+        remedy = "Give folders of images and masks, a manifest of both, an NPZ or a dataset"
+        yield Fault("task.name", f"{source}, with no masks", remedy)
+    if reads == "tokens" and not isinstance(catalogue.features, TextColumn):
+        remedy = "Give a table, and name its column in data.text"
+        yield Fault("task.name", f"{source}, with no text", remedy)
+    if reads in ("flags", "numbers") and catalogue.targets is None:
+        remedy = "Use classification, or list the records and their targets in a table"
+        yield Fault("task.name", f"{source}, with one class for each record", remedy)
+
+
+def _as_specified(
+    catalogue: Catalogue, settings: DataSettings, reads: TargetKind, inputs: InputsFile | None
+) -> Catalogue:
+    """Return the catalogue with the classes, groups and split that the spec asks for."""
+    if settings.classes and reads == "class":
+        is_agreed = inputs and list(inputs.classes) == settings.classes
+        key = "the classes of data.inputs" if is_agreed else "data.classes"
+        labels = in_order(catalogue.labels, settings.classes, key)
+        catalogue = replace(catalogue, labels=labels, has_listed_classes=True)
+    if settings.local_ids and catalogue.groups is not None and catalogue.sites is not None:
+        groups = catalogue.groups * len(catalogue.sites.names) + catalogue.sites.indices
+        catalogue = replace(catalogue, groups=groups)
+    if inputs is None:
+        return catalogue
+    if scale := inputs.target_scale:
+        catalogue = replace(catalogue, target_scale=(scale.mean, scale.std))
+    return with_fitted_held_out(catalogue, inputs, settings.test_fraction)
 
 
 @contextmanager
 def open_contents(settings: DataSettings, base: Path) -> Iterator[Contents]:
-    path = base / os.path.expanduser(settings.source.replace("\\", "/"))  # noqa: PTH111 - never raises
+    """Find what is at the source's path, and read its table if it has one."""
+    path = path_of(settings.source, base)
     with reading(path):
         is_folder, is_file = path.is_dir(), path.is_file()
     if is_folder:
@@ -141,7 +166,9 @@ def open_contents(settings: DataSettings, base: Path) -> Iterator[Contents]:
         yield _single_file(path, settings)
 
 
-def _read(contents: Contents, settings: DataSettings, reads: TargetKind) -> Catalogue:
+def _read(
+    contents: Contents, settings: DataSettings, reads: TargetKind, inputs: InputsFile | None = None
+) -> Catalogue:
     tree, table, notes = contents.tree, contents.table, list(contents.notes)
     if contents.npz:
         return read_npz(contents.npz, settings, reads)
@@ -161,14 +188,14 @@ def _read(contents: Contents, settings: DataSettings, reads: TargetKind) -> Cata
     if header := file_header(table, settings, contents.images):
         folder = posixpath.dirname(contents.table_name)
         return read_manifest(
-            tree, folder, table, header, settings, list(contents.images), notes, reads
+            tree, folder, table, header, settings, list(contents.images), notes, reads, inputs
         )
     if settings.features and (paths := path_headers(table)):
         notes.append(
             f"The model is given the columns alone, and not the images in '{paths[0]}'. For a "
             f'model that takes both, set data.file = "{paths[0]}".'
         )
-    return read_feature_table(table, settings, notes, reads)
+    return read_feature_table(table, settings, notes, reads, inputs)
 
 
 def _single_file(path: Path, settings: DataSettings) -> Contents:

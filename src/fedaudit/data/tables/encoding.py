@@ -1,213 +1,210 @@
-"""A table's columns as a model's inputs.
+"""How a table's columns become a model's inputs, as plain data that sites can agree on."""
 
-Means, deviations and categories are fitted on the test records, which are never trained on. Were
-one training record to change another's inputs, no ε would hold.
-"""
-
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import compress
+import hashlib
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import accumulate, compress
+from typing import Annotated, Self
 
 import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from fedaudit.data.naming import listing, name_categories
-from fedaudit.data.settings import COLUMN_KEYS, DataSettings
-from fedaudit.data.store import Store, check_decoded_size
-from fedaudit.data.tables.columns import listed_column, read_column, with_one_gap
-from fedaudit.data.tables.headers import id_headers
-from fedaudit.data.tables.numbers import NumberReader
-from fedaudit.data.tables.roles import role_headers
-from fedaudit.data.tables.table import Table
+from fedaudit.data.limits import MAX_CATEGORIES
+from fedaudit.data.naming import category_keys, name_categories
+from fedaudit.data.store import digest_of
+from fedaudit.data.tables.columns import Cells, ColumnKind, Notation
 from fedaudit.support.arrays import Array, Bools, Floats, Ints
-from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
 
 _MOST_DEVIATIONS = 100
+_SPARE_FOR_EACH_RARE = 8
+"""Four times as many records are trained on as held out, and half of the inputs stay free."""
 
 
-@dataclass(frozen=True, eq=False)
-class TableFeatures:
-    table: Table
-    settings: DataSettings
-    columns: dict[str, Array]
-    """Floats for a numeric column, with NaN for a gap, and integers for categories."""
-    listed: dict[str, int]
-    """How many categories a column has, where the spec lists them."""
-    undeclared: frozenset[str]
-    """The columns that are features unless they look like ids."""
-    used_keys = COLUMN_KEYS
+class ColumnEncoding(BaseModel):
+    """One column's inputs: its number if it has one, then its categories, then the spare ones.
 
-    def key(self, records: Ints, is_test: Bools) -> None:
-        return None
-
-    def decode(
-        self, records: Ints, is_test: Bools, store: Store, notes: list[str]
-    ) -> Iterator[Array]:
-        inputs: list[Array] = []
-        blurred: list[str] = []
-        row_bytes = 0
-        for header, column in self.columns.items():
-            values = column[records]
-            if header in self.listed:
-                inputs.append(one_hot(values, np.arange(self.listed[header])))
-            elif values.dtype.kind != "f":
-                texts = with_one_gap(self.table[header][records].tolist(), self.settings)
-                values = name_categories(texts, set(compress(texts, is_test))).indices
-                inputs.append(one_hot(values, known := np.unique(values[is_test])))
-                # One category that the test records lack still has a code of its own: all zeros.
-                blurred += [header] if len(np.unique(values)) > len(known) + 1 else []
-            elif self.settings.standardize is not False:
-                inputs.append(standardized(values, is_test))
-            else:
-                inputs.append(values[:, None].astype(np.float32))
-            row_bytes += inputs[-1][0].nbytes
-            check_decoded_size(len(records), row_bytes)
-        if blurred:
-            notes.append(
-                f"Some categories of {listing(blurred)} are in no test record, so the model cannot "
-                "tell them apart, and may leak less about rare values than yours would. List the "
-                "categories in data.categories."
-            )
-        yield np.hstack(inputs)
-
-    def fitted_on_training(self, records: Ints, is_test: Bools, features: Array) -> list[str]:
-        """What the test records and the spec alone would have encoded differently, and the remedy.
-
-        All rows decide what kind a column is, so that none of them loses its value.
-        """
-        rows = records[is_test]
-        tested = self.table.take(rows)
-        left_out = set(id_headers(tested))
-        left_out |= {h for h in tested.headers if h.startswith("Unnamed") and not any(tested[h])}
-        doubtful = [h for h in self.undeclared if (h in left_out) == (h in self.columns)]
-        by_mark, by_kind = self._marked_by_training(rows), self._typed_by_training(tested)
-        return [
-            f"Training records decide {what} the columns {listing(headers)}. {remedy}."
-            for what, headers, remedy in (
-                (
-                    "whether the model is given",
-                    sorted(doubtful),
-                    "List the inputs in data.features",
-                ),
-                ("the decimal mark of", by_mark, "Set data.decimal"),
-                ("the kind of", by_kind, "List them in data.categorical"),
-            )
-            if headers
-        ]
-
-    def _marked_by_training(self, rows: Ints) -> list[str]:
-        numbers = NumberReader(self.table, self.settings.decimal, self.settings.missing)
-        if not numbers.needs_evidence:
-            return []
-        by_tested = NumberReader(self.table, missing=self.settings.missing, evidence=rows)
-
-        def differs(header: str) -> bool:
-            try:
-                values = by_tested.read(header)[0]
-            except InputError:
-                return True
-            return not np.array_equal(values, numbers.read(header)[0], equal_nan=True)
-
-        return [h for h, values in self.columns.items() if values.dtype.kind == "f" and differs(h)]
-
-    def _typed_by_training(self, tested: Table) -> list[str]:
-        """Columns that are numbers to the test records and categories to all, or the reverse."""
-        settings = self.settings.model_copy(update={"standardize": None})
-        numbers = NumberReader(tested, settings.decimal or ".", settings.missing)
-        declared = {*map(tested.find, settings.categorical), *self.listed}
-        worded = set(compress(tested.headers, np.strings.isalpha(tested.cells).sum(axis=0)))
-        found = []
-        for header, column in self.columns.items():
-            if header not in declared and (column.dtype.kind != "f" or header in worded):
-                with suppress(InputError):  # No training record could make numbers of these.
-                    values = read_column(tested, header, numbers, settings, is_category=False)
-                    found += [header] if values.dtype.kind != column.dtype.kind else []
-        return found
-
-
-def read_features(table: Table, settings: DataSettings, notes: list[str]) -> TableFeatures:
-    """Read the columns that the model is given, and raise all their faults at once."""
-    faults: list[Fault] = []
-    chosen = {
-        key: _headers(table, getattr(settings, key) or [], key, faults)
-        for key in ("features", "ignore", "categorical", "categories")
-    }
-    listed = {table.find(name): values for name, values in settings.categories.items()}
-    roles = role_headers(table, settings)
-    faults += [
-        Fault("data.features", f"'{header}' has another role, and is never a feature", "Remove it")
-        for header in chosen["features"]
-        if header in roles
-    ]
-    headers = [
-        header
-        for header in chosen["features"] or table.headers
-        if header not in roles and header not in chosen["ignore"]
-    ]
-    undeclared = frozenset(headers).difference(*chosen.values())
-    if ids := dict.fromkeys(header for header in id_headers(table) if header in undeclared):
-        headers = [header for header in headers if header not in ids]
-        notes.append(
-            "Columns that look like ids or row numbers are not given to the model: "
-            f"{listing(list(ids))}. List a column in data.features to use it."
-        )
-    numbers = NumberReader(table, settings.decimal, settings.missing)
-    columns, sizes = {}, {}
-    for header in headers:
-        with collect_into(faults):
-            if header in listed:
-                columns[header] = listed_column(table, header, listed[header], settings)
-                sizes[header] = len(listed[header])
-            else:
-                is_category = header in chosen["categorical"]
-                columns[header] = read_column(
-                    table, header, numbers, settings, is_category=is_category
-                )
-    if not headers:
-        faults.append(
-            Fault(table.place, "no column is left as a feature", "Add the model's inputs")
-        )
-    raise_faults(faults)
-    if empty := [header for header, values in columns.items() if np.isnan(values).all()]:
-        notes.append(
-            f"Columns with no value in any row tell the model nothing: {listing(empty)}. "
-            "If they hold formulas, open the workbook and save it, which stores their results."
-        )
-    if numbers.mixed_percentages:
-        notes.append(
-            f"Only some numbers have a percent sign in {listing(numbers.mixed_percentages)}, and "
-            "97% is read as 0.97. Write all of a column's numbers with the sign, or none."
-        )
-    return TableFeatures(table, settings, columns, sizes, undeclared)
-
-
-def standardized(values: Floats, is_test: Bools) -> Array:
-    """The column centred and scaled, with a gap at the centre.
-
-    If test records have gaps, a second column marks them.
+    Any other category is hashed, so that it reaches the model without being listed. It sets one of
+    the spare inputs or, if there are none, one of the others, to a negative value of its own.
     """
-    is_gap = np.isnan(values)
-    known = values[is_test & ~is_gap]
-    centre = known.mean() if known.size else 0.0
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    name: str
+    kind: ColumnKind
+    unit: str = ""
+    centre: float = 0.0
+    scale: Annotated[float, Field(gt=0)] | None = None
+    """None leaves the numbers as they are."""
+    categories: tuple[str, ...] = ()
+    """Among numbers, these are words such as `not done`. The empty text is a gap."""
+    spare: Annotated[int, Field(ge=0, le=MAX_CATEGORIES)] = 0
+    closed: bool = False
+    """Whether the spec listed the categories, so that any other is refused."""
+
+    @model_validator(mode="after")
+    def _has_inputs(self) -> Self:
+        if not self.width:
+            raise ValueError("the column has no categories. List them")
+        return self
+
+    @property
+    def notation(self) -> Notation:
+        return Notation(self.kind, self.unit)
+
+    @property
+    def width(self) -> int:
+        return int(self.kind != "category") + len(self.categories) + self.spare
+
+    def codes(self, texts: tuple[str, ...]) -> tuple[Ints, Array]:
+        """Return the input that each of these texts sets among the column's, and to what value."""
+        first = int(self.kind != "category")
+        if self.closed:
+            keys: dict[str, float | str] = {text: text for text in (*self.categories, *texts)}
+        else:
+            keys = category_keys((*self.categories, *texts), self.categories)
+        known = {keys[text]: first + at for at, text in enumerate(self.categories)}
+        places, values = np.zeros(len(texts), np.int32), np.zeros(len(texts), np.float32)
+        for at, text in enumerate(texts):
+            if keys[text] in known:
+                places[at], values[at] = known[keys[text]], 1
+            elif text or (self.kind == "category" and not self.closed):
+                places[at], values[at] = self._hashed(keys[text])
+        return places, values
+
+    def scaled(self, numbers: Floats) -> Floats:
+        """Return the numbers as the model is given them."""
+        if self.scale is None:
+            return numbers
+        return np.clip((numbers - self.centre) / self.scale, -_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+
+    def _hashed(self, key: float | str) -> tuple[int, float]:
+        digest = hashlib.sha256(repr(key).encode()).digest()
+        choice, share = int.from_bytes(digest[:8]), int.from_bytes(digest[8:12]) / 2**32
+        return self.width - 1 - choice % (self.spare or self.width), -1 - share / 2
+
+
+class TableEncoding(BaseModel):
+    """The inputs of a table's columns, in the order in which the model is given them."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    columns: Annotated[tuple[ColumnEncoding, ...], Field(min_length=1)]
+
+    @cached_property
+    def spans(self) -> dict[str, slice]:
+        """Where each column's inputs lie in a row."""
+        ends = accumulate(column.width for column in self.columns)
+        return {
+            c.name: slice(end - c.width, end) for c, end in zip(self.columns, ends, strict=True)
+        }
+
+    @property
+    def width(self) -> int:
+        return sum(column.width for column in self.columns)
+
+    @property
+    def digest(self) -> str:
+        """Equal wherever the same row becomes the same inputs."""
+        return digest_of(self.model_dump(mode="json"))
+
+
+class ColumnCoder:
+    """An encoding applied to a column's cells, which codes any of its rows on demand."""
+
+    def __init__(self, encoding: ColumnEncoding, cells: Cells) -> None:
+        self._encoding, self._cells = encoding, cells
+        self._places, self._values = encoding.codes(cells.texts.names)
+
+    def coded(self, rows: Ints) -> tuple[Ints, Array]:
+        """Return the input that each of these rows sets among the column's, and to what value."""
+        texts = self._cells.texts.indices[rows]
+        if self._cells.numbers is None:
+            return self._places[texts], self._values[texts]
+        numbers = self._encoding.scaled(self._cells.numbers[rows])
+        is_text = np.isnan(numbers)
+        return self._places[texts] * is_text, np.where(is_text, self._values[texts], numbers)
+
+    def is_unlisted(self, rows: Ints) -> Bools:
+        """Tell which of these rows have a category that the encoding does not list."""
+        unlisted: Bools = self._values[self._cells.texts.indices[rows]] < 0
+        return unlisted
+
+    def is_blurred(self, rows: Ints) -> Bools:
+        """Tell which of these rows have an unlisted category whose input is not theirs alone."""
+        texts = self._cells.texts.indices[rows]
+        present = np.unique(texts)
+        codes = set(
+            zip(self._places[present].tolist(), self._values[present].tolist(), strict=True)
+        )
+        users = np.bincount([place for place, _ in codes], minlength=self._encoding.width)
+        is_shared: Bools = users[self._places[texts]] > 1
+        return self.is_unlisted(rows) & (is_shared | (not self._encoding.spare))
+
+
+def fit_column(
+    name: str, cells: Cells, held_out: Ints, seen: Ints, *, is_scaled: bool
+) -> ColumnEncoding:
+    """Return an encoding in which each category of some rows has an input of its own.
+
+    Args:
+        name: The column's header.
+        cells: Its cells.
+        held_out: The rows that give the centre and the scale, and show whether numbers have gaps.
+        seen: The rows that give the categories.
+        is_scaled: Whether to centre and scale numbers.
+    """
+    texts, notation = cells.texts, cells.notation
+    present = [texts.names[at] for at in np.unique(texts.indices[seen]).tolist()]
+    centre, scale = 0.0, None
+    if cells.numbers is not None:
+        numbers = cells.numbers[held_out]
+        has_gaps = (np.isnan(numbers) & ~cells.is_word[held_out]).any()
+        present = [*([""] if has_gaps else []), *filter(None, present)]
+        centre, scale = _moments(numbers) if is_scaled else (centre, scale)
+    categories = name_categories(sorted(present)).names
+    return ColumnEncoding(
+        name=name,
+        kind=notation.kind,
+        unit=notation.unit,
+        centre=centre,
+        scale=scale,
+        categories=categories,
+    )
+
+
+def with_spare_inputs(
+    encoding: ColumnEncoding, cells: Cells, held_out: Ints, units: Ints
+) -> ColumnEncoding:
+    """Replace the categories that one held-out person has by spare inputs for unlisted ones.
+
+    How many categories were seen just once tells how many more there are to see (Good, 1953).
+    `units` names the person of each of the `held_out` rows.
+    """
+    if not any(encoding.categories):
+        return encoding
+    places, _ = ColumnCoder(encoding, cells).coded(held_out)
+    holders = np.bincount(np.unique([places, units], axis=1)[0], minlength=encoding.width)
+    holders = holders[-len(encoding.categories) :].tolist()
+    is_kept = [
+        count > 1 or not name for name, count in zip(encoding.categories, holders, strict=True)
+    ]
+    spare = min(_SPARE_FOR_EACH_RARE * is_kept.count(False), MAX_CATEGORIES)
+    kept = tuple(compress(encoding.categories, is_kept))
+    return encoding.model_copy(update={"categories": kept, "spare": spare})
+
+
+def standardized(values: Floats, is_test: Bools) -> Iterator[Floats]:
+    """Yield an array's column centred and scaled, and then its gaps if test records have any."""
+    centre, scale = _moments(values[is_test])
+    encoding = ColumnEncoding(name="", kind="number", centre=centre, scale=scale)
+    yield np.nan_to_num(encoding.scaled(values))
+    if np.isnan(values[is_test]).any():
+        yield np.isnan(values).astype(np.float64)
+
+
+def _moments(numbers: Floats) -> tuple[float, float]:
+    known = numbers[~np.isnan(numbers)]
+    centre = float(known.mean()) if known.size else 0.0
     # The mean of equal numbers is not always that number, so their deviation may not be 0.
-    spread = known.std() if known.size and np.ptp(known) else abs(centre)
-    scaled = np.where(is_gap, 0, (values - centre) / (spread or 1))
-    columns = [np.clip(scaled, -_MOST_DEVIATIONS, _MOST_DEVIATIONS)]
-    if is_gap[is_test].any():
-        columns.append(is_gap)
-    return np.column_stack(columns).astype(np.float32)
-
-
-def one_hot(categories: Ints, known: Ints) -> Array:
-    """A column for each known category. Any other category is all zeros."""
-    columns: Array = categories[:, None] == known
-    return columns.astype(np.float32)
-
-
-def _headers(table: Table, names: Iterable[str], key: str, faults: list[Fault]) -> dict[str, None]:
-    """The headers that these names mean, in order and once each."""
-    headers: dict[str, None] = {}
-    for name in names:
-        with collect_into(faults):
-            headers[table.require(name, f"data.{key}")] = None
-    return headers
+    spread = float(known.std()) if known.size and np.ptp(known) else abs(centre)
+    return centre, spread or 1.0

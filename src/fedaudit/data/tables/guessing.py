@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedaudit.data.limits import MAX_CATEGORIES
-from fedaudit.data.naming import GAPS, TRUTH, category_keys, fold, name_categories
+from fedaudit.data.naming import TRUTH, category_keys, fold, name_categories
 from fedaudit.data.settings import DataSettings
-from fedaudit.data.tables.columns import UnusableColumnError, read_column
+from fedaudit.data.tables.columns import CATEGORIES, ColumnReader, UnusableColumnError
 from fedaudit.data.tables.headers import (
     FEW_VALUES,
     distinct,
@@ -19,6 +18,7 @@ from fedaudit.data.tables.headers import (
     is_row_number,
     likely_group,
     named_like,
+    names_codes,
     split_header,
     survival_headers,
 )
@@ -30,7 +30,7 @@ from fedaudit.data.tables.labels import (
     is_measurement,
     is_tag_list,
 )
-from fedaudit.data.tables.numbers import NumberReader, readings
+from fedaudit.data.tables.numbers import readings
 from fedaudit.data.tables.roles import sites_of_files
 from fedaudit.data.tables.table import Table
 from fedaudit.support.errors import InputError
@@ -38,13 +38,13 @@ from fedaudit.support.errors import InputError
 SITE_WORDS = (
     *("site", "hospital", "centre", "center", "clinic", "institution", "institute", "facility"),
     *("bank", "branch", "silo", "client", "node", "redcapdataaccessgroup", "dataaccessgroup"),
+    *("caresite", "organisation", "organization", "practice", "trust"),
 )
 _CLEAR_LABEL_WORDS = ("label", "labels", "target", "class", "diagnosis", "outcome", "dx")
 _LABEL_WORDS = (*_CLEAR_LABEL_WORDS, "y", "category", "finding", "findings", "tags", "result")
 _NUMBERED_LABEL = re.compile(r"(label|class|target|outcome|finding|y)s?[\W_]*\d+")
 _NAMED_LABEL = re.compile(r"(label|target|finding)s?[\W_].+")
 _TEXT_WORDS = {"text", "note", "notes", "report", "narrative", "sentence", "document", "body"}
-_CODE = re.compile(r"[a-z]{1,2}\d+(\.\d+)?")
 _MOST_SITES = 200
 _LEAST_FINDINGS = 3
 _LEAST_WORDS_OF_PROSE = 5
@@ -65,7 +65,7 @@ class Guess:
 
 
 def guess_columns(table: Table, file_header: str | None, named: Choices) -> list[Guess]:
-    """The task and the columns' roles, beyond those `named`. A manifest has a `file_header`."""
+    """Guess the task and the roles beyond those `named`. A manifest has a `file_header`."""
     roles = _Roles(table, named, file_header)
     ids = id_headers(table)
     _guess_label_by_name(roles)
@@ -177,7 +177,7 @@ def _guess_label_by_values(roles: _Roles, *, is_manifest: bool) -> None:
 
 
 def _guess_text(roles: _Roles, ids: list[str]) -> None:
-    """Prose is the input where the task says so, or where little else could be."""
+    """Take prose for the input where the task says so, or where little else could be."""
     table = roles.table
     prose = [header for header in roles.free() if _is_prose(table, header)]
     others = set(roles.free()).difference(prose, ids)
@@ -235,7 +235,7 @@ def _gap_guesses(table: Table, headers: list[str]) -> list[Guess]:
 
 
 def _copies(table: Table, original: str, headers: list[str]) -> list[str]:
-    """Columns that say the same in other words. Given the label, a model has nothing to learn."""
+    """Return the columns that say the same as another in other words."""
     column = table.coded(original)
     values = name_categories(column.names).indices[column.indices]
     count = int(values.max()) + 1
@@ -251,7 +251,8 @@ def _copies(table: Table, original: str, headers: list[str]) -> list[str]:
 
 def _feature_guesses(roles: _Roles, ids: list[str]) -> list[Guess]:
     table, labels = roles.table, roles.columns.get("label", [])
-    settings, numbers = DataSettings(source=table.place), NumberReader(table)
+    given = {key: roles.named[key] for key in ("missing", "date_order") if roles.named.get(key)}
+    reader = ColumnReader(table, DataSettings.model_validate({"source": table.place, **given}))
     unfit = set(ids)
     for original in (*(labels if len(labels) == 1 else ()), *roles.columns.get("site", ())):
         unfit.update(_copies(table, original, roles.free()))
@@ -264,20 +265,9 @@ def _feature_guesses(roles: _Roles, ids: list[str]) -> list[Guess]:
             ignored.append(header)
             continue
         try:
-            column = read_column(table, header, numbers, settings, is_category=False)
+            categorical += [header] if _needs_declaring(roles, reader, header) else []
         except UnusableColumnError:
             ignored.append(header)
-        except InputError:
-            # Among many values, a stray word is a mistake, which loading reports with its row.
-            if _has_codes(table, header):
-                (categorical if roles.count(header) <= MAX_CATEGORIES else ignored).append(header)
-            elif roles.count(header) <= min(FEW_VALUES, len(table) / 4):
-                categorical.append(header)
-        else:
-            if column.dtype.kind != "f":
-                categorical += [header] if _has_few_words(table, header, numbers) else []
-            elif roles.words[header][-1:] in (["id"], ["code"]):
-                categorical += [header] if 2 < roles.count(header) <= FEW_VALUES else []
     reasons = "as ids, free text, unclear dates, or what gives the label or the site away"
     guesses = [
         Guess("ignore", ignored, reasons),
@@ -286,14 +276,19 @@ def _feature_guesses(roles: _Roles, ids: list[str]) -> list[Guess]:
     return [guess for guess in guesses if guess.value]
 
 
-def _has_few_words(table: Table, header: str, numbers: NumberReader) -> bool:
-    """Whether so few cells make it a column of categories that the test records may have none."""
-    column = table.coded(header)
-    is_truth = np.array([fold(text) in TRUTH for text in column.names])[column.indices]
-    return bool((numbers.read(header)[1] & ~is_truth).mean() < _FEW_WORDS)
-
-
-def _has_codes(table: Table, header: str) -> bool:
-    """Whether the cells that are no numbers are codes such as V45, and too many for slips."""
-    words = {fold(text) for text in distinct(table, header) if not readings(text)} - GAPS
-    return len(words) > 1 and all(map(_CODE.fullmatch, words))
+def _needs_declaring(roles: _Roles, reader: ColumnReader, header: str) -> bool:
+    """Tell whether a column holds categories that some of its rows alone would not show it to."""
+    table = roles.table
+    try:
+        cells = reader.checked(header)
+    except UnusableColumnError:
+        raise
+    except InputError:
+        # Among many values, a stray word is a mistake, which loading reports with its row.
+        return roles.count(header) <= min(FEW_VALUES, len(table) / 4)
+    if cells.notation == CATEGORIES:
+        column = table.coded(header)
+        is_truth = np.array([fold(text) in TRUTH for text in column.names])[column.indices]
+        return bool((reader.numbers.read(header)[1] & ~is_truth).mean() < _FEW_WORDS)
+    is_id = roles.words[header][-1:] == ["id"] and roles.count(header) <= FEW_VALUES
+    return cells.is_plain and (is_id or names_codes(header)) and roles.count(header) > 2

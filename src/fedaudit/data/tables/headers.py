@@ -30,6 +30,12 @@ ID_ENDINGS = ("id", "uid", "uuid", "mrn")
 FEW_VALUES = 20
 # With fewer values, a column such as `patient` tells patients from controls.
 _LEAST_PEOPLE = 4
+_CODE_SYSTEM = re.compile(r"(icd|cpt|hcpcs|drg|opcs|snomed|sct|loinc|rxnorm|rxcui|atc|ndc)\d*(cm)?")
+_CODED_THINGS = frozenset(
+    {"concept", "type", "disposition", "source", "status", "category", "class", "item", "race"}
+    | {"diagnosis", "diag", "dx", "condition", "procedure", "drug", "medication", "specialty"}
+)
+_DIAGNOSIS = re.compile(r"(diag|diagnosis|dx)\d+")
 _SPLIT_WORDS = ("split", "set", "subset", "partition", "fold", "dataset")
 
 # What pandas and readr call a column with no name, and what other programs may.
@@ -54,8 +60,20 @@ def header_words(header: str) -> list[str]:
     return re.findall(r"[^\W_]+", spaced.casefold())
 
 
+def names_codes(header: str) -> bool:
+    """Tell whether a header such as `icd10` or `drug_concept_id` says that its cells are codes."""
+    words = header_words(header)
+    last, before = ["", "", *words][:-3:-1]
+    return bool(
+        last == "code"
+        or (last == "id" and before in _CODED_THINGS)
+        or _CODE_SYSTEM.fullmatch(before if last == "id" or last.isdigit() else last)
+        or _DIAGNOSIS.fullmatch("".join(words))
+    )
+
+
 def named_like(table: Table, words: tuple[str, ...]) -> list[str]:
-    """The headers such as `patient` and `Patient ID`, in the order of the words."""
+    """Return the headers such as `patient` and `Patient ID`, in the order of the words."""
     endings = (*_ID_WORDS, "")
     rank = {word + ending: None for word in words for ending in endings}
     found: dict[str, list[str]] = {name: [] for name in rank}
@@ -73,7 +91,7 @@ def distinct(table: Table, header: str) -> set[str]:
 
 
 def person_headers(table: Table) -> list[str]:
-    """The columns that can hardly be anything but a person's id, even in a study of a few."""
+    """Return the columns that are plainly a person's id, even in a study of a few people."""
     return [
         header
         for header in named_like(table, _PERSON_WORDS)
@@ -82,7 +100,7 @@ def person_headers(table: Table) -> list[str]:
 
 
 def likely_group(table: Table, taken: Collection[str]) -> str | None:
-    """A column that is named like a person, and has many values of which some recur."""
+    """Return a column that is named like a person, and has many values of which some recur."""
     people = person_headers(table)
     for header in named_like(table, GROUP_WORDS):
         count = len(distinct(table, header))
@@ -93,7 +111,7 @@ def likely_group(table: Table, taken: Collection[str]) -> str | None:
 
 
 def rounded_ids(ids: Iterable[str]) -> set[str]:
-    """The ids that have lost digits: a spreadsheet keeps 15 of them, and saves 6 as text."""
+    """Return the ids that have lost digits. A spreadsheet keeps 15, and saves 6 as text."""
     ids = set(ids)
     long = {text: Decimal(text) for text in ids if _LONG_NUMBER.fullmatch(text)}
     is_cut = len(long) * 2 > len(ids) and all(
@@ -104,12 +122,14 @@ def rounded_ids(ids: Iterable[str]) -> set[str]:
 
 
 def id_headers(table: Table) -> list[str]:
-    """Row numbers, and columns that are named like an id and have too many values for a code."""
+    """Return the row numbers, and the columns that are named like an id and have many values."""
     people = person_headers(table)
     named = set(named_like(table, (*GROUP_WORDS, "record", "row", "sample")))
 
     def is_id(header: str) -> bool:
         if header not in named and (header_words(header) or ["id"])[-1] not in ID_ENDINGS:
+            return False
+        if header not in named and names_codes(header):
             return False
         ids = distinct(table, header)
         is_many = len(ids) >= min(FEW_VALUES + 1, len(table)) or header in people
@@ -119,7 +139,7 @@ def id_headers(table: Table) -> list[str]:
 
 
 def is_row_number(table: Table, header: str) -> bool:
-    """Whether a column is the index that pandas or R saves, even of frames that were joined."""
+    """Tell whether a column is the index that pandas or R saves, even of joined frames."""
     if header.startswith("__index_level_"):
         return True
     if _COUNTER.fullmatch(header) and all(map(str.isdecimal, cells := table[header].tolist())):
@@ -148,7 +168,7 @@ def split_header(table: Table) -> str | None:
 
 
 def survival_headers(table: Table) -> tuple[str, str] | None:
-    """A column of times, and one that says whether the event was seen at that time."""
+    """Return a column of times, and one that says whether the event was seen at that time."""
     words = {header: set(header_words(header)) for header in table.headers}
     times = [h for h in table.headers if words[h] & _TIME_WORDS and _holds_times(table, h)]
     times.sort(key=lambda header: not words[header] & _FOLLOW_UP_WORDS)
@@ -175,7 +195,7 @@ def _holds_times(table: Table, header: str) -> bool:
 
 
 def _holds_events(table: Table, header: str) -> bool:
-    """Two outcomes, or three where another event competes."""
+    """Tell whether a column has two outcomes, or three where another event competes."""
     values = _present(table, header)
     return len(values) > 1 and (len(values) == 2 or values <= {*TRUTH, "2"})
 

@@ -1,7 +1,5 @@
 """A table's label columns, read as the task asks: a class, several flags, or numbers."""
 
-import re
-
 import numpy as np
 
 from fedaudit.data.dataset import TargetKind
@@ -11,6 +9,7 @@ from fedaudit.data.settings import DataSettings
 from fedaudit.data.tables.headers import FEW_VALUES, header_words, survival_headers
 from fedaudit.data.tables.numbers import NumberReader, readings
 from fedaudit.data.tables.table import Table
+from fedaudit.data.tables.tags import is_collection, split_tags
 from fedaudit.data.targets import Targets, in_order
 from fedaudit.support.arrays import Floats
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
@@ -26,16 +25,13 @@ _MEASURES |= {"amount", "count", "weight", "dose", "rings"}
 _CODES = frozenset({"class", "label", "category", "code", "diagnosis", "dx", "icd", "id", "type"})
 _CODES |= {"group", "band", "grade", "stage", "icd9", "icd10", "icd11", "drg", "cpt"}
 _LEAST_MEASURED = 5
-_TAG_SEPARATOR = re.compile(r"[|;,]")
-_QUOTED = re.compile(r"""(?:(?<=\[)|(?<=[,\s]))['"](.*?)['"](?=[,\s\]])""")
 _BLANK_LABELS = 'Fill it in, or set data.blank_labels to the label that it means, or to "skip"'
-_NO_TAG = GAPS | {"no finding", "no findings", "none"}
 
 
 def read_labels(
     table: Table, settings: DataSettings, reads: TargetKind, notes: list[str]
 ) -> tuple[Named, Targets | None]:
-    """The classes, or else the strata and the targets."""
+    """Return the classes, or else the strata and the targets."""
     faults: list[Fault] = []
     headers = []
     if reads == "tokens" and not settings.labels:
@@ -68,7 +64,7 @@ def read_labels(
 
 
 def filled(table: Table, header: str, role: str) -> list[str]:
-    """The column's cells, none of which may be missing."""
+    """Return the column's cells, none of which may be missing."""
     cells: list[str] = table[header].tolist()
     # NA is also a region.
     missing = GAPS - {"na"} if role == "site" else GAPS
@@ -80,7 +76,7 @@ def filled(table: Table, header: str, role: str) -> list[str]:
 
 
 def is_flag(table: Table, header: str) -> bool:
-    """Whether a column holds only yes and no, blanks, and the -1 that stands for uncertain."""
+    """Tell whether a column holds only yes and no, blanks, and -1 for uncertain."""
     return all(
         fold(text) in FLAGS or set(readings(text).values()) in ({0}, {1}, {-1})
         for text in _present(table, header)
@@ -88,7 +84,7 @@ def is_flag(table: Table, header: str) -> bool:
 
 
 def is_measurement(table: Table, header: str) -> bool:
-    """Whether a column's numbers are amounts, as against the codes of classes."""
+    """Tell whether a column's numbers are amounts, as against the codes of classes."""
     found = [readings(text) for text in _present(table, header)]
     if len(found) < _LEAST_MEASURED or not all(found):
         return False
@@ -103,13 +99,13 @@ def is_measurement(table: Table, header: str) -> bool:
 
 
 def is_tag_list(table: Table, header: str) -> bool:
-    """Whether cells such as `Edema|Mass` join labels that also occur alone or in other company."""
+    """Tell whether cells such as `Edema|Mass` join labels that also occur apart."""
     cells = [text for text in _present(table, header) if not readings(text)]
-    lists = list(map(_split, cells))
+    lists = list(split_tags(cells).values())
     if not any(len(tags) > 1 for tags in lists):
         return False
     # Commas also occur in the name of one class, as in "Diabetes, type 2".
-    has_bars = any("|" in text for text in cells)
+    has_bars = any("|" in text or is_collection(text) for text in cells)
     return len({fold(tag) for tags in lists for tag in tags}) < len(lists) + has_bars
 
 
@@ -163,22 +159,12 @@ def _target(table: Table, header: str, numbers: NumberReader, reads: TargetKind)
     return values
 
 
-def _split(text: str) -> list[str]:
-    """A bar outranks the other separators, which may then be part of a label."""
-    if text.startswith("[") and text.endswith("]"):  # As pandas saves a list.
-        parts = _QUOTED.findall(text) or re.split(r"[,\s]+", text[1:-1])
-    elif re.fullmatch(r"[0-9 ]+", text):
-        parts = text.split()
-    else:
-        parts = text.split("|") if "|" in text else _TAG_SEPARATOR.split(text)
-    return [part.strip() for part in parts if fold(part) not in _NO_TAG]
-
-
 def _tags(table: Table, header: str, settings: DataSettings) -> Targets:
     cells = filled(table, header, "label")
     listed = {fold(str(name)) for name in settings.classes or ()}
-    lists = {text: [text] if fold(text) in listed else _split(text) for text in set(cells)}
+    lists = split_tags(set(cells)) | {text: [text] for text in set(cells) if fold(text) in listed}
     unclear = {text for text in lists if "|" not in text and len(lists[text]) > 1}
+    unclear = {text for text in unclear if not is_collection(text)}
     if unclear and not listed and any("|" in text for text in lists):
         where = np.array([text in unclear for text in cells])
         remedy = "List the labels in data.classes"

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property
 
@@ -23,12 +23,13 @@ _GRAMMARS = {
     for mark, other in (".,", ",.")
 }
 _DECORATION = re.compile(r"^'| ?[$€£¥%] ?")
+_QUANTITY = re.compile(r"[<>≤≥=\s]*\d+,\d{3}(?!\d) ?[^\s,]*")
 _INFINITY = re.compile(r"[+-]?inf(inity)?")
 _EVIDENCE_ROWS, _EVIDENCE_CELLS = 1000, 100_000
 
 
 def readings(text: str) -> dict[str, float]:
-    """The number that the text is under each decimal mark that can read it."""
+    """Return the number that the text is under each decimal mark that can read it."""
     plain = _DECORATION.sub("", fold(text).replace("−", "-"))
     if plain.startswith("(") and plain.endswith(")"):
         plain = f"-{plain[1:-1]}"
@@ -45,7 +46,7 @@ def readings(text: str) -> dict[str, float]:
 
 
 class NumberReader:
-    """Reads the columns of one table, each of which is evidence on how the others are written.
+    """A reader of one table's columns, each of which is evidence on how the others are written.
 
     Args:
         table: The table.
@@ -74,24 +75,27 @@ class NumberReader:
         """Whether the decimal mark is neither given nor plain from the lack of any comma."""
         return not self._decimal and (self._table.has_semicolons or self._table.has_commas)
 
-    def read(self, header: str) -> tuple[Floats, Bools]:
-        """The values, with NaN for a gap or for text, and which cells hold such text."""
+    def read(self, header: str, digits: Mapping[str, str] | None = None) -> tuple[Floats, Bools]:
+        """Return the values, with NaN for a gap or for text, and which cells hold such text.
+
+        `digits` gives the number within such cells as `72.4 kg`.
+        """
         cells = self._table[header]
         is_text = np.zeros(len(cells), dtype=bool)
         if self._files:
             joined = np.empty(len(cells))
             for rows, reader in self._files:
-                joined[rows], is_text[rows] = reader.read(header)
+                joined[rows], is_text[rows] = reader.read(header, digits)
             return joined, is_text
         if (values := self._plain(cells)) is None:
-            values, is_text = self._spelled(header)
+            values, is_text = self._spelled(header, digits or {})
         if self._codes:
             values[np.isin(values, self._codes)] = np.nan
         return values, is_text
 
     @cached_property
     def _files(self) -> list[tuple[Ints, "NumberReader"]]:
-        """A reader for each of the joined files, if they may differ in their decimal mark."""
+        """Return a reader for each joined file, if they may differ in their decimal mark."""
         table, shown = self._table, self._evidence_rows
         if not table.origin or not self.needs_evidence:
             return []
@@ -105,7 +109,7 @@ class NumberReader:
         return readers if differ else []
 
     def _plain(self, cells: Array) -> Floats | None:
-        """The quick way, for a column as a program writes it."""
+        """Read a column as a program writes it, which is quick. Return None for any other."""
         mark = self._decimal or self._table_mark
         if mark == "," and not _holds(cells, "."):
             cells, mark = np.strings.replace(cells, ",", "."), "."
@@ -117,9 +121,9 @@ class NumberReader:
                 return None if _holds(cells, "_") else values  # Python reads 1_0 as 10.
         return None
 
-    def _spelled(self, header: str) -> tuple[Floats, Bools]:
+    def _spelled(self, header: str, digits: Mapping[str, str]) -> tuple[Floats, Bools]:
         column = self._table.coded(header)
-        found = {text: readings(text) for text in column.names}
+        found = {text: readings(digits.get(text, text)) for text in column.names}
         gaps = _NUMERIC_GAPS | self._missing
         words = {text for text in found if not found[text] and fold(text) not in gaps}
         own = _marks_shown(found[text] for text in self._evidence.coded(header).names)
@@ -157,7 +161,8 @@ class NumberReader:
         shown = _marks_shown(map(readings, set(marked.tolist())))
         if shown or self._table.has_semicolons:
             return _only(shown)
-        return None if any(map(readings, set(cells[has_comma].tolist()))) else "."
+        texts = set(cells[has_comma].tolist())
+        return None if any(readings(text) or _QUANTITY.fullmatch(text) for text in texts) else "."
 
 
 def _holds(cells: Array, character: str) -> bool:

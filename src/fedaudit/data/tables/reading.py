@@ -43,12 +43,15 @@ _MARKUP = re.compile(
     r"\s*(<(!doctype|\?xml|html|head|body|meta|style|table|div)\b|mime-version:)", re.I
 )
 _HEAD_CHARACTERS = _SHEET_ROWS = 1 << 20
+_LINE = re.compile(r"[^\n]*\n|[^\n]+")
+
+csv.field_size_limit(MAX_FILE_BYTES - 1)
 
 
 def read_table(
     content: bytes, place: str, wanted: Collection[str] = (), settings: DataSettings | None = None
 ) -> Table:
-    """The table in a file, whose format is told by its content and not by its name.
+    """Read the table in a file, whose format is told by its content and not by its name.
 
     Args:
         content: The file's bytes, which may be gzipped.
@@ -63,7 +66,7 @@ def read_table(
             if content.startswith(b"PK\x03\x04"):
                 return _excel(content, place, wanted, settings)
             if content.startswith(b"PAR1") and b"\0" in content:
-                return _parquet(content, place)
+                return _parquet(content, place, wanted)
     except InputError:
         raise
     except Exception as error:  # The libraries raise errors of many types on a damaged file.
@@ -108,7 +111,7 @@ def _delimited(
 
 
 def _separator(head: str, wanted: Collection[str]) -> str:
-    """The mark that reveals most wanted columns, and then makes most rows equally wide.
+    """Return the mark that reveals most wanted columns, and then makes most rows equally wide.
 
     csv.Sniffer and CleverCSV know no column's name, and are misled by titles and decimal commas.
     """
@@ -130,10 +133,11 @@ def _separator(head: str, wanted: Collection[str]) -> str:
 
 def _rows(text: str, separator: str, place: str, notes: list[str]) -> Iterator[Row]:
     # pandas' fast reader fills a short row in silence, and PyArrow's cannot read `a, "b, c"`.
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
+    lines = (line[0] for line in _LINE.finditer(text))  # StringIO would hold 4 bytes a character.
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     line, suspects = 1, 0
     # In prose a space follows a comma, which tells it from rows unless the header has that too.
-    prose = "" if f"{separator} " in text.partition("\n")[0] else f"{separator} "
+    prose = "" if f"{separator} " in text[: text.find("\n")] else f"{separator} "
     try:
         for cells in reader:
             suspects += reader.line_num > line and any(
@@ -142,7 +146,7 @@ def _rows(text: str, separator: str, place: str, notes: list[str]) -> Iterator[R
             yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
-        cause = f"a cell is too long, or its quotation marks do not pair up ({error})"
+        cause = f"the quotation marks of a cell do not pair up ({error})"
         remedy = 'Close the quotes, and write a quotation mark inside a cell as ""'
         raise InputError.at(rows_place(place, [line]), cause, remedy) from None
     if suspects:
@@ -153,7 +157,7 @@ def _rows(text: str, separator: str, place: str, notes: list[str]) -> Iterator[R
 
 
 def _looks_like_rows(cell: str, separator: str, width: int) -> bool:
-    """Stray quotes in one column swallow whole rows, so the separators then come out even."""
+    """Tell whether stray quotes swallowed whole rows, in which the separators come out even."""
     _, *lines = cell.split("\n")
     inner = all(line.count(separator) == width - 1 for line in lines[:-1])
     return inner and cell.count(separator) == (width - 1) * len(lines) > 0
@@ -199,7 +203,7 @@ def _sheet_rows(sheet: Any) -> Iterator[Row]:
     return enumerate((list(map(_cell, values)) for values in rows), start=1)
 
 
-def _parquet(content: bytes, place: str) -> Table:
+def _parquet(content: bytes, place: str, wanted: Collection[str]) -> Table:
     import pyarrow.parquet
 
     file = pyarrow.parquet.ParquetFile(io.BytesIO(content))
@@ -207,7 +211,8 @@ def _parquet(content: bytes, place: str) -> Table:
     groups = map(file.metadata.row_group, range(file.num_row_groups))
     check_bytes(place, sum(group.total_byte_size for group in groups), MAX_FILE_BYTES)
     table = file.read(use_threads=False)
-    if nested := [field.name for field in table.schema if pyarrow.types.is_nested(field.type)]:
+    nested = [field.name for field in table.schema if pyarrow.types.is_nested(field.type)]
+    if nested := [name for name in nested if not count_wanted([name], wanted)]:  # Labels may.
         cause = f"the cells of {listing(nested)} hold lists or records"
         raise InputError.at(place, cause, "Give each value a column of its own")
     cells = np.empty((table.num_rows, table.num_columns), dtype=TEXT)
@@ -217,7 +222,7 @@ def _parquet(content: bytes, place: str) -> Table:
 
 
 def _cell(value: object) -> str:
-    """A typed cell as text that reads back to the same value."""
+    """Write a typed cell as text that reads back to the same value."""
     if isinstance(value, timedelta):
         value = value / timedelta(days=1)
     text = value.isoformat() if isinstance(value, date) else as_text(value).strip()

@@ -150,11 +150,10 @@ def _gap_notes(roles: Mapping[str, Named | None], missing: Sequence[str]) -> lis
     """A code such as 0 may be a gap among the inputs and yet a real class, so it is kept."""
     gaps = set(map(fold, missing))
     return [
-        f"'{name}' is listed in data.missing, and is taken for a {role} all the same. If it means "
-        f"that the {role} is unknown, fill it in or remove those rows."
+        f"A text that data.missing lists is taken for a {role} all the same. If it means that the "
+        f"{role} is unknown, fill it in or remove those rows."
         for role, named in roles.items()
-        for name in (named.names if named and gaps else ())
-        if fold(name) in gaps
+        if named and gaps and not gaps.isdisjoint(map(fold, named.names))
     ]
 
 
