@@ -108,7 +108,6 @@ def test_planned_sizes_weigh_sites_by_name():
         lambda arrays: arrays | {"bias": np.float32([np.nan, 0])},
         lambda arrays: arrays | {"bias": np.ones(3, np.float32)},
         lambda arrays: arrays | {"bias": np.array(["a", "b"])},
-        lambda arrays: {"weight": arrays["weight"]},
     ],
 )
 def test_a_bad_reply_is_left_out_and_reported(spoil, caplog):
@@ -244,7 +243,7 @@ def really_train(node, number, arrays):
 
 @pytest.mark.parametrize("named", [True, False])
 @pytest.mark.parametrize("told", [True, False])
-def test_frozen_layers_get_no_noise_and_variances_stay_valid(named, told):
+def test_only_the_network_says_what_is_frozen_and_variances_stay_valid(named, told, caplog):
     start = state_of(network(), named=named)
     strategy = CentralDP(
         fedavg(), clients=3, noise_multiplier=9.0, model=network() if told else None
@@ -253,10 +252,10 @@ def test_frozen_layers_get_no_noise_and_variances_stay_valid(named, told):
     assert list(after) == list(start)
     found = dict(zip(network().state_dict(), after.values(), strict=True))
     same = {n for n, a in network().state_dict().items() if np.array_equal(found[n], a)}
-    assert same == {"0.weight", "0.bias", "2.num_batches_tracked"}
+    assert same == {"2.num_batches_tracked", *(["0.weight", "0.bias"] if told else [])}
     assert found["2.running_var"].min() == 0
     assert found["1.weight"].std() == pytest.approx(3, rel=0.15)
-    assert any("most clients" in line for line in strategy.spent.assumptions) != told
+    assert ("Give model=" in caplog.text) != told
 
 
 @pytest.mark.parametrize(
@@ -287,16 +286,11 @@ def only(name):
     "odd_one",
     [only("bias"), wander, stand_still, lambda node, number, arrays: {"bias": arrays["bias"] + 1}],
 )
-def test_one_client_cannot_decide_which_arrays_get_noise(odd_one):
+def test_no_clients_decide_which_arrays_get_noise(odd_one):
     grid = LocalGrid(lambda node, *rest: (only("bias") if node else odd_one)(node, *rest))
     step, metrics = step_of(CentralDP(fedavg(), clients=3, noise_multiplier=1.0), grid)
-    assert (step != 0).tolist() == [False] * 12 + [True] * 2
+    assert step.all()
     assert metrics["left-out"] == 0
-
-
-def test_where_clients_train_different_arrays_all_get_noise():
-    grid = LocalGrid(lambda node, *rest: only("bias" if node else "weight")(node, *rest), "ab")
-    assert step_of(CentralDP(fedavg(), clients=2, noise_multiplier=1.0), grid)[0].all()
 
 
 def test_another_network_is_refused():

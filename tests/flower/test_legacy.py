@@ -88,6 +88,13 @@ def test_behind_secure_aggregation_the_mean_is_not_taken_for_updates(tmp_path):
     assert (manifest.sites, rounds[0].senders) == (NAMES, ())
 
 
+@pytest.mark.parametrize("workflow", [None, DefaultWorkflow()])
+def test_central_dp_refuses_to_start_from_a_clients_own_weights(tmp_path, workflow):
+    strategy = CentralDP(strategies.FedAvg(), clients=3, noise_multiplier=1.0)
+    with pytest.raises(InputError, match="initial_parameters"):
+        LegacyGrid().serve(Recorder(strategy, tmp_path), 1, workflow)
+
+
 def test_central_dp_refuses_a_sum_that_it_cannot_clip():
     strategy = CentralDP(legacy(), clients=3, noise_multiplier=1.0)
     with pytest.raises(InputError, match="secure aggregation"):

@@ -3,7 +3,7 @@
 import pytest
 
 from fedaudit.federation.recording.reader import Recording
-from fedaudit.federation.recording.site_writer import SiteWriter
+from fedaudit.federation.recording.site_writer import Masking, SiteWriter
 from fedaudit.federation.recording.writer import RecordingWriter, Update
 from fedaudit.site.merge import merge
 from tests.helpers import auc
@@ -43,7 +43,7 @@ def recorded_by_site(folder, rounds, site=0, sites=3, secure=False):
     for number, before, _, models in rounds:
         writer = SiteWriter(folder, "flower", "1", NAMES[site], sites, len(rounds))
         update = Update(NAMES[site], models[site], 150)
-        writer.add_training(number, before, update, secure_aggregation=secure)
+        writer.add_training(number, before, update, Masking(2, 8.0, 1e-6) if secure else None)
     writer.add_global_model(len(rounds), rounds[-1][2])
     return folder
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedaudit.defenses.dp.accounted import NO_NOISE, AccountedDefense, delta_caveats
 from fedaudit.defenses.dp.adaptive import ZEROING_COST, AdaptiveClipping
-from fedaudit.defenses.dp.clipping import clipped, noised, server_faults
+from fedaudit.defenses.dp.clipping import clipped, exact_sum, noised, server_faults
 from fedaudit.federation.aggregation import AggregationHook, Updates
 from fedaudit.federation.defense import Setup
 from fedaudit.federation.guarantee import BEYOND_SERVER, Guarantee, NoGuarantee, Relation
@@ -102,7 +102,7 @@ class CentralDP(AccountedDefense):
         rng: np.random.Generator,
         weights: Sequence[float] | None = None,
     ) -> AggregationHook:
-        """A hook for one federation, simulated or real.
+        """Return a hook for one federation, simulated or real.
 
         `clients` is the number expected in a round, fixed in advance: however many answer, one
         moves the mean by at most C / `clients`. `weights` are public, by client, and at most 1.
@@ -115,7 +115,7 @@ class CentralDP(AccountedDefense):
     def spent(
         self, noise_multiplier: float, rounds: int, rate: float = 1.0
     ) -> Sequence[Guarantee] | NoGuarantee:
-        """What holds after so many rounds: for replacing a client, then for zeroing it.
+        """Return what holds after so many rounds: for replacing a client, then for zeroing it.
 
         A client that sends nothing counts as zeroed. `rate` is that of secret Poisson sampling.
         """
@@ -133,7 +133,7 @@ class CentralDP(AccountedDefense):
         return claims if noise_multiplier and math.isfinite(claims[0].epsilon) else NO_NOISE
 
     def epsilon_within(self, distance: float, setup: Setup) -> float:
-        """ε(r), for r in clip norms. Clipping never moves two updates further apart."""
+        """Return ε(r), for r in clip norms. Clipping never moves two updates further apart."""
         releases = self._releases(setup)
         noise = self.noise(releases)
         shift = distance / noise
@@ -144,7 +144,7 @@ class CentralDP(AccountedDefense):
         return min(near, epsilon_of(releases, noise, self.delta))
 
     def weights(self, client_sizes: Sequence[int]) -> list[float]:
-        """Each client's weight in the sum. The largest is 1."""
+        """Return each client's weight in the sum. The largest is 1."""
         capped = [min(size, self.weight_cap or 1) for size in client_sizes]
         largest = max(capped)
         return [size / largest for size in capped]
@@ -191,7 +191,10 @@ class _Hook(AggregationHook):
 
     def between(self, aggregate: Tensor, updates: Updates) -> Tensor:
         sigma = self._noise_multiplier * self._clip_norm / self._denominator
-        return noised(aggregate, updates, sigma, self._rng)
+        mean = updates.start.double() + exact_sum(updates, self._clip_norm)
+        # What another defence has added to the aggregate. Alone, this one finds exactly 0.
+        added = (aggregate - updates.mean()).nan_to_num(0, 0, 0)
+        return noised(mean, updates, sigma, self._rng).to(aggregate) + added
 
 
 def _expected(setup: Setup) -> float:

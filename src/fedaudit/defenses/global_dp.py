@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fedaudit.defenses.dp.accounted import DEFAULT_DELTA, NO_NOISE, ClipNorm, Delta, NoiseMultiplier
-from fedaudit.defenses.dp.clipping import server_faults
+from fedaudit.defenses.dp.clipping import clip_as_flower, server_faults, single_numbers
 from fedaudit.federation.aggregation import AggregationHook, Updates
 from fedaudit.federation.defense import Defense, Setup
 from fedaudit.federation.guarantee import BEYOND_SERVER, Guarantee, NoGuarantee, Relation
@@ -23,6 +23,9 @@ _ASSUMPTIONS = (
     "Every client reports the number of records that the spec gives it, whatever it holds.",
     "Every sampled client answers with a finite model. A client's absence is not covered.",
 )
+_FLOAT32_ROUNDING = 2**-24
+_MOST_ROUNDING = 0.1
+"""As a share of the most that one client may move the mean."""
 
 
 class GlobalDP(Defense):
@@ -47,7 +50,7 @@ class GlobalDP(Defense):
         return server_faults(self.name, setup)
 
     def guarantees(self, setup: Setup) -> Sequence[Guarantee] | NoGuarantee:
-        if reason := _why_sensitivity_fails(setup):
+        if reason := _why_sensitivity_fails(setup, self.clip_norm):
             return NoGuarantee(f"{reason}.")
         # An even share-out leaves some clients a record short, which the others' weight pays for.
         noise = self.noise_multiplier * min(setup.client_sizes) / max(setup.client_sizes)
@@ -80,14 +83,7 @@ class _Hook(AggregationHook):
     def before(self, updates: Updates) -> Updates:
         updates.notes["clip_norm"] = self._clip_norm
         deltas = updates.deltas
-        scalars = [slot.span.start for slot in updates.layout.slots if not slot.shape]
-        for delta in deltas:
-            norm, unscaled = float(delta.double().norm()), delta[scalars]
-            if not math.isfinite(norm):
-                delta.zero_()
-            elif norm > self._clip_norm:
-                delta *= self._clip_norm / norm
-                delta[scalars] = unscaled
+        clip_as_flower(deltas, updates.layout, self._clip_norm)
         return replace(updates, models=deltas.add_(updates.start))
 
     def after(self, model: Tensor, updates: Updates) -> Tensor:
@@ -97,8 +93,8 @@ class _Hook(AggregationHook):
         return model + torch.from_numpy(self._rng.normal(0, self._sigma, len(model))).to(model)
 
 
-def _why_sensitivity_fails(setup: Setup) -> str | None:
-    """Why one client can move the output by more than the C / n that the noise is made for."""
+def _why_sensitivity_fails(setup: Setup, clip_norm: float) -> str | None:
+    """Return why one client can move the output by more than the C / n that the noise covers."""
     federation, sizes = setup.federation, sorted(setup.client_sizes)
     aggregator = federation.aggregator
     if aggregator == "fedmedian":
@@ -118,10 +114,13 @@ def _why_sensitivity_fails(setup: Setup) -> str | None:
             "Clients are weighted by their unequal sizes, so the largest moves the mean by up to "
             f"{weight:.3g} C, where the noise is made for {1 / sampled:.3g} C"
         )
-    if scalars := [
-        slot.name for slot in Layout.of_module(setup.model.build(0)).slots if not slot.shape
-    ]:
+    module = setup.model.build(0)
+    layout = Layout.of_module(module)
+    if scalars := single_numbers(layout):
         return (
             f"Flower's clipping leaves single numbers as they are, and the model has {scalars[0]}"
         )
+    rounding = float(layout.pack(module.state_dict()).double().norm()) * _FLOAT32_ROUNDING
+    if rounding > _MOST_ROUNDING * clip_norm / sampled:
+        return "Flower sums whole models in float32, which rounds these weights by too much"
     return None

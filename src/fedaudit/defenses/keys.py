@@ -48,4 +48,5 @@ DEFENSE_KEYS = {
         "sensitivity",
     ),
     "metric-privacy": ("clip_norm", "noise_multiplier", "distance", "min_distance"),
+    "percentile-privacy": ("percentile", "gamma", "steps"),
 }

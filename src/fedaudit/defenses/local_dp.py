@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 import numpy as np
+import torch
 from pydantic import model_validator
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from fedaudit.defenses.dp.accounted import (
     AccountedDefense,
     delta_caveats,
 )
-from fedaudit.defenses.dp.clipping import clipped, noised
+from fedaudit.defenses.dp.clipping import clip_as_flower, clipped, noised, single_numbers
 from fedaudit.federation.aggregation import Updates
 from fedaudit.federation.defense import Setup
 from fedaudit.federation.guarantee import (
@@ -74,6 +75,11 @@ class LocalDP(AccountedDefense):
         return self._unreachable([_releases(setup)])
 
     def over_runs(self, setup: Setup, runs: int) -> Sequence[Guarantee] | NoGuarantee:
+        if self.round_epsilon and (bare := single_numbers(Layout.of_module(setup.model.build(0)))):
+            return NoGuarantee(
+                "Flower's LocalDpMod sends single numbers with no clipping or noise, and the model "
+                f"has {bare[0]}. Give such a number one dimension, and use GroupNorm for BatchNorm."
+            )
         observers = HONEST if setup.federation.has_server else BEYOND_SERVER
         mechanism = _releases(setup, runs), self.noise(_releases(setup))
         claim = guarantee_of([mechanism], self.delta, "client", "replace", observers, _ASSUMPTIONS)
@@ -90,7 +96,8 @@ class LocalDP(AccountedDefense):
         return caveats
 
     def in_training(self, training: LocalTraining, setup: Setup) -> LocalTraining:
-        step = ClipAndNoise(self.clip_norm, self.noise(_releases(setup)) * self.clip_norm)
+        kind = AsLocalDpMod if self.round_epsilon else ClipAndNoise
+        step = kind(self.clip_norm, self.noise(_releases(setup)) * self.clip_norm)
         return replace(training, before_sending=(*training.before_sending, step), hides_count=True)
 
 
@@ -102,11 +109,28 @@ class ClipAndNoise:
     def __call__(
         self, layout: Layout, start: Tensor, trained: Tensor, rng: np.random.Generator
     ) -> Tensor:
-        update = Updates(0, layout, start, (0,), trained[None], start.new_ones(1))
+        # In float64, since rounding a clipped model to float32 can lengthen its update.
+        wide = start.double()
+        update = Updates(0, layout, wide, (0,), trained[None].double(), wide.new_ones(1))
         cut, _ = clipped(update, self.clip_norm)
-        return layout.made_valid(noised(cut.models[0], update, self.sigma, rng))
+        return layout.made_valid(noised(cut.models[0], update, self.sigma, rng)).to(trained)
+
+
+@dataclass(frozen=True)
+class AsLocalDpMod(ClipAndNoise):
+    """The same, except that single numbers count in the norm and are sent as they are."""
+
+    def __call__(
+        self, layout: Layout, start: Tensor, trained: Tensor, rng: np.random.Generator
+    ) -> Tensor:
+        deltas = (trained.double() - start)[None]
+        clip_as_flower(deltas, layout, self.clip_norm)
+        noise = torch.from_numpy(rng.normal(0, self.sigma, len(start))).to(deltas)
+        for name in single_numbers(layout):
+            noise[layout.by_name[name].span] = 0
+        return layout.made_valid(start + deltas[0] + noise).to(trained)
 
 
 def _releases(setup: Setup, runs: int = 1) -> Releases:
-    """Every round counts, since a server knows which clients it sampled."""
+    """Count every round, since a server knows which clients it sampled."""
     return Releases(runs * setup.federation.rounds, replaced=True)

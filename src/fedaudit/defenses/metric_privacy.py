@@ -43,7 +43,7 @@ class MetricPrivacy(Defense):
         return self.hook(rng)
 
     def hook(self, rng: np.random.Generator) -> AggregationHook:
-        """A hook for one federation, simulated or real."""
+        """Return a hook for one federation, simulated or real."""
         return _Hook(self, rng)
 
 
@@ -69,7 +69,7 @@ class _Hook(AggregationHook):
 
 
 def largest_distance(updates: Updates) -> float:
-    """Over pairs of clients, the largest mean over arrays of their difference's Frobenius norm."""
+    """Return the largest distance of two clients, as a mean of their arrays' Frobenius norms."""
     if len(updates.clients) < 2:
         return 0.0
     spans = [slot.span for slot in updates.layout.slots if slot.dtype.is_floating_point]

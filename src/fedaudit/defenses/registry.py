@@ -10,6 +10,7 @@ from fedaudit.defenses.global_dp import GlobalDP
 from fedaudit.defenses.l2 import L2
 from fedaudit.defenses.local_dp import LocalDP
 from fedaudit.defenses.metric_privacy import MetricPrivacy
+from fedaudit.defenses.percentile_privacy import PercentilePrivacy
 from fedaudit.federation.defense import Defense
 
 _ALL: tuple[type[Defense], ...] = (
@@ -21,5 +22,6 @@ _ALL: tuple[type[Defense], ...] = (
     L2,
     LocalDP,
     MetricPrivacy,
+    PercentilePrivacy,
 )
 DEFENSES: Mapping[str, type[Defense]] = {defense.name: defense for defense in _ALL}

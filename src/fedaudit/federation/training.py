@@ -22,6 +22,14 @@ SendingStep = Callable[[Layout, Tensor, Tensor, np.random.Generator], Tensor]
 """From the model that a client received and the one that it trained, to the one that it sends."""
 
 
+class CountsSteps(ABC):
+    """A `SendingStep` that depends on how many steps the client took."""
+
+    @abstractmethod
+    def after_steps(self, steps: int) -> SendingStep:
+        """Return the step of a client that trained on this many batches."""
+
+
 @dataclass(frozen=True, eq=False)
 class ClientFit:
     """What one client trains from, and on, in one round."""
@@ -107,7 +115,9 @@ class LocalTraining:
         """These trained models after `before_sending`, which changes them in place."""
         for place, step in enumerate(self.before_sending):
             for model, fit in zip(models, fits, strict=True):
-                model.copy_(step(layout, fit.start, model, stream(fit.seed, "sending", place)))
+                batches = self.epochs * math.ceil(len(fit.records) / self.batch_size)
+                own = step.after_steps(batches) if isinstance(step, CountsSteps) else step
+                model.copy_(own(layout, fit.start, model, stream(fit.seed, "sending", place)))
         return models
 
     def task_of(self, network: Network, records: Records) -> Task:

@@ -1,7 +1,6 @@
 """Which of the arrays that a server sends are frozen, and which are running statistics."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from torch import Tensor, nn
 
@@ -14,7 +13,7 @@ _NAMES_SHOWN = 3
 
 
 def names_in(model: nn.Module, arrays: Mapping[str, Tensor]) -> dict[str, str]:
-    """The module's name for each array that is sent, by name or else by position."""
+    """Return the module's name for each array that is sent, by name or else by position."""
     state = model.state_dict()
     parameters = dict(model.named_parameters())
     trained = [name for name, parameter in parameters.items() if parameter.requires_grad]
@@ -29,14 +28,14 @@ def names_in(model: nn.Module, arrays: Mapping[str, Tensor]) -> dict[str, str]:
 
 
 def frozen_in(model: nn.Module, names: Mapping[str, str]) -> frozenset[str]:
-    """The arrays, of those in `names`, that training cannot change."""
+    """Return the arrays among `names` that training cannot change."""
     state = model.state_dict()
     trained = {state[name].data_ptr() for name in Layout.of_module(model).by_name}
     return frozenset(sent for sent, own in names.items() if state[own].data_ptr() not in trained)
 
 
 def guessed_names(arrays: Mapping[str, Tensor]) -> dict[str, str]:
-    """Each array's name, with PyTorch's ending added where a norm layer's statistics lack it.
+    """Return each array's name, with PyTorch's ending added to a norm layer's statistics.
 
     A variance is a positive vector after a mean of its shape. It is followed by a count of
     batches, or else the two follow a positive scale and a shift.
@@ -61,33 +60,9 @@ def guessed_names(arrays: Mapping[str, Tensor]) -> dict[str, str]:
 
 
 def _is_counter(array: Tensor) -> bool:
-    """Averaging in Flower turns a counter into a float."""
+    """Return whether it is a counter, which Flower's averaging turns into a float."""
     return array.ndim == 0 and bool(array >= 0) and bool(array % 1 == 0)
 
 
 def is_statistic(name: str) -> bool:
     return name.endswith(_STATISTICS)
-
-
-def left_unchanged(
-    sent_out: Mapping[str, Tensor], replies: Sequence[Mapping[str, Tensor]]
-) -> frozenset[str] | None:
-    """The arrays that most clients agree in not training. None if no client trained anything.
-
-    A majority must leave exactly the same arrays as they were, so that one client among three or
-    more can neither start nor stop the noise on an array.
-    """
-    votes = Counter(
-        frozenset(n for n, array in sent_out.items() if n not in reply or _same(reply[n], array))
-        for reply in replies
-    )
-    del votes[frozenset(sent_out)]
-    if not votes:
-        return None
-    ((unchanged, count),) = votes.most_common(1)
-    return unchanged if 2 * count > votes.total() else frozenset()
-
-
-def _same(returned: Tensor, sent: Tensor) -> bool:
-    """A client may hold the array in a narrower type than the server."""
-    return returned.equal(sent.to(returned.dtype))

@@ -35,7 +35,7 @@ class Claimant(Protocol):
 
 
 def clip_norm_of(strategy: AnyStrategy) -> float | None:
-    """The norm to which one of Flower's wrappers will clip the round that is under way."""
+    """Return the norm to which one of Flower's wrappers will clip the round that is under way."""
     wrapper, _ = _flowers_wrapper(strategy)
     return None if wrapper is None else float(wrapper.clipping_norm)
 
@@ -43,7 +43,7 @@ def clip_norm_of(strategy: AnyStrategy) -> float | None:
 def claim_of(
     strategy: AnyStrategy, clip_norm: float | None
 ) -> tuple[Claim | None, Mapping[str, float]]:
-    """The claim as it stands after a round, and that round's notes.
+    """Return the claim as it stands after a round, and that round's notes.
 
     Args:
         clip_norm: What `clip_norm_of` gave before the round's aggregation. An adaptive wrapper

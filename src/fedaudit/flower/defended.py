@@ -47,8 +47,8 @@ class Defended(Wrapper):
     reply, round after round, the run stops with the cause.
     """
 
-    infers_frozen: ClassVar[bool] = False
-    """Whether, without `model`, the replies decide which arrays are frozen."""
+    takes_parts: ClassVar[bool] = False
+    """Whether an array that a reply omits counts as unchanged. If not, the reply is left out."""
 
     def __init__(
         self, strategy: AnyStrategy, hook: AggregationHook, model: nn.Module | None
@@ -63,7 +63,6 @@ class Defended(Wrapper):
         self._names: dict[str, str] = {}
         """For each array that is sent, a name whose ending tells running statistics apart."""
         self._frozen: frozenset[str] = frozenset()
-        self._has_inferred_frozen = False
         self._empty_rounds = 0
         self._causes: Counter[str] = Counter()
         """Why replies were left out, since the last round that had a usable one."""
@@ -155,7 +154,10 @@ class Defended(Wrapper):
                 models[row], senders[row] = model, sender
             except (TypeError, ValueError, EOFError) as error:
                 leave_out(row, error)
-        self._infer_frozen(current, list(models.values()))
+        if self._model is None and not self._rounds:
+            _warn_of_unchanged(current, list(models.values()))
+        if self.takes_parts:
+            models = {row: current | model for row, model in models.items()}
         moving = [name for name, array in current.items() if self._moves(name, array)]
         for row in list(models):
             if lacking := [name for name in moving if name not in models[row]]:
@@ -191,23 +193,9 @@ class Defended(Wrapper):
         return {name: released[self._names[name]] for name in moving}
 
     def _moves(self, name: str, array: Tensor) -> bool:
-        """Whole numbers cannot carry noise and keep their value, even if sent as floats."""
+        """Return whether an array is aggregated. Counters cannot carry noise, so they are not."""
         is_count = self._names[name].endswith("num_batches_tracked")
         return array.is_floating_point() and not is_count and name not in self._frozen
-
-    def _infer_frozen(
-        self, current: Mapping[str, Tensor], models: Sequence[Mapping[str, Tensor]]
-    ) -> None:
-        if self._model is not None or not self.infers_frozen:
-            return
-        weights = {name: array for name, array in current.items() if array.is_floating_point()}
-        frozen = array_roles.left_unchanged(weights, models)
-        if frozen is not None and frozen != self._frozen:
-            names = listing([name for name in current if name in frozen], _NAMES_SHOWN)
-            _LOG.warning("Arrays taken as frozen, and so left without noise: %s", names or "none")
-            self._frozen, self._has_inferred_frozen = frozen, True
-            # A server optimiser's state has the length of the arrays that move.
-            self._aggregator = Aggregator(self._federation, [self._hook])
 
     def _count_round(self, has_replies: bool, causes: Sequence[str]) -> None:
         if has_replies:
@@ -231,14 +219,29 @@ class Defended(Wrapper):
         )
 
     def _sender(self, reply: Reply, row: int) -> tuple[int, float]:
-        """The client's number for the hook, and its weight. A `ValueError` leaves it out."""
+        """Return the client's number for the hook and its weight. A `ValueError` leaves it out."""
         if not reply.weight:
             raise ValueError("its reply has no positive weight")
         return row, reply.weight
 
     def _figures(self) -> dict[str, float]:
-        """What the round's metrics say of the defence."""
+        """Return what the round's metrics say of the defence."""
         return {name.replace("_", "-"): float(value) for name, value in self.notes.items()}
+
+
+def _warn_of_unchanged(sent: Mapping[str, Tensor], replies: Sequence[Mapping[str, Tensor]]) -> None:
+    """Log the arrays that no client trained. The replies are private, so they decide nothing."""
+    unchanged = [
+        name
+        for name, array in sent.items()
+        if array.is_floating_point()
+        and all(name not in own or own[name].equal(array.to(own[name].dtype)) for own in replies)
+    ]
+    if replies and unchanged:
+        names = listing(unchanged, _NAMES_SHOWN)
+        _LOG.warning(
+            "No client trained %s. Give model=, so that frozen arrays get no noise.", names
+        )
 
 
 def _tensors(arrays: Snapshot) -> dict[str, Tensor]:
@@ -246,7 +249,7 @@ def _tensors(arrays: Snapshot) -> dict[str, Tensor]:
 
 
 def _checked(reply: Reply, current: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """A reply's arrays, which may be a part of the model. An error says what is wrong with them."""
+    """Return a reply's arrays, which may be a part of the model, or raise what is wrong."""
     arrays = _tensors(reply.model)
     if not arrays:
         raise ValueError("it holds no arrays")

@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from math import prod
 from typing import Any, Self
 
@@ -33,10 +32,6 @@ from fedaudit.support.settings import Count, Positive
 
 _BITS = 52
 _LOG = logging.getLogger("flwr")
-_FROZEN_ARE_PUBLIC = (
-    "Arrays that most clients leave unchanged are not updated and get no noise. Which arrays "
-    "those are does not depend on the clients' records."
-)
 
 
 class SystemNoise(np.random.Generator):
@@ -84,13 +79,13 @@ class CentralDP(Defended):
     Args:
         clients: The number expected in a round. It is the mean's denominator, whoever answers.
         budget: Training ends before the round that would take ε above this.
-        model: The network, which says what is frozen and names a list's arrays. Without it, an
-            array counts as frozen while most clients leave it unchanged.
+        model: The network, which says what is frozen and names a list's arrays. Without it, every
+            array gets noise.
         settings: The keys of `central-dp` in a spec. `epsilon` needs `rounds`, and is a budget
             too. `weight_cap` needs `planned_sizes`, the records that each named site plans to use.
     """
 
-    infers_frozen = True
+    takes_parts = True
 
     def __init__(
         self,
@@ -138,7 +133,7 @@ class CentralDP(Defended):
     def start(
         self, grid: Grid, initial_arrays: ArrayRecord, num_rounds: int = 3, *args: Any, **more: Any
     ) -> Result:
-        """As Flower's, with no more rounds than the budget covers."""
+        """Run as Flower does, for no more rounds than the budget covers."""
         covered = next((n for n in range(num_rounds) if not self._can_afford(n + 1)), num_rounds)
         result = super().start(grid, initial_arrays, covered, *args, **more)
         if covered < num_rounds:
@@ -146,10 +141,17 @@ class CentralDP(Defended):
             result.arrays = result.arrays or initial_arrays
         return result
 
+    def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
+        parameters = super().initialize_parameters(client_manager)
+        if not parameters or not parameters.tensors:
+            cause = "there are none, so Flower would send one client's own weights to all"
+            raise InputError.at("initial_parameters", cause, "Give them to the wrapped strategy")
+        return parameters
+
     def configure_fit(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
-        """A legacy server cannot be told to stop, so the rounds beyond the budget ask nobody."""
+        """Ask nobody in the rounds beyond the budget, since a legacy server cannot be stopped."""
         if not self._can_afford(1):
             _LOG.warning("Round %d is skipped. %s", server_round, self._refusal())
             return []
@@ -173,7 +175,7 @@ class CentralDP(Defended):
         return release
 
     def _sender(self, reply: Reply, row: int) -> tuple[int, float]:
-        """A count that a client reports depends on its data, so no weight is taken from it."""
+        """Take no weight from the count that a client reports, since that depends on its data."""
         sites = list(self.defense.planned_sizes)
         if sites and reply.site not in sites:
             raise ValueError(f"'{reply.site}' is not in planned_sizes")
@@ -186,10 +188,7 @@ class CentralDP(Defended):
 
     def _after(self, rounds: int) -> Guarantee | None:
         claims = self.defense.spent(self.noise_multiplier, rounds)
-        if isinstance(claims, NoGuarantee):
-            return None
-        more = (_FROZEN_ARE_PUBLIC,) if self._has_inferred_frozen else ()
-        return replace(claims[0], assumptions=(*claims[0].assumptions, *more))
+        return None if isinstance(claims, NoGuarantee) else claims[0]
 
     def _epsilon_text(self, rounds: int) -> str:
         spent = self._after(rounds)

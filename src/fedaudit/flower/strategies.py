@@ -83,20 +83,20 @@ class Wrapper(flower.Strategy, legacy.Strategy):
 
 
 def layers(strategy: AnyStrategy) -> Iterator[AnyStrategy]:
-    """A strategy and those inside it, which Flower's wrappers and ours keep in `strategy`."""
+    """Yield a strategy and those inside it, which every wrapper keeps in `strategy`."""
     yield strategy
     if isinstance(inner := getattr(strategy, "strategy", None), AnyStrategy):
         yield from layers(inner)
 
 
 def setting_of(strategy: AnyStrategy, name: str, default: str) -> str:
-    """A text setting, such as `weighted_by_key`, from the outermost layer that has it."""
+    """Return a text setting, such as `weighted_by_key`, from the outermost layer that has it."""
     values = (getattr(layer, name, None) for layer in layers(strategy))
     return next((value for value in values if isinstance(value, str)), default)
 
 
 def aggregation_rule(strategy: Any) -> str | None:
-    """The spec's name for a strategy's rule. None if it aggregates in a way of its own."""
+    """Return the spec's name for a strategy's rule, or None if it has a rule of its own."""
     is_current = isinstance(strategy, flower.Strategy)
     method = getattr(type(strategy), "aggregate_train" if is_current else "aggregate_fit")
     rule = next((name for name, methods in _RULES.items() if method in methods), None)
@@ -104,7 +104,7 @@ def aggregation_rule(strategy: Any) -> str | None:
 
 
 def aggregator_settings(strategy: Any) -> FederationSettings:
-    """The spec's settings for a strategy's aggregation rule. An unknown rule is refused."""
+    """Return the spec's settings for a strategy's aggregation rule. An unknown rule is refused."""
     rule, start = aggregation_rule(strategy), flower.Strategy.start
     if rule is None or getattr(type(strategy), "start", start) is not start:
         raise InputError.at(

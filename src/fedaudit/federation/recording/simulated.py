@@ -18,10 +18,20 @@ def record_simulation(simulator: Simulator, writer: RecordingWriter, names: Sequ
     def whole(weights: Tensor) -> dict[str, Tensor]:
         return frozen | layout.unpack(weights)
 
+    is_masked = simulator.settings.secure_aggregation
+    if is_masked:
+        writer.keep_no_updates()
     with writer:
         for played in simulator:
             sent = zip(played.senders, played.sent, played.counts, strict=True)
             updates = [Update(names[c], layout.unpack(row), n, form="model") for c, row, n in sent]
             updates += [Update(names[client], None, 0) for client in played.left_out]
             before, after = whole(played.before[0]), whole(played.after[0])
-            writer.add_round(played.number, before, after, updates, notes=played.notes)
+            writer.add_round(
+                played.number,
+                before,
+                after,
+                updates,
+                notes=played.notes,
+                secure_aggregation=is_masked,
+            )
