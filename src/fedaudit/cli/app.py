@@ -13,6 +13,7 @@ from fedaudit.cli import inputs, ledger, recordings, site
 from fedaudit.cli.options import Details, Device, Exposed, Out, Pictures, Ray, SpecFile, Workers
 from fedaudit.cli.output import Status, console, say, showing_notes, tolerant_streams
 from fedaudit.support.errors import InputError, RunError
+from fedaudit.support.memory import reporting_memory
 from fedaudit.version import __version__
 
 
@@ -240,7 +241,8 @@ def cache(clear: Annotated[bool, typer.Option("--clear", help="Delete it.")] = F
 def main(arguments: list[str] | None = None) -> None:
     with tolerant_streams(), showing_notes():
         try:
-            app(arguments, prog_name="fedaudit")
+            with reporting_memory("The command"):
+                app(arguments, prog_name="fedaudit")
         except InputError as error:
             for fault in error.faults:
                 say(console(stderr=True), f"error: {fault}")

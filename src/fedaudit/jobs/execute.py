@@ -19,7 +19,7 @@ from fedaudit.jobs.checkpoint import keeping_progress
 from fedaudit.jobs.job import Job, Output
 from fedaudit.jobs.process import ONE_THREAD, environment
 from fedaudit.models.factory import ModelFactory
-from fedaudit.support.errors import LESS_MEMORY, RunError
+from fedaudit.support.memory import reporting_memory
 from fedaudit.support.usercode import UserCode, blaming_user_code
 
 Shared = dict[int, Dataset | ModelFactory | UserCode]
@@ -73,7 +73,7 @@ def unsent(shared: Shared, sent: Shared) -> Shared:
 @contextmanager
 def guarded(device: str) -> Iterator[None]:
     """Work on this device, with failures that are not bugs turned into messages."""
-    with blaming_user_code(), reporting_memory(), _on_device(device):
+    with reporting_memory("A job"), blaming_user_code(), _on_device(device):
         yield
 
 
@@ -86,19 +86,6 @@ def _on_device(device: str) -> Iterator[None]:
     exact = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
     with torch.cuda.device(device), exact:
         yield
-
-
-@contextmanager
-def reporting_memory() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise RunError("A job ran out of the device's memory", LESS_MEMORY) from None
-    except (MemoryError, RuntimeError) as error:
-        # PyTorch has no type of its own for a failed allocation on the CPU.
-        if isinstance(error, RuntimeError) and "DefaultCPUAllocator" not in str(error):
-            raise
-        raise RunError("A job ran out of memory", LESS_MEMORY) from None
 
 
 @contextmanager

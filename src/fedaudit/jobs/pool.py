@@ -13,12 +13,12 @@ from fedaudit.jobs.execute import (
     deserialise,
     execute_and_store,
     one_thread,
-    reporting_memory,
     serialise,
     unsent,
 )
 from fedaudit.jobs.job import Job
 from fedaudit.jobs.process import Call, WorkerProcess, first_finished, quick_imports, result_of
+from fedaudit.support.memory import reporting_memory
 
 
 class InProcess:
@@ -89,7 +89,7 @@ _received: Shared = {}
 
 def run_in_worker(content: bytes, new: bytes, store: OutputStore, device: str) -> None:
     """A worker reads a job's inputs from the cache, and writes its output there."""
-    with reporting_memory():
+    with reporting_memory("A job"):
         with nullcontext() if _received else quick_imports():  # The first job imports its modules.
             _received.update(pickle.loads(new))
             job = deserialise(content, _received)

@@ -20,8 +20,9 @@ from typing import Any
 import loky
 from loky.process_executor import TerminatedWorkerError
 
-from fedaudit.support.errors import LESS_MEMORY, RunError
+from fedaudit.support.errors import RunError
 from fedaudit.support.files import TolerantStream
+from fedaudit.support.memory import LESS_MEMORY
 
 ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"

@@ -18,7 +18,8 @@ import ray
 
 from fedaudit.jobs.cache import OutputStore
 from fedaudit.support.arrays import Array
-from fedaudit.support.errors import LESS_MEMORY, InputError, RunError
+from fedaudit.support.errors import InputError, RunError
+from fedaudit.support.memory import LESS_MEMORY
 
 RETRIES = 3
 _POLL_SECONDS = 0.2

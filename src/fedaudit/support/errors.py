@@ -46,9 +46,6 @@ class RunError(RuntimeError):
         return f"{self.cause}. {self.remedy}. Finished jobs are kept, so the next run resumes."
 
 
-LESS_MEMORY = "Use fewer --workers, a smaller model or batch, or a machine with more memory"
-
-
 def raise_faults(faults: Iterable[Fault]) -> None:
     """Raise one error for all the distinct faults, if there are any."""
     if distinct := tuple(dict.fromkeys(faults)):
