@@ -7,6 +7,7 @@ import argparse
 import tempfile
 import time
 import tomllib
+from functools import partial
 from pathlib import Path
 
 import tomli_w
@@ -17,10 +18,10 @@ from fedaudit.attacks.membership.update_reading import UpdateReading
 from fedaudit.jobs.cache import Cache
 from fedaudit.jobs.runner import Runner
 from fedaudit.site.audit import audit_site
-from fedaudit.site.fit import fit_of
+from fedaudit.site.opening import open_site
 from fedaudit.site.recorded_simulation import record_spec
-from fedaudit.site.site import Site
 from fedaudit.site.spec import load_site_spec
+from fedaudit.sources.recorded.fit import fit_of
 
 
 def weight_attacks(spec: Path, folder: Path) -> str:
@@ -43,12 +44,13 @@ def weight_attacks(spec: Path, folder: Path) -> str:
 def fit(path: Path, folder: Path) -> str:
     spec, cache = load_site_spec(path), Cache(folder / "cache")
     recording = record_spec(spec, folder / "recording", cache.data_folder)
-    site = Site.open(recording, spec, cache.data_folder, recording.manifest.sites[0])
+    site = open_site(recording, spec, cache.data_folder, recording.manifest.sites[0])
     seconds = []
     with Runner(cache, 1, "cpu") as runner:
-        for step in (fit_of, audit_site):  # The audit finds the fit in the cache.
+        # The audit finds the fit in the cache.
+        for step in (partial(fit_of, site), partial(audit_site, site, spec)):
             started = time.perf_counter()
-            step(site, runner)
+            step(runner)
             seconds.append(time.perf_counter() - started)
     return f"the test of fit adds {seconds[0] / seconds[1]:.0%} to {seconds[1]:.0f} s"
 

@@ -12,8 +12,8 @@ from fedaudit.audit.spec import spec_model
 from fedaudit.jobs.cache import Cache
 from fedaudit.jobs.runner import Runner
 from fedaudit.site.audit import audit_site
+from fedaudit.site.opening import open_site
 from fedaudit.site.recorded_simulation import record_spec
-from fedaudit.site.site import Site
 from fedaudit.site.spec import SiteSpec
 
 SITES_AUDITED = 3
@@ -37,8 +37,8 @@ def compare(source: Path, clients: int, folder: Path) -> None:
     recording = record_spec(spec, folder / f"{clients} clients", cache.data_folder)
     names = recording.manifest.sites[:SITES_AUDITED]
     with Runner(cache, None, "cpu") as runner:
-        sites = [Site.open(recording, spec, cache.data_folder, name) for name in names]
-        audits = [audit_site(site, runner).result.audit.findings for site in sites]
+        sites = [open_site(recording, spec, cache.data_folder, name) for name in names]
+        audits = [audit_site(site, spec, runner).result.audit.findings for site in sites]
     informed = {
         f.attack: sum(p.metrics["auc"].value for p in f.clients if p.name in names) / len(names)
         for f in simulated

@@ -9,7 +9,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import fedaudit
-from fedaudit.questions.membership.simulated import federations_of
+from fedaudit.questions.federations import federations_of
 from tests.helpers import audit, finding, plan
 
 POLICY = {"max_auc": 0.6, "max_tpr_at_1pct_fpr": 1}

@@ -15,6 +15,7 @@ from fedaudit.federation.recording.writer import RecordingWriter, Update
 from fedaudit.jobs.cache import Cache
 from fedaudit.jobs.runner import Runner
 from fedaudit.site.audit import audit_site
+from fedaudit.site.spec import load_site_spec
 from tests.helpers import command, tiny_spec, write_spec
 from tests.site.sites import open_site, site_records, site_spec, train
 
@@ -175,7 +176,9 @@ def test_a_site_finds_what_it_finds_on_a_processor(tmp_path):
     def audit(device):
         with Runner(Cache(tmp_path / device), 1, device) as runner:
             place = "cuda:0" if device == "cuda" else device
-            return audit_site(open_site(recording, spec), runner, place).result.audit
+            return audit_site(
+                open_site(recording, spec), load_site_spec(spec), runner, place
+            ).result.audit
 
     on_gpu, on_cpu = audit("cuda"), audit("cpu")
     assert figures([on_gpu]) == pytest.approx(figures([on_cpu]), abs=0.02)

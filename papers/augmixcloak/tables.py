@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from fedaudit.questions.cloak.game import LOOKUP
-from fedaudit.questions.membership.simulated import PAPER_ATTACKS
+from fedaudit.questions.membership.game import PAPER_ATTACKS
 from fedaudit.questions.results import ArmResult, AuditResult, Finding
 from papers.markdown import Cell, find_exhibit, interval, percent, table
 

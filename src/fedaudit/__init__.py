@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from fedaudit.privacy.ledger import BudgetSpent
     from fedaudit.privacy.trainer import PrivateTrainer
     from fedaudit.questions.arm import Arm
-    from fedaudit.questions.game import Game, Judgement
+    from fedaudit.questions.game import Flag, Game, Judgement
     from fedaudit.questions.question import Limit, Metric, Question
     from fedaudit.questions.registry import register_question
     from fedaudit.questions.results import Finding
@@ -53,6 +53,7 @@ __all__ = [
     "Fault",
     "FederationProtocol",
     "Finding",
+    "Flag",
     "Game",
     "Guarantee",
     "Host",
@@ -123,7 +124,7 @@ _MODULES = {
     "privacy.ledger": ["BudgetSpent"],
     "privacy.trainer": ["PrivateTrainer"],
     "questions.arm": ["Arm"],
-    "questions.game": ["Game", "Judgement"],
+    "questions.game": ["Flag", "Game", "Judgement"],
     "questions.question": ["Limit", "Metric", "Question"],
     "questions.registry": ["register_question"],
     "questions.results": ["Finding"],

@@ -19,10 +19,9 @@ from fedaudit.report.destinations import check_destinations
 from fedaudit.report.exposed import write_exposed
 from fedaudit.report.pictures import write_pictures
 from fedaudit.report.report import Report
-from fedaudit.site.finished import FinishedMembershipGame, FinishedModel, audit_model
+from fedaudit.site.opening import plan_finished_model
 from fedaudit.site.spec import load_site_spec
 from fedaudit.support.errors import InputError
-from fedaudit.support.usercode import blaming_user_code
 
 AnyPath = str | PathLike[str]
 
@@ -137,14 +136,11 @@ def audit_finished_model(
     store = _cache_beside(out, cache)
     with Runner(store, workers, device, progress=progress) as runner:
         loaded = load_site_spec(Path(spec), needs_training=False)
-        with blaming_user_code():
-            model = FinishedModel.open(Path(weights), loaded, store.data_folder)
-            game = FinishedMembershipGame(model)
-        report = _written(
-            Report.of(audit_model(model, game, runner, local_devices(device)[0])), out
-        )
+        plan = plan_finished_model(Path(weights), loaded, store.data_folder)
+        report = _written(Report.of(run_audit(plan, runner, local_devices(device)[0])), out)
         if exposed:
-            write_exposed(Path(exposed), game, loaded, runner, store.data_folder)
+            _, game = plan.game_for("--exposed", "membership", MembershipGame)
+            write_exposed(Path(exposed), game, plan.spec, runner, store.data_folder)
     return report
 
 

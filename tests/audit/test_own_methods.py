@@ -62,7 +62,7 @@ def test_an_attack_that_fails_in_a_job_is_bad_input(tmp_path, body, expected):
 
 def test_any_change_of_setting_changes_the_jobs_and_a_new_policy_does_not():
     def keys(**tables):
-        return {job.key for job in plan(tiny_spec(**tables)).arms[0].utility.jobs()}
+        return {job.key for job in plan(tiny_spec(**tables)).arms[0].games[0].jobs()}
 
     changes = [{"seed": 1}, {"data": {"limit": 301}}, {"model": {"hidden": [17]}}]
     for change in [*changes, {"federation": {"batch_size": 31}}]:

@@ -6,9 +6,10 @@ import pytest
 from scipy.stats import norm
 
 from fedaudit.attacks.membership.simple import Loss
+from fedaudit.audit.reasons import reasons_of
 from fedaudit.audit.verdict import decide
 from fedaudit.federation.guarantee import HONEST
-from fedaudit.questions.game import CoverageGap, GatedMetric, Judgement
+from fedaudit.questions.game import Flag, GatedMetric, Judgement
 from fedaudit.questions.membership.findings import Truth, judge_attack
 from fedaudit.questions.policy import policy_model
 from fedaudit.questions.results import Control
@@ -43,6 +44,10 @@ def gauge(value, error=0.01, observer="outsider"):
     return GatedMetric("membership", observer, "x", "auc", interval, 1000, "records")
 
 
+def first_reason(decision):
+    return reasons_of(decision, Judgement())[0]
+
+
 def test_scores_at_chance_pass():
     assert decide(judged(CHANCE), POLICY, CELLS).verdict == "pass"
 
@@ -52,7 +57,7 @@ def test_a_tenth_of_the_members_exposed_fails_although_the_auc_is_within_its_lim
     assert judgement.findings[0].metrics["auc"].value == pytest.approx(0.55, abs=0.01)
     decision = decide(judgement, POLICY, CELLS)
     assert decision.verdict == "fail"
-    assert "TPR at 1% FPR" in decision.reasons[0]
+    assert "TPR at 1% FPR" in first_reason(decision)
 
 
 def test_one_leaking_client_in_ten_fails_and_is_named():
@@ -61,13 +66,13 @@ def test_one_leaking_client_in_ten_fails_and_is_named():
     assert judgement.findings[0].clients[0].name == "site 7"
     decision = decide(judgement, POLICY, CELLS)
     assert decision.verdict == "fail"
-    assert "(site 7)" in decision.reasons[0]
+    assert "(site 7)" in first_reason(decision)
 
 
 def test_members_who_score_lower_are_a_leak():
     decision = decide(judged(CHANCE - COINS), POLICY, CELLS)
     assert decision.verdict == "fail"
-    assert "sign turned" in decision.reasons[0]
+    assert "sign turned" in first_reason(decision)
 
 
 def test_a_score_that_is_no_number_skips_the_attack_and_cannot_pass():
@@ -88,7 +93,7 @@ def test_a_failure_is_corrected_for_the_comparisons():
 def test_an_open_interval_says_how_many_more_records_would_settle_it():
     decision = decide(Judgement(gated=[gauge(0.58, 0.04 / 1.96)]), POLICY, CELLS)
     assert decision.verdict == "inconclusive"
-    assert decision.reasons[0].endswith("About 3,000 more records would settle it.")
+    assert first_reason(decision).endswith("About 3,000 more records would settle it.")
 
 
 def test_an_attack_counts_for_its_observer_and_the_stronger_ones():
@@ -109,11 +114,11 @@ def test_an_attack_counts_for_its_observer_and_the_stronger_ones():
 @pytest.mark.parametrize(
     "obstacle",
     [
-        {"gaps": [CoverageGap("membership", "server", "It was skipped.")]},
+        {"flags": [Flag("attacks-finished", "It was skipped.", "membership", "server")]},
         {"controls": [Control(question="membership", kind="positive", held=False, detail="No.")]},
     ],
 )
-def test_a_gap_or_a_failed_control_stops_a_pass_and_excuses_no_leak(obstacle):
+def test_a_failed_check_or_control_stops_a_pass_and_excuses_no_leak(obstacle):
     assert (
         decide(Judgement(gated=[gauge(0.5)], **obstacle), POLICY, CELLS).verdict == "inconclusive"
     )
@@ -154,4 +159,4 @@ def test_a_small_site_that_is_mostly_rebuilt_does_not_pass():
     policy = policy_model()(max_rebuilt=0.2)
     decision = decide(Judgement(gated=[whole, *sites]), policy, cells)
     assert decision.verdict == "inconclusive"
-    assert "south" in decision.reasons[0]
+    assert "south" in first_reason(decision)

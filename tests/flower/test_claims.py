@@ -16,7 +16,7 @@ from flwr.serverapp import strategy as strategies
 from fedaudit.federation.guarantee import Guarantee
 from fedaudit.federation.recording.share import export_share
 from fedaudit.flower import Recorder, site_name_mod
-from fedaudit.site.claims import ClaimCheck
+from fedaudit.sources.recorded.claims import ClaimCheck
 from tests.flower.support import LegacyGrid, LocalGrid, initial, legacy, plain, read, record, wander
 
 SIZE = 5000

@@ -6,6 +6,7 @@ from html.parser import HTMLParser
 
 from rich.console import Console
 
+from fedaudit.audit.stored import upgraded
 from fedaudit.federation.guarantee import OBSERVERS, Guarantee
 from fedaudit.questions.results import (
     ArmResult,
@@ -99,7 +100,7 @@ def arm(defense="none", findings=(), accuracy=0.9, verdict=None, strength=None, 
 
 def report(*arms, **more):
     """It has the verdict of the first arm that decides, and a policy if any arm has a verdict."""
-    return Report(
+    made = Report(
         **{
             "verdict": next((one.verdict for one in arms if one.decides), None),
             "policy": POLICY if any(one.verdict for one in arms) else None,
@@ -112,6 +113,7 @@ def report(*arms, **more):
             **more,
         }
     )
+    return Report.of(upgraded(made))
 
 
 def full_arm(defense, auc, accuracy, name="north", **more):

@@ -5,13 +5,12 @@ import re
 import numpy as np
 import pytest
 
+from fedaudit.audit.evidence import leaks_of
 from fedaudit.federation.guarantee import OBSERVERS, Guarantee
 from fedaudit.questions.registry import QUESTIONS
-from fedaudit.questions.results import Cell, Control, Finding, Part
-from fedaudit.questions.unlearning.forgetting import membership_warnings
+from fedaudit.questions.results import Cell, CheckResult, Control, Finding, Part
 from fedaudit.report.content.arms import summarise_arms
 from fedaudit.report.content.first_screen import first_screen_of
-from fedaudit.report.content.leaks import Level, leaks_of
 from fedaudit.report.content.overview import overview_of
 from fedaudit.report.content.tables import arms_table
 from fedaudit.stats.metrics import evaluate_scores
@@ -59,32 +58,32 @@ def test_an_attack_counts_for_every_stronger_observer():
 
 def test_an_attack_does_not_count_for_a_weaker_observer():
     outsider, server = statements(membership(), membership("x", "server", 0.9, 0.4))
-    assert (outsider.leak.level, server.leak.level) == (Level.NO_LEAK_FOUND, Level.LEAK_FOUND)
+    assert (outsider.leak.level, server.leak.level) == ("no-leak-found", "leak-found")
 
 
 def test_an_auc_far_under_a_half_is_a_leak_and_is_not_hidden_by_its_rate():
     (said,) = statements(membership(auc=0.2, rate=0.0), membership("loss", auc=0.6, rate=0.0))
-    assert said.leak.level is Level.LEAK_FOUND
+    assert said.leak.level == "leak-found"
     assert "picks right 80 (78 to 82) times" in said.sentences[0]
 
 
 def test_a_few_exposed_members_are_a_leak_whatever_the_auc():
     (said,) = statements(membership(auc=0.51, rate=0.08))
-    assert said.leak.level is Level.LEAK_FOUND
+    assert said.leak.level == "leak-found"
     assert "identifies 8 (6 to 10)" in said.sentences[0]
 
 
 def test_one_leaking_site_is_named_although_the_average_shows_nothing():
     sites = [part("tiny", 0.9, margin=0.45), part("north", 0.8), part("south", 0.5)]
     (said,) = statements(membership(auc=0.51, clients=sites))
-    assert said.leak.level is Level.LEAK_FOUND
+    assert said.leak.level == "leak-found"
     assert "At the worst site, north, it picks right 80" in said.text
 
 
 def test_a_baseline_is_no_attack():
     lucky = unlearning("random-direction", 0.9, "participant", is_baseline=True)
     (said,) = statements(unlearning("ulia", 0.12), lucky)
-    assert (said.observers, said.leak.level) == (("server",), Level.NO_LEAK_FOUND)
+    assert (said.observers, said.leak.level) == (("server",), "no-leak-found")
     assert "scores 12 (7 to 17) out of 100; guessing without the model scores 10" in said.text
 
 
@@ -92,7 +91,7 @@ def test_a_small_sample_is_said_to_be_small_and_clears_nothing():
     few = membership(auc=0.52, rate=None, margin=0.18, members=20, non_members=20)
     shown = overview(arm(findings=[few]))
     (said,) = shown.topics[0].statements
-    assert said.leak.level is Level.TOO_FEW_SAMPLES_TO_TELL
+    assert said.leak.level == "too-few-samples-to-tell"
     assert "The sample is small: 20 records in and 20 out." in said.text
     assert "that takes 100 not trained on" in said.text
     assert shown.headline == "No leak was shown, and none was ruled out."
@@ -101,11 +100,11 @@ def test_a_small_sample_is_said_to_be_small_and_clears_nothing():
 def test_an_observer_whose_attack_did_not_run_is_not_cleared():
     skipped = Finding(question="membership", observer="server", attack="x", skipped="no updates")
     assert [one.leak.level for one in statements(membership(), skipped)] == [
-        Level.NO_LEAK_FOUND,
-        Level.PARTLY_TESTED,
+        "no-leak-found",
+        "partly-tested",
     ]
     (alone,) = statements(skipped)
-    assert (alone.leak.level, alone.text) == (Level.NOT_TESTED, "No attack finished: no updates.")
+    assert (alone.leak.level, alone.text) == ("not-tested", "No attack finished: no updates.")
 
 
 def test_the_best_of_many_blind_attacks_is_seldom_called_a_leak():
@@ -117,8 +116,8 @@ def test_the_best_of_many_blind_attacks_is_seldom_called_a_leak():
     pool = [blind(str(number)) for number in range(400)]
     audits = (arm(findings=pool[start : start + 10]) for start in range(0, 400, 10))
     levels = [leaks_of(audit, QUESTIONS.values(), None)[0].level for audit in audits]
-    assert levels.count(Level.LEAK_FOUND) <= 4  # Uncorrected, 4 audits in 10 would raise an alarm.
-    assert Level.POSSIBLE_LEAK in levels
+    assert levels.count("leak-found") <= 4  # Uncorrected, 4 audits in 10 would raise an alarm.
+    assert "possible-leak" in levels
 
 
 def test_rounding_turns_neither_few_into_none_nor_most_into_all():
@@ -253,7 +252,7 @@ def test_no_format_calls_a_system_safe():
 
 def test_one_leaking_class_is_named_although_the_average_shows_nothing():
     (said,) = statements(membership(classes=[part("rare", 0.95), part("common", 0.5)]))
-    assert said.leak.level is Level.LEAK_FOUND
+    assert said.leak.level == "leak-found"
     assert "In the worst class, rare, it picks right 95 (91 to 99)" in said.text
     assert said.sentences[0].endswith("That average hides a leak in one class.")
 
@@ -268,7 +267,7 @@ def test_a_site_that_leaks_whole_patients_says_so():
 def test_many_records_do_not_clear_few_patients():
     few = part("whole groups", 0.5, margin=0.2).model_copy(update={"members": 9, "non_members": 8})
     (said,) = statements(membership(auc=0.51, groups=few), group_name="patient")
-    assert said.leak.level is Level.TOO_FEW_SAMPLES_TO_TELL
+    assert said.leak.level == "too-few-samples-to-tell"
     assert "9 patients in and 8 out" in said.text
 
 
@@ -278,13 +277,13 @@ MISSED = Control(question="membership", kind="positive", held=False, detail="Not
 @pytest.mark.parametrize(
     ("one", "level", "words"),
     [
-        (arm(findings=[membership()], controls=[MISSED]), Level.NOT_TESTED, "missed a planted"),
-        (arm(findings=[membership()], gaps=["It diverged."]), Level.PARTLY_TESTED, "It diverged."),
-        (arm(findings=[unlearning("ulia", 1, prior=1)]), Level.NOT_TESTED, "could not show"),
+        (arm(findings=[membership()], controls=[MISSED]), "not-tested", "missed a planted"),
+        (arm(findings=[membership()], gaps=["It diverged."]), "partly-tested", "It diverged."),
+        (arm(findings=[unlearning("ulia", 1, prior=1)]), "not-tested", "could not show"),
     ],
 )
 def test_a_test_that_could_not_find_a_leak_clears_nothing(one, level, words):
-    assert leaks_of(one, QUESTIONS.values(), None)[0].level is level
+    assert report(one).arms[0].cells[0].evidence == level
     summary = report(one).to_markdown()
     assert "No leak was shown, and none was ruled out." in summary
     assert words in summary
@@ -302,8 +301,8 @@ def test_the_headline_tells_of_a_leak_wherever_it_is():
     assert "**A leak was found, with &lt;b&gt;.**" in summary
     undecided = overview(arm("none", leaky, verdict="inconclusive", decides=True))
     assert undecided.headline.startswith("A leak was found, and")
-    recognised = list(membership_warnings({"after": about(0.8)}))
-    forgetting = arm(findings=[unlearning("ulia", 0.1)], warnings=recognised)
+    recognised = CheckResult(id="records-forgotten", kind="unseen-leak", outcome="failed")
+    forgetting = arm(findings=[unlearning("ulia", 0.1)], checks=[recognised])
     assert overview(forgetting).headline == "A leak was found."
 
 

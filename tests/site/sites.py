@@ -11,8 +11,8 @@ from fedaudit.federation.recording.reader import Recording
 from fedaudit.federation.recording.writer import RecordingWriter, Update
 from fedaudit.jobs.cache import Cache
 from fedaudit.jobs.runner import Runner
+from fedaudit.site import opening
 from fedaudit.site.audit import audit_site
-from fedaudit.site.site import Site
 from fedaudit.site.spec import load_site_spec
 from tests.helpers import write_spec
 
@@ -89,12 +89,14 @@ def site_spec(folder, own, width=WIDTH, **tables):
 
 
 def open_site(recording, spec, name="north"):
-    return Site.open(Recording.open(recording), load_site_spec(spec), Cache().data_folder, name)
+    return opening.open_site(
+        Recording.open(recording), load_site_spec(spec), Cache().data_folder, name
+    )
 
 
 def audit_at(recording, spec, name="north"):
     with Runner(Cache(), 1, "cpu") as runner:
-        return audit_site(open_site(recording, spec, name), runner)
+        return audit_site(open_site(recording, spec, name), load_site_spec(spec), runner)
 
 
 def verdicts(arm, question="membership"):

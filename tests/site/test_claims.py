@@ -9,7 +9,7 @@ from fedaudit.federation.recording.format import Claim
 from fedaudit.federation.recording.reader import Recording
 from fedaudit.federation.recording.share import export_share
 from fedaudit.federation.recording.writer import RecordingWriter, Update
-from fedaudit.site.claims import ClaimCheck
+from fedaudit.sources.recorded.claims import ClaimCheck
 from tests.site.sites import LOOSE, NAMES, audit_at, mean, site_spec, train
 
 SIZE, SIGMA = 20_000, 1 / 3
@@ -77,7 +77,7 @@ def test_the_recording_shows_what_the_server_did(tmp_path, server, noise, clippi
     check = checked(tmp_path, **server)
     assert (check.noise, check.clipping) == (noise, clipping)
     is_broken = "contradicted" in (noise, clipping)
-    assert bool(check.judge().refutations) == is_broken
+    assert bool(check.refutations()) == is_broken
     assert isinstance(check.guarantee(), NoGuarantee) == is_broken
 
 

@@ -57,5 +57,5 @@ def test_what_it_cannot_test_is_no_pass_and_has_a_remedy(tmp_path, records):
     spec = site_spec(tmp_path, records["north"], policy=policy, reconstruction={})
     weights = saved(tmp_path / "w.pt", records["north"], 2)
     reasons = " ".join(fedaudit.audit_finished_model(weights, spec, workers=1).reasons)
-    assert "limits reconstruction" in reasons
+    assert "cannot be tested for reconstruction" in reasons
     assert "Describe the training in [federation]" in reasons

@@ -8,11 +8,8 @@ from fedaudit.audit.loading import load_spec
 from fedaudit.federation.recording.reader import Recording
 from fedaudit.jobs.cache import Cache
 from fedaudit.jobs.runner import Runner
-from fedaudit.site.coverage import _sent_although_local
-from fedaudit.site.fit import fit_of
 from fedaudit.site.recorded_simulation import record_spec
-from fedaudit.site.site import Site
-from fedaudit.site.spec import load_site_spec
+from fedaudit.sources.recorded.fit import fit_of
 from tests.helpers import tiny_spec, write_spec
 from tests.site.sites import LOOSE, RATE, RIGHT, audit_at, open_site, site_spec, train, verdicts
 
@@ -30,7 +27,8 @@ VARIETIES = [
 
 def misfits(site):
     with Runner(Cache(), 1, "cpu") as runner:
-        return [gap.reason for gap in fit_of(site, runner).judgement.gaps]
+        fit = fit_of(site, runner)
+    return [] if fit.holds else [fit.detail]
 
 
 @pytest.mark.slow
@@ -41,7 +39,7 @@ def test_of_forty_right_specs_at_most_two_are_turned_away(tmp_path):
         record_spec(load_spec(path), tmp_path / str(seed), Cache().data_folder)
         recording = Recording.open(tmp_path / str(seed))
         name = recording.manifest.sites[recording.entries[-1].updates[0].site]
-        refused += misfits(Site.open(recording, load_site_spec(path), Cache().data_folder, name))
+        refused += misfits(open_site(tmp_path / str(seed), path, name))
     assert len(refused) <= 2, refused
 
 
@@ -102,4 +100,5 @@ def test_layers_that_were_sent_cannot_be_called_local(tmp_path, records, overfit
         for own in (RIGHT, RIGHT | {"local_layers": ["0"]})
     ]
     assert sites[0].model.fingerprint != sites[1].model.fingerprint
-    assert [_sent_although_local(site) for site in sites] == [[], ["0.bias", "0.weight"]]
+    gaps = audit_at(overfitted, tmp_path / "site.toml").result.audit.gaps
+    assert any("0.weight, which the site sent" in gap for gap in gaps)

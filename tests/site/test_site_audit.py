@@ -6,9 +6,10 @@ from fedaudit.federation.recording.reader import Recording
 from fedaudit.federation.recording.share import export_share
 from fedaudit.jobs.cache import Cache
 from fedaudit.jobs.runner import Runner
-from fedaudit.questions.membership.simulated import federations_of
-from fedaudit.site.inspection import Inspection
-from fedaudit.site.membership import SiteMembershipGame
+from fedaudit.questions.federations import federations_of
+from fedaudit.questions.membership.game import MembershipGame
+from fedaudit.site.opening import plan_site
+from fedaudit.site.spec import load_site_spec
 from fedaudit.support.errors import InputError
 from tests.helpers import auc, command, finding, plan, tiny_spec, write_spec
 from tests.site.sites import LOOSE, RIGHT, audit_at, mean, open_site, site_spec, train, verdicts
@@ -39,9 +40,10 @@ def test_a_simulated_run_and_its_recording_give_the_same_scores(capsys, tmp_path
     federations = federations_of(arm)
     jobs = {w.attack.name: federations.score_job(w) for w in federations.assignments}
     site = open_site(tmp_path / "recording", spec, arm.partition.names[1])
-    game = SiteMembershipGame(Inspection(site))
-    at_site = {own.attack.name: job for own, job in game.scores if not own.attack.min_references}
     with Runner(Cache(), 1, "cpu") as runner:
+        planned = plan_site(site, load_site_spec(spec), runner)
+        _, game = planned.game_for("", "membership", MembershipGame)
+        at_site = {own.attack.name: job for own, job in game.scores}
         outputs = runner.run([jobs["loss"], jobs["update-alignment"], *at_site.values()])
     at = pd.Index(federations.candidate_set.rows).get_indexer(game.federations.candidate_set.rows)
     assert set(federations.candidate_set.holders[at]) == {1}

@@ -9,7 +9,7 @@ from scipy.stats import somersd
 from sklearn import metrics
 
 from fedaudit.federation.records import Records
-from fedaudit.questions.membership.simulated import federations_of
+from fedaudit.questions.federations import federations_of
 from tests.helpers import auc, audit, faults_of, plan
 
 COX = f"{Path(__file__).parents[2]}/examples/own_task/cox.py:Cox"

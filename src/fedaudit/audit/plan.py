@@ -1,22 +1,24 @@
 """Everything that can be known before training: the arms, their games, and every fault."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 from fedaudit.audit.loading import SpecSource, load_spec, sound_part
-from fedaudit.audit.questions import asked, deciding, game_makers, policy_faults
+from fedaudit.audit.questions import deciding, game_makers, policy_faults
 from fedaudit.audit.resources import Resources
 from fedaudit.audit.spec import Spec
 from fedaudit.audit.sweep import ArmSpec, arm_specs
+from fedaudit.checks.registry import flags_before
+from fedaudit.data.partition import Partition
 from fedaudit.federation.defense import Defense, Setup
 from fedaudit.jobs.job import Job
-from fedaudit.questions.arm import Arm
-from fedaudit.questions.game import Game, Tuning
-from fedaudit.questions.guarantees import guarantee_caveats
+from fedaudit.questions.arm import Arm, questions_of
+from fedaudit.questions.game import Flag, Game, Tuning
 from fedaudit.questions.utility import UtilityGame
+from fedaudit.sources.real_run import RealRun
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
 from fedaudit.support.usercode import blaming_user_code
 
@@ -26,21 +28,20 @@ _Game = TypeVar("_Game", bound=Game)
 @dataclass(frozen=True)
 class ArmPlan:
     arm: Arm
-    utility: UtilityGame
     games: Sequence[Game]
     """The utility game first."""
     decides: bool
 
     @classmethod
     def of(cls, arm: Arm, decides: bool) -> Self:
+        """Make an arm's games. Raises one error with the faults of them all."""
         faults: list[Fault] = []
         games: list[Game] = []
         for make_game in game_makers(arm):
             with collect_into(faults):
                 games.append(make_game())
         raise_faults(faults)
-        utility = UtilityGame(arm)
-        return cls(arm, utility, [utility, *games], decides)
+        return cls(arm, [UtilityGame(arm), *games], decides)
 
     @cached_property
     def tunings(self) -> list[Tuning]:
@@ -49,28 +50,25 @@ class ArmPlan:
     def jobs(self) -> list[Job]:
         return [job for game in self.games for job in game.jobs()]
 
+    @cached_property
+    def flags(self) -> list[Flag]:
+        """The checks that are known to fail before any attack runs."""
+        with blaming_user_code():
+            return [*flags_before(self.arm), *(f for game in self.games for f in game.flags())]
+
     def warnings(self) -> list[str]:
-        arm, policy = self.arm, self.arm.spec.policy
+        """Return the remarks on the model, the defences and the games."""
+        arm = self.arm
         warnings = [
             *arm.model.warnings(),
-            *_training_warnings(arm),
             *(caveat for defense in arm.defenses for caveat in defense.caveats(arm.recipe.setup)),
-            *guarantee_caveats(arm),
             *(warning for game in self.games for warning in game.warnings()),
         ]
-        if names := " and ".join(defense.name for defense in arm.query_defenses):
+        if arm.real_run is None and arm.spec.model.weights and not arm.spec.model.new_output_layer:
             warnings.append(
-                f"Only outsiders meet {names}. Participants and any server hold the weights, and "
-                "so bypass a defence at query time."
+                "model.weights is only where the simulated training starts. To audit a finished "
+                "model, run `fedaudit model WEIGHTS SPEC`."
             )
-        if policy:
-            cells = asked(arm.spec)
-            judged = {question for question, observer in cells if policy.judges(question, observer)}
-            warnings += [
-                f"The policy does not judge {question}, so the verdict says nothing of it."
-                for question, _ in cells
-                if question not in judged
-            ]
         return list(dict.fromkeys(warnings))
 
 
@@ -79,14 +77,16 @@ class Plan:
     spec: Spec
     arms: Sequence[ArmPlan]
     notes: Sequence[str] = ()
+    sites: int = 1
+    """How many such audits make up the verdict on one run. A failure is corrected for them all."""
 
     def jobs(self) -> list[Job]:
-        """All the work, with each defence as it stands before any tuning."""
+        """Return all the work, with each defence as it stands before any tuning."""
         tuning = [job for arm in self.arms for tuning in arm.tunings for job in tuning.jobs()]
         return [*tuning, *(job for arm in self.arms for job in arm.jobs())]
 
     def game_for(self, option: str, question: str, kind: type[_Game]) -> tuple[Spec, _Game]:
-        """One question's game in the first arm that decides, for an option that needs it."""
+        """Return one question's game in the first arm that decides, for an option that needs it."""
         for plan in sorted(self.arms, key=lambda plan: not plan.decides):
             for game in plan.games:
                 if isinstance(game, kind):
@@ -94,13 +94,13 @@ class Plan:
         raise InputError.at(option, f"the spec does not ask about {question}", f"Add [{question}]")
 
     def warnings(self) -> list[str]:
-        """Those about the data and the user's code, which concern every arm."""
+        """Return the remarks on the data and the user's code, which concern every arm."""
         of_data = (warning for plan in self.arms for warning in plan.arm.dataset.warnings)
         return list(dict.fromkeys([*of_data, *self.notes]))
 
 
 def make_plan(source: Spec | SpecSource, store: Path) -> Plan:
-    """Read the data, into the folder `store`, and the model. Raises one error with all faults."""
+    """Plan a simulation, with its data in the folder `store`. Raises one error with all faults."""
     resources = Resources(store)
     try:
         spec = source if isinstance(source, Spec) else load_spec(source)
@@ -110,8 +110,9 @@ def make_plan(source: Spec | SpecSource, store: Path) -> Plan:
             with collect_into(faults):
                 resources.model(part)
         raise InputError(*dict.fromkeys(faults)) from None
+    faults = list(policy_faults(spec, arm_specs(spec)))
+    spec = _with_default_limits(spec)
     specs = arm_specs(spec)
-    faults = list(policy_faults(spec, specs))
     decides = deciding(spec.policy, specs) if spec.policy else [False] * len(specs)
     plans = []
     for arm_spec, is_deciding in zip(specs, decides, strict=True):
@@ -119,6 +120,25 @@ def make_plan(source: Spec | SpecSource, store: Path) -> Plan:
             plans.append(ArmPlan.of(_arm(arm_spec, resources), is_deciding))
     raise_faults(faults)
     return Plan(spec, plans, resources.warnings)
+
+
+def real_run_plan(
+    spec: Spec, run: RealRun, defense: str = "none", settings: Mapping[str, Any] | None = None
+) -> Plan:
+    """Plan the audit of a recording at one site, or of a finished model, as a single arm."""
+    spec, recipe = _with_default_limits(spec), run.recipe
+    members = recipe.dataset.train
+    alone = Partition((members,), ("this site",), members[:0])
+    given = recipe.defenses, recipe.dataset, recipe.model, alone, recipe.own_loop
+    with blaming_user_code():
+        arm = ArmPlan.of(Arm(defense, "", settings or {}, spec, *given, run), decides=True)
+    return Plan(spec, [arm])
+
+
+def _with_default_limits(spec: Spec) -> Spec:
+    if spec.policy is None:
+        return spec
+    return spec.model_copy(update={"policy": spec.policy.for_questions(questions_of(spec))})
 
 
 def _arm(arm_spec: ArmSpec, resources: Resources) -> Arm:
@@ -133,7 +153,7 @@ def _arm(arm_spec: ArmSpec, resources: Resources) -> Arm:
 
 
 def _conflicts(defense: Defense, setup: Setup) -> Iterator[Fault]:
-    """Where a defence would be reported as applied, and could not be."""
+    """Refuse a defence that would be reported as applied, and could not be."""
     is_summed = setup.federation.secure_aggregation
     if is_summed and defense.changes_aggregation and not defense.works_on_sums:
         cause = f"{defense.name} needs single updates, which secure_aggregation hides"
@@ -143,17 +163,3 @@ def _conflicts(defense: Defense, setup: Setup) -> Iterator[Fault]:
         if replace(own, before_sending=(), hides_count=plain.hides_count) != plain:
             cause = f"{defense.name} changes the built-in loop, which federation.train replaces"
             yield Fault("", cause, "Make the change in your own function")
-
-
-def _training_warnings(arm: Arm) -> Iterator[str]:
-    federation, sizes = arm.spec.federation, arm.recipe.client_sizes
-    if arm.own_loop and not arm.recipe.setup.training(arm.defenses).runs_own_loop:
-        yield (
-            "This defence replaces federation.train with a loop of its own, which follows the "
-            "other keys of [federation]. The figures are for that loop, and not for yours."
-        )
-    if federation.secure_aggregation and (count := federation.clients_per_round(len(sizes))) <= 3:
-        yield (
-            f"Secure aggregation hides little in a sum of {count:g}: whoever knows all the updates "
-            "but one has that one too."
-        )

@@ -1,14 +1,28 @@
-"""Which guarantee, if any, speaks for one question and one observer."""
+"""Which guarantee, if any, settles one question for one observer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Self
 
-from fedaudit.data.copies import has_copies
-from fedaudit.data.dataset import Dataset
 from fedaudit.federation.guarantee import Guarantee, NoGuarantee, Observer, Relation
+from fedaudit.privacy.accounting_people import People
+from fedaudit.privacy.bounds import proves
+from fedaudit.questions.arm import Arm
+from fedaudit.questions.guarantees import arm_guarantees
 from fedaudit.questions.policy import Policy
 from fedaudit.questions.registry import QUESTIONS
+
+Relations = Sequence[tuple[str, Sequence[Relation]]]
+"""For each game of a question, the relations under which an ε speaks for it."""
+
+
+@dataclass(frozen=True)
+class Proof:
+    guarantee: Guarantee
+    is_bounded: bool
+    """Whether it keeps every attack within the limits. If not, `policy.max_epsilon` accepts it."""
+    is_verified: bool
+    """Whether the site's own ledger bears it out."""
 
 
 @dataclass(frozen=True)
@@ -16,55 +30,56 @@ class Proofs:
     """An arm's guarantees, and what a person amounts to in its data."""
 
     claims: Sequence[Guarantee] = ()
-    has_groups: bool = False
-    has_copies: bool = False
-    has_travellers: bool = False
-    """Whether a group has records at several sites."""
+    people: People = field(default_factory=People)
+    verified: Sequence[Guarantee] = ()
+    """The claims that a site's own ledger bears out."""
 
     @classmethod
-    def on(cls, dataset: Dataset, claims: Sequence[Guarantee] | NoGuarantee) -> Self:
-        holding = () if isinstance(claims, NoGuarantee) else claims
-        return cls(
-            holding,
-            dataset.groups is not None,
-            has_copies(dataset),
-            dataset.groups_at_several_sites > 0,
-        )
+    def of_arm(cls, arm: Arm) -> Self:
+        if isinstance(claims := arm_guarantees(arm), NoGuarantee):
+            return cls()
+        if arm.real_run is None:
+            return cls(claims, People.of(arm.dataset, arm.partition.records))
+        # A site answers for what it gives away itself, wherever else a patient may be.
+        return cls(claims, replace(People.of(arm.dataset), most_sites=1), arm.real_run.verified)
 
     def of(
-        self,
-        question: str,
-        observer: Observer,
-        policy: Policy | None,
-        games: Sequence[Sequence[Relation]] = (),
-    ) -> Guarantee | None:
-        """The strongest that is within `policy.max_epsilon`, for the right unit and observer.
+        self, question: str, observer: Observer, policy: Policy, relations: Relations = ()
+    ) -> Proof | None:
+        """Return the best proof that the policy accepts for a cell, if there is one.
 
-        Each of the `games` lists the relations that speak for it, and all need a guarantee.
+        A guarantee is accepted if its bounds are within the limits, or its ε within
+        `policy.max_epsilon`. One with a larger ε than that is never accepted.
         """
-        most = policy.max_epsilon if policy else None
-        fitting = [
-            claim
-            for claim in self.claims
-            if most and claim.epsilon <= most and observer in claim.observers
-            if self._covers(claim, question)
-        ]
-        fitting.sort(key=lambda claim: claim.epsilon)
-        needed = [[c for c in fitting if c.relation in own] for own in games] or [fitting]
-        if not all(needed):
+        most, limits = policy.max_epsilon, policy.limits(question)
+        found = (
+            Proof(claim, proves(claim, limits), claim in self.verified)
+            for claim in self._fitting(question, observer)
+            if most is None or claim.epsilon <= most
+        )
+        accepted = sorted((proof for proof in found if most or proof.is_bounded), key=_weakness)
+        games = [own for name, own in relations if name == question]
+        needed = [[p for p in accepted if p.guarantee.relation in own] for own in games]
+        if not accepted or not all(needed):
             return None
-        return max((own[0] for own in needed), key=lambda claim: claim.epsilon)
+        return max((own[0] for own in needed or [accepted]), key=_weakness)
+
+    def covering(self, question: str, observer: Observer, relations: Relations) -> list[Guarantee]:
+        """Return the guarantees that bound every game of a question for an observer."""
+        games = [own for name, own in relations if name == question]
+        fitting = self._fitting(question, observer)
+        return [claim for claim in fitting if all(claim.relation in own for own in games)]
+
+    def _fitting(self, question: str, observer: Observer) -> list[Guarantee]:
+        return [c for c in self.claims if observer in c.observers and self._covers(c, question)]
 
     def _covers(self, claim: Guarantee, question: str) -> bool:
         secret = QUESTIONS[question].secret
-        if secret != "record":
-            return secret == claim.unit
-        if self.has_copies or self.has_travellers:  # No ε is stated for a set of clients.
-            return False
-        if claim.unit == "client":
-            # Taking one record out of a client leaves another client, and not none.
-            return claim.relation == "replace"
-        return claim.unit == "group" or not self.has_groups
+        return self.people.are_protected_by(claim) if secret == "record" else secret == claim.unit
+
+
+def _weakness(proof: Proof) -> tuple[bool, bool, float]:
+    return not proof.is_verified, not proof.is_bounded, proof.guarantee.epsilon
 
 
 NO_PROOFS = Proofs()

@@ -1,11 +1,13 @@
 """`fedaudit check`: every fault at once, or else what the audit will do and how long it takes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from rich.filesize import decimal
 
-from fedaudit.audit.plan import Plan, make_plan
+from fedaudit.audit.plan import ArmPlan, Plan, make_plan
+from fedaudit.checks.check import Waiver
+from fedaudit.checks.registry import CHECKS
 from fedaudit.cli.output import console, say
 from fedaudit.cli.progress import duration
 from fedaudit.data.naming import plural
@@ -14,6 +16,8 @@ from fedaudit.jobs.cache import Cache
 from fedaudit.jobs.forecast import estimate
 from fedaudit.questions.arm import Arm
 from fedaudit.questions.guarantees import arm_guarantees
+
+_WAYS_OUT: dict[Waiver, str] = {"never": "", "ledger": "", "proof": " A proof would settle it."}
 
 
 def check_spec(spec: Path, workers: int | None, device: str) -> None:
@@ -25,7 +29,8 @@ def check_spec(spec: Path, workers: int | None, device: str) -> None:
         "Data and federation": (line for arm in plan.arms for line in _setting(arm.arm)),
         "Games": (line for arm in plan.arms for game in arm.games for line in game.summary()),
         "Arms and their guarantees": _arms(plan),
-        "Warnings": [*plan.warnings(), *_arm_warnings(plan), *forecast.warnings],
+        "Checks that stand in the way of a pass": _by_arm(plan, _obstacles),
+        "Warnings": [*plan.warnings(), *_by_arm(plan, _remarks), *forecast.warnings],
     }
     for title, lines in sections.items():
         if distinct := list(dict.fromkeys(lines)):
@@ -63,7 +68,7 @@ def _title(arm: Arm) -> str:
 
 
 def _arms(plan: Plan) -> Iterator[str]:
-    """A defence's points of the sweep are named only where they differ in what holds."""
+    """List the guarantees, naming a defence's points of the sweep only where they differ."""
     claims = [(arm_plan.arm, _claims(arm_plan.arm)) for arm_plan in plan.arms]
     for arm, lines in claims:
         varies = any(other.name == arm.name and theirs != lines for other, theirs in claims)
@@ -78,12 +83,23 @@ def _claims(arm: Arm) -> list[str]:
     return [*map(str, claimed), *(f"it assumes this. {each}" for each in assumptions)]
 
 
-def _arm_warnings(plan: Plan) -> Iterator[str]:
-    """Each warning once, under the names of its arms unless it concerns all."""
+def _obstacles(plan: ArmPlan) -> Iterator[str]:
+    for flag in plan.flags:
+        if (check := CHECKS[flag.check]).kind != "note":
+            yield f"{flag.message}{_WAYS_OUT[check.waiver]} ({check.id})"
+
+
+def _remarks(plan: ArmPlan) -> list[str]:
+    notes = (flag.message for flag in plan.flags if CHECKS[flag.check].kind == "note")
+    return [*notes, *plan.warnings()]
+
+
+def _by_arm(plan: Plan, lines_of: Callable[[ArmPlan], Iterable[str]]) -> Iterator[str]:
+    """Give each line once, under the names of its arms unless it concerns them all."""
     arms_of: dict[str, list[str]] = {}
     for arm_plan in plan.arms:
-        for warning in arm_plan.warnings():
-            arms_of.setdefault(warning, []).append(arm_plan.arm.name)
-    for warning, names in arms_of.items():
+        for line in dict.fromkeys(lines_of(arm_plan)):
+            arms_of.setdefault(line, []).append(arm_plan.arm.name)
+    for line, names in arms_of.items():
         is_general = len(names) == len(plan.arms)
-        yield warning if is_general else f"{', '.join(dict.fromkeys(names))}: {warning}"
+        yield line if is_general else f"{', '.join(dict.fromkeys(names))}: {line}"

@@ -35,13 +35,15 @@ def site(
     from fedaudit.jobs.cache import Cache
     from fedaudit.jobs.machine import local_devices
     from fedaudit.jobs.runner import Runner
+    from fedaudit.questions.membership.game import MembershipGame
+    from fedaudit.questions.reconstruction.game import QUESTION, ReconstructionGame
     from fedaudit.questions.reconstruction.question import ReconstructionSettings
     from fedaudit.report.destinations import check_destinations
     from fedaudit.report.exposed import write_exposed
     from fedaudit.report.pictures import write_pictures
     from fedaudit.site.audit import audit_site
+    from fedaudit.site.opening import open_site
     from fedaudit.site.result import SITE_RESULT
-    from fedaudit.site.site import Site
     from fedaudit.site.spec import load_site_spec
 
     if out.is_dir() or out.suffix != ".json" or out.resolve().is_relative_to(recording.resolve()):
@@ -55,16 +57,19 @@ def site(
         terminal_progress(console(stderr=True)) as progress,
         Runner(cache, workers, device, progress=progress) as runner,
     ):
-        here = Site.open(Recording.open(recording), load_site_spec(spec), cache.data_folder, name)
-        if pictures and not here.spec.table(ReconstructionSettings):
+        recorded, loaded = Recording.open(recording), load_site_spec(spec)
+        if pictures and not loaded.table(ReconstructionSettings):
             cause = "the spec does not ask about reconstruction"
             raise InputError.at("--pictures", cause, "Add [reconstruction]")
-        audit = audit_site(here, runner, local_devices(device)[0])
+        here = open_site(recorded, loaded, cache.data_folder, name)
+        audit = audit_site(here, loaded, runner, local_devices(device)[0])
         audit.result.write(out)
         if exposed:
-            write_exposed(exposed, audit.membership, here.spec, runner, cache.data_folder)
-        if pictures and audit.reconstruction:
-            write_pictures(pictures, audit.reconstruction, runner)
+            _, game = audit.plan.game_for("--exposed", "membership", MembershipGame)
+            write_exposed(exposed, game, loaded, runner, cache.data_folder)
+        if pictures:
+            _, shown = audit.plan.game_for("--pictures", QUESTION, ReconstructionGame)
+            write_pictures(pictures, shown, runner)
     _show(audit, out, details)
     raise typer.Exit(status_of(audit.result.audit.verdict))
 

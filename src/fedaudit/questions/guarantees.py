@@ -18,6 +18,8 @@ _ONE_RETRAINING = "The ε covers training and one retraining. Each further reque
 
 def arm_guarantees(arm: Arm) -> Sequence[Guarantee] | NoGuarantee:
     """Return the guarantees of the arm, the main claim first, or why it has none."""
+    if arm.real_run:
+        return arm.real_run.guarantees
     people = People.of(arm.dataset, arm.partition.records)
     claims = stack_guarantees(arm.defenses, arm.recipe.setup, people=people)
     if isinstance(claims, NoGuarantee):
@@ -32,15 +34,6 @@ def arm_guarantees(arm: Arm) -> Sequence[Guarantee] | NoGuarantee:
     if isinstance(claims, NoGuarantee):
         return claims
     return [replace(claim, assumptions=(*claim.assumptions, _ONE_RETRAINING)) for claim in claims]
-
-
-def guarantee_caveats(arm: Arm) -> list[str]:
-    """Return a warning for each unit whose ε is too large to rely on."""
-    claims = arm_guarantees(arm)
-    if isinstance(claims, NoGuarantee):
-        return []
-    first_of_unit = {claim.unit: claim for claim in reversed(claims)}
-    return [claim.caveat for claim in claims if claim.caveat and claim is first_of_unit[claim.unit]]
 
 
 def defense_exhibits(arm: Arm) -> Iterator[Exhibit]:

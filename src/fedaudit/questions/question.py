@@ -1,10 +1,13 @@
 """The description of a question, which drives the spec, the policy, the verdict and the report."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from fedaudit.federation.guarantee import Observer
+from fedaudit.sources.settings import SOURCE_NAMES, SourceKind
+from fedaudit.support.estimate import Estimate
 from fedaudit.support.settings import Settings
 
 
@@ -15,6 +18,7 @@ class Limit:
     key: str
     description: str
     default: float | None = None
+    """If no limit of a question has a value, its main one is chance plus the metric's margin."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,23 @@ class Metric:
     is_of_the_worst_off: bool = False
     """Whether it is about a few units, so that its width says nothing of the sample as a whole."""
 
+    def mirrored(self, value: float) -> float:
+        """Return the value that lies as far on the other side of chance."""
+        return 2 * (self.chance or 0) - value
+
+    def leak_of(self, value: float) -> float:
+        """Return the leak that a value shows, with the sign turned where that is more."""
+        return max(value, self.mirrored(value)) if self.is_two_sided else value
+
+    def span(self, estimate: Estimate) -> tuple[float, float]:
+        """Return the least and the most leakage that an interval allows."""
+        low, high = estimate.low, estimate.high
+        if low is None or high is None:
+            return -math.inf, math.inf
+        if self.is_two_sided:
+            return max(low, self.mirrored(high)), max(high, self.mirrored(low))
+        return low, high
+
 
 AUC = Metric(
     "auc",
@@ -81,7 +102,7 @@ EPSILON_BOUND = Metric("epsilon_lower_bound", "Lower bound on ε", ceiling_key="
 
 
 def auc_of(choice: str) -> Metric:
-    """The AUC, worded for a question. `choice` follows "Asked which of two"."""
+    """Return the AUC, worded for a question. `choice` follows "Asked which of two"."""
     statement = f"Asked which of two {choice}, {{who}} picks right {{count}} times in 100"
     phrases = replace(AUC.phrases, statement=f"{statement}; guessing gives 50.")
     return replace(AUC, phrases=phrases)
@@ -107,7 +128,7 @@ class Question:
     """The question in plain words. `{unit}` stands for a record, or the user's word for a group."""
     settings: type[Settings]
     observers: tuple[Observer, ...]
-    """Those who can attack it."""
+    """The observers who can attack it."""
     metrics: tuple[Metric, ...]
     """The main one first. A report's first screen tells of it, and of any other with a limit."""
     game: str | Callable[[Any, Any], Any]
@@ -116,14 +137,14 @@ class Question:
     Given as `module:Name`, it is imported on first use, so that reading a report needs no PyTorch.
     """
     known_to: tuple[Observer, ...] = ()
-    """Those whose role gives them the answer."""
+    """The observers whose role gives them the answer."""
     states_coverage: bool = False
     """Whether the first screen says what the intervals cover, as readers would assume more."""
-    leak_warnings: tuple[str, ...] = ()
-    """How those warnings begin that tell of a leak which no metric measures."""
     breakdown: Breakdown | None = None
     secret: Literal["record", "client"] | None = None
     """Whose presence it is about, and so which guarantees bound it."""
+    sources: tuple[SourceKind, ...] = tuple(SOURCE_NAMES)
+    """The sources on which its game can be played."""
 
     @property
     def title(self) -> str:

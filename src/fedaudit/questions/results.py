@@ -5,13 +5,37 @@ from typing import Literal
 from pydantic import Field, JsonValue
 
 from fedaudit.federation.guarantee import Guarantee, Observer
+from fedaudit.sources.settings import SourceKind
 from fedaudit.support.estimate import Estimate
 from fedaudit.support.exhibits import Exhibit, Plain, Table
 
 Question = str
 """The name of a question, registered or not."""
 Verdict = Literal["pass", "fail", "inconclusive"]
-NO_RESULT = "The site sent no result."
+CheckKind = Literal["not-what-ran", "weak-attacks", "unseen-leak", "note"]
+Answer = Literal[
+    "beyond-limit",
+    "leak-unsettled",
+    "leak-within-limit",
+    "leak-unjudged",
+    "proven",
+    "epsilon-accepted",
+    "not-broken",
+    "within-limit",
+    "partly-tested",
+    "cannot-tell",
+    "not-tested",
+]
+EvidenceLevel = Literal[
+    "no-leak-found",
+    "partly-tested",
+    "not-tested",
+    "no-chance-level-known",
+    "too-few-samples-to-tell",
+    "possible-leak",
+    "leak-found",
+]
+"""How much evidence there is of a leak, from the least worrying to the most."""
 
 
 class Part(Plain):
@@ -28,7 +52,8 @@ class Part(Plain):
 
     @property
     def label(self) -> str:
-        return ", ".join(filter(None, (self.name, self.vantage, "whole groups" * self.of_groups)))
+        groups = "whole groups" if self.of_groups else None
+        return ", ".join(filter(None, (self.name, self.vantage, groups)))
 
 
 class RocCurve(Plain):
@@ -79,6 +104,29 @@ class Control(Plain):
     """`fit` is the test of a site's spec against its recording."""
     held: bool
     detail: str
+    check: str | None = None
+    """The check that it decides, if that is not the one of its kind."""
+
+
+class CheckResult(Plain):
+    """One condition of the verdict. A check that fails in several ways has several results."""
+
+    id: str
+    kind: CheckKind
+    outcome: Literal["held", "failed", "waived", "not-applicable"]
+    """`waived` means that it failed, and that a proof settles every judged cell that it affects."""
+    message: str = ""
+    """What is wrong and the remedy, or why the check does not apply."""
+    questions: list[Question] = Field(default_factory=list)
+    """The questions that its failure affects."""
+    observers: list[Observer] = Field(default_factory=list)
+    """The observers that its failure affects."""
+    waivable: bool = False
+    """Whether a proof can settle what its failure leaves in doubt."""
+
+    def bars(self, question: Question, observer: Observer) -> bool:
+        """Tell whether it keeps this cell from a pass by measurement."""
+        return self.kind != "note" and question in self.questions and observer in self.observers
 
 
 class Cell(Plain):
@@ -89,7 +137,13 @@ class Cell(Plain):
     verdict: Verdict | None
     """Null where the policy does not judge it."""
     rests_on_proof: bool = False
-    """Whether it passes only because an ε within `policy.max_epsilon` settles what is in doubt."""
+    """Whether it passes by a guarantee, and not merely because the attacks failed."""
+    is_bounded: bool = False
+    """Whether that guarantee keeps every possible attack within the policy's limits."""
+    evidence: EvidenceLevel | None = None
+    """How sure it is that anything leaks at all, whatever the limits are."""
+    answer: Answer | None = None
+    """The verdict and the evidence in one word, as the report's first screen shows them."""
 
 
 class UtilityFigure(Plain):
@@ -157,13 +211,18 @@ class ArmResult(Plain):
     """Why `guarantee` is null."""
     findings: list[Finding] = Field(default_factory=list)
     controls: list[Control] = Field(default_factory=list)
+    checks: list[CheckResult] = Field(default_factory=list)
     gaps: list[str] = Field(default_factory=list)
-    """What was asked for and could not be tested."""
+    """The messages of the checks that failed and keep a cell from a pass."""
     unfit: list[str] = Field(default_factory=list)
     """Attacks that do not apply to this model, and why."""
     warnings: list[str] = Field(default_factory=list)
     """What belongs beside the verdict, such as a model that is no better than guessing."""
     exhibits: list[Exhibit] = Field(default_factory=list)
+
+    def failed(self, check: str) -> bool:
+        """Tell whether this check failed, and was not waived."""
+        return any(one.id == check and one.outcome == "failed" for one in self.checks)
 
 
 class Provenance(Plain):
@@ -194,7 +253,7 @@ class Recommendation(Plain):
 
 class AuditResult(Plain):
     schema_version: Literal[1] = 1
-    source: Literal["simulation", "recording", "model"] = "simulation"
+    source: SourceKind = "simulation"
     verdict: Verdict | None = None
     """Null without a policy, unless a claimed ε was refuted."""
     reasons: list[str] = Field(default_factory=list)

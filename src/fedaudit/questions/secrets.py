@@ -19,9 +19,8 @@ from fedaudit.federation.records import Records
 from fedaudit.jobs.job import Effort, Job, Output, Outputs
 from fedaudit.models.transformer import PADDING, Pretrained
 from fedaudit.questions.arm import Arm
-from fedaudit.questions.game import CoverageGap, Game, Judgement
-from fedaudit.questions.membership.question import SECRET_EXTRACTED
-from fedaudit.questions.membership.simulated import federations_of
+from fedaudit.questions.federations import federations_of
+from fedaudit.questions.game import Flag, Game, Judgement
 from fedaudit.sources.jobs import FederationJob
 from fedaudit.support.arrays import Array
 from fedaudit.support.errors import InputError
@@ -151,6 +150,8 @@ class SecretsGame(Game):
         if not (leaked := copies[is_extracted.any(axis=0) & (copies > 0)]).size:
             return Judgement(exhibits=[table])
         times = "once" if leaked.min() == 1 else f"{leaked.min()} times"
-        reason = f"{SECRET_EXTRACTED} digit for digit, though the texts held it only {times}."
-        gap = CoverageGap("membership", "outsider", reason)
-        return Judgement(gaps=[gap], warnings=[reason], exhibits=[table])
+        reason = (
+            "A planted secret can be extracted digit for digit, though the texts held it only "
+            f"{times}."
+        )
+        return Judgement(flags=[Flag("secrets-kept", reason)], exhibits=[table])

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -13,9 +12,8 @@ from fedaudit.federation.network import measure_answers
 from fedaudit.federation.records import ALL, Positions, Records
 from fedaudit.jobs.job import Effort, Job, Output, Outputs
 from fedaudit.questions.arm import Arm
-from fedaudit.questions.game import CoverageGap, Game, Judgement
-from fedaudit.questions.membership.simulated import federations_of
-from fedaudit.questions.registry import QUESTIONS
+from fedaudit.questions.federations import federations_of
+from fedaudit.questions.game import Flag, Game, Judgement
 from fedaudit.questions.results import UtilityFigure
 from fedaudit.sources.jobs import FederationJob
 from fedaudit.sources.learning import learning_exhibits, log_of
@@ -30,7 +28,7 @@ _MOST_CLIENTS_LISTED = 100
 
 
 def utility_figure(task: Task, name: str, outcomes: Floats, groups: Ints | None) -> UtilityFigure:
-    """One of the task's figures, from `outcomes` of shape (models, records, columns)."""
+    """Return one of the task's figures, from `outcomes` of shape (models, records, columns)."""
     utility = task.utilities[name]
     with blaming_user_code(), np.errstate(all="ignore"):
         estimate, chance = task.estimate(name, outcomes, groups), task.chance(name, outcomes[0])
@@ -44,19 +42,6 @@ def utility_figure(task: Task, name: str, outcomes: Floats, groups: Ints | None)
         higher_is_better=utility.higher_is_better,
         is_percentage=utility.is_percentage,
     )
-
-
-def utility_fields(task: Task, outcomes: Floats, groups: Ints | None) -> dict[str, Any]:
-    """What an `ArmResult` says of a model's use."""
-    names = [name for name in task.figures if name in (task.utility, "accuracy")]
-    figures = {name: utility_figure(task, name, outcomes, groups) for name in names}
-    accuracy = figures.get("accuracy")
-    return {
-        "utility": figures.pop(task.utility),
-        "other_utilities": list(figures.values()),
-        "accuracy": accuracy and accuracy.estimate,
-        "guessing_accuracy": accuracy and accuracy.chance,
-    }
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +82,7 @@ class UtilityJob(Job):
 
 
 class UtilityGame(Game):
-    """Played in every arm, on the membership game's targets where there are any."""
+    """Played in every arm, on the federations that its questions share."""
 
     def __init__(self, arm: Arm) -> None:
         self._arm, self._task = arm, arm.model.task
@@ -110,13 +95,16 @@ class UtilityGame(Game):
     def jobs(self) -> Sequence[Job]:
         return self._jobs
 
-    def fields(self, outputs: Outputs) -> dict[str, Any]:
-        return utility_fields(self._task, self._outcomes(outputs), self._groups)
-
     def judge(self, outputs: Outputs) -> Judgement:
-        results = [outputs[job] for job in self._jobs]
-        curves = learning_exhibits(results, self._utility)
-        judgement = Judgement(exhibits=[*curves, self._clients(results)])
+        task, results = self._task, [outputs[job] for job in self._jobs]
+        outcomes = np.concatenate([result["outcomes"] for result in results])
+        names = dict.fromkeys([task.utility, *(n for n in task.figures if n == "accuracy")])
+        judgement = Judgement(
+            exhibits=learning_exhibits(results, self._utility),
+            utilities=[utility_figure(task, name, outcomes, self._groups) for name in names],
+        )
+        if self._arm.client_names:
+            judgement.exhibits.append(self._clients(results))
         left_out = sum(int(result["left_out"].sum()) for result in results)
         if left_out or not all(result["is_finite"] for result in results):
             sign = (
@@ -125,22 +113,8 @@ class UtilityGame(Game):
                 else "the model's answers are not numbers"
             )
             reason = f"Training diverged: {sign}. Lower the learning rate."
-            judgement.warnings.append(reason)
-            judgement.gaps += [CoverageGap(question, "outsider", reason) for question in QUESTIONS]
-        figure = utility_figure(
-            self._task, self._task.utility, self._outcomes(outputs), self._groups
-        )
-        if figure.value is not None and figure.chance is not None and not figure.beats_chance:
-            guess = "guessing" + " the largest class" * (figure.name == "accuracy")
-            judgement.warnings.append(
-                f"The model's {figure.title}, {self._utility.text(figure.value)}, is not clearly "
-                f"better than {guess}, {self._utility.text(figure.chance)}. A model that has "
-                "learnt more may leak more."
-            )
+            judgement.flags.append(Flag("training-converged", reason))
         return judgement
-
-    def _outcomes(self, outputs: Outputs) -> Floats:
-        return np.concatenate([outputs[job]["outcomes"] for job in self._jobs])
 
     def _clients(self, results: Sequence[Output]) -> Table:
         utility = self._utility
@@ -153,7 +127,10 @@ class UtilityGame(Game):
             ]
         ).mean(axis=0)
         rows: list[list[str | int | float | Estimate | None]] = []
-        for client, name in enumerate(self._arm.partition.names[:_MOST_CLIENTS_LISTED]):
+        for client, name in enumerate(self._arm.client_names[:_MOST_CLIENTS_LISTED]):
+            if client in self._arm.small_sites:
+                rows.append([name, None, None, None, None])
+                continue
             node = client if len(by_node) > 1 else 0
             like_own = self._estimate(by_node[node], self._test_records_like(client))
             held = self._arm.recipe.client_sizes[client]
@@ -167,7 +144,7 @@ class UtilityGame(Game):
         if len(values) > 1:
             node = (min if utility.higher_is_better else max)(values, key=values.__getitem__)
             caption += (
-                f" Each serves its own model, and that of {self._arm.partition.names[node]} is "
+                f" Each serves its own model, and that of {self._arm.client_names[node]} is "
                 f"worst: {utility.text(values[node])}."
             )
         return Table(
@@ -186,7 +163,7 @@ class UtilityGame(Game):
 
     def _test_records_like(self, client: int) -> Ints:
         dataset, own = self._arm.dataset, self._arm.partition.records[client]
-        if self._arm.spec.federation.partition == "site" and dataset.sites is not None:
+        if self._arm.has_real_sites and dataset.sites is not None:
             site = dataset.site_names.index(self._arm.partition.names[client])
             if len(at_site := np.flatnonzero(dataset.sites[dataset.test] == site)):
                 return at_site
@@ -198,7 +175,7 @@ class UtilityGame(Game):
         return np.concatenate([order[self._labels[order] == c][:n] for c, n in enumerate(counts)])
 
     def _estimate(self, outcomes: Floats, positions: Positions) -> Estimate:
-        """Over models (the first axis) and the test records at these positions."""
+        """Estimate the utility over the models (the first axis) and these test records."""
         groups = None if self._groups is None else self._groups[positions]
         with np.errstate(all="ignore"):
             return self._task.estimate(self._task.utility, outcomes[:, positions], groups)

@@ -5,12 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fedaudit.data.naming import listing, plural
-from fedaudit.federation.guarantee import OBSERVERS, Guarantee, Observer
-from fedaudit.questions.registry import QUESTIONS
-from fedaudit.questions.results import ArmResult, AuditResult
-from fedaudit.report.content.arms import UNDEFENDED, arm_label, context_of, utility_of
-from fedaudit.report.content.leaks import (
+from fedaudit.audit.measurements import (
     Measurement,
     Scope,
     gated_metrics,
@@ -18,6 +13,11 @@ from fedaudit.report.content.leaks import (
     metric_of,
     scopes,
 )
+from fedaudit.data.naming import listing, plural
+from fedaudit.federation.guarantee import OBSERVERS, Guarantee, Observer
+from fedaudit.questions.registry import QUESTIONS
+from fedaudit.questions.results import ArmResult, AuditResult
+from fedaudit.report.content.arms import UNDEFENDED, arm_label, context_of, utility_of
 from fedaudit.report.content.tables import Entry, TextTable, estimate_entry
 from fedaudit.report.formatting import first_few, setting, style_of
 

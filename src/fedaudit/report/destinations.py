@@ -26,7 +26,7 @@ def check_destinations(
         inputs: The files that the audit reads.
         report: The report's folder.
         exposed: The list of records by exposure.
-        pictures: The page of rebuilt records.
+        pictures: The page of records beside an attack's guesses.
         passed_on: Other paths that go to other people, and so must not hold the last two.
     """
     faults: list[Fault] = []

@@ -105,6 +105,11 @@ def without_nulls(value: Any) -> Any:
     return value
 
 
+def evidence_words(level: str) -> str:
+    """Return a level of evidence as words, such as `No leak found`."""
+    return level.replace("-", " ").capitalize()
+
+
 def observer_name(observer: str) -> str:
     article = {"outsider": "an", "participant": "a", "malicious-server": "a"}.get(observer, "the")
     return f"{article} {observer.replace('-', ' ')}"

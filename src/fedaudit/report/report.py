@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Self
 
 from pydantic import ValidationError
 
+from fedaudit.audit.stored import upgraded
 from fedaudit.questions.results import AuditResult
 from fedaudit.report.escaping import printable
 from fedaudit.report.folder import FINDINGS, JSON, PAGE, SUMMARY, sealed_page, write_report_folder
@@ -38,7 +39,8 @@ class Report(AuditResult):
         path = Path(path)
         try:
             path = path / JSON if path.is_dir() else path
-            return cls.model_validate(_parse(path, read_limited(path, MAX_RESULT_BYTES)))
+            stored = cls.model_validate(_parse(path, read_limited(path, MAX_RESULT_BYTES)))
+            return cls.of(upgraded(stored))
         except OSError as error:
             raise InputError.at(path, f"it cannot be read: {error.strerror}", _REMEDY) from None
         except ValidationError as error:

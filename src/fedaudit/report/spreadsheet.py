@@ -5,9 +5,9 @@ import io
 from collections.abc import Iterator
 from functools import cache
 
+from fedaudit.audit.measurements import scopes
 from fedaudit.questions.results import ArmResult, AuditResult, Finding
 from fedaudit.report.content.arms import utility_of
-from fedaudit.report.content.leaks import scopes
 from fedaudit.report.escaping import spreadsheet_text
 from fedaudit.report.formatting import setting
 from fedaudit.support.estimate import Estimate

@@ -21,7 +21,6 @@ from fedaudit.report.content.arms import (
 )
 from fedaudit.report.content.attack_tables import attacks_by_arm
 from fedaudit.report.content.first_screen import first_screen_of
-from fedaudit.report.content.leaks import Level
 from fedaudit.report.content.overview import PASS_MEANS, Overview, overview_of
 from fedaudit.report.content.statements import Statement
 from fedaudit.report.content.tables import Entry, TextTable, arms_table, exhibit_table
@@ -162,7 +161,7 @@ def _widths(headings: Sequence[Text], rows: Sequence[Sequence[Text]], room: int)
 
 
 def _statement(screen: _Screen, statement: Statement) -> Text:
-    style = "bold red" if statement.leak.level is Level.LEAK_FOUND else "bold"
+    style = "bold red" if statement.leak.level == "leak-found" else "bold"
     return screen.text(statement.heading, style) + screen.text(f" {statement.text}")
 
 

@@ -5,19 +5,25 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import date
 from pathlib import Path
 
+from pydantic import JsonValue
+
+from fedaudit.audit.stored import upgraded
 from fedaudit.audit.verdict import worst
 from fedaudit.data.naming import listing, plural
 from fedaudit.federation.recording.reader import Recording
-from fedaudit.questions.results import NO_RESULT, ArmResult, AuditResult, Provenance, Verdict
+from fedaudit.questions.results import ArmResult, AuditResult, CheckResult, Provenance, Verdict
 from fedaudit.site.result import SiteResult
 from fedaudit.support.errors import Fault, raise_faults
 from fedaudit.support.estimate import Estimate
 
 _REASONS_A_SITE = 2
+_NO_RESULT = "The site sent no result."
+_OF_ONE_SITE = ("observers", "arm", "max_asr_over_prior")
+"""The last is in force only at a site that asked to forget."""
 
 
 def merge(results: Mapping[Path, SiteResult], recording: Recording | None = None) -> AuditResult:
-    """The worst site decides, and a site without a result keeps the verdict from a pass."""
+    """Join the results. The worst site decides, and a missing one keeps the run from a pass."""
     raise_faults(_disagreements(results, recording))
     first = next(iter(results.values()))
     by_site = {result.site: result for result in results.values()}
@@ -42,11 +48,11 @@ def merge(results: Mapping[Path, SiteResult], recording: Recording | None = None
         for reason in arm.reasons[:_REASONS_A_SITE]
     ]
     groups = {result.group_name for result in results.values()} - {None}
-    return AuditResult(
+    merged = AuditResult(
         source="recording",
         verdict=verdict,
         reasons=[*missing, *reasons] if verdict == "inconclusive" else reasons,
-        policy=first.policy.model_dump(mode="json") if first.policy else None,
+        policy=_joint_policy(list(results.values())),
         group_name=groups.pop() if len(groups) == 1 else None,
         warnings=[*([] if verdict == "inconclusive" else missing), *_differences(by_site)],
         arms=arms,
@@ -56,10 +62,11 @@ def merge(results: Mapping[Path, SiteResult], recording: Recording | None = None
             date=date.today().isoformat(),
         ),
     )
+    return upgraded(merged)
 
 
 def alone(result: SiteResult) -> AuditResult:
-    """One site's result as a report of its own."""
+    """Return one site's result as a report of its own."""
     only = result.model_copy(update={"sites": [result.site], "site_count": 1})
     return merge({Path(): only}).model_copy(update={"reasons": result.audit.reasons})
 
@@ -83,13 +90,15 @@ def _disagreements(
             yield Fault(place, cause, "Export every share once the run has ended, and audit again")
         elif _limits(result) != _limits(first):
             cause = f"it was judged by another policy than {first_path}"
-            yield Fault(place, cause, "Agree on one [policy], and audit again")
+            yield Fault(
+                place, cause, "Agree on one [policy] and the same questions, and audit again"
+            )
         elif (earlier := seen.setdefault(result.site, path)) != path:
             yield Fault(place, f"it is from '{result.site}', as {earlier} is", "Give one a site")
 
 
 def _unequal_models(results: Mapping[str, SiteResult]) -> list[str]:
-    """Different models for different sites are how a server undoes secure aggregation."""
+    """Name sites that got another model, which is how a server undoes secure aggregation."""
     for number in sorted({number for result in results.values() for number in result.received}):
         sites: dict[str, list[str]] = {}
         for site, result in results.items():
@@ -105,7 +114,7 @@ def _unequal_models(results: Mapping[str, SiteResult]) -> list[str]:
 
 
 def _differences(results: Mapping[str, SiteResult]) -> Iterator[str]:
-    """A site that differs from the rest may have described its training wrongly."""
+    """Name the settings in which sites differ, since one may have described its run wrongly."""
     stated = {site: result.settings for site, result in results.items() if result.settings}
     for key in dict.fromkeys(key for settings in stated.values() for key in settings):
         sites: dict[str, list[str]] = {}
@@ -118,8 +127,18 @@ def _differences(results: Mapping[str, SiteResult]) -> Iterator[str]:
 
 
 def _limits(result: SiteResult) -> object:
-    policy = result.policy
-    return policy and (policy.model_dump(exclude={"observers", "arm"}), set(policy.observers))
+    if (policy := result.policy) is None:
+        return None
+    observers = policy.get("observers")
+    shared = {k: v for k, v in policy.items() if v is not None and k not in _OF_ONE_SITE}
+    return shared, sorted(map(str, observers)) if isinstance(observers, list) else observers
+
+
+def _joint_policy(results: Sequence[SiteResult]) -> dict[str, JsonValue] | None:
+    policies = [result.policy for result in results if result.policy]
+    if not policies:
+        return None
+    return policies[0] | {k: v for own in policies for k, v in own.items() if v is not None}
 
 
 def _arm(result: SiteResult, unsettled: Verdict | None) -> ArmResult:
@@ -132,11 +151,14 @@ def _absent(name: str, other: SiteResult, verdict: Verdict | None) -> ArmResult:
         defense=other.audit.defense,
         settings={"site": name},
         verdict=verdict,
-        reasons=[NO_RESULT],
+        reasons=[_NO_RESULT],
         decides=True,
         accuracy=Estimate(None, None, None),
-        no_guarantee=NO_RESULT,
-        gaps=[NO_RESULT],
+        no_guarantee=_NO_RESULT,
+        checks=[
+            CheckResult(id="site-result", kind="not-what-ran", outcome="failed", message=_NO_RESULT)
+        ],
+        gaps=[_NO_RESULT],
     )
 
 

@@ -21,8 +21,7 @@ from fedaudit.federation.own_loop import ClientDataset
 from fedaudit.federation.records import Records
 from fedaudit.jobs.cache import Cache
 from fedaudit.models.factory import ModelFactory
-from fedaudit.site.records import load_site_records
-from fedaudit.site.site import task_and_model
+from fedaudit.site.records import load_site_records, task_and_model
 from fedaudit.site.spec import SiteSpec
 from fedaudit.support.arrays import Ints
 from fedaudit.support.documents import validated

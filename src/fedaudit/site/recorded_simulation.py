@@ -19,9 +19,9 @@ from fedaudit.federation.recording.reader import Recording
 from fedaudit.federation.recording.simulated import record_simulation
 from fedaudit.federation.recording.writer import RecordingWriter
 from fedaudit.questions.arm import Arm
+from fedaudit.questions.federations import federations_of
 from fedaudit.questions.guarantees import arm_guarantees
 from fedaudit.questions.membership.settings import MembershipSettings
-from fedaudit.questions.membership.simulated import federations_of
 from fedaudit.sources.jobs import SimulatedJob
 from fedaudit.support.errors import InputError, suggest
 

@@ -16,15 +16,16 @@ from fedaudit.data.sources.opening import open_source
 from fedaudit.data.splitting import Selection
 from fedaudit.data.store import Store, digest_of
 from fedaudit.data.targets import in_order
+from fedaudit.models.factory import ModelFactory
 from fedaudit.models.transformer import pretrained_of, tokenizer_of
 from fedaudit.site.spec import SiteSpec
 from fedaudit.support.arrays import Bools
 from fedaudit.support.errors import Fault, InputError, raise_faults, suggest
-from fedaudit.tasks.registry import task_class
+from fedaudit.tasks.registry import make_task, task_class
 
 
 def load_site_records(spec: SiteSpec, site: str | None, store: Path) -> Dataset:
-    """`train` is what the site trained on, and `test` what it held out. Neither is drawn here."""
+    """Read what the site trained on as `train`, and what it held out as `test`."""
     raise_faults(_drawing_faults(spec.data))
     # The model must get the columns as it got them in training, so none is scaled unasked.
     settings = spec.data.model_copy(update={"standardize": spec.data.standardize or False})
@@ -42,8 +43,32 @@ def load_site_records(spec: SiteSpec, site: str | None, store: Path) -> Dataset:
         )
 
 
+def task_and_model(spec: SiteSpec, dataset: Dataset) -> tuple[Dataset, ModelFactory]:
+    """Return the model of the spec's task, and the records with that task's strata."""
+    _require_cells(dataset, spec.site.min_cell)
+    reads, text = (
+        task_class(spec.task, spec.base).reads,
+        pretrained_of(spec.model, spec.data, spec.base),
+    )
+    if reads == "class" and dataset.num_classes < 2:
+        cause = "the site's records have one class"
+        raise InputError.at("site.classes", cause, "List the label of each of the outputs")
+    task, dataset = make_task(
+        spec.task, spec.base, dataset, vocabulary=text.vocabulary if text else 0
+    )
+    return dataset, ModelFactory.for_data(spec.model, spec.base, dataset, task)
+
+
+def _require_cells(dataset: Dataset, least: int) -> None:
+    unit = "record" if dataset.groups is None else "group"
+    for part, records in (("trained on", dataset.train), ("held out", dataset.test)):
+        if (count := len(np.unique(dataset.units[records]))) < least:
+            cause = f"the site {part} {plural(count, unit)}, fewer than site.min_cell, {least}"
+            raise InputError.at("data.source", cause, "Audit a run with more")
+
+
 def _without_copies(dataset: Dataset) -> Dataset:
-    """A held-out copy of a training record is a member."""
+    """Leave out held-out copies of training records, since they are members."""
     units = units_with_copies(dataset)
     is_copy = np.isin(units[dataset.test], units[dataset.train])
     if not is_copy.any():

@@ -8,14 +8,13 @@ from pydantic import ConfigDict, JsonValue
 
 from fedaudit.federation.recording.documents import parse_versioned, parsed_as, read_file
 from fedaudit.federation.recording.format import SiteName
-from fedaudit.questions.policy import StoredPolicy
 from fedaudit.questions.results import ArmResult
 from fedaudit.support.exhibits import Plain
 from fedaudit.support.outputs import FileKind
 from fedaudit.support.settings import Count
 
 FORMAT: Final = "fedaudit-site-result"
-VERSION: Final = 2
+VERSION: Final = 3
 _WIDTH = 100
 _REMEDY = "Give the file that `fedaudit site` wrote"
 
@@ -29,9 +28,10 @@ class SiteResult(Plain):
     """A digest of the global models that were audited."""
     rounds: Count
     sites: list[SiteName]
-    """Those that the recording names, by which `merge` knows who is missing."""
+    """The sites that the recording names, by which `merge` knows who is missing."""
     site_count: Count
-    policy: StoredPolicy | None
+    policy: dict[str, JsonValue] | None
+    """The limits that were in force, defaults included."""
     group_name: str | None
     reference_models: int
     min_cell: int
@@ -54,6 +54,9 @@ class SiteResult(Plain):
             finding.model_dump(mode="json", exclude_defaults=True)
             for finding in self.audit.findings
         ]
+        content["audit"]["checks"] = [
+            check.model_dump(mode="json", exclude_defaults=True) for check in self.audit.checks
+        ]
         content["seal"] = SITE_RESULT.seal
         SITE_RESULT.write(path, f"{_laid_out(content)}\n".encode())
 
@@ -68,7 +71,7 @@ SITE_RESULT = FileKind("site result", _is_unsealed_result)
 
 
 def _laid_out(value: object, indent: str = "") -> str:
-    """JSON with each figure on one line, since a person is to read all of it."""
+    """Write JSON with each figure on one line, since a person is to read all of it."""
     line = json.dumps(value, ensure_ascii=False, allow_nan=False)
     if len(indent + line) <= _WIDTH or not isinstance(value, dict | list):
         return line

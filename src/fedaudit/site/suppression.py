@@ -7,23 +7,18 @@ from fedaudit.questions.results import ArmResult, Finding, Part, UtilityFigure
 from fedaudit.support.estimate import Estimate
 
 _SCALE = 1000
-_METRICS = (
-    "auc",
-    "tpr_at_1pct_fpr",
-    "tpr_at_0.1pct_fpr",
-    "auc_most_exposed",
-    "rebuilt",
-    "copied",
-    "rare_tokens",
-    "labels_counted",
-)
-"""Not F1, whose threshold would come from references on another scale."""
+_WITHHELD = ("f1", "f1_unaware")
+"""Their threshold would come from references on another scale."""
 
 
-def for_sending(arm: ArmResult, min_cell: int, *, hides_chance: bool = False) -> ArmResult:
-    """No curve, whose steps are single records. Classes for each observer's best attack only.
+def for_sending(arm: ArmResult, *, hides_chance: bool = False) -> ArmResult:
+    """Round the figures, drop the curves, and keep the classes of each observer's best attack.
 
-    `hides_chance` is for a site where what guessing reaches would count a few records.
+    A curve's steps are single records. Classes that are too small are gone already.
+
+    Args:
+        arm: The site's whole result.
+        hides_chance: Whether what guessing reaches would count a few records.
     """
     by_strength = sorted(arm.findings, key=_strength)
     strongest = {finding.observer: finding for finding in by_strength}
@@ -32,7 +27,7 @@ def for_sending(arm: ArmResult, min_cell: int, *, hides_chance: bool = False) ->
             update={
                 "metrics": _rounded(finding.metrics),
                 "groups": finding.groups and _without_counts(finding.groups),
-                "classes": _large(finding, min_cell)
+                "classes": list(map(_without_counts, finding.classes))
                 if strongest[finding.observer] is finding
                 else [],
                 "clients": [],
@@ -62,16 +57,8 @@ def for_sending(arm: ArmResult, min_cell: int, *, hides_chance: bool = False) ->
     )
 
 
-def _large(finding: Finding, min_cell: int) -> list[Part]:
-    return [
-        _without_counts(part)
-        for part in finding.classes
-        if min(part.members or 0, part.non_members or 0) >= min_cell
-    ]
-
-
 def _without_counts(part: Part) -> Part:
-    """The counts of the shown classes, taken from the total, would give a suppressed one's."""
+    """Drop a part's counts, which taken from the total would give a suppressed part's."""
     resolved = {name: figure for name, figure in part.metrics.items() if figure.value is not None}
     return Part(name=part.name, metrics=_rounded(resolved))
 
@@ -82,11 +69,11 @@ def _strength(finding: Finding) -> float:
 
 
 def _rounded(metrics: Mapping[str, Estimate]) -> dict[str, Estimate]:
-    return {name: _outward(metrics[name]) for name in _METRICS if name in metrics}
+    return {name: _outward(metrics[name]) for name in metrics if name not in _WITHHELD}
 
 
 def _outward(estimate: Estimate) -> Estimate:
-    """Three decimals, with an interval that only widens."""
+    """Round to three decimals, with an interval that only widens."""
     value, low, high = estimate.value, estimate.low, estimate.high
     if value is None or low is None or high is None:
         return estimate

@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 
 from fedaudit.attacks.membership.simple import Loss
+from fedaudit.audit.reasons import reasons_of
 from fedaudit.audit.verdict import decide
 from fedaudit.federation.records import Records
 from fedaudit.jobs.cache import Cache
 from fedaudit.jobs.runner import Runner
+from fedaudit.questions.federations import federations_of
 from fedaudit.questions.membership.controls import PositiveControl
 from fedaudit.questions.membership.findings import Truth, judge_attack
-from fedaudit.questions.membership.simulated import federations_of
 from fedaudit.questions.policy import policy_model
 from fedaudit.sources.federations import Federations
 from fedaudit.sources.positions import AttackAssignment, AttackerPosition
@@ -201,7 +202,7 @@ def test_one_sites_exposed_patients_fail_the_policy_although_its_records_pass():
     judgement = judge_attack(watch, {"0/scores": scores[None]}, truth)
     assert judgement.findings[0].clients[0].label == "site 7, whole groups"
     decision = decide(judgement, policy_model()(max_auc=0.6), [("membership", "outsider")])
-    assert (decision.verdict, len(decision.reasons)) == ("fail", 1)
+    assert (decision.verdict, len(reasons_of(decision, judgement))) == ("fail", 1)
 
 
 def test_records_that_are_no_candidates_are_always_trained_on():

@@ -13,7 +13,7 @@ from fedaudit.attacks.membership.update_alignment import UpdateAlignment
 from fedaudit.defenses.central_dp import CentralDP
 from fedaudit.federation.records import Records
 from fedaudit.federation.view import FederationProtocol
-from fedaudit.questions.membership.simulated import federations_of
+from fedaudit.questions.federations import federations_of
 from fedaudit.sources.observing import AttackerKnowledge, RoundObserver
 from fedaudit.sources.positions import assign
 from tests.federation.support import simulator

@@ -12,10 +12,10 @@ from fedaudit.questions.arm import Arm
 from fedaudit.questions.cloak.jobs import FAR_MEMBERS, KINDS, MEMBERS, GateJob, PictureJob
 from fedaudit.questions.cloak.trials import CloakTrials
 from fedaudit.questions.cloak.tuning import ALPHAS, MEAN_COUNTS, Tuner
-from fedaudit.questions.game import CoverageGap, Game, Judgement
+from fedaudit.questions.federations import federations_of
+from fedaudit.questions.game import Flag, Game, Judgement
 from fedaudit.questions.membership.findings import intervals_of
 from fedaudit.questions.membership.settings import MembershipSettings
-from fedaudit.questions.membership.simulated import federations_of
 from fedaudit.questions.participation.settings import ParticipationSettings
 from fedaudit.questions.results import Finding
 from fedaudit.stats.metrics import ScoreMetrics
@@ -56,15 +56,15 @@ class CloakGame(Game):
         settings = len(ALPHAS) * len(MEAN_COUNTS)
         return (f"The tuner first tries {settings} settings of the cloak on calibration records.",)
 
+    def flags(self) -> Sequence[Flag]:
+        if self._cloak.reach is None or not self._arm.spec.table(ParticipationSettings):
+            return ()
+        return [Flag("site-not-given-away", _GATE_NAMES_SITES, "participation")]
+
     def warnings(self) -> Sequence[str]:
-        warnings = []
-        if self._cloak.reach is not None and self._arm.spec.table(ParticipationSettings):
-            warnings.append(_GATE_NAMES_SITES)
-        if self._pictures:
-            warnings.append(
-                "The report shows some test images, as picture = true asks. Share it as data."
-            )
-        return warnings
+        if not self._pictures:
+            return ()
+        return ["The report shows some test images, as picture = true asks. Share it as data."]
 
     def judge(self, outputs: Outputs) -> Judgement:
         asked = {
@@ -74,8 +74,6 @@ class CloakGame(Game):
         judgement = Judgement(exhibits=[self._gate_table(asked)])
         if self._cloak.reach is not None and self._arm.spec.table(MembershipSettings):
             judgement.extend(self._judge_lookup(asked))
-        if self._cloak.reach is not None and self._arm.spec.table(ParticipationSettings):
-            judgement.gaps.append(CoverageGap("participation", "outsider", _GATE_NAMES_SITES))
         if self._trials:
             judgement.exhibits.append(self._tuning_table(outputs))
         judgement.exhibits += [

@@ -13,8 +13,9 @@ from fedaudit.defenses.augmixcloak.defense import AugMixCloak
 from fedaudit.federation.defense import Defense
 from fedaudit.jobs.job import Job, Outputs
 from fedaudit.questions.arm import Arm
+from fedaudit.questions.federations import federations_of
 from fedaudit.questions.membership.findings import Scored, Truth
-from fedaudit.questions.membership.simulated import PAPER_ATTACKS, federations_of
+from fedaudit.questions.membership.game import PAPER_ATTACKS
 from fedaudit.questions.utility import UtilityJob
 from fedaudit.sources.federations import Federations
 from fedaudit.sources.jobs import FederationJob, QueryJob
@@ -133,7 +134,7 @@ class CloakTrials:
     def _figure(self, job: ScoreJob, outputs: Outputs, rows: slice) -> Estimate:
         results = outputs[job]
         judged = results["judged"][rows] & self._half(self._candidate_set.units)
-        truth = Truth.of(self._trainings, judged, self._arm.partition.names)
+        truth = Truth.of(self._trainings, judged, self._arm.client_names)
         scored = Scored.of(job.assignment, results, truth, rows)
         if not scored.is_finished(truth):
             return _UNRESOLVED

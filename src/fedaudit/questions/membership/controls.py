@@ -36,7 +36,7 @@ _SURE = 0.999
 def decoy_control(
     scored: Sequence[tuple[AttackAssignment, Mapping[str, Array]]], truth: Truth
 ) -> Control:
-    """The decoy, which is each attack's last row, judged against the mask of the first target."""
+    """Judge the decoy, which is each attack's last row, against the first target's mask."""
     truth = replace(truth, mask=truth.mask[:1], judged=truth.judged[:1])
     rankings = [
         (assignment.attack.name, truth.ranking(decoy.scores, decoy.covered & is_number))
@@ -49,7 +49,7 @@ def decoy_control(
 
 
 def ranks_members_higher(signal: Floats, labels: Ints, members: Bools, units: Ints) -> bool:
-    """Whether a model surely fits the members better than the others of their class."""
+    """Tell whether a model surely fits the members better than the others of their class."""
     if not np.isfinite(signal).all():
         return False
     means = np.bincount(labels, signal) / np.maximum(np.bincount(labels), 1)

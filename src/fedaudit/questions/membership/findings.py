@@ -39,7 +39,8 @@ class Truth:
     class_column: str = ""
     """What the user's data calls the label."""
     min_cell: int = 0
-    """A class with fewer members or non-members is never named in a verdict."""
+    """A class or a real site with fewer members or non-members gets no name and no figure."""
+    has_real_sites: bool = False
 
     @classmethod
     def of(
@@ -61,11 +62,16 @@ class Truth:
         )
 
     def ranking(self, scores: Floats, chosen: Bools) -> Ranking | None:
-        """Of the chosen candidates under all targets, which add no new sample."""
+        """Rank the chosen candidates under all targets. More targets add no new sample."""
         kept = self.judged & chosen
         if not has_both_sides(self.mask[kept]):
             return None
         return Ranking(scores[kept], self.mask[kept], self.clusters(kept))
+
+    def is_too_few(self, ranking: Ranking | None) -> bool:
+        """Tell whether a part has too few people for a report to show it."""
+        sides = (ranking.member_units, ranking.non_member_units) if ranking else (0,)
+        return min(sides) < self.min_cell
 
     def clusters(self, kept: Bools) -> Ints | None:
         is_plain = (
@@ -88,7 +94,7 @@ class Scored:
     def of(
         cls, assignment: AttackAssignment, results: Mapping[str, Array], truth: Truth, rows: slice
     ) -> "Scored":
-        """From the results of `scoring.score`, for these of its targets."""
+        """Lay out the results of `scoring.score` for these rows of its targets."""
         scores = np.full(truth.mask.shape, np.nan)
         guesses = np.zeros(truth.mask.shape, dtype=np.bool_)
         best = np.full(len(truth.holders), -np.inf)
@@ -122,7 +128,7 @@ class Scored:
 def _merits(
     assignment: AttackAssignment, index: int, results: Mapping[str, Array], clients: int
 ) -> Floats:
-    """How well a position does on each client: as on the references, or else by being near."""
+    """Rate a position for each client, by its success on the references or else by nearness."""
     position, merits = assignment.positions[index], np.zeros(clients)
     gaps = np.abs(np.array(position.holders) - (position.node or 0))
     nearness = -np.minimum(gaps, clients - gaps)
@@ -138,7 +144,7 @@ def judge_attack(
     name: str | None = None,
     exposure: Floats | None = None,
 ) -> Judgement:
-    """The finding and the gated figures of one attack, from the results of `scoring.score`.
+    """Return the finding and the gated figures of one attack, from the results of `scoring.score`.
 
     `exposure` picks the most exposed for an attack that has no measure of its own.
     """
@@ -152,14 +158,15 @@ def judge_attack(
     groups = _group_ranking(scored.scores, scored.covered, truth) if truth.has_groups else None
     by_holder = list(_holders(assignment, scored, truth)) if truth.client_names else []
     clients: dict[str, Part] = {}
-    for part, _ in by_holder:
-        clients[part.name] = max(clients.get(part.name, part), part, key=_leak)
+    for part, ranking in by_holder:
+        if not (truth.has_real_sites and truth.is_too_few(ranking)):
+            clients[part.name] = max(clients.get(part.name, part), part, key=_leak)
     by_class = {
         truth.class_names[label]: truth.ranking(scored.scores, scored.covered & chosen)
         for label in np.unique(truth.labels[scored.covered])
         for chosen in [truth.labels == label]
     }
-    classes = [_part(*pair) for pair in by_class.items()]
+    classes = [_part(*pair) for pair in by_class.items() if not truth.is_too_few(pair[1])]
     exposed = _most_exposed(scored, truth, exposure)
     fpr, tpr = overall.curve()
     finding = Finding(
@@ -192,9 +199,7 @@ def judge_attack(
     judgement = Judgement.of(finding, intervals_of(overall), sample)
     if groups:
         judgement.gated += gated_metrics(finding, intervals_of(groups), sample, "whole groups")
-    for part, ranking in by_holder:
-        auc = ranking.auc if ranking else lambda _: _UNRESOLVED
-        judgement.gated += gated_metrics(finding, {"auc": auc}, sample, part.label)
+    judgement.gated += _gated_clients(finding, by_holder, truth, sample)
     if exposed:
         judgement.gated += gated_metrics(finding, {"auc_most_exposed": exposed.auc}, sample)
     judgement.gated += _gated_classes(finding, by_class, truth, sample)
@@ -202,12 +207,12 @@ def judge_attack(
 
 
 def unit_exposure(exposure: Floats, units: Ints) -> Floats:
-    """That of each unit's records together, as if they were independent."""
+    """Return the exposure of each unit's records together, as if they were independent."""
     return np.sqrt(np.bincount(units, exposure**2))
 
 
 def _most_exposed(scored: Scored, truth: Truth, usual: Floats | None) -> Ranking | None:
-    """They are chosen on the references alone, so the choice knows nothing of a target's coins."""
+    """Rank the most exposed. The references alone choose them, blind to a target's coins."""
     if scored.exposure is not None:
         usual = scored.exposure + (0 if usual is None else usual * 1e-3)
     if usual is None:
@@ -222,27 +227,38 @@ def _most_exposed(scored: Scored, truth: Truth, usual: Floats | None) -> Ranking
     return truth.ranking(scored.scores, chosen)
 
 
+def _gated_clients(
+    finding: Finding, parts: Sequence[tuple[Part, Ranking | None]], truth: Truth, sample: int
+) -> Iterator[GatedMetric]:
+    for part, ranking in parts:
+        auc = ranking.auc if ranking else lambda _: _UNRESOLVED
+        (figure,) = gated_metrics(finding, {"auc": auc}, sample, part.label)
+        if truth.has_real_sites and truth.is_too_few(ranking):
+            figure = replace(figure, scope="a site too small to name", is_suppressed=True)
+        yield figure
+
+
 def _gated_classes(
     finding: Finding, rankings: Mapping[str, Ranking | None], truth: Truth, sample: int
 ) -> Iterator[GatedMetric]:
+    column = f" of {truth.class_column}" if truth.class_column else ""
     for name, ranking in rankings.items() if len(rankings) > 1 else ():
-        if ranking and min(ranking.member_units, ranking.non_member_units) >= truth.min_cell:
-            scope = (
-                f"class {name} of {truth.class_column}" if truth.class_column else f"class {name}"
-            )
+        if ranking:
+            is_rare = truth.is_too_few(ranking)
+            scope = f"a class{column} too small to name" if is_rare else f"class {name}{column}"
             (figure,) = gated_metrics(finding, {"auc": ranking.auc}, sample, scope)
-            yield replace(figure, only_fails=True)
+            yield replace(figure, only_fails=True, is_suppressed=is_rare)
 
 
 def intervals_of(ranking: Ranking) -> dict[str, Interval]:
-    """The metrics of a ranking that a policy can limit."""
+    """Return the metrics of a ranking that a policy can limit."""
     return {"auc": ranking.auc, "tpr_at_1pct_fpr": partial(ranking.tpr_at, 0.01)}
 
 
 def _holders(
     assignment: AttackAssignment, scored: Scored, truth: Truth
 ) -> Iterator[tuple[Part, Ranking | None]]:
-    """Each holder from each position on it: by record, and then by whole group."""
+    """Rank each holder's candidates from each position, by record and then by whole group."""
     places = np.bincount(
         [holder for position in assignment.positions for holder in position.holders]
     )
@@ -272,7 +288,7 @@ def _repeats(scored: Scored, truth: Truth) -> list[Part]:
 
 
 def _group_ranking(scores: Floats, chosen: Bools, truth: Truth) -> Ranking | None:
-    """A group's score is the mean of its records'."""
+    """Rank whole groups, each by the mean score of its records."""
     count = int(truth.units.max()) + 1
     kept = truth.judged & chosen
     cells = (np.arange(len(kept))[:, None] * count + truth.units)[kept]
@@ -297,7 +313,7 @@ def _part(name: str, ranking: Ranking | None) -> Part:
 
 
 def _leak(part: Part) -> float:
-    """How surely a part leaks, either way. By the value alone, the smallest would look worst."""
+    """Return how surely a part leaks. By the value alone, the smallest would look worst."""
     auc = part.metrics["auc"]
     return -1.0 if auc.low is None or auc.high is None else max(auc.low, 1 - auc.high)
 

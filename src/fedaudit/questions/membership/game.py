@@ -1,163 +1,233 @@
-"""The membership game, whatever the source of its federations' rounds."""
+"""The membership game: each attack is scored on the targets, between two controls."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
-from fedaudit.attacks.attack import Attack, QueryAttack, RoundAttack, fitting, place_of
+from fedaudit.attacks.attack import fitting
+from fedaudit.attacks.membership.quantile import Quantile
 from fedaudit.attacks.membership.registry import ATTACKS
 from fedaudit.attacks.membership.spread import LossSpread
 from fedaudit.attacks.membership.update_reading import UpdateReading
-from fedaudit.data.naming import plural
-from fedaudit.data.settings import DataSettings
-from fedaudit.federation.guarantee import Observer
+from fedaudit.data.copies import has_copies
+from fedaudit.data.naming import listing, plural
 from fedaudit.jobs.job import Job, Outputs
 from fedaudit.jobs.runner import Runner
-from fedaudit.questions.game import CoverageGap, Game, Judgement
+from fedaudit.questions.arm import Arm
+from fedaudit.questions.federations import ensemble_of
+from fedaudit.questions.game import Flag, Game, Judgement
+from fedaudit.questions.membership.attacks import attacks_of, why_skipped
 from fedaudit.questions.membership.blind_spots import blind_spots
 from fedaudit.questions.membership.controls import PositiveControl, decoy_control
 from fedaudit.questions.membership.findings import Scored, Truth, judge_attack
+from fedaudit.questions.membership.sample import CandidateSample
 from fedaudit.questions.membership.settings import MembershipSettings
-from fedaudit.questions.own_attacks import with_own_attacks
-from fedaudit.sources.federations import Federations
+from fedaudit.questions.membership.split import SplitControl
 from fedaudit.sources.positions import AttackAssignment, AttackerPosition
 from fedaudit.sources.scoring import ScoreJob
 from fedaudit.support.arrays import Floats
-from fedaudit.support.errors import Fault, raise_faults, suggest
 from fedaudit.support.estimate import Estimate
-from fedaudit.tasks.task import Task
+
+PAPER_ATTACKS = ("shadow-classifier", "confidence", "entropy", "modified-entropy")
+"""The attacks of the AugMixCloak paper, whose attacker does not know of the defence."""
+REPLAYED = "replayed-"
+"""How the name of an attack begins that is calibrated on replays of the real run."""
 
 
 class MembershipGame(Game):
-    """Scores each attack on the targets of `federations`, between a negative and positive control.
-
-    `attacks` are all that were asked for, those that cannot run included. The references are
-    those of `calibrated_on`, if the attacker cannot train federations like the targets.
-    """
-
-    holds_weights: Observer = "participant"
-    """The weakest observer who does."""
-
-    def __init__(
-        self,
-        federations: Federations,
-        attacks: tuple[Attack, ...],
-        settings: MembershipSettings,
-        positive: PositiveControl,
-        client_names: Sequence[str] = (),
-        calibrated_on: Federations | None = None,
-        class_column: str = "",
-    ) -> None:
-        self._class_column, model = class_column, federations.recipe.model
-        self.unfit = [
+    def __init__(self, arm: Arm, settings: MembershipSettings) -> None:
+        self._arm, self.settings = arm, settings
+        offered, ensemble = attacks_of(arm, settings), ensemble_of(arm)
+        self.federations = targets = ensemble.targets
+        self._sample = CandidateSample(arm, settings, targets)
+        self._unfit = [
             f"{attack.name} does not apply: {reason}."
-            for attack in attacks
-            if attack.observer_in(federations.protocol) and (reason := attack.why_unfit(model))
+            for attack in offered
+            if attack.observer_in(targets.protocol) and (reason := attack.why_unfit(arm.model))
         ]
-        self._reads_steps = any(isinstance(attack, UpdateReading) for attack in attacks)
-        attacks = fitting(attacks, model)
-        self.federations, self.settings = federations, settings
-        self._wanted = replace(federations, attacks=attacks).assignments
-        self._positive, self._client_names = positive, client_names
+        self._reads_steps = any(isinstance(attack, UpdateReading) for attack in offered)
+        self._wanted = replace(targets, attacks=fitting(offered, arm.model)).assignments
         self.scores: list[tuple[AttackAssignment, ScoreJob]] = [
-            (self.credited(assignment), federations.score_job(assignment, calibrated_on))
-            for assignment in federations.assignments
-            if not self.why_skipped(assignment.attack)
+            (self._credited(assignment), targets.score_job(assignment, ensemble.references))
+            for assignment in targets.assignments
         ]
+        self._unaware = self._unaware_jobs()
+        self.scores += self._past_query_defenses()
+        self._replays = [
+            targets.score_job(assignment, ensemble.replays)
+            for assignment in targets.assignments
+            if ensemble.replays and assignment.attack in ensemble.replays.attacks
+        ]
+        self._split = SplitControl(ensemble.references) if arm.real_run else None
+        self._positive = _positive_control(arm, settings)
 
     def jobs(self) -> Sequence[Job]:
-        return [*(job for _, job in self.scores), *self._positive.jobs()]
+        return [
+            *(job for _, job in self.scores),
+            *self._positive.jobs(),
+            *self._unaware.values(),
+            *self._replays,
+            *(self._split.jobs if self._split else ()),
+        ]
+
+    def summary(self) -> Sequence[str]:
+        federations, sample, task = self.federations, self._sample, self._arm.model.task
+        lines = [
+            f"Membership: {plural(sample.size, sample.unit)} tossed in or out, "
+            f"{plural(len(federations.assignments), 'attack')}, "
+            f"{plural(self.settings.reference_models, 'reference federation')}. "
+            + sample.precision()
+        ]
+        classed = [
+            a.name for a in ATTACKS if a.needs_classes and a.observer_in(federations.protocol)
+        ]
+        if classed and not task.has_classes:
+            lines.append(
+                f"{listing(classed)} read classes, which {task.name} has not, and are left out."
+            )
+        return [*lines, *self._unfit]
+
+    def flags(self) -> Sequence[Flag]:
+        holder = self._arm.source.credited("participant")
+        unread = blind_spots(self.federations.recipe, reads_steps=self._reads_steps)
+        return [
+            *(Flag("whole-update-read", reason, "membership", holder) for reason in unread),
+            *(Flag("sample-size", line, "membership") for line in self._sample.shortfalls()),
+        ]
+
+    def warnings(self) -> Sequence[str]:
+        if self._arm.real_run or not has_copies(self._arm.dataset):
+            return ()
+        return [
+            "Some records are exactly equal. Each set of them is in or out together, and counts "
+            "as one, since leaving out a copy hides nothing."
+        ]
 
     def judge(self, outputs: Outputs) -> Judgement:
-        judgement = Judgement(controls=[self._positive.judge(outputs)], unfit=list(self.unfit))
+        judgement = Judgement(controls=[self._positive.judge(outputs)], unfit=list(self._unfit))
         if self.scores:
-            judgement.extend(self.judge_attacks(outputs, self.truth(outputs)))
-        judgement.gaps += [
-            CoverageGap("membership", self.holds_weights, reason, yields_to_proof=True)
-            for reason in blind_spots(self.federations.recipe, reads_steps=self._reads_steps)
-        ]
-        for assignment in map(self.credited, self._wanted):
-            if reason := self.why_skipped(assignment.attack):
+            judgement.extend(self._judge_attacks(outputs, self.truth(outputs)))
+        for assignment in map(self._credited, self._wanted):
+            if reason := why_skipped(assignment.attack, self._arm.source, self.settings):
                 who = assignment.observer, assignment.attack.name
                 judgement.extend(Judgement.skipped("membership", *who, reason))
         return judgement
 
-    def judge_attacks(self, outputs: Outputs, truth: Truth) -> Judgement:
-        scored = [(assignment, outputs[job]) for assignment, job in self.scores]
-        judgement = Judgement()
-        if len(self.scores[0][1].targets) > len(truth.mask):
-            judgement.controls.append(decoy_control(scored, truth))
-        exposure = next(iter(self._exposures(outputs, truth)), None)
-        for assignment, results in scored:
-            more = self.more_metrics(assignment, outputs, truth)
-            judgement.extend(judge_attack(assignment, results, truth, more, exposure=exposure))
-        if any(results["left_out"] for _, results in scored):
-            reason = "Training diverged in a federation that the attacks rely on."
-            judgement.gaps.append(CoverageGap("membership", "outsider", reason))
-        return judgement
+    def truth(self, outputs: Outputs) -> Truth:
+        """Return who really was a member, which only the judge knows."""
+        arm, targets = self._arm, self.federations.targets
+        judged = outputs[self.scores[0][1]]["judged"][: len(targets)]
+        labels = arm.spec.data.labels
+        return replace(
+            Truth.of(targets, judged, arm.client_names),
+            class_column=labels[0] if arm.model.task.has_classes and labels else "",
+            min_cell=arm.source.min_cell,
+            has_real_sites=arm.has_real_sites,
+        )
 
     def exposure(self, runner: Runner) -> Floats:
-        """Each candidate's, to the attack that it is most exposed to."""
+        """Return each candidate's exposure to the attack that it is most exposed to."""
         outputs = runner.run(job for _, job in self.scores)
-        found = self._exposures(outputs, self.truth(outputs)) if self.scores else []
-        return np.max(found, axis=0) if found else self.exposure_without_references(runner)
-
-    def exposure_without_references(self, runner: Runner) -> Floats:
+        if self.scores and (found := self._exposures(outputs, self.truth(outputs))):
+            return np.asarray(np.max(found, axis=0))
+        for own, job in self.scores:
+            if isinstance(own.attack, Quantile):
+                scores = Scored.of(own, outputs[job], self.truth(outputs), slice(1)).scores[0]
+                return np.asarray(np.maximum(np.nan_to_num(scores), 0))
         holders = tuple(np.unique(self.federations.candidate_set.holders).tolist())
         spread = AttackAssignment(LossSpread(), "participant", (AttackerPosition(None, holders),))
         job = ScoreJob(spread, (replace(self.federations.targets[0], assignments=(spread,)),), ())
         return np.asarray(np.nan_to_num(runner.run([job])[job]["0/scores"][0]))
+
+    def _judge_attacks(self, outputs: Outputs, truth: Truth) -> Judgement:
+        scored = [(assignment, outputs[job]) for assignment, job in self.scores]
+        judgement = Judgement(flags=list(_unjudged_clients(truth)))
+        if len(self.scores[0][1].targets) > len(truth.mask):
+            judgement.controls.append(decoy_control(scored, truth))
+        exposure = next(iter(self._exposures(outputs, truth)), None)
+        for assignment, results in scored:
+            more = self._unaware_metrics(assignment, outputs, truth)
+            judgement.extend(judge_attack(assignment, results, truth, more, exposure=exposure))
+        for job in self._replays:
+            # Only the server can tell the other sites' steps from this one's.
+            assignment = self._credited(replace(job.assignment, observer="server"))
+            name = REPLAYED + assignment.attack.name
+            judgement.extend(judge_attack(assignment, outputs[job], truth, name=name))
+        if any(results["left_out"] for _, results in scored):
+            reason = "Training diverged in a federation that the attacks rely on."
+            judgement.flags.append(Flag("training-converged", reason, "membership"))
+        if self._split:
+            judgement.controls.append(control := self._split.judge(truth, outputs))
+            if not control.held:
+                # A figure beyond its limit is then no evidence of a leak.
+                judgement.gated.clear()
+        return judgement
 
     def _exposures(self, outputs: Outputs, truth: Truth) -> list[Floats]:
         rows = slice(len(truth.mask))
         scored = (Scored.of(own, outputs[job], truth, rows) for own, job in self.scores)
         return [each.exposure for each in scored if each.exposure is not None]
 
-    def more_metrics(
+    def _credited(self, assignment: AttackAssignment) -> AttackAssignment:
+        """Credit an attack to the weakest observer who can work out what it reads."""
+        observer = self.federations.protocol.credited(assignment.observer)
+        return replace(assignment, observer=self._arm.source.credited(observer))
+
+    def _unaware_jobs(self) -> dict[AttackAssignment, ScoreJob]:
+        """Score the paper's attacks as it does, with references that lack the defences."""
+        if self._arm.real_run or not self._arm.defenses:
+            return {}
+        own = self.federations
+        undefended = replace(own, recipe=replace(own.recipe, defenses=()), query_defenses=())
+        return {
+            assignment: own.score_job(assignment, undefended)
+            for assignment, _ in self.scores
+            if assignment.attack.name in PAPER_ATTACKS
+        }
+
+    def _unaware_metrics(
         self, assignment: AttackAssignment, outputs: Outputs, truth: Truth
     ) -> Mapping[str, Estimate]:
-        return {}
+        if (job := self._unaware.get(assignment)) is None:
+            return {}
+        scored = Scored.of(assignment, outputs[job], truth, slice(len(truth.mask)))
+        return {"f1_unaware": scored.f1(truth)}
 
-    def truth(self, outputs: Outputs) -> Truth:
-        targets = self.federations.targets
-        judged = outputs[self.scores[0][1]]["judged"][: len(targets)]
-        truth = Truth.of(targets, judged, self._client_names)
-        return replace(truth, class_column=self._class_column)
-
-    def credited(self, assignment: AttackAssignment) -> AttackAssignment:
-        """With the weakest observer who can work out what the attack reads."""
-        return replace(assignment, observer=self.federations.protocol.credited(assignment.observer))
-
-    def why_skipped(self, attack: Attack) -> str | None:
-        if attack.name in self.settings.skip:
-            return "membership.skip names it"
-        if attack.min_references > self.settings.reference_models:
-            return f"it needs {plural(attack.min_references, 'reference model')}"
-        return None
+    def _past_query_defenses(self) -> list[tuple[AttackAssignment, ScoreJob]]:
+        """Let whoever holds the weights run the outsider's attacks on them, undefended."""
+        if not self.federations.query_defenses:
+            return []
+        bare = replace(self.federations, query_defenses=())
+        return [
+            (replace(assignment, observer="participant"), bare.score_job(assignment))
+            for assignment in bare.assignments
+            if assignment.observer == "outsider"
+        ]
 
 
-def attacks_of(settings: MembershipSettings, base: Path, task: Task) -> tuple[Attack, ...]:
-    """The built-in attacks and the user's own that suit the task, skipped ones included."""
-    kinds: tuple[type[Attack], ...] = (QueryAttack, RoundAttack)
-    attacks = with_own_attacks("membership", ATTACKS, settings.extra_attacks, base, kinds)
-    names = [attack.name for attack in attacks]
-    raise_faults(
-        Fault("membership.skip", f"there is no attack '{name}'", suggest(name, names))
-        for name in settings.skip
-        if name not in names
-    )
-    raise_faults(
-        Fault(
-            place_of(attack), f"'{attack.name}' does not suit the task '{task.name}'", "Remove it"
+def _positive_control(arm: Arm, settings: MembershipSettings) -> PositiveControl:
+    dataset, task, seed = arm.dataset, arm.model.task, arm.spec.seed
+    if arm.real_run is None:
+        return PositiveControl(dataset, task, arm.spec.federation.topology, seed, settings.skip)
+    pool = replace(dataset, train=np.concatenate([dataset.train, dataset.test]))
+    return PositiveControl(pool, task, "server", seed)
+
+
+def _unjudged_clients(truth: Truth) -> Iterator[Flag]:
+    if not truth.client_names:
+        return
+    names = np.array(truth.client_names)
+    holding, judged = set(truth.holders), set(truth.holders[truth.judged.any(axis=0)])
+    if bare := sorted(set(range(len(names))) - holding):
+        reason = (
+            f"No candidate belongs to {listing(names[bare].tolist())}, whose risk is thus unknown. "
+            "Raise membership.candidates."
         )
-        for attack in attacks
-        if attack.origin and not attack.suits(task)
-    )
-    return tuple(attack for attack in attacks if attack.suits(task))
-
-
-def class_column(data: DataSettings, task: Task) -> str:
-    """The name of the column that holds the classes, if the spec gives one."""
-    return data.labels[0] if task.has_classes and data.labels else ""
+        yield Flag("every-client-judged", reason, "membership")
+    if unheard := sorted(holding - judged):
+        reason = (
+            f"No round sampled {listing(names[unheard].tolist())}, whose risk is thus unknown. "
+            "Raise federation.rounds or client_fraction, or try another seed."
+        )
+        yield Flag("every-client-judged", reason, "membership")

@@ -4,8 +4,6 @@ from fedaudit.federation.guarantee import HONEST
 from fedaudit.questions.membership.settings import MembershipSettings
 from fedaudit.questions.question import EPSILON_BOUND, Limit, Metric, Phrases, Question, auc_of
 
-SECRET_EXTRACTED = "A planted secret can be extracted"
-
 TPR = Metric(
     "tpr_at_1pct_fpr",
     "TPR at 1% FPR",
@@ -73,7 +71,6 @@ MEMBERSHIP = Question(
         Metric("f1_unaware", "F1, unaware of the defence"),
         EPSILON_BOUND,
     ),
-    game="fedaudit.questions.membership.simulated:SimulatedMembershipGame",
+    game="fedaudit.questions.membership.game:MembershipGame",
     secret="record",
-    leak_warnings=(SECRET_EXTRACTED,),
 )

@@ -22,7 +22,7 @@ def challenge(arm: Arm, played: Played, attacks: int) -> Challenge:
         claim.delta if claim else DEFAULT_DELTA,
         comparisons=attacks * (SHARES if claim else 1),
     )
-    name = f"{played.attack.name} on {arm.partition.names[played.pair.target]}"
+    name = f"{played.attack.name} on {arm.client_names[played.pair.target]}"
     return Challenge(name, bound, claim)
 
 

@@ -11,7 +11,7 @@ from fedaudit.data.naming import listing, plural
 from fedaudit.jobs.job import Job, Outputs
 from fedaudit.questions.arm import Arm
 from fedaudit.questions.epsilon.claims import Challenge, compare
-from fedaudit.questions.game import CoverageGap, Game, Judgement
+from fedaudit.questions.game import Flag, Game, Judgement
 from fedaudit.questions.own_attacks import with_own_attacks
 from fedaudit.questions.participation.assignment import ClientAssignment
 from fedaudit.questions.participation.bounds import challenge, relations
@@ -30,7 +30,7 @@ from fedaudit.support.estimate import growth_to_settle
 class ParticipationGame(Game):
     def __init__(self, arm: Arm, settings: ParticipationSettings) -> None:
         self._attacks = _attacks_of(arm, settings)
-        self._arm, self._settings, self._names = arm, settings, arm.partition.names
+        self._arm, self._settings, self._names = arm, settings, arm.client_names
         self._assignment = ClientAssignment(arm.dataset, arm.spec.federation, arm.partition)
         self._pairs = target_pairs(settings, arm.partition, arm.recipe.topology, self._assignment)
         pattern = ParticipationTrials(
@@ -58,17 +58,23 @@ class ParticipationGame(Game):
             f"An AUC near 0.5 will be known to ±{(auc.high or 1) - 0.5:.3f}."
         ]
 
-    def warnings(self) -> Sequence[str]:
-        warnings = []
+    def flags(self) -> Sequence[Flag]:
+        flags = [flag for pair in self._pairs for flag in self._unseen_views(pair)]
         trials = self._settings.trials
         if limit := self._arm.limits("participation").get("auc"):
             growth = growth_to_settle(_at_chance(trials).auc(), limit) or 1
             if growth > 1:
-                warnings.append(
+                reason = (
                     f"{plural(trials, 'trial')} are too few for an AUC to be shown within "
-                    f"{limit:g}, so participation cannot pass. An AUC of exactly 0.5 takes about "
-                    f"{math.ceil(trials * growth):,}: set participation.trials to twice that."
+                    f"{limit:g}, so participation cannot pass without a proof. An AUC of exactly "
+                    f"0.5 takes about {math.ceil(trials * growth):,}: set participation.trials to "
+                    "twice that."
                 )
+                flags.append(Flag("sample-size", reason, "participation"))
+        return flags
+
+    def warnings(self) -> Sequence[str]:
+        warnings = []
         removed = [self._names[pair.target] for pair in self._pairs if not pair.stand_in]
         if removed and self._settings.stand_in is None:
             warnings.append(
@@ -83,7 +89,6 @@ class ParticipationGame(Game):
         challenges = {p: challenge(self._arm, p, len(games)) for p in games if p.ranking}
         judgement = Judgement(
             controls=[decoy_control(games), self._control.judge(outputs)],
-            gaps=[gap for pair in self._pairs for gap in self._gaps(pair)],
             exhibits=[game_table(self._pairs, self._names), loss_gap_table(games, self._names)],
             relations=[("participation", relations(self._arm, pair)) for pair in self._pairs],
         )
@@ -121,10 +126,10 @@ class ParticipationGame(Game):
                 f"Training diverged in {played.unreadable:,} of {2 * trials:,} federations, where "
                 f"{name} had no numbers to read."
             )
-            judgement.gaps.append(CoverageGap("participation", observer, reason))
+            judgement.flags.append(Flag("training-converged", reason, "participation", observer))
         return judgement
 
-    def _gaps(self, pair: TargetPair) -> Iterator[CoverageGap]:
+    def _unseen_views(self, pair: TargetPair) -> Iterator[Flag]:
         if self._arm.protocol.has_server:
             return
         target, attacker = self._names[pair.target], self._names[pair.attacker]
@@ -133,13 +138,13 @@ class ParticipationGame(Game):
                 f"Without a server, the neighbours of {target} see at once that it was removed. "
                 "Only a game against a stand-in can pass."
             )
-            yield CoverageGap("participation", "participant", reason)
+            yield Flag("site-not-given-away", reason, "participation", "participant")
         if pair.target not in self._arm.protocol.updates_shown("participant", pair.attacker):
             reason = (
                 f"Only the models of {attacker} were attacked, and the neighbours of {target} get "
                 "more of it. Remove participation.attacker to try them."
             )
-            yield CoverageGap("participation", "outsider", reason)
+            yield Flag("best-placed-attacker", reason, "participation")
 
     def _scope(self, pair: TargetPair) -> str:
         return f"{self._names[pair.target]} {pair.game}"

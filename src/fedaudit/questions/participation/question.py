@@ -13,4 +13,5 @@ PARTICIPATION = Question(
     known_to=("server",),
     states_coverage=True,
     secret="client",
+    sources=("simulation",),
 )

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedaudit.federation.guarantee import Observer
 from fedaudit.jobs.job import Output
-from fedaudit.questions.game import CoverageGap, Judgement, gated_metrics
+from fedaudit.questions.game import Flag, Judgement, gated_metrics
 from fedaudit.questions.results import Finding, Part
 from fedaudit.sources.jobs import FederationJob
 from fedaudit.stats.rates import bounded_mean, difference
@@ -135,13 +135,13 @@ def judge_guesses(
             f"The guesses of {name} come near most non-members too, so only exact copies can show. "
             "Hold out more test records, which the attacker's own are drawn from."
         )
-        judgement.gaps.append(CoverageGap("reconstruction", observer, reason, yields_to_proof=True))
+        judgement.flags.append(Flag("guesses-discriminate", reason, "reconstruction", observer))
     if has_tokens and ((found := metrics["rare_tokens"]).low or 0) > _MANY_TOKENS:
         reason = (
             f"The {observer} reads {found.value:.0%} of the records' rare words or codes from the "
             "updates. A better attack may put them together."
         )
-        judgement.gaps.append(CoverageGap("reconstruction", observer, reason))
+        judgement.flags.append(Flag("rare-tokens-kept", reason, "reconstruction", observer))
     return judgement
 
 

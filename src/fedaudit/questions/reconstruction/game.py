@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
@@ -20,7 +19,7 @@ from fedaudit.federation.guarantee import Observer
 from fedaudit.federation.simulator import drawn_clients
 from fedaudit.jobs.job import Job, Outputs
 from fedaudit.questions.arm import Arm
-from fedaudit.questions.game import CoverageGap, Game, Judgement
+from fedaudit.questions.game import Flag, Game, Judgement
 from fedaudit.questions.own_attacks import with_own_attacks
 from fedaudit.questions.reconstruction.findings import Attacked, judge_counts, judge_guesses
 from fedaudit.questions.reconstruction.jobs import AttackJob, RehearsalJob
@@ -35,14 +34,13 @@ from fedaudit.questions.reconstruction.updates import (
     SentUpdates,
 )
 from fedaudit.questions.results import Control
-from fedaudit.sources.candidates import CandidateSet
-from fedaudit.sources.federations import Federations
 from fedaudit.sources.jobs import FederationJob, SimulatedJob
 from fedaudit.sources.recipe import Recipe
+from fedaudit.sources.recorded.run import RecordedRun
 from fedaudit.support.arrays import Ints
 from fedaudit.support.errors import InputError
 from fedaudit.support.estimate import corrected
-from fedaudit.support.seeding import derive_seed, stream
+from fedaudit.support.seeding import derive_seed
 
 QUESTION = "reconstruction"
 _MOST_OWN, _MOST_REHEARSED, _FEWEST_OWN = 1000, 256, 8
@@ -74,18 +72,21 @@ class Attempt:
 
 
 class ReconstructionGame(Game):
-    """`own_rows` are the attacker's records, which must be no candidates."""
-
-    def __init__(
-        self,
-        targets: Sequence[FederationJob],
-        recipe: Recipe,
-        own_rows: Ints,
-        settings: ReconstructionSettings,
-        base: Path,
-        client_names: Sequence[str] = (),
-    ) -> None:
-        self._settings, self._names, self._protocol = settings, client_names, targets[0].protocol()
+    def __init__(self, arm: Arm, settings: ReconstructionSettings) -> None:
+        source, recipe, base = arm.source, arm.recipe, arm.spec.base
+        if settings.malicious and not recipe.federation.has_server:
+            cause = f"'{recipe.federation.topology}' has no server"
+            raise InputError.at("reconstruction.malicious", cause, "Remove it")
+        targets, own_rows = source.with_attacker_records()
+        rounds = _rounds(settings, recipe.federation.rounds)
+        missed = _round_of_the_smallest(targets[0], rounds)
+        self._misses_the_smallest = bool(missed and settings.rounds)
+        if missed and not settings.rounds:
+            settings = settings.model_copy(update={"rounds": [*rounds, missed]})
+        if arm.real_run:
+            settings = settings.model_copy(update={"updates": 1})
+        self._settings, self._protocol = settings, targets[0].protocol()
+        self._names = arm.client_names
         self.rounds = _rounds(settings, recipe.federation.rounds)
         self.attacker = _attacker(recipe, own_rows, settings, targets[0].seed)
         self._sent = {
@@ -104,6 +105,9 @@ class ReconstructionGame(Game):
             self._skipped[GradientMatching.name] = "the model cannot be differentiated twice"
         self._attacks = [attack for attack in attacks if attack.name not in self._skipped]
         self.attempts = [attempt for attack in self._attacks for attempt in self._attempts(attack)]
+        if isinstance(source, RecordedRun) and source.hides_updates:
+            # The site's own recording holds an update that nobody else saw.
+            self.attempts = [attempt for attempt in self.attempts if attempt.observer != "server"]
         guessing = [attack for attack in self._attacks if not isinstance(attack, LabelCounts)]
         self._controls = {
             a: {kind: self._rehearsals(a, kind) for kind in _CONTROLS} for a in guessing
@@ -124,7 +128,8 @@ class ReconstructionGame(Game):
         return [*attacks, *controls, *self._decoys.values()]
 
     def summary(self) -> Sequence[str]:
-        rounds = f"round{'s' * (len(self.rounds) > 1)} {listing(list(map(str, self.rounds)))}"
+        noun = "rounds" if len(self.rounds) > 1 else "round"
+        rounds = f"{noun} {listing(list(map(str, self.rounds)))}"
         names = listing(list(dict.fromkeys(attempt.name for attempt in self.attempts)), 8)
         return [
             f"Reconstruction: {names or 'no attack'} in {rounds}, by an attacker with "
@@ -132,9 +137,16 @@ class ReconstructionGame(Game):
             *self._unfit,
         ]
 
+    def flags(self) -> Sequence[Flag]:
+        recipe, flags = self.attacker.recipe, []
+        if recipe.federation.optimizer != "sgd" or recipe.own_loop:
+            flags.append(Flag("reconstruction-works", _ADAPTIVE, QUESTION, "participant"))
+        if self._misses_the_smallest:
+            flags.append(Flag("every-client-judged", _SMALLEST_MISSED, QUESTION, "participant"))
+        return flags
+
     def warnings(self) -> Sequence[str]:
-        recipe = self.attacker.recipe
-        warnings = [_ADAPTIVE] * bool(recipe.federation.optimizer != "sgd" or recipe.own_loop)
+        warnings = []
         clients = len(np.unique(next(iter(self._sent)).candidate_set.holders))
         if clients > (most := self._settings.updates) and not self._protocol.shows_sums_only:
             warnings.append(
@@ -156,7 +168,7 @@ class ReconstructionGame(Game):
         for name, reason in self._skipped.items():
             judgement.extend(Judgement.skipped(QUESTION, "participant", name, reason))
         judgement.controls += [self._negative_control(outputs), _positive_control(works["plain"])]
-        judgement.gaps += self._gaps(works["plain"], works["few"], outputs)
+        judgement.flags += self._weak_spots(works["plain"], works["few"], outputs)
         return judgement
 
     def _is_asked_for(self, attack: ReconstructionAttack) -> bool:
@@ -174,7 +186,8 @@ class ReconstructionGame(Game):
             yield Attempt(attack, receiver, attack.name, self._on_sent(attack, slots))
         is_singled_out = self._settings.malicious and protocol.shows_sums_only
         if attack.observer == "malicious-server" or is_singled_out:
-            name = _SINGLED_OUT * (attack.observer != "malicious-server") + attack.name
+            is_trap = attack.observer == "malicious-server"
+            name = attack.name if is_trap else _SINGLED_OUT + attack.name
             yield Attempt(attack, "malicious-server", name, self._on_extracted(attack, count))
 
     def _on_sent(self, attack: ReconstructionAttack, slots: Sequence[str]) -> tuple[AttackJob, ...]:
@@ -233,12 +246,12 @@ class ReconstructionGame(Game):
         detail = f"{who} rebuilt the members from an update that was trained on other coins."
         return Control(question=QUESTION, kind="negative", held=not alarms, detail=detail)
 
-    def _gaps(
+    def _weak_spots(
         self,
         on_plain: Sequence[ReconstructionAttack],
         on_real: Sequence[ReconstructionAttack],
         outputs: Outputs,
-    ) -> Iterator[CoverageGap]:
+    ) -> Iterator[Flag]:
         """That an attack finds nothing counts only if it works on this model and this training."""
         honest = [attack for attack in on_real if attack.observer != "malicious-server"]
         if on_plain and not honest:
@@ -246,44 +259,21 @@ class ReconstructionGame(Game):
                 "Reconstruction is not tested: no attack rebuilds even one of two records through "
                 "this training, with no defence."
             )
-            yield CoverageGap(QUESTION, "participant", reason, yields_to_proof=True)
+            yield Flag("reconstruction-works", reason, QUESTION, "participant")
         if self._settings.malicious and len(honest) == len(on_real):
             reason = "A server that alters the model is not tested: no trap works on this model."
-            yield CoverageGap(QUESTION, "malicious-server", reason)
+            yield Flag("reconstruction-works", reason, QUESTION, "malicious-server")
         jobs = [job for attempt in self.attempts for job in attempt.jobs if "/" in job.slot]
         attacked = {int(job.slot.partition("/")[0]) for job in jobs if outputs[job]}
         if lacking := [str(number) for number in self.rounds if jobs and number not in attacked]:
             reason = f"Round {listing(lacking)} holds no update that could be attacked."
-            yield CoverageGap(QUESTION, "participant", reason)
-
-
-class SimulatedReconstructionGame(ReconstructionGame):
-    def __init__(self, arm: Arm, settings: ReconstructionSettings) -> None:
-        spec = arm.spec
-        if settings.malicious and not spec.federation.has_server:
-            cause = f"'{spec.federation.topology}' has no server"
-            raise InputError.at("reconstruction.malicious", cause, "Remove it")
-        candidates = CandidateSet.draw(
-            arm.dataset, arm.partition, None, stream(spec.seed, "candidates")
-        )
-        targets = Federations(arm.recipe, candidates, spec.seed, spec.repeats).targets
-        own, names = arm.recipe.population.rows, arm.partition.names
-        rounds = _rounds(settings, spec.federation.rounds)
-        missed = _round_of_the_smallest(targets[0], rounds)
-        self._misses_the_smallest = bool(missed and settings.rounds)
-        if missed and not settings.rounds:
-            settings = settings.model_copy(update={"rounds": [*rounds, missed]})
-        super().__init__(targets, arm.recipe, own, settings, spec.base, names)
-
-    def warnings(self) -> Sequence[str]:
-        return [*super().warnings(), *[_SMALLEST_MISSED] * self._misses_the_smallest]
+            yield Flag("attacks-finished", reason, QUESTION, "participant")
 
 
 def _round_of_the_smallest(target: FederationJob, attacked: Sequence[int]) -> int | None:
     """One in which a client trains that is clearly smaller than any of the attacked rounds."""
-    assert isinstance(target, SimulatedJob)
     federation = target.recipe.federation
-    if federation.client_fraction == 1:
+    if not isinstance(target, SimulatedJob) or federation.client_fraction == 1:
         return None
     sizes = [len(own) for own in target.clients]
     seed = target.seed if target.sampling_seed is None else target.sampling_seed

@@ -29,7 +29,9 @@ REBUILT = Metric(
     "rebuilt",
     "share rebuilt",
     chance=0.0,
-    limit=Limit("max_rebuilt", "For reconstruction: the share of records that may be rebuilt."),
+    limit=Limit(
+        "max_rebuilt", "For reconstruction: the share of records that may be rebuilt.", default=0.05
+    ),
     phrases=Phrases(
         statement="Of 100 records that were trained on, {who} rebuilds {count}.",
         result="rebuilds {count}",
@@ -54,6 +56,6 @@ RECONSTRUCTION = Question(
         Metric("rare_tokens", "Rare tokens found", chance=0.0),
         Metric("labels_counted", "Labels counted"),
     ),
-    game="fedaudit.questions.reconstruction.game:SimulatedReconstructionGame",
+    game="fedaudit.questions.reconstruction.game:ReconstructionGame",
     secret="record",
 )

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from fedaudit.data.naming import plural
+from fedaudit.questions.game import Flag
 from fedaudit.questions.unlearning.outcomes import Outcomes
 from fedaudit.stats.rates import mean
 from fedaudit.support.arrays import Array, Floats
@@ -109,16 +110,18 @@ def membership_table(aucs: Mapping[str, Estimate], *, strangers_are_spare: bool)
     )
 
 
-def membership_warnings(aucs: Mapping[str, Estimate]) -> Iterator[str]:
+def recognised(aucs: Mapping[str, Estimate]) -> Iterator[Flag]:
+    """Flag each view from which the forgotten records can still be told from others."""
     for attack, auc in aucs.items():
         if attack != "before" and auc.low is not None and auc.low > 0.5:
             source = (
                 "the unlearned model" if attack == "after" else "the change in the global model"
             )
-            yield (
+            reason = (
                 f"The forgotten records can be recognised from {source} (AUC {auc.value:.2f}). "
-                "No limit of the policy covers this."
+                "Retrain without them, or train with a defence that comes with a proof."
             )
+            yield Flag("records-forgotten", reason, "unlearning")
 
 
 def _mean(values: Floats) -> Estimate:

@@ -12,15 +12,17 @@ from fedaudit.attacks.unlearning.view import UnlearningAttack
 from fedaudit.data.naming import plural
 from fedaudit.jobs.job import Job, Output, Outputs
 from fedaudit.questions.arm import Arm
-from fedaudit.questions.game import CoverageGap, Game, Judgement
+from fedaudit.questions.game import Flag, Game, Judgement
 from fedaudit.questions.own_attacks import with_own_attacks
 from fedaudit.questions.results import Finding
 from fedaudit.questions.unlearning import checks, forgetting
 from fedaudit.questions.unlearning.outcomes import Attempt, Outcomes
 from fedaudit.questions.unlearning.plan import Plan
 from fedaudit.questions.unlearning.positive_control import PositiveControl
+from fedaudit.questions.unlearning.recorded import RecordedRequests
 from fedaudit.questions.unlearning.trials import table
 from fedaudit.questions.unlearning.without_labels import ForgettingGame
+from fedaudit.sources.recorded.run import RecordedRun
 from fedaudit.stats.overlap import top_overlap
 from fedaudit.stats.rates import bounded_mean
 from fedaudit.support.arrays import Array
@@ -33,6 +35,9 @@ LEAST_ROOM = 0.05
 
 
 def unlearning_game(arm: Arm, settings: UnlearningSettings) -> Game:
+    """Return the game that suits the source and the task."""
+    if isinstance(arm.source, RecordedRun):
+        return RecordedRequests(arm.source)
     raise_faults(_conflicts(arm, settings))
     return (UnlearningGame if arm.model.task.has_classes else ForgettingGame)(arm, settings)
 
@@ -60,8 +65,14 @@ class UnlearningGame(Game):
             f"shown to be within {self._at_chance().high:.2f} of it.",
         ]
 
+    def flags(self) -> Sequence[Flag]:
+        return [
+            *(Flag("requests-testable", why, "unlearning") for why in self._untestable()),
+            *(Flag("sample-size", why, "unlearning") for why in self._too_few_trials()),
+        ]
+
     def warnings(self) -> Sequence[str]:
-        return [*self._untestable(), *self._too_few_trials(), *self._blind_spots()]
+        return list(self._blind_spots())
 
     def judge(self, outputs: Outputs) -> Judgement:
         judged, fitted = (
@@ -72,11 +83,7 @@ class UnlearningGame(Game):
         yardstick = table(judged, "yardstick")
         failures = list(self._failures(table(judged, "answered")["diverged"], yardstick))
         judgement = Judgement(
-            gaps=[
-                CoverageGap("unlearning", "participant", why)
-                for why in (*self._untestable(), *failures)
-            ],
-            warnings=failures,
+            flags=[Flag("unlearning-worked", why, "unlearning") for why in failures],
             controls=[self._control.judge(outputs)],
             exhibits=[
                 forgetting.accuracy_table(yardstick, self._settings),
@@ -138,9 +145,9 @@ class UnlearningGame(Game):
     def _checks(self, trials: Outcomes, control: Outcomes, fitted: Output) -> Judgement:
         ulia, aucs = self._plan.attempts[0], forgetting.membership_aucs(trials)
         judgement = Judgement(
-            warnings=list(forgetting.membership_warnings(aucs)),
+            flags=list(forgetting.recognised(aucs)),
             exhibits=[
-                checks.example_plot(trials, self._plan.attempts, self._arm.dataset.class_names),
+                checks.example_plot(trials, self._plan.attempts, self._arm.class_names),
                 checks.gradient_table(trials, control),
                 checks.threshold_plot(
                     trials, self._threshold(ulia, fitted), _fitted_threshold(ulia, fitted)
@@ -156,18 +163,17 @@ class UnlearningGame(Game):
             judgement.exhibits.append(checks.control_table(trials, control, self._plan.attempts))
         else:
             why = "The control with nothing to forget diverged."
-            judgement.gaps.append(CoverageGap("unlearning", "participant", why))
+            judgement.flags.append(Flag("unlearning-worked", why, "unlearning"))
         return judgement
 
     def _failures(self, diverged: Array, yardstick: Mapping[str, Array]) -> Iterator[str]:
         method = self._settings.method
         if diverged.any():
-            lower = "the learning rate" + " or the defence's noise" * bool(
-                self._arm.recipe.defenses
-            )
+            noise = " or the defence's noise" if self._arm.recipe.defenses else ""
             yield (
                 f"Unlearning failed: {method} diverged in {int(diverged.sum()):,} of "
-                f"{plural(len(diverged), 'trial')}, which is not privacy. Lower {lower}."
+                f"{plural(len(diverged), 'trial')}, which is not privacy. "
+                f"Lower the learning rate{noise}."
             )
         elif shortfalls := list(forgetting.shortfalls(yardstick, self._settings)):
             yield f"Unlearning failed: {method} {' and '.join(shortfalls)}."
@@ -193,7 +199,7 @@ class UnlearningGame(Game):
             )
 
     def _at_chance(self) -> Estimate:
-        """`asr_over_prior` for an attack that is right exactly as often as `prior`."""
+        """Return `asr_over_prior` for an attack that is right exactly as often as `prior`."""
         trials = self._settings.trials
         hits = np.arange(trials) < round(self._chance * trials)
         return bounded_mean(hits - hits.mean(), (-hits.mean(), 1))

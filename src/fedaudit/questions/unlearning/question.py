@@ -10,6 +10,7 @@ ASR_OVER_PRIOR = Metric(
     limit=Limit(
         "max_asr_over_prior",
         "For unlearning: by how much an attack may beat the best guess that looks at no model.",
+        default=0.1,
     ),
     margin=0.2,
     lead_of="asr",
@@ -35,7 +36,7 @@ UNLEARNING = Question(
         Metric("asr_unknown_count", "ASR, count unknown"),
     ),
     game="fedaudit.questions.unlearning.game:unlearning_game",
-    leak_warnings=("The forgotten records can be recognised",),
+    sources=("simulation", "recording"),
     breakdown=Breakdown(
         "What a deletion request gives away",
         ("method", "level"),

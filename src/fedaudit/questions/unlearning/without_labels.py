@@ -9,7 +9,7 @@ from fedaudit.data.naming import plural
 from fedaudit.federation.records import Records
 from fedaudit.jobs.job import Effort, Job, Output, Outputs
 from fedaudit.questions.arm import Arm
-from fedaudit.questions.game import CoverageGap, Game, Judgement
+from fedaudit.questions.game import Flag, Game, Judgement
 from fedaudit.questions.unlearning import forgetting
 from fedaudit.questions.unlearning.federation import TrainedFederation
 from fedaudit.questions.unlearning.plan import blocks, trials_per_federation
@@ -125,14 +125,13 @@ class ForgettingGame(Game):
                 f"Unlearning failed: {self._settings.method} diverged in {int((~finite).sum()):,} "
                 f"of {plural(len(finite), 'trial')}, which is not privacy. Lower the learning rate."
             )
-            judgement.warnings.append(why)
-            judgement.gaps.append(CoverageGap("unlearning", "participant", why))
+            judgement.flags.append(Flag("unlearning-worked", why, "unlearning"))
         if finite.any():
             figures = {
                 reading: bounded_mean(aucs[finite, column], (0.0, 1.0), federations[finite])
                 for column, reading in enumerate(_READINGS)
             }
-            judgement.warnings += forgetting.membership_warnings(figures)
+            judgement.flags += forgetting.recognised(figures)
             judgement.exhibits += [
                 _loss_table(losses[finite], self._settings),
                 forgetting.membership_table(figures, strangers_are_spare=False),

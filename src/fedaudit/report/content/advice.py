@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from fedaudit.audit.evidence import Leak
 from fedaudit.questions.results import AuditResult
 from fedaudit.report.content.arms import UNDEFENDED, Arms, ArmSummary, context_of
-from fedaudit.report.content.leaks import Leak, Level
 from fedaudit.report.formatting import joined, observer_name
 
 _NAMED = 2
@@ -75,9 +75,7 @@ def _reservations(best: ArmSummary) -> Iterator[str]:
     held = best.arm.guarantee
     if held is None or held.caveat:
         yield f"It carries no formal guarantee{' of any strength' if held else ''}."
-    unjudged = (
-        leak for leak in best.leaks if leak.verdict is None and leak.level is Level.LEAK_FOUND
-    )
+    unjudged = (leak for leak in best.leaks if leak.verdict is None and leak.level == "leak-found")
     if names := joined(dict.fromkeys(observer_name(leak.observer) for leak in unjudged)):
         yield f"It still leaks to {names}, in ways that the policy does not judge."
 

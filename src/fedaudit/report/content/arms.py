@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 
 from pydantic import JsonValue
 
+from fedaudit.audit.evidence import LEVELS, Leak, leaks_of
+from fedaudit.audit.measurements import questions_of
 from fedaudit.data.naming import listing
 from fedaudit.federation.guarantee import OBSERVERS, Observer
 from fedaudit.questions.question import Question
 from fedaudit.questions.registry import QUESTIONS
 from fedaudit.questions.results import ArmResult, AuditResult
-from fedaudit.report.content.leaks import Leak, leaks_of, questions_of
 from fedaudit.report.formatting import PERCENT, SEVERITY, Style, fitting_style, setting
 from fedaudit.support.estimate import Estimate
 
@@ -143,8 +144,9 @@ def observers_shown(arms: Arms) -> list[Observer]:
 def worst_leak(
     arms: Arms, question: Question, observer: Observer
 ) -> tuple[Leak, ArmSummary] | None:
-    def severity(leak: Leak) -> tuple[int, int, float]:
-        return SEVERITY[leak.verdict], leak.level, leak.main.value if leak.main else 0
+    def severity(leak: Leak) -> tuple[int, bool, int, float]:
+        is_unproven, value = leak.answer != "proven", leak.main.value if leak.main else 0
+        return SEVERITY[leak.verdict], is_unproven, LEVELS.index(leak.level), value
 
     found = [(leak, one) for one in arms if (leak := one.leak(question, observer))]
     return max(found, key=lambda pair: severity(pair[0]), default=None)

@@ -2,6 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from fedaudit.audit.measurements import (
+    attacks_of,
+    gated_metrics,
+    measurements,
+    metric_of,
+    strongest,
+    surest,
+)
 from fedaudit.data.naming import plural
 from fedaudit.federation.guarantee import OBSERVERS
 from fedaudit.questions.question import Metric, Question
@@ -12,14 +20,6 @@ from fedaudit.report.content.arms import (
     defense_label,
     has_defenses,
     settings_label,
-)
-from fedaudit.report.content.leaks import (
-    attacks_of,
-    gated_metrics,
-    measurements,
-    metric_of,
-    strongest,
-    surest,
 )
 from fedaudit.report.content.tables import Entry, TextTable, estimate_entry
 from fedaudit.report.formatting import (

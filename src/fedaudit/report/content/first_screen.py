@@ -5,43 +5,49 @@ No attack's id, key of the spec or term of art stands on it.
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from fedaudit.audit.evidence import Leak, unseen_leaks
+from fedaudit.audit.measurements import limit_of
 from fedaudit.data.naming import plural
 from fedaudit.federation.guarantee import Observer
 from fedaudit.questions.question import Question
 from fedaudit.questions.registry import QUESTIONS
-from fedaudit.questions.results import AuditResult
+from fedaudit.questions.results import Answer, AuditResult
 from fedaudit.report.content.arms import (
     Arms,
-    ArmSummary,
     deciding_arms,
     observers_shown,
     questions_asked,
     worst_leak,
 )
-from fedaudit.report.content.leaks import Leak, Level, limit_of
 from fedaudit.report.content.overview import Overview
 from fedaudit.report.content.statements import plain_facts
 from fedaudit.report.content.tables import Entry, TextTable
 from fedaudit.report.formatting import SEVERITY, asking, capitalised, observer_name
 
-Tone = Literal["fail", "pass", "inconclusive", "untested", "unjudged"]
+Tone = Literal["fail", "proven", "pass", "inconclusive", "untested", "unjudged"]
 
 
 @dataclass(frozen=True)
-class Answer:
+class GridCell:
     text: str
     tone: Tone
 
 
-NOT_TESTED = Answer("Not tested", "untested")
-_LEAKS = {
-    "fail": Answer("Leaks beyond the limit", "fail"),
-    "inconclusive": Answer("Leaks, perhaps beyond the limit", "inconclusive"),
-    "pass": Answer("Leaks, within the limit", "pass"),
-    None: Answer("Leaks, and no limit is set", "inconclusive"),
+_CELLS: dict[Answer, GridCell] = {
+    "beyond-limit": GridCell("Leaks beyond the limit", "fail"),
+    "leak-unsettled": GridCell("Leaks, perhaps beyond the limit", "inconclusive"),
+    "leak-within-limit": GridCell("Leaks, within the limit", "pass"),
+    "leak-unjudged": GridCell("Leaks, and no limit is set", "inconclusive"),
+    "proven": GridCell("Within the limit, by proof", "proven"),
+    "epsilon-accepted": GridCell("Accepted by proof of its ε", "pass"),
+    "not-broken": GridCell("No leak found", "pass"),
+    "within-limit": GridCell("Within the limit", "pass"),
+    "partly-tested": GridCell("Partly tested", "untested"),
+    "cannot-tell": GridCell("Cannot tell", "inconclusive"),
+    "not-tested": GridCell("Not tested", "untested"),
 }
 
 
@@ -49,7 +55,7 @@ _LEAKS = {
 class FirstScreen:
     audited: str
     observers: Sequence[Observer]
-    grid: Mapping[str, Sequence[Answer]]
+    grid: Mapping[str, Sequence[GridCell]]
     """For each question in plain words, an answer for each observer."""
     worst: Sequence[str]
     next_steps: Sequence[str]
@@ -109,40 +115,23 @@ def _audited(result: AuditResult, overview: Overview) -> Iterator[str]:
         yield f"Audited on {facts.date}."
 
 
-def _cell(focus: Arms, question: Question, observer: Observer) -> Answer:
+def _cell(focus: Arms, question: Question, observer: Observer) -> GridCell:
     if (worst := worst_leak(focus, question, observer)) is None:
-        return Answer("Knows already", "unjudged") if observer in question.known_to else NOT_TESTED
-    leak, one = worst
-    if leak.verdict == "fail" or leak.level is Level.LEAK_FOUND:
-        return _LEAKS[leak.verdict]
-    if _other_leaks(one, question):
-        return _LEAKS[None]
-    own = (c for c in one.arm.cells if (c.question, c.observer) == (question.name, observer))
-    if any(cell.rests_on_proof for cell in own):
-        return Answer("Within the limit, by proof", "pass")
-    if leak.level is Level.NOT_TESTED:
-        return NOT_TESTED
-    if leak.level is Level.NO_LEAK_FOUND and leak.verdict != "inconclusive":
-        return Answer("No leak found", leak.verdict or "unjudged")
-    if leak.verdict == "pass":
-        return Answer("Within the limit", "pass")
-    if leak.level is Level.PARTLY_TESTED:
-        return Answer("Partly tested", "untested")
-    return Answer("Cannot tell", "inconclusive")
-
-
-def _other_leaks(one: ArmSummary, question: Question) -> list[str]:
-    return [line for line in one.arm.warnings if line.startswith(question.leak_warnings)]
+        knows = observer in question.known_to
+        return GridCell("Knows already", "unjudged") if knows else _CELLS["not-tested"]
+    leak, _ = worst
+    shown = _CELLS[leak.answer]
+    return replace(shown, tone="unjudged") if shown.tone == "pass" and not leak.verdict else shown
 
 
 def _worst(result: AuditResult, focus: Arms, overview: Overview) -> list[str]:
-    """Of the gravest statement on each question, that of the graver question first."""
+    """Return each question's worst finding, the most serious first."""
 
     def gravity(leak: Leak) -> tuple[bool, bool, int, float]:
         excess = leak.main.value - leak.main.chance if leak.main else 0
         return (
             leak.verdict == "fail",
-            leak.level is Level.LEAK_FOUND,
+            leak.level == "leak-found",
             SEVERITY[leak.verdict],
             excess,
         )
@@ -159,13 +148,12 @@ def _worst(result: AuditResult, focus: Arms, overview: Overview) -> list[str]:
     others = (
         own[:1]
         for one, own in zip(tops[1:], facts[1:], strict=True)
-        if one.leak.level is Level.LEAK_FOUND
+        if one.leak.level == "leak-found"
     )
     lines = [line for own in (*facts[:1], *others) for line in own]
     if lines and len(focus) > 1:
         lines[0] += f" That is for {tops[0].summary.label}."
-    asked = questions_asked(focus)
-    warned = (line for one in focus for question in asked for line in _other_leaks(one, question))
+    warned = (line for one in focus for line in unseen_leaks(one.arm))
     return [*lines, *list(warned)[:1]]
 
 

@@ -3,8 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
+from fedaudit.audit.evidence import unseen_leaks
+from fedaudit.audit.measurements import gated_metrics, limit_of
 from fedaudit.data.naming import listing, plural
-from fedaudit.questions.results import NO_RESULT, AuditResult, Verdict
+from fedaudit.questions.results import AuditResult, EvidenceLevel, Verdict
 from fedaudit.report.content.advice import advice, wreck_sentence
 from fedaudit.report.content.arms import (
     Arms,
@@ -15,7 +17,6 @@ from fedaudit.report.content.arms import (
     observers_shown,
     questions_asked,
 )
-from fedaudit.report.content.leaks import Level, gated_metrics, limit_of
 from fedaudit.report.content.statements import Statement, statements_of
 from fedaudit.report.formatting import (
     SEVERITY,
@@ -103,18 +104,17 @@ def _untold_gaps(result: AuditResult, one: ArmSummary) -> list[str]:
     return [gap for gap in one.arm.gaps if not any(gap in line for line in told)]
 
 
-def _levels(arms: Arms) -> set[Level]:
+def _levels(arms: Arms) -> set[EvidenceLevel]:
     levels = {leak.level for one in arms for leak in one.leaks}
-    return levels | {Level.LEAK_FOUND} if _warns_of_a_leak(arms) else levels
+    return levels | {"leak-found"} if _warns_of_a_leak(arms) else levels
 
 
 def _warns_of_a_leak(arms: Arms) -> bool:
-    telling = tuple(start for asked in questions_asked(arms) for start in asked.leak_warnings)
-    return any(line.startswith(telling) for one in arms for line in one.arm.warnings)
+    return any(unseen_leaks(one.arm) for one in arms)
 
 
 def _headline(result: AuditResult, focus: Arms) -> str:
-    is_leaking = Level.LEAK_FOUND in _levels(focus)
+    is_leaking = "leak-found" in _levels(focus)
     if result.verdict == "fail":
         if any(leak.verdict == "fail" for one in focus for leak in one.leaks):
             return "It leaks more than the policy allows."
@@ -134,7 +134,7 @@ def _headline(result: AuditResult, focus: Arms) -> str:
 
 
 def _is_all_judged(focus: Arms) -> bool:
-    leaks = (leak for one in focus for leak in one.leaks if leak.level is Level.LEAK_FOUND)
+    leaks = (leak for one in focus for leak in one.leaks if leak.level == "leak-found")
     return all(leak.verdict for leak in leaks) and not _warns_of_a_leak(focus)
 
 
@@ -142,11 +142,11 @@ def _unjudged_headline(arms: Arms, focus: Arms) -> str:
     if not (levels := _levels(focus)):
         measured = joined(dict.fromkeys(one.utility.name for one in arms))
         return f"No question was asked, so only {measured} was measured."
-    if Level.LEAK_FOUND in levels:
+    if "leak-found" in levels:
         return "A leak was found."
-    if leaking := [one.label for one in arms if Level.LEAK_FOUND in _levels([one])]:
+    if leaking := [one.label for one in arms if "leak-found" in _levels([one])]:
         return f"A leak was found, with {listing(leaking, 1)}."
-    if _levels(arms) != {Level.NO_LEAK_FOUND} or any(map(_broken_controls, focus)):
+    if _levels(arms) != {"no-leak-found"} or any(map(_broken_controls, focus)):
         return "No leak was shown, and none was ruled out."
     if any(one.damage for one in focus):
         return "These attacks found no leak, but in a model that is of little use."
@@ -173,8 +173,8 @@ def _scope(result: AuditResult, focus: Arms) -> str:
 
 def _subject(result: AuditResult, focus: Arms) -> str:
     if result.source == "recording":
-        absent = [one.label for one in focus if one.arm.gaps == [NO_RESULT]]
-        counts = Counter(one.arm.verdict for one in focus if one.arm.gaps != [NO_RESULT])
+        absent = [one.label for one in focus if one.arm.failed("site-result")]
+        counts = Counter(one.arm.verdict for one in focus if not one.arm.failed("site-result"))
         tally = [f"{counts[verdict]} {verdict}" for verdict in SEVERITY if verdict in counts]
         verdicts = "" if None in counts else f" ({', '.join(reversed(tally))})"
         sites = f"{len(focus) - len(absent)} of " * bool(absent) + plural(len(focus), "site")

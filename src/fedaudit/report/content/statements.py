@@ -3,23 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from fedaudit.audit.evidence import Leak, missed_planted_leak
+from fedaudit.audit.measurements import Measurement, attacks_of, gated_metrics, limit_of, surest
 from fedaudit.federation.guarantee import OBSERVERS, Observer
 from fedaudit.questions.question import Phrases, Question
 from fedaudit.questions.results import AuditResult
 from fedaudit.report.content.arms import Arms, ArmSummary, worst_leak
-from fedaudit.report.content.leaks import (
-    Leak,
-    Level,
-    Measurement,
-    attacks_of,
-    gated_metrics,
-    limit_of,
-    missed_planted_leak,
-    surest,
-)
 from fedaudit.report.formatting import (
     AGAINST_POLICY,
     capitalised,
+    evidence_words,
     group_noun,
     joined,
     many,
@@ -34,9 +27,9 @@ from fedaudit.support.estimate import Estimate
 _PEOPLE = ("patient", "person", "people", "subject", "customer", "user", "participant")
 _FEW_TRIALS, _FEW_UNITS = 30, 100
 _DOUBTS = {
-    Level.POSSIBLE_LEAK: "With so many attacks tried, chance could explain that.",
-    Level.PARTLY_TESTED: "Part of the audit could not be done, so a leak is not ruled out.",
-    Level.NO_CHANCE_LEVEL_KNOWN: "So a leak is not ruled out.",
+    "possible-leak": "With so many attacks tried, chance could explain that.",
+    "partly-tested": "Part of the audit could not be done, so a leak is not ruled out.",
+    "no-chance-level-known": "So a leak is not ruled out.",
 }
 
 
@@ -60,7 +53,7 @@ class Statement:
     @property
     def heading(self) -> str:
         verdict = f", {AGAINST_POLICY[self.leak.verdict]}" if self.leak.verdict else ""
-        return f"{self.who}: {self.leak.level.words.lower()}{verdict}."
+        return f"{self.who}: {evidence_words(self.leak.level).lower()}{verdict}."
 
     @property
     def text(self) -> str:
@@ -116,9 +109,9 @@ def _sentences(leak: Leak, summary: ArmSummary, group_name: str | None) -> list[
             name = ", ".join(filter(None, (worst.part.name, worst.part.vantage)))
             whom = f", for whole {many(group_noun(group_name))}" * worst.part.of_groups
             lines.append(f"{where}, {name}, it {_phrase(worst, 'full_result', group_name)}{whom}.")
-    if missed_planted_leak(summary.arm, leak.question) and leak.level is Level.NOT_TESTED:
+    if missed_planted_leak(summary.arm, leak.question) and leak.level == "not-tested":
         lines.insert(0, "The audit missed a planted leak, so to find none here shows nothing.")
-    elif leak.level is Level.NOT_TESTED:
+    elif leak.level == "not-tested":
         lines.insert(0, "Guessing does so well here that a leak could not show.")
     return [*lines, *_doubts(leak, leak.too_wide or leak.main, group_name)]
 
@@ -187,7 +180,7 @@ def _doubts(leak: Leak, main: Measurement, group_name: str | None) -> Iterator[s
     sides = [side for side in (counted.members, counted.non_members) if side is not None]
     few = _FEW_TRIALS if main.finding.unit == "trial" else _FEW_UNITS
     noun = many(unit_noun("group" if main.part else main.finding.unit, group_name))
-    if leak.level is Level.TOO_FEW_SAMPLES_TO_TELL or min(sides, default=few) < few:
+    if leak.level == "too-few-samples-to-tell" or min(sides, default=few) < few:
         size = "" if counted.members is None else f": {counted.members:,} {noun}"
         out = f" in and {counted.non_members:,} out" if len(sides) == 2 else ""
         yield f"The sample is small{size}{out}."

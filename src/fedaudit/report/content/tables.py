@@ -3,6 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from fedaudit.audit.measurements import (
+    Measurement,
+    Scope,
+    attacks_of,
+    measurements,
+    strongest,
+    surest,
+)
 from fedaudit.federation.guarantee import MEANINGLESS_EPSILON, Observer, rounded_up
 from fedaudit.questions.question import Question
 from fedaudit.questions.results import ArmResult, AuditResult, Verdict
@@ -15,19 +23,12 @@ from fedaudit.report.content.arms import (
     questions_asked,
     worst_leak,
 )
-from fedaudit.report.content.leaks import (
-    Measurement,
-    Scope,
-    attacks_of,
-    measurements,
-    strongest,
-    surest,
-)
 from fedaudit.report.formatting import (
     MISSING,
     Style,
     asking,
     capitalised,
+    evidence_words,
     fitting_style,
     group_noun,
     joined,
@@ -220,7 +221,7 @@ def _observer_entry(result: AuditResult, arms: Arms, question: Question, who: Ob
     leak, one = worst
     where = one.label if len(arms) > 1 else ""
     if (main := leak.main) is None:
-        return Entry(leak.level.words, note=where, verdict=leak.verdict)
+        return Entry(evidence_words(leak.level), note=where, verdict=leak.verdict)
     grouped = f"by {group_noun(result.group_name)}" if main.part else ""
     target = "" if main.finding.target is None else f"target {main.finding.target}"
     entry = _attack_entry(main, grouped, target, where)

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from pydantic import JsonValue
 
+from fedaudit.audit.measurements import Measurement
 from fedaudit.federation.guarantee import OBSERVERS, Observer
 from fedaudit.questions.question import Question
 from fedaudit.questions.results import ArmResult, AuditResult
@@ -20,7 +21,6 @@ from fedaudit.report.content.arms import (
     questions_asked,
     settings_label,
 )
-from fedaudit.report.content.leaks import Measurement
 from fedaudit.report.content.tables import Entry, TextTable, estimate_entry
 from fedaudit.report.formatting import joined, observer_name, setting, style_of
 from fedaudit.support.estimate import Estimate

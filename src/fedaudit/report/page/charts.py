@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from fedaudit.audit.measurements import Limits, attacks_of, limit_of, measure
 from fedaudit.questions.question import Question
 from fedaudit.questions.results import ArmResult, Finding, RocCurve
 from fedaudit.report.content.arms import ArmSummary, questions_asked
-from fedaudit.report.content.leaks import Limits, attacks_of, limit_of, measure
 from fedaudit.report.content.tradeoff import Panel, Point
 from fedaudit.report.formatting import capitalised, number, style_of
 from fedaudit.report.page.canvas import (

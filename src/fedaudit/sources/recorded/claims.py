@@ -13,7 +13,6 @@ from fedaudit.federation.recording.inference import rounding
 from fedaudit.federation.recording.reader import Recording
 from fedaudit.federation.round import Round
 from fedaudit.privacy.accounting import Releases, epsilon_of
-from fedaudit.questions.game import Judgement
 from fedaudit.sources.recorded.noise_checks import (
     DEVIATIONS,
     SLACK,
@@ -128,7 +127,7 @@ class ClaimCheck:
         return is_borne_out and min(n.multiplier for n in self._noises) >= _MASKING_MULTIPLIER
 
     def guarantee(self) -> Guarantee | NoGuarantee:
-        """The server's ε, if the noise that was seen is enough for it."""
+        """Return the server's ε, if the noise that was seen is enough for it."""
         if self._claim is None:
             if self._recording.manifest.recorded_by == "site":
                 return NoGuarantee("A site's own recording holds no claim of the server's.")
@@ -152,29 +151,34 @@ class ClaimCheck:
         if epsilon_of(releases, multiplier, claimed.delta) > claimed.epsilon * (1 + 4 * SLACK):
             return NoGuarantee(f"The server claims {claimed}. Its noise alone does not give that.")
         trust = "The server states it. The recorded noise agrees, which does not prove it random."
-        unseen = ["The server clips as it says, which this recording cannot show."]
-        more = [trust, *unseen * (self.clipping != "agrees")]
+        more = [trust]
+        if self.clipping != "agrees":
+            more.append("The server clips as it says, which this recording cannot show.")
         return replace(claimed, assumptions=(*claimed.assumptions, *more))
 
-    def judge(self) -> Judgement:
-        if self._claim is None:
-            return Judgement()
-        judgement = Judgement(exhibits=[self._table(self._claim.mechanism)])
+    def refutations(self) -> list[str]:
+        """Return what the recorded models disprove of the claim."""
+        found = []
         if self.noise == "contradicted":
-            fault = f"less noise: {self._weakest()}"
-            if self._history.repeats or self._bare:
-                fault = (
-                    f"too little noise in {self._bare}" if self._bare else "the same noise twice"
-                )
-            judgement.refutations.append(f"Against the server's claim, its models hold {fault}.")
+            if self._bare:
+                fault = f"too little noise in {self._bare}"
+            elif self._history.repeats:
+                fault = "the same noise twice"
+            else:
+                fault = f"less noise: {self._weakest()}"
+            found.append(f"Against the server's claim, its models hold {fault}.")
         if self.clipping == "contradicted":
-            judgement.refutations.append(
+            found.append(
                 "Against the server's claim, updates moved its model further than it allows."
             )
-        return judgement
+        return found
+
+    def tables(self) -> list[Table]:
+        """Return the table of what was claimed and what was seen, if anything was claimed."""
+        return [] if self._claim is None else [self._table(self._claim.mechanism)]
 
     def _regress(self, played: Round, clip: float) -> tuple[Tensor, int]:
-        """The part of the step that no update explains, and its parameters' degrees of freedom."""
+        """Return the part of the step that no update explains, and its degrees of freedom."""
         step = played.after[0] - played.before[0]
         if not played.senders:
             return step, self._end
@@ -230,7 +234,7 @@ class ClaimCheck:
 
 
 def _moved_counter(layout: Layout, played: Round) -> str | None:
-    """A name such as BatchNorm's count of batches, which Flower's wrappers average unclipped."""
+    """Name a counter that moved, such as BatchNorm's, which Flower averages unclipped."""
     moved = (played.after[0] - played.before[0]).abs() >= 1
     counters = (slot for slot in layout.slots if not slot.dtype.is_floating_point)
     return next((slot.name for slot in counters if moved[slot.span].any()), None)

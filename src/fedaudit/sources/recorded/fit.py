@@ -5,16 +5,15 @@ says. If the spec is right, the recorded update is one more draw of the same kin
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from scipy.special import stdtrit
 from torch import Tensor
 
-from fedaudit.audit.sweep import arm_specs
 from fedaudit.federation.defense import Defense
 from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
@@ -23,26 +22,20 @@ from fedaudit.federation.simulator import train_clients
 from fedaudit.federation.training import ClientFit
 from fedaudit.jobs.job import Effort, Job, Output
 from fedaudit.jobs.runner import Runner
-from fedaudit.questions.game import CoverageGap, Judgement
-from fedaudit.questions.results import Control
-from fedaudit.site.federations import RecordedRun, site_recipe
-from fedaudit.site.site import Site
 from fedaudit.sources.recipe import Recipe
+from fedaudit.sources.recorded.rounds import SiteRounds
+from fedaudit.sources.recorded.site import Site
 from fedaudit.support.arrays import Floats
 from fedaudit.support.seeding import derive_seed
 
 _DRAWS = 4
 _MOST_ROUNDS = 3
 _FLOOR = 0.03
-"""Of an update's length: what two machines may differ by, where training has no randomness."""
+"""The share of an update's length by which two machines may differ without any randomness."""
 _LEAST_MISFIT = 1.15
 _DEVIATIONS = 3.5
 _OTHER_LENGTH = 1.25
 _FALSE_ALARM = 0.005
-_UNTESTED = (
-    "The spec could not be tested against the recording, which {}. A wrong list of members would "
-    "hide a leak, so there is no pass."
-)
 _OTHER_MEMBERS = "so the list of members seems wrong. Give the split that the run used."
 
 
@@ -57,7 +50,7 @@ class FitJob(Job):
     """
 
     recipe: Recipe
-    source: RecordedRun
+    source: SiteRounds
     rounds: tuple[int, ...]
     rounding: float
     """The relative precision of the recorded arrays."""
@@ -127,7 +120,7 @@ class FitJob(Job):
 
 
 def _ratio(update: Tensor, draws: Tensor, floor: float) -> float:
-    """1 for one more draw of the same kind, however much or little they spread."""
+    """Return the update's distance from the draws, scaled so that one more draw gives 1."""
     expected = float(draws.var(dim=0).sum()) * (1 + 1 / len(draws))
     missed = float((update - draws.mean(dim=0)).square().sum())
     return math.sqrt((missed + floor**2) / (expected + floor**2 or 1.0)) or 1.0
@@ -135,53 +128,61 @@ def _ratio(update: Tensor, draws: Tensor, floor: float) -> float:
 
 @dataclass(frozen=True)
 class Fit:
-    judgement: Judgement
+    """The outcome of the test, with a sentence that explains it."""
+
+    outcome: Literal["fits", "misfit", "untested"]
+    detail: str
     defenses: tuple[Defense, ...] = ()
-    """Those of the spec under which the site's training fits."""
+    """The spec's defences under which the site's training fits best."""
+
+    @property
+    def holds(self) -> bool:
+        return self.outcome == "fits"
 
 
 def fit_of(site: Site, runner: Runner) -> Fit:
-    """A spec that does not fit keeps every observer from a pass. What is found still fails."""
+    """Train as the spec says from some recorded rounds, and compare with the recorded updates."""
     if reason := _why_untestable(site):
         return _untested(reason)
-    source, rounds, rounding = RecordedRun.of(site), _rounds(site), _rounding(site)
+    source, rounds, rounding = SiteRounds.of(site), _rounds(site), _rounding(site)
     jobs = [
-        FitJob(site_recipe(site, defenses), source, rounds, rounding, site.spec.seed)
-        for defenses in _client_defenses(site)
+        FitJob(site.recipe(defenses), source, rounds, rounding, site.seed)
+        for defenses in site.defense_stacks
     ]
     outputs = runner.run(jobs)
     if not all(outputs[job] for job in jobs):
         return _untested("holds no usable update of this site")
     best = min(jobs, key=lambda job: _excess(outputs[job]))
-    distance = f"{_mean(outputs[best]['ratio']):.1f} times as far from those that the spec gives"
-    if _excess(outputs[best]) > 0:
-        reason = (
-            f"The spec does not fit the recording: the site's updates lie {distance} as those lie "
-            f"from each other. {_likely_cause(outputs[best])}"
+    found, defenses = outputs[best], best.recipe.defenses
+    distance = (
+        f"{_mean(found['ratio']):.1f} times as far from those that the spec gives as those lie "
+        "from each other"
+    )
+    misfit = "The spec does not fit the recording: the site's updates"
+    if _excess(found) > 0:
+        return Fit("misfit", f"{misfit} lie {distance}. {_likely_cause(found)}", defenses)
+    if _lacks_the_members(found["leads"]):
+        detail = (
+            f"{misfit} show less of the listed records than the spec's own do, {_OTHER_MEMBERS} "
+            "If that is right, check the training."
         )
-    elif _lacks_the_members(outputs[best]["leads"]):
-        reason = (
-            "The spec does not fit the recording: the site's updates show less of the listed "
-            f"records than the spec's own do, {_OTHER_MEMBERS} If that is right, check the "
-            "training."
-        )
-    else:
-        detail = f"The recorded updates lie {distance} as those lie from each other."
-        control = Control(question="membership", kind="fit", held=True, detail=detail)
-        return Fit(Judgement(controls=[control]), best.recipe.defenses)
-    gap = CoverageGap("membership", "outsider", reason)
-    return Fit(Judgement(gaps=[gap], warnings=[reason]), best.recipe.defenses)
+        return Fit("misfit", detail, defenses)
+    return Fit("fits", f"The recorded updates lie {distance}.", defenses)
 
 
 def _untested(reason: str) -> Fit:
-    gap = CoverageGap("membership", "outsider", _UNTESTED.format(reason), yields_to_proof=True)
-    return Fit(Judgement(gaps=[gap]))
+    return Fit(
+        "untested",
+        f"The spec could not be tested against the recording, which {reason}. A wrong list of "
+        "members would hide a leak.",
+    )
 
 
 def _lacks_the_members(leads: Floats) -> bool:
-    """A noisy spec covers any update in distance, and yet little of its noise lies along one line.
+    """Tell whether the spec's updates go further in the members' direction than the real ones.
 
-    The leads are in units of what two machines may differ by.
+    A noisy spec covers any update in distance, but little of its noise lies along one line. The
+    leads are in units of what two machines may differ by.
     """
     rounds, draws = leads.shape
     error = math.sqrt(leads.var(axis=1, ddof=1).mean() * (1 + 1 / draws) / rounds)
@@ -193,7 +194,8 @@ def _mean(ratios: Floats) -> float:
 
 
 def _excess(found: Output) -> float:
-    """Above 0 for a misfit. Where a few directions carry the noise, a draw's ratio varies much."""
+    """Return by how much the updates miss the spec. A value above 0 is a misfit."""
+    # Where a few directions carry the noise, a draw's own ratio varies much.
     logs = np.nan_to_num(np.log(found["ratio"]), nan=np.inf)
     error = float(np.nan_to_num(np.log(found["usual"])).std(ddof=1)) / math.sqrt(len(logs))
     allowed = max(math.log(_LEAST_MISFIT), _DEVIATIONS * error)
@@ -220,7 +222,7 @@ def _likely_cause(found: Output) -> str:
 
 
 def _why_untestable(site: Site) -> str | None:
-    if "federation" not in site.spec.model_fields_set:
+    if site.training is None:
         return "needs a [federation] table to be held against"
     if site.recording.manifest.global_only or not _rounds(site):
         return "holds no update of this site"
@@ -228,7 +230,7 @@ def _why_untestable(site: Site) -> str | None:
 
 
 def _rounds(site: Site) -> tuple[int, ...]:
-    """The last ones in which the site trained, since the first has the least power."""
+    """Choose late rounds in which the site trained, since the first has the least power."""
     sent = [
         entry.number
         for entry in site.recording.entries
@@ -242,13 +244,3 @@ def _rounding(site: Site) -> float:
     model = next(update.model for update in site.updates if update.model)
     arrays = site.recording.folder.read_model(model).values()
     return max(torch.finfo(a.dtype).eps for a in arrays if a.is_floating_point()) / 2
-
-
-def _client_defenses(site: Site) -> Iterator[tuple[Defense, ...]]:
-    """No defence, and then each of the spec's that changes what a client does."""
-    seen = set()
-    for arm in arm_specs(site.spec.model_copy(update={"sweep": {}})):
-        own = tuple(d for d in arm.defenses if d.changes_training and not d.changes_aggregation)
-        if (key := tuple(defense.fingerprint for defense in own)) not in seen:
-            seen.add(key)
-            yield own

@@ -14,7 +14,6 @@ from torch.nn import functional
 from fedaudit.attacks.attack import QueryAttack
 from fedaudit.federation.records import Records
 from fedaudit.jobs.job import Outputs
-from fedaudit.questions.game import Judgement
 from fedaudit.questions.membership.findings import Truth
 from fedaudit.questions.results import Control
 from fedaudit.sources.federations import Federations
@@ -32,7 +31,7 @@ _FALSE_ALARM = 0.004
 _NEGLIGIBLE = 0.01
 
 
-class SplitCheck:
+class SplitControl:
     """The control of a split that no coin made. It uses the local references, if there are any."""
 
     def __init__(self, local: Federations) -> None:
@@ -40,21 +39,15 @@ class SplitCheck:
         asking = [own for own in local.assignments if isinstance(own.attack, QueryAttack)]
         self.jobs = local.signals(asking[0], local.references) if asking else ()
 
-    def judge(self, judgement: Judgement, truth: Truth, outputs: Outputs) -> bool:
-        """Add the control to a judgement, and say whether it held."""
+    def judge(self, truth: Truth, outputs: Outputs) -> Control:
+        """Return whether members look like held-out records without the audited model."""
         local = self._local
         candidates = local.candidate_set.candidates(local.recipe.dataset)
         losses, rng = self._out_of_training(outputs), stream(local.seed, "split")
-        control = split_control(candidates, truth.mask[0], truth.units, losses, rng)
-        judgement.controls.append(control)
-        if not control.held:
-            # Nothing may be gated: a figure beyond its limit is then no evidence of a leak.
-            judgement.gated.clear()
-            judgement.warnings.append(control.detail)
-        return control.held
+        return split_control(candidates, truth.mask[0], truth.units, losses, rng)
 
     def _out_of_training(self, outputs: Outputs) -> Floats | None:
-        """Each candidate's mean signal under the references that did not train on it."""
+        """Return each candidate's mean signal under the references that did not train on it."""
         own = [outputs[job] for job in self.jobs]
         signals = [output[name] for output in own for name in output if name.startswith("signal/")]
         if len(own) < 2 or len(signals) != len(own):
@@ -71,7 +64,10 @@ def split_control(
     out_of_training: Floats | None,
     rng: np.random.Generator,
 ) -> Control:
-    """`out_of_training` is each record's log odds under the references that left it out."""
+    """Try to tell members from held-out records without the audited model.
+
+    `out_of_training` is each record's log odds under the references that left it out.
+    """
     order = rng.permutation(units.max() + 1)[units]
     rank = np.empty(len(units), dtype=np.int64)
     for side in (members, ~members):
@@ -116,18 +112,20 @@ def _control(classifiers: Mapping[str, Ranking], losses: Mapping[str, Ranking]) 
         )
     else:
         detail = f"Without the audited model, members look like held-out records (AUC: {figures})."
-    return Control(question="membership", kind="negative", held=not alarms, detail=detail)
+    return Control(
+        question="membership", kind="negative", held=not alarms, detail=detail, check="random-split"
+    )
 
 
 def _first(side: Bools, rank: Ints) -> Ints:
-    """A bounded sample of one side, with at least one unit for each fold."""
+    """Take a bounded sample of one side, with at least one unit for each fold."""
     positions = np.flatnonzero(side)
     positions = positions[np.argsort(rank[positions], kind="stable")]
     return positions[: max(_MOST_RECORDS // 2, np.count_nonzero(rank[positions] < _FOLDS))]
 
 
 def _features(records: Records, rng: np.random.Generator) -> Floats:
-    """Standardised columns; for images a thumbnail, and what a scanner or a codec would change."""
+    """Return standardised columns, or for images a thumbnail and what a scanner would change."""
     blocks = []
     for chunk in records.chunks():
         inputs, _ = records.tensors(chunk, torch.device("cpu"))
@@ -150,7 +148,7 @@ def _features(records: Records, rng: np.random.Generator) -> Floats:
 def _out_of_fold(
     kind: str, features: Floats, targets: Ints | Bools, folds: Ints, *, of_own_class: bool = False
 ) -> Floats:
-    """Each record's probability, of being a member or of its own class, by the other folds."""
+    """Predict each record's membership, or its own class, from the other folds."""
     from sklearn.ensemble import HistGradientBoostingClassifier
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression

@@ -1,6 +1,6 @@
 """What a recording says of its run: the server's claim, faults, and the models' answers."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,13 +9,10 @@ from fedaudit.federation.network import Network
 from fedaudit.federation.recording.format import RoundEntry
 from fedaudit.federation.records import Records
 from fedaudit.federation.round import Round
-from fedaudit.questions.game import Judgement
-from fedaudit.site.claims import ClaimCheck
-from fedaudit.site.federations import RecordedRun
-from fedaudit.site.forgetting import ranking_of
-from fedaudit.site.site import Site
+from fedaudit.sources.recorded.claims import ClaimCheck
+from fedaudit.sources.recorded.rounds import SiteRounds
+from fedaudit.sources.recorded.site import Site
 from fedaudit.sources.recorded.tampering import signs_of_tampering
-from fedaudit.support.arrays import Floats
 
 
 @dataclass
@@ -24,7 +21,6 @@ class Inspection:
 
     site: Site
     device: str = "cpu"
-    rankings: Judgement = field(default_factory=Judgement)
     all_means: bool = True
     """Whether every round released the plain mean of the updates."""
     lost_updates: int = 0
@@ -39,17 +35,12 @@ class Inspection:
         site, recording = self.site, self.site.recording
         self.network = Network(site.model.factory, 0, self.device)
         self.claim = ClaimCheck(recording, site.model.layout, sees_all=site.sees_others)
-        self._run, self._rounds = RecordedRun.of(site), 0
+        self._run, self._rounds = SiteRounds.of(site), 0
         self.final = self._run.read(self.network, self._note)
         if self._rounds < len(recording.entries):
             self.diverged_in = recording.entries[self._rounds].number
         elif not self._run.latest(self.network).isfinite().all():
             self.diverged_in = recording.latest.round
-
-    @property
-    def held_out_outcomes(self) -> Floats:
-        dataset, network = self.site.dataset, self.network
-        return network.measure(network.task.outcomes, self.final, Records.of(dataset, dataset.test))
 
     def _note(self, entry: RoundEntry, played: Round) -> None:
         site, end = self.site, self.network.layout.parameters
@@ -67,5 +58,3 @@ class Inspection:
         )
         for sign in signs:
             self.tampering = f"The model that the site received in round {entry.number} {sign}."
-        if entry.unlearning == site.index:
-            self.rankings.extend(ranking_of(site, self.network, played))

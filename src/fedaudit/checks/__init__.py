@@ -1,0 +1,1 @@
+"""The conditions that a verdict rests on, a topic to a file."""

@@ -1,0 +1,105 @@
+"""Whether the attacks were in a position to find a leak, had there been one."""
+
+from collections.abc import Iterator
+
+from fedaudit.checks.check import Check, unless_simulated
+from fedaudit.questions.arm import Arm
+from fedaudit.questions.game import Flag, Judgement
+from fedaudit.questions.registry import QUESTIONS
+from fedaudit.sources.settings import SOURCE_NAMES
+
+
+def _unplayable(arm: Arm) -> Iterator[Flag]:
+    for name in arm.questions:
+        if not arm.can_play(name):
+            message = (
+                f"{SOURCE_NAMES[arm.source.kind].capitalize()} cannot be tested for {name}. Remove "
+                f"[{name}] and its limits, or test it in a simulation."
+            )
+            yield Flag("question-testable", message, name)
+
+
+def _unmeasured_limits(arm: Arm, judgement: Judgement) -> Iterator[Flag]:
+    for name in arm.questions:
+        measured = {figure.metric for figure in judgement.gated if figure.question == name}
+        for metric in map(QUESTIONS[name].metric, arm.limits(name)):
+            if metric.is_of_the_worst_off and measured and metric.id not in measured:
+                message = (
+                    f"No attack gave the {metric.title}, which takes two reference models or more."
+                )
+                yield Flag("limits-measured", message, name)
+
+
+CHECKS = (
+    Check(
+        "question-testable",
+        "weak-attacks",
+        "The source can show every question that is asked.",
+        "proof",
+        before=_unplayable,
+        not_for={"simulation": "A simulation can show every built-in question."},
+    ),
+    Check("attacks-finished", "weak-attacks", "Every attack ran to its end.", "proof"),
+    Check(
+        "limits-measured",
+        "weak-attacks",
+        "Some attack gave a figure for each limit.",
+        "proof",
+        after=_unmeasured_limits,
+    ),
+    Check("positive-control", "weak-attacks", "The attacks find a planted leak.", "proof"),
+    Check("negative-control", "not-what-ran", "The attacks find nothing where nothing can leak."),
+    Check(
+        "every-client-judged",
+        "weak-attacks",
+        "The attacks reach every client, the smallest included.",
+        "proof",
+        about="records",
+        not_for=unless_simulated("There is one holder, and all its candidates are judged."),
+        always_shown=True,
+    ),
+    Check(
+        "whole-update-read",
+        "weak-attacks",
+        "Some attack reads every part of the model that can hold records.",
+        "proof",
+        about=("membership",),
+    ),
+    Check(
+        "reconstruction-works",
+        "weak-attacks",
+        "The attacks can rebuild records through this model and this training.",
+        "proof",
+        about=("reconstruction",),
+    ),
+    Check(
+        "guesses-discriminate",
+        "weak-attacks",
+        "An attack's guesses do not come near most non-members too.",
+        "proof",
+        about=("reconstruction",),
+    ),
+    Check(
+        "best-placed-attacker",
+        "weak-attacks",
+        "Without a server, the attacker is a neighbour of the target.",
+        about=("participation",),
+        not_for=unless_simulated("Participation is played only in a simulation."),
+    ),
+    Check(
+        "requests-testable",
+        "weak-attacks",
+        "The requests to forget leave an attack room to beat guessing, and there are several.",
+        about=("unlearning",),
+        not_for={"model": "A finished model shows no request to forget."},
+        always_shown=True,
+    ),
+    Check(
+        "unlearning-worked",
+        "not-what-ran",
+        "The unlearning method made the model forget, and kept it usable.",
+        about=("unlearning",),
+        not_for=unless_simulated("`requests-testable` already bars a pass on unlearning."),
+        always_shown=True,
+    ),
+)

@@ -1,0 +1,52 @@
+"""Leaks that no limit of a policy measures."""
+
+from collections.abc import Iterator
+
+from fedaudit.checks.check import Check, unless_simulated
+from fedaudit.checks.recording import NOT_RECORDED, on_recording
+from fedaudit.sources.recorded.run import RecordedRun
+
+
+def _further_arrays(run: RecordedRun) -> Iterator[str]:
+    if any(update.further_arrays for update in run.site.updates):
+        yield "The site sent arrays beside its model, which no attack has read."
+
+
+CHECKS = (
+    Check(
+        "nothing-else-sent",
+        "unseen-leak",
+        "The site sent no more than a few numbers beside its model.",
+        before=on_recording(_further_arrays),
+        observer="server",
+        not_for=NOT_RECORDED,
+    ),
+    Check(
+        "secrets-kept",
+        "unseen-leak",
+        "No planted secret can be extracted from a language model.",
+        about=("membership",),
+        not_for=unless_simulated("Nothing can be planted in a training that has happened."),
+    ),
+    Check(
+        "rare-tokens-kept",
+        "unseen-leak",
+        "The updates do not give away the records' rare words or codes.",
+        about=("reconstruction",),
+        not_for={"model": "A finished model has no updates."},
+    ),
+    Check(
+        "records-forgotten",
+        "unseen-leak",
+        "Records that were to be forgotten cannot be recognised any more.",
+        about=("unlearning",),
+        not_for=unless_simulated("`requests-testable` already bars a pass on unlearning."),
+    ),
+    Check(
+        "site-not-given-away",
+        "unseen-leak",
+        "Neither the topology nor a defence tells who took part.",
+        about=("participation",),
+        not_for=unless_simulated("Participation is played only in a simulation."),
+    ),
+)

@@ -1,0 +1,121 @@
+"""From a site's spec and a recording or a weights file to the plan of its audit."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from fedaudit.audit.plan import Plan, real_run_plan
+from fedaudit.audit.sweep import arm_specs
+from fedaudit.data.naming import listing
+from fedaudit.federation.defense import Defense
+from fedaudit.federation.network import Network
+from fedaudit.federation.own_loop import load_loop, loop_for, try_loop
+from fedaudit.federation.recording.format import tidy_name
+from fedaudit.federation.recording.reader import Recording
+from fedaudit.federation.records import Records
+from fedaudit.jobs.runner import Runner
+from fedaudit.models.weights_file import read_weights
+from fedaudit.site.recorded_simulation import simulated_site_records
+from fedaudit.site.records import load_site_records, task_and_model
+from fedaudit.site.spec import SiteSpec
+from fedaudit.sources.finished import FinishedModel
+from fedaudit.sources.recipe import Recipe
+from fedaudit.sources.recorded.model import FittedModel
+from fedaudit.sources.recorded.run import RecordedRun
+from fedaudit.sources.recorded.site import Site
+from fedaudit.support.errors import InputError
+from fedaudit.support.usercode import UserCode, blaming_user_code
+from fedaudit.unlearning.settings import UnlearningSettings
+
+
+def open_site(recording: Recording, spec: SiteSpec, store: Path, name: str | None = None) -> Site:
+    """Read one site's records, into the folder `store`, and pair its model with the recording."""
+    index = _index(recording, name or spec.site.name, "--name" if name else "site.name")
+    loop = _own_loop(spec)
+    if recording.manifest.source == "simulation":
+        dataset = simulated_site_records(spec, recording, index, store)
+    else:
+        dataset = load_site_records(spec, recording.manifest.sites[index], store)
+    dataset, model = task_and_model(spec, dataset)
+    fitted = FittedModel.of(model, recording, spec.federation.local_layers)
+    training = spec.federation if "federation" in spec.model_fields_set else None
+    if training:
+        loop = loop_for(loop, fitted.factory, training)
+    stacks = _client_defenses(spec)
+    return Site(
+        recording, index, dataset, fitted, spec.site, training, stacks, spec.seed, spec.base, loop
+    )
+
+
+def plan_site(site: Site, spec: SiteSpec, runner: Runner, device: str = "cpu") -> Plan:
+    """Inspect the recording, test the spec against it, and plan the site's audit."""
+    notes = _try_loop(site.recipe())
+    spec = spec.model_copy(update={"membership": spec.attacking})
+    if site.asked_to_forget and spec.table(UnlearningSettings) is None:
+        spec = spec.model_copy(update={"unlearning": UnlearningSettings()})
+    with blaming_user_code():
+        run = RecordedRun.open(site, runner, device)
+    plan = real_run_plan(spec, run, run.defense_name, {"site": site.name})
+    return replace(plan, notes=notes, sites=site.recording.site_count)
+
+
+def plan_finished_model(path: Path, spec: SiteSpec, store: Path) -> Plan:
+    """Read a model's weights and its records, into the folder `store`, and plan its audit."""
+    with blaming_user_code():
+        loop, saved = _own_loop(spec), read_weights(path)
+        if spec.model.weights and _is_same(saved, spec.base / spec.model.weights):
+            model = spec.model.model_copy(update={"weights": None})
+            spec = spec.model_copy(update={"model": model})
+        dataset, factory = task_and_model(spec, load_site_records(spec, None, store))
+        factory, state = factory.with_finished(saved)
+        network = Network(factory, 0)
+        weights = network.layout.pack(network.layout.views(network.initial) | state).numpy()
+        whole = {"topology": "server", "secure_aggregation": False, "local_layers": []}
+        federation = spec.federation.model_copy(update=whole | {"client_fraction": 1.0})
+        if spec.attacking.reference_models:
+            loop = loop_for(loop, factory, spec.federation)
+        recipe = Recipe(dataset, factory, federation, (len(dataset.train),), (), loop)
+        notes = _try_loop(recipe)
+    if spec.policy:
+        # Every observer has the finished model, so the limits hold whomever the policy names.
+        policy = spec.policy.model_copy(update={"observers": ["outsider"]})
+        spec = spec.model_copy(update={"policy": policy})
+    plan = real_run_plan(spec, FinishedModel(recipe, spec.seed, spec.site, np.asarray(weights)))
+    return replace(plan, notes=notes)
+
+
+def _own_loop(spec: SiteSpec) -> UserCode | None:
+    train = spec.federation.train
+    return None if train is None else load_loop(train, spec.base)
+
+
+def _try_loop(recipe: Recipe) -> list[str]:
+    if recipe.own_loop is None:
+        return []
+    members = Records.of(recipe.dataset, recipe.dataset.train)
+    return try_loop(recipe.own_loop, recipe.model, members)
+
+
+def _index(recording: Recording, name: str | None, place: str) -> int:
+    if name is not None:
+        return recording.site_index(tidy_name(name), place)
+    if recording.manifest.share_of is None:
+        remedy = f"Set it, or --name, to one of: {listing(recording.manifest.sites)}"
+        raise InputError.at(place, "it is missing, and the recording is not one site's", remedy)
+    return recording.manifest.share_of
+
+
+def _client_defenses(spec: SiteSpec) -> tuple[tuple[Defense, ...], ...]:
+    """Return no defence, and then each stack of the spec that changes what a client does."""
+    stacks: dict[tuple[str, ...], tuple[Defense, ...]] = {}
+    for arm in arm_specs(spec.model_copy(update={"sweep": {}})):
+        own = tuple(d for d in arm.defenses if d.changes_training and not d.changes_aggregation)
+        stacks.setdefault(tuple(defense.fingerprint for defense in own), own)
+    return tuple(stacks.values())
+
+
+def _is_same(saved: dict[str, Tensor], path: Path) -> bool:
+    other = read_weights(path.expanduser()) if path.expanduser().is_file() else {}
+    return saved.keys() == other.keys() and all(saved[name].equal(other[name]) for name in saved)
