@@ -9,10 +9,8 @@ from flwr.common.constant import ErrorCode
 from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS
 
 from fedaudit.federation.recording.extras import Size
+from fedaudit.flower.signing import SIGNATURE, SIGNATURE_RECORD
 
-SIGNATURE_RECORD = "fedaudit"
-SIGNATURE = "\nfedaudit site: "
-"""A legacy reply is signed at the end of its status, after this."""
 _USUAL_STATUSES = ("", "Success", "OK")
 _UNIMPLEMENTED = re.compile(r"Client does not implement `\w+`")
 _LEGACY_STATUS = re.compile(r"(fit|evaluate|getparameters|getproperties)res\.status")

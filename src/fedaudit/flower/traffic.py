@@ -18,16 +18,8 @@ from flwr.serverapp import Grid
 from fedaudit.federation.recording.extras import UNSEEN, WEIGHT, could_hold_records
 from fedaudit.federation.recording.writer import RecordingWriter
 from fedaudit.flower.contents import as_error, error_text, status_text, values_in
-from fedaudit.flower.messages import (
-    Request,
-    SiteNames,
-    Snapshot,
-    disclosed_by,
-    is_query,
-    queries_answered,
-    signature_of,
-    task_of,
-)
+from fedaudit.flower.messages import Request, SiteNames, Snapshot, disclosed_by
+from fedaudit.flower.signing import is_query, queries_answered, signature_of, task_of
 
 _LISTENER = "_fedaudit_traffic"
 _UNKNOWN_NODE = "unknown"

@@ -1,11 +1,12 @@
 """Pairing the site's own network with the arrays of a recording."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from fedaudit.data.naming import listing
 from fedaudit.data.store import digest_of
@@ -40,14 +41,15 @@ class FittedModel:
 
     @classmethod
     def of(cls, factory: ModelFactory, recording: Recording, patterns: Sequence[str] = ()) -> Self:
-        """`patterns` are `federation.local_layers`."""
+        """Pair the network with a recording. `patterns` are `federation.local_layers`."""
         module = factory.build(0)
         first = recording.folder.read_model(recording.initial.model)
-        names = _pairing(first, module)
+        named = local_names(Network(factory, 0), patterns) if patterns else set()
+        names = _pairing(first, module, named)
         foreign = module if isinstance(module, ForeignModule) else None
         start = _as_state(first, names, foreign)
         layout, state = Layout.of_module(module), module.state_dict()
-        local = _local_arrays(factory, patterns, layout.by_name.keys() - start.keys())
+        local = _local_arrays(factory, named, layout.by_name.keys() - start.keys())
         start = {name: array for name, array in start.items() if name not in local}
         own = {name: state[name] for name in local}
         _require_fit(start | own, {name: tuple(a.shape) for name, a in state.items()}, layout)
@@ -71,16 +73,15 @@ class FittedModel:
         return self.layout.pack(arrays)
 
     def shared_places(self) -> Tensor:
-        """Where the trained parameters that travel lie in a model's vector."""
+        """Return where the trained parameters that travel lie in a model's vector."""
         slots = (s for s in self.layout.slots if s.span.stop <= self.layout.parameters)
         spans = [slot.span for slot in slots if slot.name not in self.local]
         return torch.cat([torch.arange(span.start, span.stop) for span in spans])
 
 
 def _local_arrays(
-    factory: ModelFactory, patterns: Sequence[str], unrecorded: Collection[str]
+    factory: ModelFactory, named: set[str], unrecorded: Collection[str]
 ) -> frozenset[str]:
-    named = local_names(Network(factory, 0), patterns) if patterns else set()
     local = frozenset(named | {name for name in unrecorded if not _is_counter(name)})
     is_whole = all(name in local for name in Layout.of_module(factory.build(0)).by_name)
     if is_whole or not local:
@@ -103,14 +104,33 @@ def _as_state(
     return converted or {names.get(name, name): array for name, array in recorded.items()}
 
 
-def _pairing(recorded: Mapping[str, Tensor], module: nn.Module) -> dict[str, str]:
+def _pairing(
+    recorded: Mapping[str, Tensor], module: nn.Module, local: Collection[str]
+) -> dict[str, str]:
     """Pair arrays by name, or by position where the run sent a list, which Flower numbers."""
+    positions, state = positions_of(recorded, module), module.state_dict()
+    if positions and not isinstance(module, ForeignModule):
+        shapes = [recorded[position].shape for position in positions]
+        for names in _lists_sent(module, local):
+            if shapes == [state[name].shape for name in names]:
+                return dict(zip(positions, names, strict=True))
     if listed := by_position(recorded, module):
-        return dict(zip(positions_of(recorded, module), listed, strict=False))
-    paired = renamed(recorded, module.state_dict())
+        return dict(zip(positions, listed, strict=False))
+    paired = renamed(recorded, state)
     if len(paired) < len(recorded):
         raise InputError.at("model", "two recorded arrays have one name in it", _SAME_NETWORK)
     return dict(zip(recorded, paired, strict=True))
+
+
+def _lists_sent(module: nn.Module, local: Collection[str]) -> Iterator[list[str]]:
+    """Yield the lists of arrays that apps send: whole ones, then ones without the local layers."""
+    state, parameters = list(module.state_dict()), dict(module.named_parameters())
+    trained = [name for name in parameters if parameters[name].requires_grad]
+    norms = {name for name, layer in module.named_modules() if isinstance(layer, _NormBase)}
+    in_norms = {name for name in state if name.rpartition(".")[0] in norms}
+    for kept_back in ((), local, in_norms):
+        for names in (state, parameters, trained, [n for n in state if not _is_counter(n)]):
+            yield [name for name in names if name not in kept_back]
 
 
 def _require_fit(

@@ -44,7 +44,7 @@ class WeightTally:
         self._sums: dict[int, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
 
     def add(self, sites: Sequence[int], excesses: Tensor, variances: Tensor) -> None:
-        """An excess is the fitted weight over the claimed one, less 1."""
+        """Add a round. An excess is the fitted weight over the claimed one, less 1."""
         precisions = 1 / variances.clamp(min=_LEAST_VARIANCE)
         rows = torch.stack([excesses * precisions, precisions], dim=1).cpu()
         for site, row in zip(sites, rows, strict=True):
@@ -59,7 +59,7 @@ class WeightTally:
 
 
 def bare_array(layout: Layout, played: Round, noise: Tensor, fitted: int) -> str | None:
-    """An array that the updates change, and whose noise, given in σ, is far too small.
+    """Return an array that the updates change, and whose noise, given in σ, is far too small.
 
     `fitted` is the number of degrees of freedom that a regression has taken out of the noise.
     """
