@@ -68,7 +68,7 @@ def _title(arm: Arm) -> str:
 
 
 def _arms(plan: Plan) -> Iterator[str]:
-    """List the guarantees, naming a defence's points of the sweep only where they differ."""
+    """Yield each arm's guarantees. Swept values are named only where the guarantees differ."""
     claims = [(arm_plan.arm, _claims(arm_plan.arm)) for arm_plan in plan.arms]
     for arm, lines in claims:
         varies = any(other.name == arm.name and theirs != lines for other, theirs in claims)

@@ -28,7 +28,10 @@ def status_of(verdict: str | None) -> Status:
 
 
 def console(*, stderr: bool = False) -> Console:
-    """One that takes no text for markup. Results go to stdout; progress and errors to stderr."""
+    """Return a console that reads no text as markup.
+
+    Results go to stdout, and progress and errors to stderr.
+    """
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
@@ -59,7 +62,7 @@ def showing_notes() -> Iterator[None]:
 
 @contextmanager
 def tolerant_streams() -> Iterator[None]:
-    """A closed pipe, a full disk or a terminal that lacks ε must not end a run."""
+    """Keep a closed pipe, a full disk or a terminal that lacks ε from ending a run."""
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors="replace")

@@ -58,14 +58,9 @@ class Host:
 
     own: Records
     """Its training records; a server's are those of every client."""
-    circle: Sequence[Records]
+    aggregation_group: Sequence[Records]
     """The training records of each client whose model it averages, its own included."""
     num_classes: int
-
-    @property
-    def aggregation_group(self) -> Sequence[Records]:
-        """Another name for `circle`."""
-        return self.circle
 
 
 class Defense(Pluggable, Settings):

@@ -40,6 +40,6 @@ class Round:
         return self.sent[self.senders.index(client)] if client in self.senders else None
 
     def unmasked(self, client: int) -> Tensor | None:
-        """The nearest to a client's model that its recipient gets: the model, or else the sum."""
+        """Return the model that the client sent or, under secure aggregation, the mean of all."""
         own = self.sent_by(client)
         return own if own is None or self.summed is None else self.summed

@@ -21,7 +21,7 @@ class Topology:
         return self.name == "server"
 
     def distance(self, one: int, other: int) -> int:
-        """The number of aggregations that an update needs to get from one client to the other."""
+        """Count the aggregations that an update needs to get from one client to the other."""
         gap = abs(one - other)
         if self.name == "ring":
             return min(gap, self.size - gap)
@@ -30,12 +30,8 @@ class Topology:
         return min(gap, 1)
 
     def aggregation_group(self, client: int) -> tuple[int, ...]:
-        """The clients whose models enter this client's next one, itself included."""
+        """Return the clients whose models enter this client's next one, itself included."""
         return tuple(other for other in range(self.size) if self.distance(client, other) <= 1)
-
-    def circle(self, client: int) -> tuple[int, ...]:
-        """Another name for `aggregation_group`."""
-        return self.aggregation_group(client)
 
     @cached_property
     def aggregation_groups(self) -> tuple[tuple[int, ...], ...]:
@@ -43,7 +39,7 @@ class Topology:
 
     @cached_property
     def model_of(self) -> tuple[int, ...]:
-        """For each client, the index of its group, which is its row among a round's models."""
+        """The index of each client's group, which is its row among a round's models."""
         if len(self.aggregation_groups) == 1:
             return (0,) * self.size
         return tuple(map(self.aggregation_groups.index, self._group_of))

@@ -63,7 +63,7 @@ class Cache:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """While this block lasts, no run drops a file that was used since it began."""
+        """Keep every run from dropping the files that are used while this block lasts."""
         name = f"{int(time.time())}-{secrets.token_hex(6)}"
         lock = FileLock(self._prepared(self._runs) / name, thread_local=False)
         with suppress(OSError, NotImplementedError):  # A disk that is full, or has no locks.
@@ -79,7 +79,7 @@ class Cache:
         self._shrink()
 
     def require_outside(self, out: Path) -> None:
-        """Reports are passed on, and the cache is as sensitive as the data."""
+        """Refuse a report's folder that holds the cache, which is as sensitive as the data."""
         if self.folder.resolve().is_relative_to(out.resolve()) and not _holds_home(out):
             raise InputError.at(
                 out,
@@ -113,7 +113,7 @@ class Cache:
                     excess -= status.st_size
 
     def _starts_of_live_runs(self) -> Iterator[int]:
-        """The system frees a run's lock however the run ends."""
+        """Yield the time at which each running audit began. Only those hold their lock."""
         for path in self._runs.glob("[0-9]*-" + "[0-9a-f]" * 12):
             try:
                 with FileLock(path, timeout=0):
@@ -142,7 +142,7 @@ class OutputStore:
     folder: Path
 
     def holds(self, key: str) -> bool:
-        """A file that a crash or a bad disk has damaged counts as absent, and is made again."""
+        """Tell whether the job's output is stored. A damaged file counts as absent."""
         mark_used(path := self._path(key))
         with suppress(*_DAMAGE), zipfile.ZipFile(path) as archive:
             return archive.testzip() is None
@@ -243,7 +243,7 @@ def _limit() -> int:
 
 
 def _holds_home(folder: Path) -> bool:
-    """Nobody passes on their home folder, so `--out .` may be run from there."""
+    """Tell whether the folder holds the user's home, which nobody passes on with a report."""
     with suppress(RuntimeError):
         return Path.home().resolve().is_relative_to(folder.resolve())
     return False

@@ -41,7 +41,7 @@ class Address:
 
     @classmethod
     def parse(cls, text: str) -> "Address":
-        """Only what names an existing cluster: given `local` or nothing, Ray would start one."""
+        """Read the address of an existing cluster. Given `local`, Ray would start a new one."""
         if importlib.util.find_spec("ray") is None:
             raise missing_extra("--ray", "running on a cluster", "ray")
         if text == "auto":
@@ -104,7 +104,7 @@ class Cluster:
         return self._running.pop(key)
 
     def close(self) -> None:
-        """Ray ends a driver's tasks when it goes: at once, if it says that it is going."""
+        """Disconnect, so that Ray ends this driver's tasks at once, and then kill the driver."""
         try:
             with suppress(TimeoutError, RunError):
                 result_of(self._driver.call("disconnect"), timeout=2)
@@ -120,7 +120,7 @@ class Cluster:
 
 
 def _check_port(address: Address) -> None:
-    """Ray would go on trying a closed port for minutes."""
+    """Refuse a closed port, which Ray would go on trying for minutes."""
     if address.endpoint:
         try:
             socket.create_connection(address.endpoint, _PORT_SECONDS).close()

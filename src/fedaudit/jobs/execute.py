@@ -38,7 +38,7 @@ def execute_and_store(job: Job, store: OutputStore, device: str) -> None:
 
 
 def serialise(job: Job) -> tuple[bytes, Shared]:
-    """The job as a pickle, and the shared objects that were left out of it."""
+    """Return the job as a pickle, and the shared objects that were left out of it."""
     shared: Shared = {}
 
     # cloudpickle carries the classes of a script or a notebook, which no worker can import.
@@ -64,7 +64,7 @@ def deserialise(content: bytes, shared: Mapping[int, object]) -> Job:
 
 
 def unsent(shared: Shared, sent: Shared) -> Shared:
-    """The objects not yet in `sent`. They are added to it, which also keeps their ids unique."""
+    """Return the objects that are not in `sent`, and add them, which keeps their ids unique."""
     new = {identity: value for identity, value in shared.items() if identity not in sent}
     sent.update(new)
     return new
@@ -79,7 +79,7 @@ def guarded(device: str) -> Iterator[None]:
 
 @contextmanager
 def _on_device(device: str) -> Iterator[None]:
-    """Left alone, cuDNN may pick kernels that sum in any order, and rounds products to 10 bits."""
+    """Select the device, and hold cuDNN to a fixed order of sums and to full float32."""
     if device == "cpu":
         yield
         return
@@ -90,7 +90,7 @@ def _on_device(device: str) -> Iterator[None]:
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """Sums depend on how they are split among threads, so every job runs on one."""
+    """Run the block on one thread, since a sum depends on how it is split among threads."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

@@ -32,7 +32,7 @@ _WORKER_START_SECONDS = 2.0
 class Forecast:
     jobs: int
     cached: int
-    """Those of the jobs whose outputs will come from the cache."""
+    """How many of the jobs are in the cache."""
     workers: int
     seconds: float
     """The whole command, by the clock."""
@@ -56,12 +56,13 @@ def estimate(
         rates = _rates((effort.workload for effort in efforts.values()), devices[0])
     costs = {job: effort.duration(rates[effort.workload]) for job, effort in efforts.items()}
     at_once = min(workers, cpu_count() if device == "cpu" else len(devices))
-    seconds = _MAIN_SECONDS + _WORKER_START_SECONDS * (workers > 1) + _makespan(costs, at_once)
+    starting = _WORKER_START_SECONDS if workers > 1 else 0.0
+    seconds = _MAIN_SECONDS + starting + _makespan(costs, at_once)
     return Forecast(len(pending) + cached, cached, workers, seconds, memory, warnings)
 
 
 def _rates(workloads: Iterable[Workload], device: str) -> dict[Workload, Rates]:
-    """Equal workloads share a trial. Once the trials drag on, so do those of one kind."""
+    """Time each distinct workload. Once the trials drag on, workloads of one kind share one."""
     keys = {workload: content_key(workload) for workload in dict.fromkeys(workloads)}
     costs = {key: workload.cost for workload, key in keys.items()}
     budget = max(_LEAST_TRIAL_SECONDS, _TRIAL_SECONDS / (1 + len(costs)) / 2)
@@ -78,7 +79,7 @@ def _rates(workloads: Iterable[Workload], device: str) -> dict[Workload, Rates]:
 
 
 def _makespan(costs: Mapping[Job, float], workers: int) -> float:
-    """When the last job ends, in the order in which a runner would hand them out."""
+    """Return the seconds until the last job ends, if they start in the runner's order."""
     queue, now = JobQueue(costs, dict.fromkeys(costs)), 0.0
     running: list[tuple[float, str, Job]] = []
     while queue:

@@ -37,10 +37,10 @@ class Cost(Protocol):
 
     @property
     def rough_rates(self) -> Rates:
-        """Worked out at once, with no trial."""
+        """The rates that follow from the workload's size, with no trial."""
 
     def timed_rates(self, device: str, budget: float) -> Rates:
-        """Measured in a trial that takes a few times `budget` seconds."""
+        """Measure the rates in a trial that takes a few times `budget` seconds."""
 
 
 class Workload(Protocol):
@@ -76,14 +76,16 @@ class Job(ABC):
     """
 
     def needs(self) -> Sequence["Job"]:
-        """The jobs whose outputs `run` is given, in this order."""
+        """Return the jobs whose outputs `run` is given, in this order."""
         return ()
 
     @abstractmethod
-    def run(self, inputs: Sequence[Output], device: str) -> Output: ...
+    def run(self, inputs: Sequence[Output], device: str) -> Output:
+        """Return the named arrays that follow from the outputs of `needs`, using this device."""
 
     @abstractmethod
-    def effort(self) -> Effort: ...
+    def effort(self) -> Effort:
+        """Return roughly what `run` costs."""
 
     @cached_property
     def key(self) -> str:

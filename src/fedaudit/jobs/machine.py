@@ -25,19 +25,19 @@ def check_workers(workers: int | None) -> None:
 
 
 def worker_bytes(efforts: Iterable[Effort]) -> int:
-    """One worker's peak, without the data, which the workers of a machine share."""
+    """Estimate one worker's peak memory, without the data, which the workers share."""
     peaks = (effort.workload.cost.peak_bytes for effort in efforts)
     return _IDLE_WORKER_BYTES + max(peaks, default=0)
 
 
 def default_workers(efforts: Iterable[Effort], devices: list[str]) -> int:
-    """One for each GPU or each core, but no more than fit in memory."""
+    """Return one worker for each GPU or each core, but no more than fit in memory."""
     most: int = cpu_count() if devices == ["cpu"] else len(devices)
     return max(1, min(most, usable_memory() // worker_bytes(efforts)))
 
 
 def local_devices(device: str) -> list[str]:
-    """The devices that the option names, all of which this machine has."""
+    """Return the devices that the option names, or refuse one that this machine lacks."""
     if not (match := _DEVICE.fullmatch(device)):
         raise InputError.at("--device", f"'{device}' is not a device", _FORMS)
     if device == "cpu":
@@ -55,7 +55,7 @@ def local_devices(device: str) -> list[str]:
 
 
 def usable_memory(root: Path = _ROOT) -> int:
-    """The bytes that are still free. Cached files count as free, since the kernel drops them."""
+    """Return the bytes that are free. Cached files count as free, as the kernel drops them."""
     # psutil gives the host's memory, whatever limit a container has.
     limits = [int(psutil.virtual_memory().available)]
     for group in _control_groups(root):
@@ -70,7 +70,7 @@ def usable_memory(root: Path = _ROOT) -> int:
 
 
 def _control_groups(root: Path) -> Iterator[Path]:
-    """This process's group and those above it, under either version of cgroups."""
+    """Yield this process's control group and those above it, in either version of cgroups."""
     for line in _words(root / "proc/self/cgroup"):
         _, controllers, path = (*line.split(":", 2), "", "")[:3]
         if not controllers or "memory" in controllers.split(","):

@@ -51,7 +51,7 @@ class _Worker:
 
 
 class Pool:
-    """One worker for each of `devices`, started when a job would otherwise wait."""
+    """Keeps one worker for each of `devices`, started when a job would otherwise wait."""
 
     def __init__(self, store: OutputStore, devices: Sequence[str]) -> None:
         self._store = store
@@ -88,7 +88,7 @@ _received: Shared = {}
 
 
 def run_in_worker(content: bytes, new: bytes, store: OutputStore, device: str) -> None:
-    """A worker reads a job's inputs from the cache, and writes its output there."""
+    """Run a job, reading its inputs from the cache and writing its output there."""
     with reporting_memory("A job"):
         with nullcontext() if _received else quick_imports():  # The first job imports its modules.
             _received.update(pickle.loads(new))

@@ -40,7 +40,7 @@ class WorkerDiedError(RunError):
 
 
 class WorkerProcess:
-    """One process to an executor, since each has its own device and keeps the data it was sent."""
+    """A process with an executor of its own, as it has one device and keeps what it was sent."""
 
     def __init__(self, module: str, variables: Mapping[str, str] | None = None) -> None:
         self._module = module
@@ -74,7 +74,7 @@ def first_finished(calls: Collection[Call]) -> Call:
 
 
 def result_of(call: Call, timeout: float | None = None) -> Any:
-    """What the call returned. It raises what the call raised, or `WorkerDiedError`."""
+    """Return what the call returned, or raise what it raised or `WorkerDiedError`."""
     with _explaining_death():
         return call.result(timeout)
 
@@ -109,7 +109,7 @@ def quick_imports() -> Iterator[None]:
 
 @contextmanager
 def _starting() -> Iterator[None]:
-    """These variables also reach the helper process that loky starts with its first worker."""
+    """Set the environment for a new worker, and for the helper that loky starts with it."""
     # The helper frees the semaphores of a killed run, which is no cause for a warning.
     filters = f"{os.environ.get('PYTHONWARNINGS', '')},ignore:resource_tracker"
     try:

@@ -23,7 +23,7 @@ from fedaudit.support.memory import LESS_MEMORY
 
 RETRIES = 3
 _POLL_SECONDS = 0.2
-_SURVEY_SECONDS = 5.0
+_RECOUNT_SECONDS = 5.0
 _INSTALL = "Install the same fedaudit, PyTorch and NumPy on every node as on this machine"
 
 _session: "_Session"
@@ -66,7 +66,7 @@ def submit(
 
 
 def poll() -> tuple[str | None, int]:
-    """The key of a job whose output has just been stored, if any, and the room for jobs."""
+    """Return the key of a job that has just been stored, if any, and the room for jobs."""
     with _explaining_failure():
         finished, _ = ray.wait(list(_session.running), timeout=_POLL_SECONDS)
         room = _session.room()
@@ -127,31 +127,31 @@ class _Session:
         self.device, self._resource = ("cuda:0", "GPU") if gpus else ("cpu", "CPU")
         self.shared: dict[int, Any] = {}
         self.running: dict[Any, str] = {}
-        self._survey()
+        self._count_slots()
         if not self._slots:
             remedy = f"Start a node that has a {self._resource}, or change --device"
             raise InputError.at("--ray", f"the cluster has no {self._resource}", remedy)
 
     def room(self) -> int:
-        """Twice what can run, so that no core waits for this machine and a cluster can grow."""
-        if time.monotonic() - self._surveyed > _SURVEY_SECONDS:
-            self._survey()
+        """Return how many jobs may be under way: twice the slots, so that no core waits."""
+        if time.monotonic() - self._counted_at > _RECOUNT_SECONDS:
+            self._count_slots()
         return self._workers or max(1, 2 * self._slots)
 
     def demand(self, memory: int) -> dict[str, float]:
-        """What to reserve for a job. A demand that no node can meet would wait for ever."""
+        """Return what to reserve for a job, but never more than some node can give."""
         demand: dict[str, float] = {"num_cpus": 1, "memory": min(memory, self._most_memory)}
         if self._resource == "GPU":
             sharing = math.ceil((self._workers or 1) / max(1, self._slots))
             demand["num_gpus"] = math.floor(1000 / sharing) / 1000
         return demand
 
-    def _survey(self) -> None:
+    def _count_slots(self) -> None:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
         usable = [node for node in nodes if node.get("CPU") and node.get(self._resource)]
         self._slots = int(sum(node[self._resource] for node in usable))
         self._most_memory = int(max((node.get("memory", 0) for node in usable), default=0))
-        self._surveyed = time.monotonic()
+        self._counted_at = time.monotonic()
 
 
 @contextmanager

@@ -19,13 +19,13 @@ class Progress:
     """What a runner reports as it works. This base class shows nothing."""
 
     def begin(self, jobs: int, cached: int) -> None:
-        """`jobs` are about to run, and `cached` more were found finished."""
+        """Note that `jobs` are about to run, and that `cached` more were found finished."""
 
     def advance(self, share: float) -> None:
-        """A job has finished, and about this share of the work is now done."""
+        """Note that a job has finished, and that about this share of the work is done."""
 
     def end(self) -> None:
-        """Called after every `begin`, whether or not the jobs all finished."""
+        """Close what `begin` opened, whether or not the jobs all finished."""
 
 
 class Executor(Protocol):
@@ -80,7 +80,7 @@ class Runner:
         self._exit.__exit__(*error)
 
     def run(self, jobs: Iterable[Job]) -> Outputs:
-        """The outputs of these jobs, read from the cache when they are asked for."""
+        """Run the unfinished jobs, and return the outputs of all, which are read on demand."""
         wanted = list(jobs)
         pending, cached = unfinished(wanted, self._store.holds)
         self._progress.begin(len(pending), cached)
@@ -146,5 +146,5 @@ class _StoredOutputs(Mapping[Job, Output]):
 
 
 def _kind(job: Job, effort: Effort) -> Hashable:
-    """Jobs with other work than training and querying are a kind apart."""
+    """Return a value that is equal for jobs whose rough costs err by about the same factor."""
     return type(job), bool(effort.seconds), effort.workload.cost.kind

@@ -8,7 +8,7 @@ from fedaudit.jobs.job import Job
 
 
 def unfinished(jobs: Iterable[Job], is_cached: Callable[[str], bool]) -> tuple[list[Job], int]:
-    """The distinct jobs to run, each after its needs, and the number found in the cache."""
+    """Return the distinct jobs to run, each after its needs, and how many are in the cache."""
     pending: list[Job] = []
     seen: set[Job] = set()
 
@@ -32,7 +32,7 @@ class JobQueue:
     """
 
     def __init__(self, costs: Mapping[Job, float], kinds: Mapping[Job, Hashable]) -> None:
-        """`costs` lists each job after those that it needs."""
+        """Queue the jobs of `costs`, which lists each after the jobs that it needs."""
         self._awaited = {job: {need for need in job.needs() if need in costs} for job in costs}
         self._followers: dict[Job, list[Job]] = {job: [] for job in costs}
         for job, needs in self._awaited.items():
@@ -86,7 +86,7 @@ class ProgressEstimator:
         self._spent: defaultdict[Hashable, float] = defaultdict(float)
 
     def share_after(self, job: Job, seconds: float) -> float:
-        """The share of all the work that is done, now that this job has taken so long."""
+        """Return the share of the work that is done, now that this job has taken so long."""
         kind = self._kinds[job]
         self._left[kind] -= self._costs[job]
         self._done[kind] += self._costs[job]

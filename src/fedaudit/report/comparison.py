@@ -36,7 +36,9 @@ class _Key(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Change:
+class Growth:
+    """A figure that is higher in the new report than its interval explains."""
+
     arm: str
     scope: Scope
     old: Measurement
@@ -46,7 +48,7 @@ class Change:
 @dataclass
 class Comparison:
     compared: int = 0
-    grown: list[Change] = field(default_factory=list)
+    grown: list[Growth] = field(default_factory=list)
     fallen: int = 0
     lost: list[str] = field(default_factory=list)
     """What the old report measured and the new one does not, so that growth could hide there."""
@@ -81,9 +83,10 @@ class Comparison:
 
     @property
     def lines(self) -> list[str]:
-        fallen = [f"Leakage has fallen in {plural(self.fallen, 'figure')}."] * bool(self.fallen)
-        lines = [*self.weakened, *self.lost, *dict.fromkeys(self.doubts), *fallen, *self.notes]
-        return first_few(lines, _ROWS_SHOWN, "of the same kinds")
+        lines = [*self.weakened, *self.lost, *dict.fromkeys(self.doubts)]
+        if self.fallen:
+            lines.append(f"Leakage has fallen in {plural(self.fallen, 'figure')}.")
+        return first_few([*lines, *self.notes], _ROWS_SHOWN, "of the same kinds")
 
     @property
     def table(self) -> TextTable:
@@ -93,7 +96,7 @@ class Comparison:
 
 
 def compare(old: AuditResult, new: AuditResult) -> Comparison:
-    """A figure has grown if its new 95% interval lies wholly above its old one."""
+    """Compare two reports. A figure has grown if its new 95% interval is wholly above its old."""
     comparison = Comparison()
     pairs = list(_pairs(old.arms, new.arms))
     for before, after in pairs:
@@ -122,7 +125,7 @@ def compare(old: AuditResult, new: AuditResult) -> Comparison:
 def _pairs(
     old: Sequence[ArmResult], new: Sequence[ArmResult]
 ) -> Iterator[tuple[ArmResult, ArmResult]]:
-    """Arms of one name; and the judged arms, since a change of defence changes what is deployed."""
+    """Pair the arms of one name, and also the deciding arms, which say what is deployed."""
     earlier = _by_identity(old)
     for identity, arm in _by_identity(new).items():
         if identity in earlier:
@@ -137,7 +140,7 @@ def _pairs(
 
 
 def _by_identity(arms: Sequence[ArmResult]) -> dict[tuple[str, int], ArmResult]:
-    """Arms of the same name are told apart by their order."""
+    """Index the arms by their name and settings, and then by their order."""
     seen: Counter[str] = Counter()
     found = {}
     for arm in arms:
@@ -158,9 +161,9 @@ def _compare_arms(comparison: Comparison, label: str, old: ArmResult, new: ArmRe
         comparison.compared += 1
         ceiling, floor = max(earlier, key=lambda one: one.high), max(now, key=lambda one: one.low)
         if floor.low > max(ceiling.high, floor.chance):
-            comparison.grown.append(Change(label, key.scope, ceiling, floor))
+            comparison.grown.append(Growth(label, key.scope, ceiling, floor))
         elif key.scope in ("client", "class") and (pair := _grown_part(earlier, now)):
-            comparison.grown.append(Change(label, key.scope, *pair))
+            comparison.grown.append(Growth(label, key.scope, *pair))
         elif key in before and key.scope == "all" and floor.high < ceiling.low:
             comparison.fallen += 1
     # Another defence brings other attacks, so there it is whole questions that count as lost.
@@ -187,7 +190,7 @@ def _compare_arms(comparison: Comparison, label: str, old: ArmResult, new: ArmRe
 
 
 def _is_gated(key: _Key) -> bool:
-    """Any metric of a question that is not registered may be, so all of them count."""
+    """Tell whether a policy can limit this figure. For an unknown question, any may be."""
     question = QUESTIONS.get(key.question)
     return question is None or any(metric.id == key.metric for metric in gated_metrics(question))
 
@@ -199,7 +202,7 @@ def _attack_name(key: _Key) -> str:
 def _grown_part(
     old: Sequence[Measurement], new: Sequence[Measurement]
 ) -> tuple[Measurement, Measurement] | None:
-    """One site or class against its old self, where another's wide interval would hide it."""
+    """Find a site or class that has grown, though another's wide interval would hide it."""
 
     def name(one: Measurement) -> str:
         return one.part.name if one.part else ""
@@ -226,7 +229,7 @@ def _weakened(label: str, old: ArmResult, new: ArmResult) -> Iterator[str]:
 
 
 def _implies(new: Guarantee, old: Guarantee) -> bool:
-    """Allowing for the accountant's rounding."""
+    """Tell whether the new guarantee is as strong as the old, but for the accountant's rounding."""
     return (
         (new.unit, new.relation) == (old.unit, old.relation)
         and new.epsilon <= old.epsilon * _EPSILON_TOLERANCE
@@ -244,7 +247,7 @@ def _doubts(label: str, old: ArmResult, new: ArmResult) -> Iterator[str]:
 
 
 def _figures(arm: ArmResult) -> dict[_Key, list[Measurement]]:
-    """All sites share a key, and all classes. Single repeats are left to their sum."""
+    """Collect an arm's figures. All sites share a key, as do all classes, and repeats have none."""
     figures: dict[_Key, list[Measurement]] = {}
     for finding in arm.findings:
         about = (finding.question, finding.observer, finding.attack, finding.target)
@@ -258,7 +261,7 @@ def _figures(arm: ArmResult) -> dict[_Key, list[Measurement]]:
 
 
 def _earlier_attacks(figures: dict[_Key, list[Measurement]], new: _Key) -> list[Measurement]:
-    """What a new attack is held against: all that its observer could do before."""
+    """Return what a new attack is compared with: all that its observer could do before."""
     return [
         one
         for key, found in figures.items()
@@ -285,14 +288,14 @@ def _arm_notes(label: str, old: ArmResult, new: ArmResult) -> Iterator[str]:
         yield f"For {label}, newly asked and so not compared: {listing(sorted(added))}."
 
 
-def _row(change: Change) -> list[Entry]:
-    old, new, style = change.old.finding, change.new.finding, style_of(change.new.metric)
-    part = change.new.part if change.scope in ("client", "class") else None
-    figure = [change.new.metric.title, _SCOPES[change.scope], part.label if part else ""]
+def _row(growth: Growth) -> list[Entry]:
+    old, new, style = growth.old.finding, growth.new.finding, style_of(growth.new.metric)
+    part = growth.new.part if growth.scope in ("client", "class") else None
+    figure = [growth.new.metric.title, _SCOPES[growth.scope], part.label if part else ""]
     return [
-        Entry(change.arm),
+        Entry(growth.arm),
         Entry(", ".join(filter(None, [new.attack, new.question, new.observer, new.target]))),
         Entry(", ".join(filter(None, figure))),
-        estimate_entry(change.old.estimate, style, old.attack * (old.attack != new.attack)),
-        estimate_entry(change.new.estimate, style),
+        estimate_entry(growth.old.estimate, style, "" if old.attack == new.attack else old.attack),
+        estimate_entry(growth.new.estimate, style),
     ]

@@ -15,7 +15,7 @@ _FORMULA = re.compile(r"""(^|;)(?=[\s"]*[-=+@＝＋－＠])""")
 
 
 def printable(text: str) -> str:
-    """One line, with each control character spelled out, as in `\\x1b`."""
+    """Return the text on one line, with each control character spelled out, as in `\\x1b`."""
     if text.isprintable():
         return text
     line = _LINE_BREAK.sub(" ", text)
@@ -23,11 +23,11 @@ def printable(text: str) -> str:
 
 
 def markdown_text(text: str) -> str:
-    """Markdown that shows the text as it is, and neither links nor mentions anyone."""
+    """Return markdown that shows the text as it is, and neither links nor mentions anyone."""
     escaped = _MARKDOWN.sub(r"\\\g<0>", printable(text).translate(_MARKDOWN_ENTITIES))
     return _AUTOLINK.sub(rf"\g<0>{_WORD_JOINER}", _MARKDOWN_BLOCK.sub(r"\1\\\2", escaped))
 
 
 def spreadsheet_text(text: str) -> str:
-    """With an apostrophe before whatever a spreadsheet would run as a formula."""
+    """Put an apostrophe before whatever a spreadsheet would run as a formula."""
     return _FORMULA.sub(r"\1'", printable(text))

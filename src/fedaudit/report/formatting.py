@@ -39,7 +39,7 @@ class Style:
         return MISSING if value is None else self._digits(value) + self.suffix
 
     def point(self, estimate: Estimate) -> str:
-        """The value, or for a one-sided estimate its bound."""
+        """Return the value or, for a one-sided estimate, its bound."""
         if estimate.low is not None and estimate.high is None:
             return f"≥ {self._digits(estimate.low, math.floor)}{self.suffix}"
         return self.value(estimate.value)
@@ -50,12 +50,12 @@ class Style:
         return f"{self._digits(estimate.low)} to {self._digits(estimate.high)}"
 
     def whole(self, estimate: Estimate) -> str:
-        """As in `0.65 (0.62 to 0.68)`."""
+        """Return the value with its interval, as in `0.65 (0.62 to 0.68)`."""
         value, interval = self.point(estimate), self.interval(estimate)
         return f"{value} ({interval})" if interval else value
 
     def difference(self, value: float) -> str:
-        return self._digits(value) + " points" * (self.suffix == "%")
+        return f"{self._digits(value)} points" if self.suffix == "%" else self._digits(value)
 
     def _digits(self, value: float, rounding: Callable[[float], int] = round) -> str:
         if abs(value) >= 1e6:
@@ -72,32 +72,32 @@ def style_of(metric: Metric) -> Style:
 
 
 def of_100(estimate: Estimate) -> str:
-    """In whole numbers, unless rounding would turn few into none, or nearly all into all."""
+    """Write a share as a number out of 100, with a decimal if it would round to 0 or to 100."""
     value = estimate.value or 0
     return Style(int(0 < value < 0.005 or 0.995 <= value < 1), 100).whole(estimate)
 
 
 def number(value: float) -> str:
-    """Any number, to three significant digits unless it is whole."""
+    """Write any number to three significant digits, unless it is whole."""
     if isinstance(value, int) or 999.5 <= abs(value) < 1e9:
         return f"{round(value):,}"
     return f"{value + 0.0:.3g}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
 
 
 def fitting_style(estimate: Estimate) -> Style:
-    """For a figure of unknown kind: three digits of its largest part."""
+    """Return a style for a figure of unknown kind: three digits of its largest part."""
     size = max(abs(part or 0) for part in (estimate.value, estimate.low, estimate.high))
     decimals = 2 - math.floor(math.log10(size)) if size and size != 1 else 3
     return Style(min(max(decimals, 0), 9))
 
 
 def setting(value: object) -> str:
-    """The value of a key of the spec, exactly."""
+    """Write the value of a key of the spec, exactly."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def without_nulls(value: Any) -> Any:
-    """TOML has no null, so a key that is not set is left out."""
+    """Return the value without the keys that are not set, since TOML has no null."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
@@ -124,7 +124,7 @@ def unit_noun(unit: str, group_name: str | None) -> str:
 
 
 def group_noun(group_name: str | None) -> str:
-    """From the name of a column: `PatientID` and `patient_no` both count patients."""
+    """Return what a column's name counts: "patient" for both `PatientID` and `patient_no`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|_", " ", group_name or "").lower()
     noun = re.sub(r"(^|[ -]+)(id|no|nr|number|key|code)$", "", spaced.strip())
     return noun if len(noun) > 3 else "group"
@@ -146,12 +146,12 @@ def capitalised(text: str) -> str:
 
 
 def sentence(text: str) -> str:
-    """With a full stop. The first letter stays, since it may begin a name."""
+    """Add a full stop if there is none. The first letter stays, since it may begin a name."""
     return text if text.endswith((".", "?", "!")) else f"{text}."
 
 
 def first_few(lines: Sequence[str], shown: int = 4, rest: str = "in report.html") -> list[str]:
-    """`rest` says where to find those left out."""
+    """Return the first lines, and one that counts the others and says that they are `rest`."""
     if len(lines) <= shown + 1:
         return list(lines)
     return [*lines[:shown], f"And {len(lines) - shown:,} more, {rest}."]

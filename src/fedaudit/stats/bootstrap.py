@@ -12,10 +12,10 @@ _RESAMPLES = 200
 
 
 def bootstrap(figure: Callable[[Ints], float], units: Ints) -> Estimate:
-    """A figure of some records, with its 95% percentile interval (Efron 1979).
+    """Return a figure of some records with its 95% percentile interval (Efron 1979).
 
     Args:
-        figure: From the records' positions, which may repeat; NaN where they cannot give it.
+        figure: Computes it from positions of records, which may repeat, or returns NaN.
         units: Each record's unit. A unit's records are drawn together.
     """
     positions, rng = np.arange(len(units)), stream(0, "bootstrap")

@@ -12,7 +12,7 @@ _ROWS_NAMED = 5
 
 
 def as_numbers(values: object, name: str, *, finite: bool = False) -> Floats:
-    """One float a row. NaN is refused, and infinities too if `finite`."""
+    """Return one float for each row. Refuse NaN, and infinities too if `finite`."""
     column = _column(values, name)
     if column.dtype.kind in "biuf":
         numbers = column.astype(np.float64, copy=False)
@@ -27,7 +27,7 @@ def as_numbers(values: object, name: str, *, finite: bool = False) -> Floats:
 
 
 def as_flags(values: object, name: str) -> Bools:
-    """One bool a row, from bools or from 0 and 1."""
+    """Return one bool for each row, given bools or 0 and 1."""
     column = _column(values, name)
     if column.dtype == np.bool_:
         return column
@@ -39,7 +39,7 @@ def as_flags(values: object, name: str) -> Bools:
 
 
 def as_group_codes(groups: Any, rows: int, name: str = "groups") -> Ints | None:
-    """Codes from 0 up, without gaps, for any hashable labels. None stays None."""
+    """Turn any hashable labels into codes from 0 up, without gaps. None stays None."""
     if groups is None:
         return None
     # NumPy would turn a list of tuples into a matrix, and both 1 and "1" into "1".
@@ -57,7 +57,7 @@ def as_group_codes(groups: Any, rows: int, name: str = "groups") -> Ints | None:
 
 
 def scores_and_members(scores: object, members: object) -> tuple[Floats, Bools]:
-    """Scores without NaN and their truth, equally long, with both sides present."""
+    """Return the scores and the truth as arrays, or refuse a NaN or a missing side."""
     faults: list[Fault] = []
     with collect_into(faults):
         numbers = as_numbers(scores, "scores")

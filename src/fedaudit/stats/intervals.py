@@ -8,14 +8,14 @@ from fedaudit.support.errors import InputError
 
 
 def tail_of(confidence: float) -> float:
-    """The chance that a two-sided interval may miss on each side."""
+    """Return the chance that a two-sided interval may miss on each side."""
     if not 0 < confidence < 1:
         raise InputError.at("confidence", f"it is {confidence}", "Give a number between 0 and 1")
     return (1 - confidence) / 2
 
 
 def unit_interval(value: float, variance: float, units: float, tail: float) -> tuple[float, float]:
-    """Bounds on a mean in [0, 1], given the variance of its estimate from independent `units`.
+    """Bound a mean in [0, 1], given the variance of its estimate from independent `units`.
 
     Each bound supposes one more unit, unseen, at the far end of the range, and takes a quantile of
     the mean under Dirichlet weights (Gaffke's bound), through the beta distribution with the same
@@ -30,18 +30,18 @@ def unit_interval(value: float, variance: float, units: float, tail: float) -> t
 
 
 def rate_interval(rate: float, units: float, tail: float) -> tuple[float, float]:
-    """Clopper-Pearson bounds on a rate. The number of units need not be whole."""
+    """Return clopper-Pearson bounds on a rate. The number of units need not be whole."""
     return unit_interval(rate, rate * (1 - rate) / units, units, tail)
 
 
 def rate_upper_bounds(counts: Ints, trials: Ints | int, tail: float) -> Floats:
-    """One-sided Clopper-Pearson upper bounds, for many counts at once."""
+    """Return one-sided Clopper-Pearson upper bounds, for many counts at once."""
     bounds = 1 - betaincinv(np.maximum(trials - counts, 1), counts + 1, tail)
     return np.where(counts < trials, bounds, 1.0)
 
 
 def effective_count(sizes: Array) -> float:
-    """How many equal groups are worth as much as groups of these sizes (Kish)."""
+    """Return how many equal groups are worth as much as groups of these sizes (Kish)."""
     return float(sizes.sum()) ** 2 / float(sizes @ sizes)
 
 

@@ -24,7 +24,7 @@ class ScoreMetrics:
         )
 
     def by_id(self) -> dict[str, Estimate]:
-        """The figures under the ids that reports use."""
+        """Return the figures under the ids that reports use."""
         return {
             "auc": self.auc,
             "tpr_at_1pct_fpr": self.tpr_at_1pct_fpr,
@@ -33,7 +33,7 @@ class ScoreMetrics:
 
 
 def evaluate_scores(scores: object, members: object, groups: object = None) -> ScoreMetrics:
-    """How well the scores tell members from non-members, with 95% intervals.
+    """Measure how well the scores tell members from non-members, with 95% intervals.
 
     Each argument is a list, a NumPy array, a pandas series or a tensor, with one value a record.
 
@@ -43,8 +43,9 @@ def evaluate_scores(scores: object, members: object, groups: object = None) -> S
         members: True or 1 for a record that was trained on, else False or 0.
         groups: A label, such as the patient, shared by records that are not independent.
 
-    A true positive rate that the sample is too small for has None for its value, and `needs` says
-    how many non-members (or groups of them) it takes.
+    Returns:
+        The AUC and two true positive rates. A rate that the sample is too small for has None for
+        its value, and `needs` says how many non-members (or groups of them) it takes.
 
     Raises:
         InputError: A score is NaN, the lengths differ, or one side is missing.

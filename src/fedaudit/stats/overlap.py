@@ -8,13 +8,13 @@ from fedaudit.support.arrays import Bools, Floats
 
 
 def overlap(guess: Bools, truth: Bools) -> Floats:
-    """Intersection over union along the last axis. An empty truth is never a success."""
+    """Return the intersection over union along the last axis, which is 0 for an empty truth."""
     shares: Floats = (guess & truth).sum(-1) / np.maximum((guess | truth).sum(-1), 1)
     return shares
 
 
 def top_overlap(scores: Floats, truth: Bools, count: int | None = None) -> float:
-    """The overlap of the `count` labels that score highest; by default as many as are true.
+    """Return the overlap of the `count` top-scoring labels, by default as many as are true.
 
     A tie is settled by lot and the mean over all lots is returned, so the labels' order never
     counts. Scores that are all zero are no guess, with an overlap of 0.

@@ -46,7 +46,7 @@ class Ranking:
             self._effective = (share * sides[0], share * sides[1])
 
     def auc(self, confidence: float = 0.95) -> Estimate:
-        """The chance that a member outscores a non-member, with a tie counting half.
+        """Return the chance that a member outscores a non-member, with a tie counting half.
 
         The interval takes DeLong's variance and allows for one more unit, unseen, on the smaller
         side. So it stays open at an AUC of 0 or 1 and for equal scores, and nears DeLong's as the
@@ -57,7 +57,7 @@ class Ranking:
         return Estimate(value, low, high)
 
     def tpr_at(self, fpr: float, confidence: float = 0.95) -> Estimate:
-        """The highest true positive rate of a threshold whose false positive rate is at most `fpr`.
+        """Return the highest true positive rate at a false positive rate of at most `fpr`.
 
         The interval allows both for the draw of members and for that of the non-members which
         placed the threshold. The value splits no tie. The bounds let the attacker draw lots: the
@@ -89,7 +89,7 @@ class Ranking:
         return Estimate(value, max(low, 0.0), min(high, 1.0))
 
     def curve(self, points: int = 64) -> tuple[Floats, Floats]:
-        """At most `points` corners (FPR, TPR) of the ROC curve, spread evenly in log FPR.
+        """Return at most `points` corners (FPR, TPR) of the ROC curve, evenly spread in log FPR.
 
         The last is (1, 1). A corner at FPR 0 is left out, as a log axis cannot show it; a TPR may
         be 0.
@@ -131,7 +131,9 @@ class Ranking:
 
 @lru_cache(maxsize=1024)
 def _ranks_around_quantile(units: int, fpr: float, tail: float) -> tuple[int, int]:
-    """The ranks of two non-members between which the true threshold lies, but for `tail` a side.
+    """Return the ranks of two non-members that enclose the true threshold.
+
+    Each of them misses with a chance of at most `tail`.
 
     The number of non-members above that threshold is binomial. Rank 0 lies above every score, and
     rank `units + 1` below.

@@ -15,7 +15,7 @@ _ROUNDING = 1e-9
 
 
 def proportion(successes: object, groups: object = None, confidence: float = 0.95) -> Estimate:
-    """The share of records that are successes; no estimate if there are no records.
+    """Estimate the share of records that are successes. With no records there is no estimate.
 
     Without groups the interval is Clopper-Pearson's. With groups it is that of a mean of the
     groups' own shares, so copies of a record add nothing. It stays open at 0 and at 1.
@@ -36,7 +36,7 @@ def proportion(successes: object, groups: object = None, confidence: float = 0.9
 def f1(
     predicted: object, members: object, groups: object = None, confidence: float = 0.95
 ) -> Estimate:
-    """The F1 score of the guesses "member"; no estimate if nobody is a member or is called one.
+    """Estimate the F1 score of the guesses "member", if anybody is a member or is called one.
 
     F1 is 2J / (1 + J), where J is the proportion of hits among the records that are members or
     are called so. The interval is that of J, carried over.
@@ -57,7 +57,7 @@ def f1(
 def bounded_mean(
     values: object, bounds: tuple[float, float], clusters: object = None, confidence: float = 0.95
 ) -> Estimate:
-    """The mean of one value a trial, known to lie within `bounds`; no estimate without trials.
+    """Estimate the mean of values that lie within `bounds`, one for each trial.
 
     The interval lies within the bounds, and stays open when all values are equal. Trials that
     share a cluster count for less, as far as the clusters' means differ, with Student's allowance
@@ -87,7 +87,7 @@ def bounded_mean(
 
 
 def mean(values: object, confidence: float = 0.95) -> Estimate:
-    """The mean of independent values, with Student's interval. A single value has no interval."""
+    """Estimate the mean of independent values, with Student's interval if there are several."""
     numbers = as_numbers(values, "values", finite=True)
     tail = tail_of(confidence)
     count = len(numbers)
@@ -101,7 +101,7 @@ def mean(values: object, confidence: float = 0.95) -> Estimate:
 
 
 def difference(one: Estimate, other: Estimate) -> Estimate:
-    """Of two independent figures, with Newcombe's interval from theirs."""
+    """Subtract two independent estimates, and give the result Newcombe's interval."""
     if one.value is None or one.low is None or one.high is None:
         return _EMPTY
     if other.value is None or other.low is None or other.high is None:
@@ -114,13 +114,13 @@ def difference(one: Estimate, other: Estimate) -> Estimate:
 
 
 def _clustered_variance(residuals: Floats, codes: Ints) -> float:
-    """The variance of the mean, from the totals of whole clusters."""
+    """Return the variance of the mean, from the totals of whole clusters."""
     totals = np.bincount(codes, weights=residuals)
     return float(totals @ totals) / len(residuals) ** 2
 
 
 def _clustered_interval(values: Floats, codes: Ints, tail: float) -> tuple[float, float]:
-    """Bounds on a mean in [0, 1], from two or more clusters and values that are not all equal."""
+    """Bound a mean in [0, 1], from two or more clusters and values that are not all equal."""
     centre, spread = float(values.mean()), float(values.var())
     sizes = np.bincount(codes)
     clusters = effective_count(sizes)

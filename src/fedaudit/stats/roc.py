@@ -36,7 +36,7 @@ class Roc:
         return int(self.false_positives[-1])
 
     def threshold(self, corner: int) -> float:
-        """A t for which `score >= t` gives this corner, midway between two scores if possible."""
+        """Return a t for which `score >= t` gives this corner, midway between two scores."""
         if corner == 0:
             return np.inf
         if corner == len(self.levels):
@@ -46,12 +46,12 @@ class Roc:
         return midway if midway > refused else accepted
 
     def tpr_before(self, rank: float) -> float:
-        """The share of members that score strictly above the non-member of this rank (from 1)."""
+        """Return the share of members that outscore the non-member of this rank, from 1 up."""
         corner = max(int(np.searchsorted(self.false_positives, rank)) - 1, 0)
         return int(self.true_positives[corner]) / self.members
 
     def tpr_drawing_lots(self, rank: float) -> float:
-        """As `tpr_before`, for an attacker who draws lots among the records tied at that rank."""
+        """Return `tpr_before` for an attacker who draws lots among the records tied there."""
         if rank > self.non_members:
             return 1.0
         corner = int(np.searchsorted(self.false_positives, rank))

@@ -8,7 +8,7 @@ from fedaudit.support.arrays import Bools, Floats, Ints
 
 
 def best_threshold(scores: Floats, members: Bools) -> float:
-    """The t for which guessing "member" at `score >= t` is right most often.
+    """Return the t for which guessing "member" at `score >= t` is right most often.
 
     It lies midway between two scores, so it splits no tie. It is -inf if it is best to accept
     everybody, and inf if nobody. Of equally good thresholds it is the lowest.
@@ -21,7 +21,7 @@ def best_threshold(scores: Floats, members: Bools) -> float:
 
 
 def class_thresholds(scores: Floats, members: Bools, classes: Ints, num_classes: int) -> Floats:
-    """The best threshold for each class; the overall one for a class that lacks either side."""
+    """Return each class's best threshold, or the overall one if the class lacks either side."""
     scores, members = scores_and_members(scores, members)
     classes = np.asarray(classes)
     require_rows(classes, len(scores), "classes")

@@ -14,7 +14,7 @@ Ints = NDArray[np.integer[Any]]
 
 
 def write_npz(file: IO[bytes], arrays: Mapping[str, Array]) -> None:
-    """As `np.savez`, which would take an array named "file" for its own argument."""
+    """Write arrays of any name. `np.savez` would take one named "file" for its own argument."""
     with zipfile.ZipFile(file, "w") as npz:
         for name, array in arrays.items():
             with npz.open(f"{name}.npy", "w", force_zip64=True) as member:

@@ -28,7 +28,7 @@ _LONGEST_VALUE = 60
 
 
 def plain_document(tables: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of a spec's tables, with paths as text and Python objects as `InMemory` names."""
+    """Copy a spec's tables, with paths as text and Python objects as `InMemory` names."""
     objects: dict[int, InMemory] = {}
 
     def named(value: object) -> InMemory:
@@ -58,7 +58,7 @@ def plain_document(tables: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _is_typed(value: object) -> bool:
-    """Whether it could be a path, or a slip in typing one, and so holds no records."""
+    """Tell whether a value could be a path, or a slip in typing one, and so holds no records."""
     if isinstance(value, Mapping):
         value = list(value.values())
     parts = value if isinstance(value, list) else [value]
@@ -66,7 +66,7 @@ def _is_typed(value: object) -> bool:
 
 
 def validated(model: type[_Model], values: object, place: str = "") -> _Model:
-    """The settings, or one `InputError` with a fault for each key that is wrong."""
+    """Return the settings, or one `InputError` with a fault for each key that is wrong."""
     try:
         return model.model_validate(values)
     except ValidationError as error:
@@ -78,7 +78,7 @@ def validated(model: type[_Model], values: object, place: str = "") -> _Model:
 
 
 def tables_of(model: type[BaseModel]) -> dict[str, type[BaseModel]]:
-    """The fields that are tables themselves."""
+    """Return the fields that are tables themselves."""
     return {
         name: table
         for name, field in model.model_fields.items()
@@ -94,7 +94,7 @@ def _models_in(annotation: object) -> Iterator[type[BaseModel]]:
 
 
 def _place(place: str, detail: ErrorDetails, values: Any) -> str:
-    """The dotted key, without the names that pydantic gives to a union's branches."""
+    """Return the dotted key, without the names that pydantic gives to a union's branches."""
     for step in detail["loc"]:
         if isinstance(step, int) and isinstance(values, list) and step < len(values):
             place, values = f"{place}[{step}]", values[step]

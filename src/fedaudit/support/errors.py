@@ -62,7 +62,7 @@ def collect_into(faults: list[Fault]) -> Iterator[None]:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A remedy for a name that is not among the choices."""
+    """Return a remedy for a name that is not among the choices."""
     names = sorted(choices)
     if nearest := get_close_matches(word.lower(), names, n=1):
         return f"Use '{nearest[0]}', if that is what you meant"
@@ -70,7 +70,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def missing_extra(place: object, need: str, extra: str) -> InputError:
-    """The error for a feature whose optional dependency is not installed."""
+    """Return the error for a feature whose optional dependency is not installed."""
     return InputError.at(
         place,
         f"{need} needs the '{extra}' extra, which is not installed",

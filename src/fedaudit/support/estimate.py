@@ -19,12 +19,12 @@ class Estimate:
 
 
 def corrected(confidence: float, comparisons: int) -> float:
-    """The confidence to ask of each of several intervals, so that all hold at once (Bonferroni)."""
+    """Return the confidence that each interval needs, so that all hold at once (Bonferroni)."""
     return confidence if comparisons <= 1 else 1 - (1 - confidence) / comparisons
 
 
 def growth_to_settle(estimate: Estimate, limit: float) -> float | None:
-    """Roughly by what factor the sample must grow for the interval to clear the limit.
+    """Estimate by what factor the sample must grow for the interval to clear the limit.
 
     It supposes that the value stays and that the interval narrows with the square root of the
     sample. The factor is 1 if the interval is clear already, and None if there is no interval or

@@ -29,7 +29,7 @@ def check_size(path: Path, most_bytes: int) -> None:
 
 
 def read_limited(path: Path, most_bytes: int) -> bytes:
-    """The whole file. Raises `InputError` if it is larger, or `OSError` if it cannot be read."""
+    """Read the whole file. Raise `InputError` if it is larger, or `OSError` if unreadable."""
     check_size(path, most_bytes)
     with path.open("rb") as file:
         pieces = [file.read(os.fstat(file.fileno()).st_size)]
@@ -104,7 +104,7 @@ def is_stored(path: Path) -> bool:
 
 
 def mark_used(path: Path) -> None:
-    """The cache drops files by their time of change, since many disks keep no time of access."""
+    """Touch a file, so that the cache keeps it longer. Many disks keep no time of access."""
     with suppress(OSError):
         os.utime(path)
 

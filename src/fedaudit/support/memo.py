@@ -19,7 +19,10 @@ class Memo(Generic[Value]):
         self._kept: dict[bytes, tuple[Value, int]] = {}
 
     def get(self, inputs: Iterable[Array | str], size: int, make: Callable[[], Value]) -> Value:
-        """What `make` gave for these inputs, if it is still here. `size` is its size in bytes."""
+        """Return what `make` gives for these inputs, from memory if it is still here.
+
+        `size` is the result's size in bytes.
+        """
         key = _digest(inputs)
         entry = self._kept.pop(key, None) or (make(), size)
         self._kept[key] = entry

@@ -15,7 +15,7 @@ PATH_KEYS = ("source", "name", "weights", "train", "extra_attacks", "inputs", "l
 
 
 def without_folders(result: Result, spec: BaseModel, base: Path) -> Result:
-    """The result, with each path of the spec cut down to its last name wherever it appears.
+    """Return the result with each of the spec's paths cut down to its last name.
 
     Args:
         result: A report, or a site's result.
@@ -42,7 +42,7 @@ def without_folders(result: Result, spec: BaseModel, base: Path) -> Result:
 
 
 def moved(tables: dict[str, Any], base: Path, folder: Path) -> dict[str, Any]:
-    """A spec's tables for a file in `folder`, with paths that lead where they did from `base`."""
+    """Return a spec's tables with their paths made relative to `folder` in place of `base`."""
 
     def rebased(value: Any, key: str) -> Any:
         if isinstance(value, Mapping):
@@ -73,7 +73,7 @@ def paths_in(tables: Mapping[str, Any], base: Path) -> list[Path]:
 
 
 def _path_in(text: str, base: Path) -> Path | None:
-    """The path, if the text is one. `mg/dL` and `hf:owner/model` are not."""
+    """Return the path that the text names, if any. `mg/dL` and `hf:owner/model` name none."""
     file = re.sub(r"(?i)(?<=\.py):[^:/\\]*$", "", text).replace("\\", "/")
     given = Path(os.path.expanduser(file))  # noqa: PTH111 - never raises
     if not given.name:

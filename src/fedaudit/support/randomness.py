@@ -25,6 +25,6 @@ def seeded_globals(seed: int) -> Iterator[None]:
 
 
 def global_states() -> object:
-    """Equal for two moments only if nothing drew from the global generators between them."""
+    """Return a value that changes whenever anything draws from the global generators."""
     numpy_state = np.random.get_state()  # noqa: NPY002
     return torch.get_rng_state().tolist(), pickle.dumps(numpy_state), random.getstate()

@@ -7,7 +7,7 @@ import numpy as np
 
 
 def derive_seed(seed: int, *purpose: str | int) -> int:
-    """A 63-bit seed that is independent of the seed for any other purpose."""
+    """Return a 63-bit seed that is independent of the seed for any other purpose."""
     parts = [part if isinstance(part, str) else int(part) for part in (seed, *purpose)]
     digest = hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "big") >> 1

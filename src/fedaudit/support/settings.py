@@ -44,7 +44,7 @@ class InMemory(str):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Settings go to workers and clusters. The object goes only where it is needed."""
+        """Leave the object behind, since settings go to workers that have no need of it."""
         return InMemory, (None, self.name)
 
 

@@ -34,7 +34,7 @@ def squared_gradients(
     targets: Tensor,
     scales: Tensor | None = None,
 ) -> dict[str, Tensor]:
-    """For each trainable parameter, the sum over the records of (scale × gradient)².
+    """Sum (scale × gradient)² over the records, for each trainable parameter.
 
     The module has to be in eval mode: BatchNorm in training leaves no record a loss of its own.
     """
@@ -51,7 +51,7 @@ def squared_gradients(
 def _of_linear_layers(
     network: Network, module: nn.Module, inputs: Inputs, targets: Tensor, scales: Tensor
 ) -> dict[str, Tensor]:
-    """A record's gradient is error × input, so the squares sum to one matrix product."""
+    """Sum the squares by one matrix product, as a record's gradient is error × input."""
     with _linear_calls(module) as calls:
         loss = network.task.record_losses(network.forward(inputs), targets) @ scales
     if not calls:

@@ -105,14 +105,14 @@ class _Array:
         self.fisher.lerp_(fisher, 1 - FISHER_DECAY)
 
     def step(self, number: int, rate: float) -> None:
-        """Both running means are corrected for their start at zero, as in Adam."""
+        """Take a step, with both running means corrected for their start at zero, as in Adam."""
         warmed = math.sqrt(1 - FISHER_DECAY**number)
         torch.sqrt(self.fisher, out=self._root).add_(EPSILON * warmed)
         self.value.addcdiv_(self.mean, self._root, value=-rate * warmed / (1 - MOMENTUM**number))
 
 
 def _train_stack(network: Network, training: LocalTraining, fits: Sequence[ClientFit]) -> Tensor:
-    """The steps of `PreconditionedTrainer`, for clients of the built-in mlp, the largest first."""
+    """Train clients of the built-in mlp at once, the largest first, by preconditioned steps."""
     models = torch.stack([fit.start for fit in fits])
     views = network.layout.views(models)
     values = {

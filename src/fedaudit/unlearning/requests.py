@@ -72,19 +72,19 @@ class Requests:
         return Request(requester, {c: np.isin(self._clients[c].labels, labels) for c in holders})
 
     def odds(self, requester: int | None = None) -> Floats:
-        """Each label's chance to be in a request, from anybody or from this client."""
+        """Return each label's chance to be in a request, from anybody or from this client."""
         eligible = self._eligible[self.requesters if requester is None else [requester]]
         drawn = self._settings.labels / eligible.sum(axis=1, keepdims=True)
         odds: Floats = (eligible * (1.0 if self._settings.level == "client" else drawn)).mean(0)
         return odds
 
     def size(self, client: int) -> int:
-        """The records in this client's request at sample level, before groups are made whole."""
+        """Count the records in a client's request at sample level, before groups are made whole."""
         share = self._settings.fraction * len(self._clients[client])
         return max(self._settings.labels, round(share))
 
     def _quota(self, client: int) -> int:
-        """How many records of a label the client needs, to ask about it."""
+        """Return how many records of a label the client needs, to ask about it."""
         sample = self._settings.level == "sample"
         return -(-self.size(client) // self._settings.labels) if sample else 1
 
@@ -93,7 +93,10 @@ class Requests:
         return enough if self._settings.level == "client" else enough & allowed
 
     def _sample(self, client: int, labels: Ints, rng: np.random.Generator) -> Bools:
-        """Records of these labels in equal parts. A group, such as a patient, goes as a whole."""
+        """Choose records of these labels in equal parts.
+
+        A group, such as a patient, stays whole.
+        """
         own = self._clients[client]
         units = Units.of(np.arange(len(own)), own.groups)
         chosen: list[Ints] = []

@@ -78,5 +78,5 @@ class UnlearningSettings(MethodSettings, RequestSettings):
     """Your own attacks, each as `file.py:name`."""
 
     def method_settings(self) -> MethodSettings:
-        """Only the method's keys, so that a change to the others repeats no training."""
+        """Return the method's keys alone, so that a change to the others repeats no training."""
         return MethodSettings(**self.model_dump(include=set(MethodSettings.model_fields)))

@@ -22,6 +22,7 @@ FISHER_RECORDS = 1000
 
 
 def sga_ewc(trained: Trained, request: Request, settings: MethodSettings, seed: int) -> Unlearned:
+    """Ascend on the forgotten records at each client that has some, and merge the results."""
     network, remaining = trained.network, request.remaining(trained.clients)
     federation = trained.simulator(trained.clients, seed)
     starts = [trained.run.last.shared[group] for group in federation.topology.model_of]
@@ -78,7 +79,7 @@ class Ascent(Trainer):
     def _by_reversed_epochs(
         self, network: Network, training: LocalTraining, fit: ClientFit
     ) -> Tensor:
-        """Another loop, such as DP-SGD's, only descends: so each epoch's step is reversed."""
+        """Ascend with a loop that only descends, such as DP-SGD's, by reversing each epoch."""
         end, weights = network.layout.parameters, fit.start.clone()
         steps = -(-len(fit.records) // training.batch_size)
         stiffness = torch.cat([values.flatten() for values in self.stiffness.values()])
@@ -91,7 +92,7 @@ class Ascent(Trainer):
 
 
 def _average(trained: Trained, sent: Mapping[int, Tensor], seed: int) -> Run:
-    """One round in which the others send back what they received."""
+    """Play one round in which the other clients send back what they received."""
     merger = _merger(trained, list(sent), trained.setup.federation.topology, seed)
     merger.models = trained.run.last.shared
     merged = merger.aggregate(1, list(sent), torch.stack(list(sent.values())))
@@ -99,7 +100,7 @@ def _average(trained: Trained, sent: Mapping[int, Tensor], seed: int) -> Run:
 
 
 def _replace(trained: Trained, sent: Mapping[int, Tensor], seed: int) -> Run:
-    """One round among those who forget, whose result everybody takes."""
+    """Play one round among the clients that forget, whose result everybody takes."""
     merger = _merger(trained, list(sent), "server", seed)
     merger.models = trained.run.last.shared.mean(dim=0, keepdim=True)
     merged = merger.aggregate(1, range(len(sent)), torch.stack(list(sent.values())))
@@ -109,7 +110,7 @@ def _replace(trained: Trained, sent: Mapping[int, Tensor], seed: int) -> Run:
 
 
 def _merger(trained: Trained, clients: list[int], topology: str, seed: int) -> Simulator:
-    """A plain mean of these clients, behind the defences' clipping and noise."""
+    """Return a simulator that averages these clients, behind any clipping and noise."""
     changes = {"aggregator": "fedavg", "client_fraction": 1.0, "topology": topology}
     groups = trained.setup.client_groups
     setup = replace(

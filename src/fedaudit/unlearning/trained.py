@@ -78,7 +78,7 @@ class StoredUpdates:
             yield each
 
     def first_model(self, client: int) -> Tensor:
-        """What this client sent in the first round, on the CPU."""
+        """Return what this client sent in the first round, on the CPU."""
         size = 4 * self._layout.size
         self._file.seek(list(self.norms[0]).index(client) * size)
         return torch.frombuffer(bytearray(self._file.read(size)), dtype=torch.float32)
@@ -111,7 +111,7 @@ class Trained:
     """The clients whose own models are kept."""
 
     def simulator(self, clients: Sequence[Records], seed: int) -> Simulator:
-        """The same training from the same initial model, with new batches and new noise."""
+        """Return the same training from the same initial model, with new batches and noise."""
         return Simulator(self.network, self.setup, clients, seed, self.defenses)
 
 

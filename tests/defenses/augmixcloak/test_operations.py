@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from fedaudit.defenses.augmixcloak import operations as ops
-from fedaudit.defenses.augmixcloak.augment import augment, plan
+from fedaudit.defenses.augmixcloak.augment import augment, operations_for
 from fedaudit.defenses.augmixcloak.settings import CloakSettings
 from tests.defenses.augmixcloak.images import smooth_images
 
@@ -85,7 +85,7 @@ def test_all_twelve_keep_the_shape_and_change_the_image(channels, size):
 
 
 def test_counts_follow_their_weights_whatever_the_key():
-    steps = plan(HASHES, CloakSettings(counts=[0, 3, 1], weights=[0.7, 0.3, 0.0]))
+    steps = operations_for(HASHES, CloakSettings(counts=[0, 3, 1], weights=[0.7, 0.3, 0.0]))
     counts = (steps >= 0).sum(axis=1)
     assert set(counts) == {0, 3}
     assert (counts == 3).mean() == pytest.approx(0.3, abs=0.03)

@@ -8,7 +8,7 @@ import pytest
 import safetensors.numpy
 
 from fedaudit.data.phash import phash
-from fedaudit.defenses.augmixcloak.augment import plan
+from fedaudit.defenses.augmixcloak.augment import operations_for
 from fedaudit.defenses.augmixcloak.cloak import Cloak
 from fedaudit.support.errors import InputError
 from tests.defenses.augmixcloak.images import smooth_images
@@ -23,7 +23,9 @@ def test_version_1_files_give_the_answers_that_another_process_gave():
     stored = safetensors.numpy.load_file(SAMPLES / "answers.safetensors")
     assert cloak.settings.radius == 2
     assert cloak.fires(stored["queries"]).tolist() == [True] * 15 + [False]
-    assert set(plan(phash(stored["queries"][:15]), cloak.settings).ravel()) >= set(range(12))
+    assert set(operations_for(phash(stored["queries"][:15]), cloak.settings).ravel()) >= set(
+        range(12)
+    )
     assert np.array_equal(cloak(stored["queries"]), stored["served"])
 
 

@@ -20,7 +20,7 @@ class Batch:
         self._done_with: object = None
 
     def augmented(self, images: Array, rows: Ints, settings: CloakSettings) -> Pixels:
-        """These rows of the images that the batch was made from, augmented."""
+        """Return these rows of the batch's images, augmented."""
         if self._done_with != (settings.counts, settings.weights):
             self._done_with = (settings.counts, settings.weights)
             self._is_done[:] = False
@@ -31,8 +31,8 @@ class Batch:
 
 
 def augment(images: Pixels, hashes: Hashes, settings: CloakSettings) -> Pixels:
-    """Our reading: the operations (h + j) mod 12 for j < k, in that order."""
-    steps = plan(hashes, settings)
+    """Apply the operations (h + j) mod 12 for j < k, in that order, as we read the paper."""
+    steps = operations_for(hashes, settings)
     draws = _uniform(hashes, 1 + steps.shape[1] * DRAWS)[:, 1:]
     augmented = images.copy()
     for step, chosen in enumerate(steps.T):
@@ -43,8 +43,8 @@ def augment(images: Pixels, hashes: Hashes, settings: CloakSettings) -> Pixels:
     return augmented
 
 
-def plan(hashes: Hashes, settings: CloakSettings) -> Ints:
-    """For each hash, a row of the operations that it gets, filled up with -1."""
+def operations_for(hashes: Hashes, settings: CloakSettings) -> Ints:
+    """Return a row for each hash with the operations that it gets, padded with -1."""
     edges = np.cumsum(settings.weights) / sum(settings.weights)
     drawn = np.searchsorted(edges[:-1], _uniform(hashes, 1)[:, 0], side="right")
     counts = np.array(settings.counts)[drawn]
@@ -54,7 +54,7 @@ def plan(hashes: Hashes, settings: CloakSettings) -> Ints:
 
 
 def _uniform(hashes: Hashes, count: int) -> Floats:
-    """The first numbers of each hash's stream.
+    """Return the first `count` numbers of each hash's random stream.
 
     NumPy's generators may change between its versions, and a deployed answer must not.
     """

@@ -39,7 +39,7 @@ class Cloak:
     settings: CloakSettings
     prototypes: Pixels = field(repr=False)
     hashes: Hashes = field(repr=False)
-    """Of its own training images, for its neighbours. They tell whoever has them who is in."""
+    """The hashes of its own training images. They tell whoever has them who is a member."""
     neighbor_hashes: Hashes = field(repr=False)
     prepare: Callable[[Array], Batch] = field(default=Batch, repr=False)
     """An audit puts the same queries to many cloaks, and gives one that remembers them."""
@@ -48,9 +48,16 @@ class Cloak:
     def build(
         cls, images: Any, labels: Any, num_classes: int | None = None, **settings: Any
     ) -> Self:
-        """From a participant's own training images. `settings` are the spec's, such as `gate`.
+        """Build a participant's cloak from its own training images.
 
-        Give `num_classes`, and class indices as labels, if the participant lacks some class.
+        Args:
+            images: The training images, in any of the layouts above.
+            labels: The class of each image.
+            num_classes: Needed if the participant lacks some class. The labels are then indices.
+            **settings: The keys that a spec takes for this defence, such as `gate`.
+
+        Returns:
+            A cloak that knows no neighbour's hash list yet.
         """
         faults: list[Fault] = []
         with collect_into(faults):
@@ -65,7 +72,10 @@ class Cloak:
         return cls(checked, prototypes, hashes, NO_HASHES)
 
     def with_neighbors(self, *lists: AnyPath | Hashes) -> Self:
-        """A cloak that also knows these lists: each a `hashes`, or a file from `save_hashes`."""
+        """Return a cloak that also knows these hash lists.
+
+        Each is a neighbour's `hashes`, or the path of a file from its `save_hashes`.
+        """
         self._require_list("with_neighbors")
         received = [
             storage.read(Path(item), "hash list")[0]["hashes"]
@@ -77,7 +87,7 @@ class Cloak:
         return replace(self, neighbor_hashes=known)
 
     def fires(self, images: Any) -> Bools:
-        """Which of these images the gate would change."""
+        """Return whether the gate would change each of these images."""
         return self._gate(phash(self._batch(inputs.as_array(images, "images"))))
 
     @overload
@@ -85,7 +95,7 @@ class Cloak:
     @overload
     def __call__(self, images: Array) -> Array: ...
     def __call__(self, images: Any) -> Tensor | Array:
-        """The images that the model should be given, in the layout and type that they came in."""
+        """Return the images to give the model, in the layout and type that they came in."""
         served = np.array(inputs.as_array(images, "images"))
         batch = self._batch(served)
         prepared = self.prepare(batch)
@@ -102,23 +112,28 @@ class Cloak:
     @overload
     def wrap(self, model: Callable[..., Answer]) -> Callable[..., Answer]: ...
     def wrap(self, model: Callable[..., Any]) -> Callable[..., Any]:
-        """Any function of a batch of images, behind this cloak. A module is put in eval mode."""
+        """Return the model, or any function of a batch of images, behind this cloak.
+
+        A module is put in eval mode.
+        """
         if isinstance(model, nn.Module):
             return _CloakedModule(self, model).eval()
         return lambda images, *args, **kwargs: model(self(images), *args, **kwargs)
 
     def save_hashes(self, path: AnyPath) -> None:
-        """Write its own list for a neighbour, without the lists that it received."""
+        """Write its own hash list for a neighbour, without the lists that it received."""
         self._require_list("save_hashes")
         storage.write(Path(path), "hash list", {"hashes": self.hashes})
 
     def save(self, path: AnyPath) -> None:
+        """Write the whole cloak to a file that only its owner can read."""
         arrays = {name: getattr(self, name) for name in ("prototypes", "hashes", "neighbor_hashes")}
         settings = self.settings.model_dump(include=set(CloakSettings.model_fields))
         storage.write(Path(path), "cloak", arrays, settings)
 
     @classmethod
     def load(cls, path: AnyPath) -> Self:
+        """Read a file that `save` wrote, or raise `InputError`."""
         arrays, values = storage.read(Path(path), "cloak")
         remedy = "Build and save it again"
         try:

@@ -9,7 +9,7 @@ from pydantic import model_validator
 
 from fedaudit.data.hash_index import distinct
 from fedaudit.data.phash import NO_HASHES, Hashes, Pixels, phash
-from fedaudit.defenses.augmixcloak.augment import Batch, plan
+from fedaudit.defenses.augmixcloak.augment import Batch, operations_for
 from fedaudit.defenses.augmixcloak.cloak import Cloak
 from fedaudit.defenses.augmixcloak.inputs import CHANNELS
 from fedaudit.defenses.augmixcloak.operations import DRAWS, OPERATIONS
@@ -80,7 +80,7 @@ class AugMixCloak(CloakSettings, Defense):
         return self.cloak(host).wrap(query)
 
     def cloak(self, host: Host) -> Cloak:
-        """What `Cloak.build` and `with_neighbors` give, without a copy of the host's records."""
+        """Build the host's cloak as `Cloak.build` and `with_neighbors` do, with no copies."""
         own = host.own
         prototypes = class_prototypes(own.source, own.rows, own.labels, host.num_classes)
         if self.gate == "always":
@@ -90,11 +90,14 @@ class AugMixCloak(CloakSettings, Defense):
         )
 
     def disturbance(self, like: Pixels) -> Callable[[Hashes], Floats]:
-        """About how far each hash's operations move images like these. Anyone can work it out."""
+        """Return a function that estimates how far each hash's operations move such images.
+
+        It needs no secret, so an attacker can use it.
+        """
         draws = np.linspace(0, 1, len(like) * DRAWS, endpoint=False).reshape(-1, DRAWS)
         moved = [np.abs(change(like, draws) - like.astype(float)).mean() for change in OPERATIONS]
         by_step = np.array([*moved, 0.0])
-        return lambda hashes: by_step[plan(hashes, self)].sum(axis=1)
+        return lambda hashes: by_step[operations_for(hashes, self)].sum(axis=1)
 
 
 def _remembered(images: Array) -> Batch:

@@ -28,7 +28,7 @@ def as_array(values: Any, place: str) -> Array:
 
 
 def channels_first(images: Array) -> Array:
-    """A view (N, C, H, W) of a batch in any of the usual layouts, through which it can be set."""
+    """Return a writable (N, C, H, W) view of a batch in any of the usual layouts."""
     if images.ndim == 3:
         return images[:, None]
     if images.ndim == 4 and images.shape[1] in CHANNELS:
@@ -57,7 +57,7 @@ def require_pixels(images: Array, place: str = "images") -> None:
 
 
 def class_indices(labels: Any, count: int, num_classes: int | None) -> tuple[Ints, int]:
-    """A class index for each of `count` images, and the number of classes."""
+    """Return a class index for each of `count` images, and the number of classes."""
     values = as_array(labels, "labels")
     if values.ndim == 2 and len(values) == count:
         is_one_hot = values.shape[1] > 1 and ((values != 0).sum(axis=1) == 1).all()

@@ -23,7 +23,7 @@ _PADDING = 4
 
 
 def _each(change: Callable[[Image.Image, list[float]], Image.Image]) -> Operation:
-    """An operation on a batch, from one on a single Pillow image."""
+    """Turn an operation on a single Pillow image into one on a batch."""
 
     def operation(images: Pixels, draws: Floats) -> Pixels:
         count, channels, height, width = images.shape
@@ -71,7 +71,7 @@ def crop(image: Image.Image, draws: list[float]) -> Image.Image:
 
 @_each
 def perspective(image: Image.Image, draws: list[float]) -> Image.Image:
-    """Each corner moves inward by up to 8% of half the side."""
+    """Move each corner inward by up to 8% of half the side."""
     equations, corners = [], []
     for corner, (right, low) in enumerate([(0, 0), (1, 0), (1, 1), (0, 1)]):
         u, v = right * image.width, low * image.height
@@ -98,7 +98,10 @@ def pad_and_crop(image: Image.Image, draws: list[float]) -> Image.Image:
 
 
 def blur(images: Pixels, draws: Floats) -> Pixels:
-    """3 × 3 with σ 2 up to 64 pixels and 21 × 21 with σ 6 at 224. Our reading: linear between."""
+    """Blur with a 3 × 3 kernel and σ 2 up to 64 pixels, and with 21 × 21 and σ 6 at 224.
+
+    The paper gives no sizes between these, so we interpolate.
+    """
     from scipy.ndimage import gaussian_filter
 
     size = min(images.shape[2:])
@@ -143,7 +146,7 @@ OPERATIONS: tuple[Operation, ...] = (
 def _turned(
     image: Image.Image, degrees: float, scale: float = 1.0, shift: tuple[int, int] = (0, 0)
 ) -> Image.Image:
-    """Turned anticlockwise and scaled about the centre, and then moved."""
+    """Rotate the image anticlockwise and scale it about its centre, and then shift it."""
     cos, sin = math.cos(math.radians(degrees)) / scale, math.sin(math.radians(degrees)) / scale
     middle_x, middle_y = image.width / 2, image.height / 2
     x, y = middle_x + shift[0], middle_y + shift[1]

@@ -13,7 +13,7 @@ _TILE, _GAP, _LABELS = 64, 4, 84
 
 
 def before_and_after(cloak: Cloak, images: Pixels) -> bytes:
-    """A PNG with a column for each image. The gate should fire on all of them."""
+    """Return a PNG with a column for each image. The gate should fire on all of them."""
     hashes = phash(images)
     steps = {
         "Query": images,

@@ -11,7 +11,7 @@ _MID_GREY = 128
 
 
 def class_prototypes(source: Array, rows: Ints, labels: Ints, num_classes: int) -> Pixels:
-    """For each class of these rows of `source`: mean + standard deviation × first component.
+    """Return each class's prototype: mean + standard deviation × first principal component.
 
     Our reading: a class that the owner lacks takes the mean of the others' prototypes.
     """
@@ -39,7 +39,7 @@ def _prototype(images: Pixels) -> Floats:
 
 
 def _first_component(pixels: Pixels, mean: Floats) -> Floats:
-    """Of length 1, with its largest entry positive, as scikit-learn gives it; 0 if none exists.
+    """Return the first principal component as scikit-learn does, or 0 if there is none.
 
     It comes from the images' Gram matrix, whose size does not grow with theirs.
     """

@@ -88,7 +88,7 @@ class CloakGame(Game):
         return judgement
 
     def _judge_lookup(self, asked: Output) -> Judgement:
-        """Whoever is sent a hash list looks each candidate up in it."""
+        """Judge the attack of whoever is sent a hash list and looks each candidate up in it."""
         dataset = self._arm.dataset
         kept = asked["kind"] != KINDS.index(FAR_MEMBERS)
         members = asked["kind"][kept] == KINDS.index(MEMBERS)

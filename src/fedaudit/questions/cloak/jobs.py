@@ -27,8 +27,11 @@ _PICTURED = 8
 
 @dataclass(frozen=True, eq=False)
 class GateJob(Job):
-    """For some records (`rows`) of each `kind`: whether the gate `fired`, whether the hash is
-    `listed` by the node itself, and whether the answer was `right` as served and `bare`."""
+    """Asks a cloaked federation about members and non-members.
+
+    For some records (`rows`) of each `kind`, it gives whether the gate `fired`, whether the hash is
+    `listed` by the node itself, and whether the answer was `right` as served and `bare`.
+    """
 
     training: FederationJob
     cloak: AugMixCloak
@@ -63,7 +66,10 @@ class GateJob(Job):
         return Effort(recipe, queries=2 * asked, seconds=asked * _SECONDS_A_QUERY)
 
     def _questions(self) -> Iterator[tuple[int | None, dict[str, Records]]]:
-        """Without a server, a record is put to the model of the client that would hold it."""
+        """Yield each serving node, with the records of each kind that are put to it.
+
+        Without a server, a record is put to the model of the client that would hold it.
+        """
         training, rng = self.training, stream(self.training.seed, "gate sample")
         topology, clients = training.recipe.topology, training.clients
         if len(training.candidate_set):

@@ -41,7 +41,7 @@ class Outcome:
     accuracy_loss: Estimate
 
     def distance(self, aim: str) -> float:
-        """From chance: summed over the F1 scores, and for the AUC that of the strongest attack."""
+        """Return the distance from chance: the sum for F1 scores, and the largest for AUCs."""
         gaps = [abs((figure.value or 0.0) - 0.5) for figure in self.figures.values()]
         return sum(gaps) if aim == "f1" else max(gaps)
 
@@ -58,15 +58,15 @@ class CloakTrials:
         without = tuple(d for d in arm.query_defenses if not isinstance(d, AugMixCloak))
         self._bare = [UtilityJob(training, without) for training in self._trainings]
         self._served = [[UtilityJob(job, stack) for job in self._trainings] for stack in stacks]
-        plan = self._unaware if self._aim == "f1" else self._aware
-        self._scores = plan(federations, stacks)
+        attacker = self._unaware if self._aim == "f1" else self._aware
+        self._scores = attacker(federations, stacks)
 
     def jobs(self) -> list[Job]:
         scores = dict.fromkeys(job for jobs, _ in self._scores for job in jobs)
         return [*scores, *self._bare, *(job for jobs in self._served for job in jobs)]
 
     def outcomes(self, outputs: Outputs) -> list[Outcome]:
-        """One for each of the cloaks."""
+        """Return an outcome for each of the cloaks."""
         return [
             Outcome(
                 {job.assignment.attack.name: self._figure(job, outputs, rows) for job in jobs},
@@ -76,7 +76,7 @@ class CloakTrials:
         ]
 
     def _assignments_in(self, federations: Federations) -> tuple[AttackAssignment, ...]:
-        """As in the paper, each client's model is asked about its own candidates."""
+        """Return the outsider's attacks. As in the paper, each client is asked about its own."""
         place = f"{self._arm.place}.tune"
         if federations.reference_count < _FEWEST_REFERENCES:
             raise InputError.at(
@@ -104,7 +104,7 @@ class CloakTrials:
     def _unaware(
         self, federations: Federations, stacks: Sequence[tuple[Defense, ...]]
     ) -> list[tuple[list[ScoreJob], slice]]:
-        """An attacker who calibrates on undefended federations is fitted once for all settings."""
+        """Return the jobs of an attacker who calibrates once, on undefended federations."""
         undefended = replace(
             federations, recipe=replace(federations.recipe, defenses=()), query_defenses=()
         )

@@ -15,7 +15,7 @@ from fedaudit.support.exhibits import Plot, Series
 
 ALPHAS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)
 MEAN_COUNTS = (0.0, 0.3, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0)
-"""Both from the mildest, which wins a tie."""
+"""Both lists begin with the mildest setting, which wins a tie."""
 _F1_BAND = (0.35, 0.65)
 
 
@@ -29,7 +29,7 @@ class Tuner:
         return self._trials.jobs()
 
     def settle(self, outputs: Outputs) -> tuple[Arm, Judgement]:
-        """The arm with the settings that were chosen, and what a report says of the search."""
+        """Return the arm with the chosen settings, and what a report says of the search."""
         outcomes = self._trials.outcomes(outputs)
         best = choose(outcomes, self._cloak)
         chosen, warnings = self._grid[best], []
@@ -70,7 +70,10 @@ class Tuner:
 
 
 def choose(outcomes: Sequence[Outcome], cloak: AugMixCloak) -> int:
-    """The outcome nearest to chance, among those that keep the accuracy and then the F1 band."""
+    """Return the index of the outcome nearest to chance.
+
+    Outcomes that keep the accuracy come first, and then those within the band of F1 scores.
+    """
 
     def rank(index: int) -> tuple[bool, bool, float]:
         outcome = outcomes[index]

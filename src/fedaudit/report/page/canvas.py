@@ -70,7 +70,7 @@ class Chart:
 def number_axis(
     label: str, values: Iterable[float], *, is_log: bool = False, is_percentage: bool = False
 ) -> Axis:
-    """From one round number to another. The values are finite, and positive on a log axis."""
+    """Return an axis between round numbers. The values are finite, and positive on a log axis."""
     shown = list(values) or [1.0]
     low, high = min(shown), max(shown)
     if is_log:
@@ -147,7 +147,7 @@ class Canvas:
         self._taken += [Bbox.from_bounds(x - 4, y - 4, 8, 8) for x, y in centres]
 
     def rule(self, xs: Sequence[float], ys: Sequence[float], text: str, is_limit: bool) -> None:
-        """A line to read the series against: the policy's limit, or else the chance level."""
+        """Draw a line to read the series against: the policy's limit, or else the chance level."""
         self.axes.plot(xs, ys, "-" if is_limit else ":", color=RED if is_limit else SOFT, lw=1.2)
         self.note(zip(xs, ys, strict=True), text)
 
@@ -202,7 +202,7 @@ class Canvas:
 
 @contextmanager
 def drawing() -> Iterator[Canvas]:
-    """Ignores the user's Matplotlib settings, and leaves them as they were."""
+    """Yield a canvas that ignores the user's Matplotlib settings, and leaves them as they were."""
     with mpl.rc_context(), warnings.catch_warnings():
         # The browser draws the text with its own fonts. Matplotlib's only measures it.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")

@@ -37,7 +37,7 @@ def arm_charts(canvas: Canvas, one: ArmSummary) -> list[Chart]:
 
 
 def roc_chart(canvas: Canvas, arm: ArmResult, question: Question) -> Chart | None:
-    """On logarithmic axes, since the harm is done at low false positive rates."""
+    """Draw the ROC curves on logarithmic axes, as the harm is done at low false positive rates."""
 
     def strength(finding: Finding) -> float:
         return found.value if (found := measure(finding, None, question.main_metric)) else 0
@@ -67,16 +67,18 @@ def roc_chart(canvas: Canvas, arm: ArmResult, question: Question) -> Chart | Non
         marked = slice(2 + 4 * series, -8, 4 * _CURVES_SHOWN)
         canvas.line(series, fpr, tpr)
         canvas.markers(series, fpr[marked], tpr[marked])
-        target = f", target {finding.target}" * has_targets
+        target = f", target {finding.target}" if has_targets else ""
         canvas.legend(series, f"{finding.attack} ({finding.observer}{target})")
     caption = "The further above the diagonal, which is guessing, the larger the leak."
-    caption += f" The strongest {len(shown)} of {len(curves)} attacks." * (len(shown) < len(curves))
-    caption += f" The strongest of all, {attacks[0].attack}, has no curve." * (not attacks[0].roc)
+    if len(shown) < len(curves):
+        caption += f" The strongest {len(shown)} of {len(curves)} attacks."
+    if not attacks[0].roc:
+        caption += f" The strongest of all, {attacks[0].attack}, has no curve."
     return canvas.finish(f"{question.title}: ROC curves", caption)
 
 
 def _resolution(finding: Finding, roc: RocCurve) -> float:
-    """The lowest false positive rate that the sample can show."""
+    """Return the lowest false positive rate that the sample can show."""
     finest = min((rate for rate in roc.fpr if rate > 0), default=1)
     return min(max(min(finest, 1 / (finding.non_members or 1)), _LOWEST_RATE), 0.1)
 
@@ -141,16 +143,17 @@ def plot_chart(canvas: Canvas, plot: Plot) -> Chart:
         for one in plot.series
     ]
     shown = [value for rows in values for value in rows[np.isfinite(rows)]]
-    shown += [0] * (plot.kind == "bars" and not plot.log_y)
+    if plot.kind == "bars" and not plot.log_y:
+        shown.append(0)
     axis = number_axis(plot.y_label, shown, is_log=plot.log_y)
     notes = (_bars if plot.kind == "bars" else _lines)(canvas, plot, values, axis)
     for series, one in enumerate(plot.series if len(plot.series) > 1 else ()):
         canvas.legend(series, one.name, has_line=plot.kind == "lines")
-    return canvas.finish(plot.title, " ".join(filter(None, (plot.caption, *notes))))
+    return canvas.finish(plot.title, " ".join([plot.caption, *notes]).strip())
 
 
 def _floats(values: Sequence[float | None] | None, length: int, is_log: bool) -> Floats:
-    """With NaN wherever there is nothing to draw."""
+    """Return the values as an array, with NaN wherever there is nothing to draw."""
     padded = np.array([*(values or ()), *[None] * length][:length], dtype=float)
     if is_log:
         return np.where(padded > 0, padded, np.nan).clip(1 / _LARGEST, _LARGEST)
@@ -193,7 +196,7 @@ def _lines(canvas: Canvas, plot: Plot, values: Sequence[Floats], y: Axis) -> lis
 
 
 def _bars(canvas: Canvas, plot: Plot, values: Sequence[Floats], x: Axis) -> list[str]:
-    """On their sides, since that leaves room for names. It returns notes for the caption."""
+    """Draw horizontal bars, which leave room for names, and return notes for the caption."""
     bars: list[tuple[Any, bool, float]] = [
         (place, at in one.marked, np.nan_to_num(rows[0, at]))
         for one, rows in zip(plot.series, values, strict=True)
@@ -204,7 +207,7 @@ def _bars(canvas: Canvas, plot: Plot, values: Sequence[Floats], x: Axis) -> list
     kept, starred = set(list(ranked)[:_MOST_BARS]), {place for place, star, _ in bars if star}
     row_of = {place: row for row, place in enumerate(at for at in reversed(every) if at in kept)}
     names: dict[float, str] = {
-        row: f"{_STAR} " * (place in starred) + shortened(_name(place), 20)
+        row: (f"{_STAR} " if place in starred else "") + shortened(_name(place), 20)
         for place, row in row_of.items()
     }
     count, row_height = len(values), _BAR_HEIGHT * max(1, 0.6 * len(values))
@@ -223,5 +226,7 @@ def _bars(canvas: Canvas, plot: Plot, values: Sequence[Floats], x: Axis) -> list
             canvas.axes.hlines(ys, lows, highs, INK, linewidth=1)
             if count > 1:
                 canvas.markers(series, ends, ys, tips)
-    left_out = f"The highest {len(kept)} of {len(every):,} are shown." * (len(kept) < len(every))
-    return [f"The mark is {_STAR}." * bool(starred), left_out]
+    notes = [f"The mark is {_STAR}."] if starred else []
+    if len(kept) < len(every):
+        notes.append(f"The highest {len(kept)} of {len(every):,} are shown.")
+    return notes
