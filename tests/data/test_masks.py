@@ -206,3 +206,51 @@ def test_a_dataset_gives_images_and_masks(tmp_path, masks, item):
 def test_arrays_that_are_no_masks_are_refused(tmp_path, refusal, saved, message):
     write(tmp_path, {"d.npz": as_npz(x=IMAGES, y=saved)})
     assert message in refusal("d.npz", reads="mask")
+
+
+def with_marks(mark):
+    """The masks with their top rows not annotated, as saved and as they should be read."""
+    is_marked = np.arange(8)[:, None] < 2
+    return np.where(is_marked, mark, MASKS.astype(int)), np.where(is_marked, 3, MASKS)
+
+
+@pytest.mark.parametrize(("mark", "keys"), [(255, {}), (-100, {}), (7, {"ignore_label": 7})])
+def test_pixels_that_are_not_annotated_are_no_class(tmp_path, masks, mark, keys):
+    saved, expected = with_marks(mark)
+    write(tmp_path, {"d.npz": as_npz(images=IMAGES, masks=saved)})
+    data = masks("d.npz", **keys)
+    assert (data.target_names, data.fitted_on_training) == (("0", "1", "2"), ())
+    np.testing.assert_array_equal(data.targets, expected)
+    assert len(masks("d.npz", classes=[0, 1, 2, mark]).target_names) == 4
+
+
+def test_nnunets_label_ignore_is_no_class(tmp_path, masks):
+    labels = {"background": 0, "liver": 1, "lesion": 2, "ignore": 3}
+    files = pairs("imagesTr/c_{}_0000.png", "labelsTr/c_{}.png", np.uint8(with_marks(3)[0]))
+    write(tmp_path / "d", files | {"dataset.json": json.dumps({"labels": labels})})
+    assert masks("d").target_names == ("background", "liver", "lesion")
+
+
+def test_masks_of_1_and_masks_of_255_are_one_class(tmp_path, masks):
+    saved = (MASKS > 0) * np.array([1, 255] * 3)[:, None, None]
+    write(tmp_path, {"d.npz": as_npz(images=IMAGES, masks=saved)})
+    np.testing.assert_array_equal(masks("d.npz").targets, MASKS > 0)
+
+
+@pytest.mark.parametrize("first", ["scan ({})_mask.png", "scan ({})_mask_0.png"])
+def test_several_masks_of_an_image_are_joined(tmp_path, masks, first):
+    files = pairs("scan ({}).png", first, MASKS * (MASKS == 1))
+    files |= pairs("scan ({}).png", "scan ({})_mask_1.png", MASKS * (MASKS == 2))
+    write(tmp_path / "d", files)
+    assert_all_read(masks("d"))
+
+
+@pytest.mark.parametrize(("white", "keys"), [(65535, {}), (4095, {"window": [0, 3000]})])
+def test_a_16_bit_pgm_is_read_as_a_png_is(tmp_path, masks, white, keys):
+    images = IMAGES.astype(np.uint16) * np.arange(5, 11, dtype=np.uint16)[:, None, None]
+    for folder, arrays in (("images", images), ("masks", MASKS.astype(np.uint16))):
+        for n, array in enumerate(arrays):
+            pgm = b"P5 8 8 %d\n" % white + array.astype(">u2").tobytes()
+            write(tmp_path, {f"a/{folder}/{n}.pgm": pgm, f"b/{folder}/{n}.png": as_image(array)})
+    one, other = masks("a", **keys), masks("b", **keys)
+    assert (one.fingerprint, one.target_names) == (other.fingerprint, other.target_names)

@@ -141,3 +141,12 @@ def test_init_recognises_the_decathlons_layout(tmp_path, capsys, monkeypatch):
     assert "Guessed task: segmentation" in command(capsys, "init", "d")[1]
     arm = plan(tmp_path / "audit.toml").arms[0].arm
     assert (arm.spec.model.name, arm.dataset.targets.shape) == ("unet", (360, 5, 5))
+
+
+@pytest.mark.parametrize("measure", ["record_losses", "signal", "outcomes"])
+def test_pixels_that_are_not_annotated_count_as_if_they_were_cut_off(batch, measure):
+    outputs, masks = batch
+    marked = torch.cat([masks[..., :3], torch.full_like(masks[..., 3:], 3)], dim=-1)
+    expected = getattr(TASK, measure)(outputs[..., :3], masks[..., :3])
+    torch.testing.assert_close(getattr(TASK, measure)(outputs, marked), expected)
+    assert getattr(TASK, measure)(outputs, masks * 0 + 3).abs().max() == 0

@@ -171,7 +171,7 @@ def _check_classes(catalogue: Catalogue) -> None:
 def _unused_key_notes(catalogue: Catalogue, settings: DataSettings) -> list[str]:
     unused = SOURCE_KEYS - catalogue.used_keys - catalogue.features.used_keys
     unused = unused.difference(*(extra.used_keys for extra in catalogue.extra_features))
-    unused -= {"mask_threshold", "volumes"} if catalogue.masks else set()
+    unused -= {"mask_threshold", "ignore_label", "volumes"} if catalogue.masks else set()
     keys = [f"data.{key}" for key in settings.model_dump(exclude_defaults=True) if key in unused]
     return [f"The source is {catalogue.layout}, with no use for {listing(keys)}."] if keys else []
 
@@ -210,10 +210,10 @@ def _with_masks(
     how = (size, settings.slices, settings.mask_threshold, __version__, PIL.__version__)
     key = (contents := masks.key(records)) and digest_of(contents, how)
     values = store.decode_once(key, len(records), partial(masks.decode, records, size))
-    notes, listed = list(values.notes), list(map(str, settings.classes or ()))
+    notes = list(values.notes)
     titles = masks.titles if settings.mask_threshold is None else {}
-    classes = mask_classes(values.array, selection.is_test, listed, titles, notes)
-    key = digest_of(values.digest, classes.values)
+    classes = mask_classes(values.array, selection.is_test, settings, titles, notes)
+    key = digest_of(values.digest, sorted(classes.index_of.items()))
     targets = store.decode_once(key, len(records), lambda _: classes.indices(values.array))
     return replace(
         dataset,
@@ -221,7 +221,7 @@ def _with_masks(
         target_names=classes.names,
         fingerprint=digest_of(dataset.fingerprint, targets.digest, len(classes.names)),
         warnings=tuple(notes),
-        fitted_on_training=(_UNTESTED_CLASS,) if classes.only_in_training else (),
+        fitted_on_training=(_UNTESTED_CLASS,) if classes.is_fitted else (),
     )
 
 

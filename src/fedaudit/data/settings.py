@@ -21,7 +21,7 @@ COLUMN_KEYS = frozenset(
     {"features", "categorical", "categories", "missing", "standardize"}
     | {"decimal", "date_order", "inputs"}
 )
-MASK_KEYS = frozenset({"mask", "mask_threshold"})
+MASK_KEYS = frozenset({"mask", "mask_threshold", "ignore_label"})
 SOURCE_KEYS = ROLE_KEYS | LABEL_GAP_KEYS | PIXEL_KEYS | COLUMN_KEYS | MASK_KEYS
 SOURCE_KEYS |= {"file", "slices", "volumes", "images", "text", "max_tokens"}
 
@@ -73,6 +73,8 @@ class DataSettings(Settings):
     """The column, array or key that holds the masks. By default, the one named like that."""
     mask_threshold: float | None = None
     """For masks with soft edges: the lowest value that is foreground."""
+    ignore_label: int | Annotated[str, Field(pattern=r"^#[0-9a-fA-F]{6}$")] | None = None
+    """The value or colour in the masks of pixels that are not annotated."""
     blank_labels: Name | int | None = None
     """The label that a blank cell stands for, or `"skip"` to leave such rows out."""
     uncertain_labels: Literal["unknown", "yes", "no"] | None = None

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
+from fedaudit.data.coded_rows import CodedRows
 from fedaudit.federation.layout import Layout
 from fedaudit.federation.records import Records
 from fedaudit.support.arrays import Array, Bools
@@ -143,7 +144,8 @@ class FrozenCache:
         return FrozenOutputs(tuple(values[torch.tensor(records.rows)] for values in kept.values))
 
     def _kept_for(self, source: Array) -> _Kept:
-        key = self._key, source.__array_interface__["data"][0], source.shape
+        stored = source.values if isinstance(source, CodedRows) else source
+        key = self._key, stored.__array_interface__["data"][0], source.shape
         if key not in _kept:
             values = [v.new_empty((len(source), *v.shape[1:])) for v in self._example.values]
             _kept[key] = _Kept(source, values, np.zeros(len(source), np.bool_))

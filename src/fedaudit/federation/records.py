@@ -31,7 +31,7 @@ class Records:
     @classmethod
     def of(cls, dataset: Dataset, rows: Ints, labels: Ints | None = None) -> Self:
         return cls(
-            np.asarray(dataset.features),
+            dataset.features,
             rows,
             dataset.labels[rows] if labels is None else labels,
             None if dataset.groups is None else dataset.groups[rows],
@@ -42,7 +42,7 @@ class Records:
 
     @staticmethod
     def joined(parts: Sequence["Records"]) -> "Records":
-        """Records of one data set, one part after another."""
+        """Join records of one data set, one part after another."""
         groups = [part.groups for part in parts if part.groups is not None]
         return replace(
             parts[0],
@@ -60,18 +60,18 @@ class Records:
         return replace(self, rows=rows, labels=labels, groups=groups)
 
     def features(self, positions: Positions = ALL) -> Array:
-        """The records as stored, such as 8-bit pixels. Several inputs make a structured array."""
+        """Return the records as stored, such as 8-bit pixels, with several inputs packed."""
         rows = self.rows[positions]
         return packed([source[rows] for source in (self.source, *self.extra_sources)])
 
     def targets(self, positions: Positions = ALL) -> Array:
-        """What the model has to predict, as stored."""
+        """Return what the model has to predict, as stored."""
         if self.target_source is None:
             return self.labels[positions]
         return self.target_source[self.rows[positions]]
 
     def tensors(self, positions: Positions, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The first input and the labels, for code about classes. Train on `Network.batch`."""
+        """Return the first input and the labels. For training, use `Network.batch`."""
         inputs = torch.from_numpy(as_inputs(self.source[self.rows[positions]]))
         labels = torch.from_numpy(np.array(self.labels[positions], dtype=np.int64))
         return inputs.to(device), labels.to(device)
@@ -80,13 +80,13 @@ class Records:
         return chunks(len(self), self.source.shape[1:])
 
     def blocks(self, outputs: int = 1) -> list[slice]:
-        """Larger slices, for reading features without a network: some 16 million values each."""
+        """Return slices of some 16 million values, for reading features without a network."""
         size = max(1, 2**24 // max(int(np.prod(self.source.shape[1:])), 4 * outputs))
         return [slice(start, start + size) for start in range(0, len(self), size)]
 
 
 def chunks(count: int, record_shape: tuple[int, ...], outputs: int = 1) -> list[slice]:
-    """Slices small enough that a network's activations for one stay near the processor's cache.
+    """Return slices so small that a network's activations stay near the processor's cache.
 
     With many `outputs` for each record, as for every pixel or token, they stay below 16 million.
     """

@@ -1,4 +1,7 @@
-"""A class for each pixel or voxel. Outputs are (records, classes, ...), background first."""
+"""A class for each pixel or voxel. Outputs are (records, classes, ...), background first.
+
+A pixel whose target is no class is not annotated, and counts in no loss, figure or signal.
+"""
 
 import copy
 import math
@@ -23,13 +26,13 @@ _RANDOM_CELLS = 4
 
 
 def _counts(outcomes: Floats) -> tuple[Floats, Floats, Floats]:
-    """For each record and structure, how many pixels were found, are true and were drawn."""
+    """Return for each record and structure how many pixels were found, are true and were drawn."""
     found, true, drawn = (part[:, 1:] for part in np.hsplit(outcomes, 3))
     return found, true, drawn
 
 
 def _mean_ratio(above: Floats, below: Floats, true: Floats) -> float:
-    """The mean over the structures that are there."""
+    """Return the mean ratio over the structures that are there."""
     return float(np.mean(above[true > 0] / below[true > 0])) if true.any() else math.nan
 
 
@@ -50,7 +53,7 @@ def _record_dice(outcomes: Floats) -> float:
 
 
 def _drawn_everywhere(measure: Callable[[Floats], float]) -> Callable[[Floats], float]:
-    """The figure with each structure drawn everywhere, which no random guess of pixels beats."""
+    """Return the figure with each structure drawn everywhere, which no random guess beats."""
 
     def chance(outcomes: Floats) -> float:
         true = np.hsplit(outcomes, 3)[1]
@@ -60,12 +63,16 @@ def _drawn_everywhere(measure: Callable[[Floats], float]) -> Callable[[Floats], 
     return chance
 
 
-def _outlines(masks: Tensor) -> Tensor:
-    """The pixels that have a neighbour of another class."""
+def _outlines(masks: Tensor, is_known: Tensor) -> Tensor:
+    """Return the annotated pixels that have an annotated neighbour of another class."""
     pool = functional.max_pool2d if masks.ndim == 3 else functional.max_pool3d
-    # Unlike the padding of a pool, this also suits a side of one pixel.
-    padded = functional.pad(masks[:, None].float(), [1, 1] * (masks.ndim - 1), "replicate")
-    return (pool(padded, 3, 1) != -pool(-padded, 3, 1))[:, 0]
+
+    def largest_near(values: Tensor) -> Tensor:
+        # Unlike the padding of a pool, this also suits a side of one pixel.
+        known = values.where(is_known, -math.inf)[:, None]
+        return pool(functional.pad(known, [1, 1] * (masks.ndim - 1), "replicate"), 3, 1)[:, 0]
+
+    return (largest_near(masks.float()) != -largest_near(-masks.float())) & is_known
 
 
 class Segmentation(Task):
@@ -95,48 +102,48 @@ class Segmentation(Task):
         weighted = truth
         if self._class_weights is not None:
             weighted = truth * self._class_weights.to(outputs)[:, None]
-        entropy = -(logs * weighted).sum((1, 2)) / weighted.sum((1, 2))
-        drawn, true = logs[:, 1:].exp(), truth[:, 1:]
+        total = weighted.sum((1, 2))
+        entropy = -(logs * weighted).sum((1, 2)) / total.where(total > 0, 1)
+        drawn, true = logs[:, 1:].exp() * truth.sum(1, keepdim=True), truth[:, 1:]
         dice = (2 * (drawn * true).sum(2) + _SMOOTHING) / ((drawn + true).sum(2) + _SMOOTHING)
         return entropy + 1 - dice.mean(1)
 
     def weighted(self, class_weights: ClassWeights, targets: Callable[[], Array]) -> Self:
-        """The weights are those of a class's pixels in the cross-entropy."""
+        """Return the task with each class's pixels weighted in the cross-entropy."""
         if class_weights is None:
             return self
         if class_weights == "balanced":
-            counts = sum(np.bincount(m.ravel(), minlength=self.num_outputs) for m in targets())
-            class_weights = (1 / np.maximum(counts * np.ones(self.num_outputs), 1)).tolist()
+            class_weights = (1 / np.maximum(self._pixel_counts(targets()).sum(axis=0), 1)).tolist()
         assert not isinstance(class_weights, str | None)
         task = copy.copy(self)
         task._class_weights = listed_weights(class_weights, self.names, "class")
         return task
 
     def signal(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Minus the root of the pixels' summed cross-entropy, over all and along the outlines.
+        """Return minus the root of the summed cross-entropy, of all pixels and of the outlines.
 
         The background's mean log odds say more about a model's confidence than about its
         members. Under a logarithm, an empty slice would count for as much as a full one.
         """
-        logs = outputs.double().log_softmax(1).gather(1, targets[:, None])[:, 0]
-        losses = -logs.clamp(min=-_MOST_LOSS)
-        sums = [part.flatten(1).sum(1) for part in (losses, losses * _outlines(targets))]
+        is_known = (targets >= 0) & (targets < self.num_outputs)
+        logs = outputs.double().log_softmax(1).gather(1, (targets * is_known)[:, None])[:, 0]
+        losses = (-logs.clamp(min=-_MOST_LOSS)).where(is_known, 0)
+        sums = [part.flatten(1).sum(1) for part in (losses, losses * _outlines(targets, is_known))]
         return -torch.stack(sums, dim=1).sqrt()
 
     def outcomes(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """For each class its pixels that were found, then those that are true, then those drawn."""
+        """Count each class's pixels that were found, then its true ones, then those drawn."""
         is_answered = outputs.amax(1).isfinite().flatten(1)[:, None]
-        true, drawn = self._one_hot(targets), self._one_hot(outputs.argmax(1)) & is_answered
+        true = self._one_hot(targets)
+        drawn = self._one_hot(outputs.argmax(1)) & is_answered & true.any(1, keepdim=True)
         return torch.cat([part.sum(2) for part in (true & drawn, true, drawn)], dim=1).double()
 
     def strata(self, dataset: Dataset) -> tuple[Ints, tuple[str, ...]]:
-        """The source's own classes if it has any, or else each record's rarest structure."""
+        """Return the source's own classes if it has any, or else each record's rarest structure."""
         if dataset.num_classes > 1:
             return dataset.labels, dataset.class_names
         assert dataset.targets is not None
-        has = np.array(
-            [np.bincount(m.ravel(), minlength=self.num_outputs) for m in dataset.targets]
-        )
+        has = self._pixel_counts(dataset.targets)
         rarity = np.where(has > 0, (has > 0).sum(axis=0), np.inf)
         rarity[:, 0] = len(dataset) + 1
         present, strata = np.unique(rarity.argmin(axis=1), return_inverse=True)
@@ -144,13 +151,19 @@ class Segmentation(Task):
         return strata, tuple(names[kind] for kind in present)
 
     def random_targets(self, targets: Array, rng: np.random.Generator) -> Array:
-        """Large cells of random classes. The gradients of random pixels would cancel out."""
+        """Draw large cells of random classes. The gradients of random pixels would cancel out."""
         sides = targets.shape[1:]
         cells = rng.integers(self.num_outputs, size=(len(targets), *[_RANDOM_CELLS] * len(sides)))
         places = np.ix_(*(np.arange(side) * _RANDOM_CELLS // side for side in sides))
         return np.asarray(cells.astype(targets.dtype)[:, *places])
 
+    def _pixel_counts(self, masks: Array) -> Ints:
+        """Return each mask's number of pixels of each class."""
+        classes = self.num_outputs
+        counts = [np.bincount(mask[mask >= 0], minlength=classes)[:classes] for mask in masks]
+        return np.array(counts).reshape(-1, classes)
+
     def _one_hot(self, masks: Tensor) -> Tensor:
-        """(records, classes, pixels), by a comparison, which `torch.vmap` can follow."""
+        """Return (records, classes, pixels), by a comparison, which `torch.vmap` can follow."""
         classes = torch.arange(self.num_outputs, device=masks.device)
         return masks.flatten(1)[:, None] == classes[:, None]

@@ -219,10 +219,14 @@ class MaskFiles:
     images: ImageFiles
     names: list[str]
     titles: Mapping[int, str] = field(default_factory=dict)
+    further: Mapping[str, list[str]] = field(default_factory=dict)
+    """For an image's first mask, the others that are joined to it. The highest value prevails."""
 
     def key(self, records: Ints) -> str | None:
         settings = self.images.settings
-        contents = _digest(self.images.tree, _files_of(records, self.names, settings))
+        names = _files_of(records, self.names, settings)
+        files = [own for name in names for own in (name, *self.further.get(name, ()))]
+        contents = _digest(self.images.tree, files)
         return contents and digest_of(contents, "masks", records, settings.volumes)
 
     def decode(self, records: Ints, size: tuple[int, ...], notes: list[str]) -> Iterator[Array]:
@@ -230,9 +234,12 @@ class MaskFiles:
         turned = 0
         for file, positions in _by_file(records, self.images.settings):
             with collect_into(faults):
-                masks, is_turned = self._masks(file, positions)
-                turned += is_turned
-                yield np.stack([resized_mask(mask, size) for mask in masks])
+                layers = []
+                for name in (self.names[file], *self.further.get(self.names[file], ())):
+                    masks, is_turned = self._masks(name, self.images.names[file], positions)
+                    turned += is_turned
+                    layers.append([resized_mask(mask, size) for mask in masks])
+                yield np.max(layers, axis=0)
         if faults:
             raise InputError(*first_faults(faults, self.images.tree.path))
         if turned:
@@ -242,11 +249,11 @@ class MaskFiles:
                 "images' affines, save them again."
             )
 
-    def _masks(self, file: int, positions: list[int]) -> tuple[list[Array], bool]:
-        settings, place = self.images.settings, self.images.tree.place(self.names[file])
+    def _masks(self, name: str, image_name: str, positions: list[int]) -> tuple[list[Array], bool]:
+        settings, place = self.images.settings, self.images.tree.place(name)
         with decoding(place):
-            image = self.images.open(self.images.names[file])
-            mask = self.images.open(self.names[file], as_mask=True)
+            image = self.images.open(image_name)
+            mask = self.images.open(name, as_mask=True)
             own, wanted = _sides(mask), _sides(image)
             if own[0] != wanted[0] or not math.isclose(
                 own[1] / own[2], wanted[1] / wanted[2], rel_tol=_ASPECT_TOLERANCE

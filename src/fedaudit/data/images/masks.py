@@ -2,24 +2,29 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
 from fedaudit.data.images.raster import COLOURED
 from fedaudit.data.naming import fold, listing
 from fedaudit.data.settings import DataSettings
-from fedaudit.support.arrays import Array, Bools, Ints
+from fedaudit.support.arrays import Array, Bools
 from fedaudit.support.errors import InputError
 
 MAX_MASK_CLASSES = 200
 
 _BLOCK_VALUES = 4 << 20
 _LIKELY_SOFT = 16
+_WHITE = 255
+_LOWEST_GREY = 20
+"""Values that stay below this, and then rise by one, are indices and no shades of grey."""
+_NO_CLASS = ("ignore", "ignored", "void", "unlabeled", "unlabelled", "unannotated")
 _THRESHOLD = "If the masks have soft edges, set data.mask_threshold to where the foreground starts"
 
 
 def mask_values(values: Array, settings: DataSettings, place: str) -> Array:
-    """One mask's values as int32, or 0 and 1 under `data.mask_threshold`."""
+    """Return one mask's values as int32, or 0 and 1 under `data.mask_threshold`."""
     if settings.mask_threshold is not None:
         return (values >= settings.mask_threshold).astype(np.int32)
     # NIfTI's scaling leaves a whole number a little off.
@@ -33,52 +38,86 @@ def mask_values(values: Array, settings: DataSettings, place: str) -> Array:
 class MaskClasses:
     """The classes of a data set's masks. The first is the background."""
 
-    values: Ints
+    index_of: Mapping[int, int]
+    """The class of each value. A pixel that is not annotated has the index after the last."""
     names: tuple[str, ...]
-    only_in_training: tuple[str, ...]
-    """Those that neither the spec lists nor a test record has."""
+    is_fitted: bool
+    """Whether the test records and the spec alone would have given other classes."""
 
     def indices(self, masks: Array) -> Iterator[Array]:
-        """The masks in blocks, with each value replaced by its class's index."""
-        order = np.argsort(self.values)
+        """Yield the masks in blocks, with each value replaced by its class's index."""
+        values, indices = np.array(sorted(self.index_of.items())).T
         for rows in _blocks(masks):
-            yield order[np.searchsorted(self.values, masks[rows], sorter=order)].astype(np.uint8)
+            yield indices[np.searchsorted(values, masks[rows])].astype(np.uint8)
 
 
 def mask_classes(
-    masks: Array, is_test: Bools, listed: list[str], titles: Mapping[int, str], notes: list[str]
+    masks: Array,
+    is_test: Bools,
+    settings: DataSettings,
+    titles: Mapping[int, str],
+    notes: list[str],
 ) -> MaskClasses:
     """Find the classes in masks from `mask_values`.
 
     Args:
         masks: One for each record.
         is_test: For each record.
-        listed: The values in `data.classes`, in the order of the model's outputs, if any.
+        settings: Gives `classes` and `ignore_label`.
         titles: The names that the source gives to values.
         notes: Warnings are added to it.
     """
-    tested: set[int] = set()
+    held: list[frozenset[int]] = []
     found: set[int] = set()
-    for rows in _blocks(masks):
-        found.update(np.unique(masks[rows]).tolist())
-        tested.update(np.unique(masks[rows][is_test[rows]]).tolist())
+    for mask in masks:
+        held.append(frozenset(np.unique(mask).tolist()))
+        found |= held[-1]
         if len(found) > MAX_MASK_CLASSES:
             cause = f"the masks hold more than {MAX_MASK_CLASSES} different values"
             raise InputError.at("data.source", cause, _THRESHOLD)
-    values = _listed_values(listed, found, titles) if listed else sorted(found)
-    if len(values) < 2:
-        cause = f"every pixel of every mask is {_spelling(values[0])}"
+    declared = {value for value, title in titles.items() if value and fold(title) in _NO_CLASS}
+    declared |= set() if settings.ignore_label is None else {_value(str(settings.ignore_label))}
+    if settings.classes:
+        values = _listed_values(list(map(str, settings.classes)), found - declared, titles)
+        index_of, is_fitted = {value: index for index, value in enumerate(values)}, False
+    else:
+        index_of = _found_classes(set(held), declared, titles)
+        is_fitted = index_of != _found_classes(set(compress(held, is_test)), declared, titles)
+        notes += _notes(index_of, found - declared)
+    first_values = {index: value for value, index in reversed(index_of.items())}
+    names = tuple(
+        titles.get(value) or _spelling(value) for _, value in sorted(first_values.items())
+    )
+    if len(names) < 2:
+        cause = f"every pixel of every mask is {listing(names) or 'left unannotated'}"
         raise InputError.at("data.source", cause, "Mark a structure, or raise data.slices")
-    if not listed and len(values) > _LIKELY_SOFT and 255 in values:
-        notes.append(f"The masks hold {len(values)} values, each a class. {_THRESHOLD}.")
-    elif not listed and values == [0, 1, 255]:
-        notes.append(
-            "The masks hold 0, 1 and 255, which are three classes. If 1 and 255 mean the same, "
-            "set data.mask_threshold = 1."
-        )
-    names = {value: titles.get(value) or _spelling(value) for value in values}
-    unseen = [] if listed else [names[value] for value in values if value not in tested]
-    return MaskClasses(np.array(values), tuple(names.values()), tuple(unseen))
+    return MaskClasses(dict.fromkeys(found, len(names)) | index_of, names, is_fitted)
+
+
+def _found_classes(
+    masks: set[frozenset[int]], unannotated: set[int], titles: Mapping[int, str]
+) -> dict[int, int]:
+    """Return the class of each value that is one, given the values that each mask holds."""
+    values = set[int]().union(*masks) - unannotated
+    unnamed = values - titles.keys()
+    if values == {0, 1, _WHITE} and _WHITE in unnamed and not any({1, _WHITE} <= m for m in masks):
+        return {0: 0, 1: 1, _WHITE: 1}
+    # PyTorch marks such pixels with -100 or -1, and Pascal VOC and Cityscapes with 255.
+    marks = unnamed & {-100, -1, _WHITE}
+    rest = values - marks
+    if len(rest) > 1 and min(rest) == 0 and max(rest) < _LOWEST_GREY + len(rest):
+        values = rest
+    return {value: index for index, value in enumerate(sorted(values))}
+
+
+def _notes(index_of: Mapping[int, int], found: set[int]) -> Iterator[str]:
+    remedy = "If that is wrong, list the classes in data.classes."
+    if marks := sorted(found - index_of.keys()):
+        yield f"In the masks, {listing(marks)} is taken to mean not annotated. {remedy}"
+    if len(set(index_of.values())) < len(index_of):
+        yield f"Some masks mark the structure with 1 and others with 255: one class. {remedy}"
+    if len(index_of) > _LIKELY_SOFT and _WHITE in index_of:
+        yield f"The masks hold {len(index_of)} values, each a class. {_THRESHOLD}."
 
 
 def _listed_values(listed: list[str], found: set[int], titles: Mapping[int, str]) -> list[int]:
@@ -94,7 +133,8 @@ def _listed_values(listed: list[str], found: set[int], titles: Mapping[int, str]
         ) from None
     if lacking := [_spelling(value) for value in sorted(found - set(values))]:
         cause = f"it lacks {listing(lacking)}, which the masks hold"
-        raise InputError.at("data.classes", cause, "List every value, with the background first")
+        remedy = "List every value, with the background first, or name one in data.ignore_label"
+        raise InputError.at("data.classes", cause, remedy)
     if len(set(values)) < len(values) or len(values) > MAX_MASK_CLASSES:
         cause = f"it lists a value twice, or more than {MAX_MASK_CLASSES}"
         raise InputError.at("data.classes", cause, "List each value of the masks once")

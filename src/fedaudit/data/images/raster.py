@@ -20,6 +20,7 @@ RASTER_SUFFIXES = (
 COLOURED = 1 << 24
 """Added to a colour's 0xRRGGBB in a mask, which tells it from a grey value."""
 
+_WHITE = 65535
 # Pillow reads more, some of it by running other programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 # Values of TIFF 6.0's fields PhotometricInterpretation, SampleFormat and NewSubfileType.
@@ -85,6 +86,10 @@ def pixels_of(image: Image.Image, window: Sequence[float] | None) -> Array:
 
 def values_of(image: Image.Image, window: Sequence[float] | None) -> Array:
     """The image upright, and on white where it is transparent, as `OpenImage.slice_at` gives it."""
+    if image.format == "PPM" and image.mode == "I":
+        return (
+            _stored_values(image).astype(np.float64) if window else np.array(image, np.uint16)[None]
+        )
     tags, image = _tags(image), ImageOps.exif_transpose(image)
     (bits, *_), (kind, *_) = tags.get(Tag.BitsPerSample, [16]), tags.get(Tag.SampleFormat, [1])
     if _is_deep(image) or kind == _SIGNED:
@@ -103,8 +108,19 @@ def values_of(image: Image.Image, window: Sequence[float] | None) -> Array:
     return np.asarray(image.convert("RGB")).transpose(2, 0, 1)
 
 
+def _stored_values(image: Image.Image) -> Array:
+    """Return the numbers in a 16-bit PGM, which Pillow stretches from the file's white to 65535."""
+    # Pillow forgets the decoder's arguments, which have the white, once it has decoded.
+    arguments = image.info.setdefault("decoding", image.tile and image.tile[0].args)
+    white = arguments[-1] if isinstance(arguments, tuple) else _WHITE
+    values: Array = np.rint(np.asarray(image) * (white / _WHITE)).astype(np.int32)
+    return values[None]
+
+
 def mask_of(image: Image.Image) -> Array:
     """Each pixel's grey value, palette index or colour, and 0 where it is transparent."""
+    if image.format == "PPM" and image.mode == "I":
+        return _stored_values(image)
     is_lossy, image = image.format in ("JPEG", "MPO"), ImageOps.exif_transpose(image)
     if is_lossy:
         return np.where(np.asarray(image.convert("L")) < 128, 0, 255)[None]

@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from fedaudit.data.images.files import ImageFiles, MaskFiles, first_faults, stem
-from fedaudit.data.naming import fold, listing, number_ids
+from fedaudit.data.naming import fold, listing, number_ids, plural
 from fedaudit.data.settings import DataSettings
 from fedaudit.data.sources.catalogue import PARTS, Catalogue, parts_named, unlabelled
 from fedaudit.data.sources.class_folders import GROUP_BY_FOLDER
@@ -49,19 +49,26 @@ class Pairs:
     images: dict[str, list[str]]
     lone_masks: list[str]
     lone_images: list[str]
+    further_masks: dict[str, list[str]]
+    """For an image's first mask, its others, such as one for each further lesion."""
 
 
 def pair_files(names: Sequence[str]) -> Pairs:
+    """Pair each mask among these files with its image."""
     # A word in every path, as in Segmentation/images/1.png, marks nothing.
     marks = {name: sum(word in MASK_WORDS for word in _words(stem(name))) for name in names}
     fewest = min(marks.values())
     masks = [name for name in names if marks[name] > fewest]
     images = [name for name in names if marks[name] == fewest]
+    further = _numbered_masks(masks, images)
+    joined = {name for others in further.values() for name in others}
+    masks = [name for name in masks if name not in joined]
     paired: dict[str, list[str]] = {}
     for of_mask, of_image in (
         (_key, _key),
         (_key, _key_of_modality),
         (_key_of_file, _key_of_file),
+        (_key_without_number, _key),
     ):
         by_mask, by_image = _by_key(masks, of_mask), _by_key(images, of_image)
         for key, (mask, *rivals) in by_mask.items():
@@ -71,11 +78,24 @@ def pair_files(names: Sequence[str]) -> Pairs:
         taken = {name for files in paired.values() for name in files}
         masks = [name for name in masks if name not in paired]
         images = [name for name in images if name not in taken]
-    return Pairs({name: paired[name] for name in names if name in paired}, masks, images)
+    return Pairs({name: paired[name] for name in names if name in paired}, masks, images, further)
+
+
+def _numbered_masks(masks: list[str], images: list[str]) -> dict[str, list[str]]:
+    """Return the masks such as `a_mask_1`, each under the first mask of its image."""
+    own = {*map(_key, images), *map(_key_of_modality, images)}
+    further = {}
+    for key, alike in _by_key(masks, _key_without_number).items():
+        numbered = [name for name in alike if _key(name) != key and _key(name) not in own]
+        plain = [name for name in alike if _key(name) == key]
+        if numbered and key and key in own and len(plain) <= 1:
+            first, *others = plain + numbered
+            further[first] = others
+    return further
 
 
 def holds_masks(tree: Tree, names: Sequence[str], settings: DataSettings) -> bool:
-    """Whether most files pair up, and the masks are not photographs as in a class `with_mask`."""
+    """Tell whether most files pair up, with masks that are no photographs as in `with_mask/`."""
     pairs = pair_files(names)
     if len(pairs.images) <= len(pairs.lone_masks) or len(pairs.images) * 10 < len(names):
         return False
@@ -87,7 +107,7 @@ def holds_masks(tree: Tree, names: Sequence[str], settings: DataSettings) -> boo
 
 
 def has_folder_of_masks(tree: Tree, names: Sequence[str], settings: DataSettings) -> bool:
-    """Whether there are two folders of one size, and the files of just one look like masks."""
+    """Tell whether there are two folders of one size, of which just one seems to hold masks."""
     folders = list(_by_key(names, lambda name: (posixpath.dirname(name),)).values())
     if len(folders) != 2 or len(folders[0]) != len(folders[1]):
         return False
@@ -108,6 +128,8 @@ def read_mask_folders(
     faults = [Fault(tree.place(name), cause, _LAYOUT) for name in pairs.lone_masks]
     raise_faults(first_faults(faults, tree.path))
     notes += unread_note(pairs.lone_images, "with no mask")
+    if joined := sum(map(bool, pairs.further_masks.values())):
+        notes.append(f"{plural(joined, 'image')} with several masks: they were joined into one.")
     images = [first for first, *_ in pairs.images.values()]
     modalities = {first: others for first, *others in pairs.images.values() if others}
     _check_modalities(tree, pairs)
@@ -115,19 +137,19 @@ def read_mask_folders(
     if settings.group == GROUP_BY_FOLDER:
         groups = number_ids(map(posixpath.dirname, images), notes)
     files = ImageFiles(tree, images, settings, has_modalities=True, further_modalities=modalities)
-    masks = MaskFiles(files, list(pairs.images), class_titles(tree))
+    masks = MaskFiles(files, list(pairs.images), class_titles(tree), pairs.further_masks)
     roles = Roles(unlabelled(len(images)), groups, None, _parts(images))
     return image_catalogue("images and their masks", files, roles, notes, masks)
 
 
 def description_file(tree: Tree) -> str | None:
-    """The `dataset.json` of the Decathlon or of nnU-Net."""
+    """Return the `dataset.json` of the Decathlon or of nnU-Net."""
     found = [name for name in tree.names if posixpath.basename(name).lower() == "dataset.json"]
     return found[0] if len(found) == 1 else None
 
 
 def class_titles(tree: Tree) -> dict[int, str]:
-    """The Decathlon lists the names by value, and nnU-Net the values by name."""
+    """Return each value's name. The Decathlon lists them by value, and nnU-Net by name."""
     if (name := description_file(tree)) is None:
         return {}
     with reading(tree.place(name)):
@@ -136,7 +158,7 @@ def class_titles(tree: Tree) -> dict[int, str]:
     titles = {}
     for key, value in labels.items() if isinstance(labels, dict) else ():
         number, title = (str(key), str(value)) if key.isdecimal() else (str(value), key)
-        if re.fullmatch(r"[0-9]{1,9}", number):
+        if re.fullmatch(r"-?[0-9]{1,9}", number):
             titles[int(number)] = title
     return titles
 
@@ -154,8 +176,14 @@ def _key(name: str) -> Key:
 
 
 def _key_of_modality(name: str) -> Key:
-    """Without an ending such as nnU-Net's `_0001` or BraTS's `_flair`."""
+    """Return the key without an ending such as nnU-Net's `_0001` or BraTS's `_flair`."""
     return _telling(_ENDING.sub("", stem(name)))
+
+
+def _key_without_number(name: str) -> Key:
+    """Return the key without a number that follows the word for a mask, as in `a_mask_2`."""
+    *_, word, number = "", "", *_words(stem(name))
+    return _key(name)[:-1] if word in MASK_WORDS and number.isdigit() else _key(name)
 
 
 def _key_of_file(name: str) -> Key:
@@ -170,7 +198,7 @@ def _by_key(names: Sequence[str], key: Callable[[str], Key]) -> dict[Key, list[s
 
 
 def _check_modalities(tree: Tree, pairs: Pairs) -> None:
-    """A channel has to mean the same in every record."""
+    """Refuse scans with different modalities, as a channel has to mean the same in each."""
     endings = {
         mask: [fold(ending) for name in files for ending in _ENDING.findall(stem(name))]
         for mask, files in pairs.images.items()
@@ -182,7 +210,7 @@ def _check_modalities(tree: Tree, pairs: Pairs) -> None:
 
 
 def _parts(images: Sequence[str]) -> Ints | None:
-    """The split, where every image lies below a folder such as `train` or `imagesTs`."""
+    """Return the split, where every image lies below a folder such as `train` or `imagesTs`."""
     parts = {}
     for folder in {posixpath.dirname(name) for name in images}:
         words = [_DECATHLON_PARTS.get(word, word) for word in _words(folder)]
