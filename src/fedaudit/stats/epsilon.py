@@ -40,7 +40,7 @@ def epsilon_from_trials(
     delta: float,
     comparisons: int = 1,
 ) -> EpsilonBound:
-    """A bound from independent runs of the mechanism, each with the target or without it.
+    """Bound ε from independent runs of the mechanism, each with the target or without it.
 
     If the mechanism is (ε, δ)-private, the bound exceeds ε with a chance of at most
     0.05 / comparisons. The threshold and the direction are those with the best bound on the
@@ -69,7 +69,7 @@ def epsilon_from_one_run(
     delta: float,
     comparisons: int = 1,
 ) -> EpsilonBound:
-    """A bound from many records in one run (Steinke, Nasr and Jagielski 2023).
+    """Bound ε from many records in one run (Steinke, Nasr and Jagielski 2023).
 
     Each judged record must have been trained on by a fair coin of its own; pass one score for each
     coin. If the mechanism is (ε, δ)-private, the bound then exceeds ε with a chance of at most
@@ -100,7 +100,7 @@ def epsilon_from_one_run(
 def epsilon_from_guesses(
     records: int, guesses: int, right: int, delta: float, significance: float
 ) -> float:
-    """The largest ε that so many right guesses about the records' coins refute.
+    """Return the largest ε that so many right guesses about the records' coins refute.
 
     The number of guesses must be fixed beforehand. Under ε, the right guesses are at most those
     of randomised response, a binomial count, but for a term of 2 · records · δ times the largest
@@ -135,14 +135,14 @@ def _significance(delta: float, comparisons: int) -> float:
 def _ratio_bounds(
     misses: Ints, members: int, false_alarms: Ints, non_members: int, delta: float, tail: float
 ) -> Floats:
-    """Lower bounds on exp(ε), one for each pair of error counts."""
+    """Return a lower bound on exp(ε) for each pair of error counts."""
     fnr = rate_upper_bounds(misses, members, tail)
     fpr = rate_upper_bounds(false_alarms, non_members, tail)
     return np.maximum((1 - delta - fnr) / fpr, (1 - delta - fpr) / fnr)
 
 
 def _choose_test(scores: Floats, truth: Bools, delta: float, tail: float) -> tuple[int, float]:
-    """The sign and threshold with the best bound; if none has one, those with the fewest errors."""
+    """Return the sign and threshold with the best bound, or else with the fewest errors."""
     tests = []
     for sign in (1, -1):
         roc = Roc.of(sign * scores, truth)
@@ -158,20 +158,20 @@ def _choose_test(scores: Floats, truth: Bools, delta: float, tail: float) -> tup
 
 
 def _ranked_truth(scores: Floats, truth: Bools, sample: str) -> Bools:
-    """The truth from the highest score down. Lots break ties, as the rows' order may tell it."""
+    """Sort the truth by falling score. Lots break ties, since the rows' order may give it away."""
     lots = stream(0, "one-run ties", sample).random(len(scores))
     return truth[np.lexsort((lots, -scores))]
 
 
 def _right_guesses(ranked: Bools, top: Ints, bottom: Ints) -> Ints:
-    """How often it is right to guess "in" for the first `top` and "out" for the last `bottom`."""
+    """Count the right guesses, with "in" for the first `top` and "out" for the last `bottom`."""
     inside = np.concatenate(([0], np.cumsum(ranked)))
     right: Ints = inside[top] + bottom - (inside[-1] - inside[len(ranked) - bottom])
     return right
 
 
 def _guess_count(share: float, records: int) -> int:
-    """A little under this share of the records.
+    """Return a count that is a little under this share of the records.
 
     Other coins make another number of records stand out, and guesses past the last of them cost
     far more than a few left out. So stop two standard deviations of the difference short.
@@ -181,7 +181,7 @@ def _guess_count(share: float, records: int) -> int:
 
 
 def _choose_guesses(ranked: Bools, delta: float, significance: float) -> tuple[int, float, float]:
-    """The sign, and the shares to guess at the top and the bottom, with the best bound."""
+    """Return the sign, and the shares to guess at the top and the bottom, with the best bound."""
     records = len(ranked)
     sizes = np.geomspace(1, records // 2, _GUESS_COUNTS).round().astype(np.intp)
     sizes = np.union1d(sizes, [0])

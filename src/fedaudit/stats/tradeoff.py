@@ -32,6 +32,8 @@ class CurveCheck:
     detectable: float | None
     """The largest share of the noise that would have been refuted nine times in ten, estimated
     from how far the scores lie apart. None if they do not show that any would."""
+    units: int = 1
+    """How many units came and went together in each trial."""
 
     @property
     def is_refuted(self) -> bool:
@@ -45,7 +47,7 @@ def check_curve(
     truth: Bools,
     curve: Curve,
 ) -> CurveCheck:
-    """Whether an attack lies above a curve, as in Nasr et al. (2023).
+    """Test whether an attack lies above a curve, as in Nasr et al. (2023).
 
     Args:
         calibration_scores: Higher for members. They only choose the threshold.
@@ -78,7 +80,7 @@ def _sides(scores: Floats, truth: Bools) -> tuple[Floats, Floats]:
 
 
 def _bounds(tpr: Floats, fpr: Floats, members: int, non_members: int) -> tuple[Floats, Floats]:
-    """Clopper-Pearson: the TPR from below and the FPR from above. Counts need not be whole."""
+    """Bound the TPR from below and the FPR from above, by Clopper-Pearson at any real count."""
 
     def from_below(rate: Floats, trials: int) -> Floats:
         hits = rate * trials
@@ -95,7 +97,7 @@ def _probit(rate: Floats) -> Floats:
 def _detectable(
     inside: Floats, outside: Floats, sizes: tuple[int, int], curve: Curve
 ) -> float | None:
-    """Scores are taken as normal, and a non-member's spread as that of the noise alone."""
+    """Estimate `CurveCheck.detectable`, taking scores as normal and a non-member's as all noise."""
     error = math.sqrt(inside.var() / len(inside) + outside.var() / len(outside))
     shift = float(inside.mean() - outside.mean()) - _BAD_LUCK * error
     if not (shift > 2 * error and outside.var() > 0):

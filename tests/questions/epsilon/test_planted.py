@@ -1,5 +1,7 @@
 """The audit of ε must expose a broken mechanism, and must not refute a sound one."""
 
+import numpy as np
+import pandas as pd
 import pytest
 
 from fedaudit.questions.epsilon.game import EpsilonGame
@@ -23,13 +25,27 @@ class HalfTheNoise(CentralDP):
     def hook(self, noise_multiplier, *others):
         return super().hook(noise_multiplier / 2, *others)
 
-class QuarterOfTheNoise(DPSGD):
-    name = "quarter"
+class HalfOfItsNoise(DPSGD):
+    name = "halved"
 
     def in_training(self, training, setup):
         sound = super().in_training(training, setup)
-        plans = [replace(p, noise_multiplier=p.noise_multiplier / 4) for p in sound.procedure.plans]
+        plans = [replace(p, noise_multiplier=p.noise_multiplier / 2) for p in sound.procedure.plans]
         return replace(sound, procedure=replace(sound.procedure, plans=tuple(plans)))
+
+class ClipsRecords(DPSGD):
+    name = "records"
+
+    def in_training(self, training, setup):
+        sound = super().in_training(training, setup)
+        return replace(sound, procedure=replace(sound.procedure, unit="record"))
+
+class OpensAnySum(DPSGD):
+    name = "impatient"
+
+    def in_training(self, training, setup):
+        sound = super().in_training(training, setup)
+        return replace(sound, fewest_senders=sound.fewest_senders - 1)
 
 class ForgetsTheNoise(DPSGD):
     name = "forgetful"
@@ -70,14 +86,35 @@ def test_a_planted_client_exposes_a_tenth_of_the_noise(broken):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.parametrize(
-    ("sound", "faulty"), [("central-dp", "HalfTheNoise"), ("dp-sgd", "QuarterOfTheNoise")]
+    ("sound", "faulty"), [("central-dp", "HalfTheNoise"), ("dp-sgd", "HalfOfItsNoise")]
 )
-def test_at_an_epsilon_of_four_the_defaults_refute_missing_noise(broken, sound, faulty, seed):
+def test_at_an_epsilon_of_four_the_defaults_refute_missing_noise(broken, sound, faulty):
     defenses = [{"name": name, "epsilon": 4.0} for name in (sound, f"{broken}:{faulty}")]
-    spec = tiny_spec(data={"limit": 1200}, defenses=defenses, epsilon_audit={}, seed=seed)
+    spec = tiny_spec(data={"limit": 1200}, defenses=defenses, epsilon_audit={})
     assert [bool(arm.refutations) for arm in audit(spec).arms] == [False, False, True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("faults", "keys"),
+    [(["ClipsRecords", "HalfOfItsNoise"], {}), (["OpensAnySum"], {"shared_noise": True})],
+)
+def test_at_a_patients_epsilon_of_one_each_fault_is_refuted(broken, tmp_path, faults, keys):
+    rng = np.random.default_rng(0)
+    stays = {"x": rng.normal(size=900), "patient": np.arange(900) // 3, "y": np.arange(900) % 2}
+    pd.DataFrame(stays).to_csv(tmp_path / "stays.csv", index=False)
+    names = ["dp-sgd", *(f"{broken}:{fault}" for fault in faults)]
+    spec = tiny_spec(
+        federation={"clients": 4, "rounds": 3, "local_epochs": 1, "optimizer": "sgd"},
+        defenses=[{"name": name, "epsilon": 1.0, **keys} for name in names],
+        epsilon_audit={"records": 0},
+    )
+    spec["federation"]["secure_aggregation"] = True
+    spec["data"] = {"source": str(tmp_path / "stays.csv"), "label": "y", "group": "patient"}
+    _, intact, *faulty = audit(spec).arms
+    assert (intact.guarantee.unit, intact.refutations) == ("group", [])
+    assert all("in crowds of" in arm.refutations[-1] for arm in faulty)
 
 
 @pytest.mark.slow

@@ -25,7 +25,7 @@ class Challenge:
 
     @property
     def metrics(self) -> dict[str, Estimate]:
-        """The interval is one-sided: no attack can show that ε is small."""
+        """The bound, with a one-sided interval, since no attack can show that ε is small."""
         return {"epsilon_lower_bound": Estimate(self.bound.value, self.bound.value, None)}
 
     @property
@@ -42,6 +42,7 @@ def matching(
     relations: Collection[Relation],
     observer: Observer,
 ) -> Guarantee | None:
+    """Return the first claim for this unit, one of these relations and this observer."""
     if isinstance(claims, NoGuarantee):
         return None
     alike = (c for c in claims if c.unit == unit and c.relation in relations)
@@ -49,7 +50,7 @@ def matching(
 
 
 def compare(challenges: Sequence[Challenge], table_id: str, title: str) -> Judgement:
-    """A table of the challenges that have a claim, and a refutation for each that beats it."""
+    """Return a table of the challenges that have a claim, and refute each claim that is beaten."""
     judgement = Judgement()
     rows: list[list[str | int | float | Estimate | None]] = []
     for challenge in challenges:
@@ -79,24 +80,25 @@ def compare(challenges: Sequence[Challenge], table_id: str, title: str) -> Judge
 
 
 def compare_curves(challenges: Sequence[Challenge]) -> Judgement:
-    """The same for the trade-off curves, with the size of fault that each test could find."""
+    """Return a table of the tests of trade-off curves, and refute each curve that is beaten."""
     judgement = Judgement()
     rows: list[list[str | int | float | Estimate | None]] = []
     for challenge in challenges:
         if (check := challenge.curve) is None:
             continue
         outcome, power = "not refuted", "no fault that it can name"
+        attack = challenge.attack + (f" in crowds of {check.units}" if check.units > 1 else "")
         if check.is_refuted:
             outcome, power = "refuted", "this fault"
             judgement.refutations.append(
                 f"The mechanism behind the claim of {challenge.claim}, does not work as stated: "
-                f"{challenge.attack} identifies at least {check.tpr:.1%} at a false positive rate "
+                f"{attack} identifies at least {check.tpr:.1%} at a false positive rate "
                 f"of at most {check.fpr:.1%}, where its noise would allow {check.allowed:.1%}."
             )
         elif check.detectable:
             power = f"noise cut to {check.detectable:.0%} or less"
         rates = check.fpr, check.tpr, check.allowed
-        rows.append([challenge.attack, str(challenge.claim), *rates, outcome, power])
+        rows.append([attack, str(challenge.claim), *rates, outcome, power])
     if rows:
         table = Table(
             id="epsilon-curve",

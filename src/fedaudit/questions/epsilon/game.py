@@ -33,7 +33,7 @@ _RELATIONS: tuple[Relation, ...] = ("replace", "zero-out", "add-or-remove")
 
 
 class EpsilonGame(Game):
-    """It has no jobs in an arm that claims no ε."""
+    """Tests each ε that an arm claims. It has no jobs where there is none."""
 
     def __init__(self, arm: Arm) -> None:
         asked = [name for name in QUESTIONS if getattr(arm.spec, name, None) is not None]
@@ -45,12 +45,7 @@ class EpsilonGame(Game):
         return [job for plant in self._plants for job in plant.jobs()]
 
     def summary(self) -> Sequence[str]:
-        return [
-            f"The ε for a {plant.claim.unit} is tested with {plant.description}, which can refute "
-            + "the stated noise at any ε, and " * plant.tests_curve
-            + f"a claim of up to {plant.ceiling():.2f}."
-            for plant in self._plants
-        ]
+        return [_summary(plant) for plant in self._plants]
 
     def judge(self, outputs: Outputs) -> Judgement:
         challenges = [
@@ -65,7 +60,7 @@ class EpsilonGame(Game):
         return judgement
 
     def _finding(self, plant: Plant, challenge: Challenge) -> Finding:
-        """It stands under the question that its claim is about, if that one is asked."""
+        """Return a plant's finding, under the question that its claim is about if that is asked."""
         about = "participation" if plant.claim.unit == "client" else "membership"
         can_ask = (q for q in (about, *self._asked) if plant.observer in QUESTIONS[q].observers)
         fitting = list(can_ask) or ["membership"]
@@ -78,6 +73,14 @@ class EpsilonGame(Game):
             covers=f"the noise and the coins, for {plant.description}",
             details=challenge.details,
         )
+
+
+def _summary(plant: Plant) -> str:
+    noise = "the stated noise at any ε, and " if plant.tests_curve else ""
+    return (
+        f"The ε for a {plant.claim.unit} is tested with {plant.description}, which can refute "
+        f"{noise}a claim of up to {plant.ceiling():.2f}."
+    )
 
 
 def _client_plants(arm: Arm) -> Iterator[Plant]:
@@ -112,13 +115,17 @@ def _record_plants(arm: Arm) -> Iterator[Plant]:
     spec, recipe = arm.spec, arm.recipe
     asked = spec.table(EpsilonAuditSettings)
     settings = asked or EpsilonAuditSettings()
-    claim = matching(arm_guarantees(arm), "record", ["add-or-remove"], "participant")
+    claims = arm_guarantees(arm)
+    # A claim about records is the sharper one, where a defence has both.
+    claim = matching(claims, "record", ["add-or-remove"], "participant") or matching(
+        claims, "group", ["add-or-remove"], "participant"
+    )
     if not claim or not min(recipe.client_sizes):
         return
     if settings.gradients and recipe.defenses:
         yield PlantedGradients(recipe, claim, settings.gradients, spec.seed)
     room = _MOST_PLANTED_VALUES // math.prod(arm.dataset.input_shape)
-    count = min(settings.records, room, *recipe.client_sizes)
+    count = min(settings.records, room, *(recipe.client_groups or recipe.client_sizes))
     # These train the user's own model twice more.
     if count and (asked or spec.table(MembershipSettings)):
         yield PlantedRecords(recipe, claim, count, spec.seed)

@@ -85,7 +85,7 @@ def _global_step(simulator: Simulator, planted: int, push: float | None) -> Tens
 
 
 def _sent_updates(simulator: Simulator, planted: int, push: float | None) -> Tensor:
-    """Their sum. The claim holds for any models that the client is sent, so it gets the first."""
+    """Return the sum of the planted client's updates, each from the first model, as any will do."""
     numbers = range(1, simulator.settings.rounds + 1)
     fits = [simulator.fit_of(n, planted) for n in numbers if planted in simulator.sampled(n)]
     start, layout = simulator.network.initial, simulator.network.layout

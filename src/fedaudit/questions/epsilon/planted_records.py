@@ -1,11 +1,12 @@
-"""The worst records for a claim about records: random patterns under random labels.
+"""The worst records for a claim about records or groups: random patterns under random labels.
 
 They replace the records of the smallest client, whose ε is the largest, and each is trained on by
-a fair coin. The other clients stay away, so that nothing else hides them.
+a fair coin. A planted group is one pattern several times over. The other clients hold no records,
+so that nothing else hides them.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
@@ -14,7 +15,7 @@ from fedaudit.federation.guarantee import Guarantee
 from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
 from fedaudit.jobs.job import Effort, Job, Output
-from fedaudit.questions.epsilon.plant import Plant
+from fedaudit.questions.epsilon.plant import Plant, Vantage, records_in_unit
 from fedaudit.sources.recipe import Recipe
 from fedaudit.support.arrays import Floats
 from fedaudit.support.seeding import derive_seed, stream
@@ -27,8 +28,9 @@ class PlantedRecordsRun(Job):
 
     recipe: Recipe
     count: int
-    sees_updates: bool
-    """Whether the observer gets the holder's own models, or only what is made of them."""
+    records: int | None
+    """The records in each unit, if the units are groups."""
+    vantage: Vantage
     seed: int
 
     def run(self, inputs: Sequence[Output], device: str) -> Output:
@@ -38,18 +40,17 @@ class PlantedRecordsRun(Job):
         canaries = task.canaries(self.recipe.dataset, self.count, rng)
         planted = Records.of(canaries, canaries.train)
         coins = stream(self.seed, "coins").random(self.count) < 0.5
-        clients = [planted.take(coins if c == holder else slice(0)) for c in range(len(sizes))]
+        members = np.flatnonzero(coins).repeat(self.records or 1)
+        held = replace(planted.take(members), groups=members if self.records else None)
+        clients = [held if c == holder else held.take(slice(0)) for c in range(len(sizes))]
         simulator = self.recipe.simulator(clients, self.seed, device)
         scores = np.zeros(self.count)
-        for round_ in simulator:
-            before = round_.received_by(holder)
-            after = round_.after[round_.topology.model_of[holder]]
-            if (seen := round_.sent_by(holder) if self.sees_updates else after) is not None:
-                scores += _gain(simulator.network, planted, before, seen)
+        for before, seen in self.vantage.changes(simulator, holder):
+            scores += _gain(simulator.network, planted, before, seen)
         return {"coin": coins, "score": np.nan_to_num(scores)}
 
     def effort(self) -> Effort:
-        share = self.count / 2 / sum(self.recipe.client_sizes)
+        share = self.count * (self.records or 1) / 2 / sum(self.recipe.client_sizes)
         return Effort(self.recipe, share, queries=2 * self.count * self.recipe.federation.rounds)
 
 
@@ -59,16 +60,13 @@ class PlantedRecords(Plant):
     has_independent_scores = False
 
     def __init__(self, recipe: Recipe, claim: Guarantee, count: int, seed: int) -> None:
-        self.claim, self.count, self.observer = claim, count, claim.observers[-1]
-        self.description = f"{count:,} planted records, in one run"
-        sees_updates = recipe.protocol().recipient("updates") in claim.observers
+        vantage = Vantage.of(recipe, claim)
+        self.claim, self.count, self.observer = claim, count, vantage.observer
+        records = records_in_unit(recipe, claim) if claim.unit == "group" else None
+        self.description = f"{count:,} planted {claim.unit}s, in one run"
+        seeds = (derive_seed(seed, "planted records", use) for use in ("calibration", "judged"))
         self.calibration, self.judged = (
-            [
-                PlantedRecordsRun(
-                    recipe, count, sees_updates, derive_seed(seed, "planted records", use)
-                )
-            ]
-            for use in ("calibration", "judged")
+            [PlantedRecordsRun(recipe, count, records, vantage, own)] for own in seeds
         )
 
 

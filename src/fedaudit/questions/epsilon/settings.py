@@ -18,4 +18,4 @@ class EpsilonAuditSettings(Settings):
     records: Annotated[int, Field(ge=0, le=MAX_RECORDS)] = 1000
     """The most planted records, in place of those of one client. 0 skips them."""
     gradients: Annotated[int, Field(ge=0, le=1_000_000)] = 3000
-    """The planted gradients that test a record's ε, or fewer in a long training. 0 skips them."""
+    """The planted gradients for a record's or a group's ε, fewer in a long run. 0 skips them."""
