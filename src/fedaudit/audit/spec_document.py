@@ -26,8 +26,6 @@ def refuse_typos(path: Path, *, is_for_site: bool = False) -> None:
         path: The spec.
         is_for_site: Whether it may have a `[site]` table, which is left to the site to check.
     """
-    if path.is_fifo():  # It can be read only once.
-        return
     document, base = read_document(path)
     if is_for_site:
         document.pop("site", None)

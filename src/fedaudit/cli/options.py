@@ -10,7 +10,8 @@ def _without_typos(context: typer.Context, path: Path) -> Path:
     """Refuse a mistyped spec as its argument is read, before the command imports PyTorch."""
     from fedaudit.audit.spec_document import refuse_typos
 
-    refuse_typos(path, is_for_site=context.info_name in ("site", "model"))
+    if path.is_file():  # A pipe can be read only once.
+        refuse_typos(path, is_for_site=context.info_name in ("site", "model"))
     return path
 
 
