@@ -37,7 +37,7 @@ def run(names: Names = None, workers: int | None = None, device: str = "cpu") ->
 
 @app.command()
 def tables(names: Names = None) -> None:
-    """Write the tables of each PAPER, from its reports, into its page."""
+    """Write the tables of each PAPER, from its reports, into its page and its results.md."""
     faults: list[Fault] = []
     for paper in dict.fromkeys(name.partition("/")[0] for name in _chosen(names)):
         with collect_into(faults):
@@ -71,14 +71,15 @@ def _write_tables(paper: str) -> None:
         raise InputError.at(
             name, "it has no report", f"Run: python -m papers run {paper}"
         ) from None
-    page = PAGES / f"{paper.replace('_', '-')}.md"
-    text = page.read_text(encoding="utf-8")
+    places = PAGES / f"{paper.replace('_', '-')}.md", HERE / paper / "results.md"
+    texts = {page: page.read_text(encoding="utf-8") for page in places if page.exists()}
     raise_faults(
-        Fault(str(page), f"the table '{name}' is only in the page or only in tables.py", "Add it")
-        for name in sorted(made.keys() ^ set(table_ids(text)))
+        Fault(paper, f"the table '{name}' is only in a page or only in tables.py", "Add it")
+        for name in sorted(made.keys() ^ set(table_ids("".join(texts.values()))))
     )
-    page.write_text(with_tables(text, made), encoding="utf-8")
-    say(console(), f"Wrote {len(made)} tables into {page}")
+    for page, text in texts.items():
+        page.write_text(with_tables(text, made), encoding="utf-8")
+    say(console(), f"Wrote {len(made)} tables into {' and '.join(map(str, texts))}")
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ def test_other_files_are_refused_with_the_cause(tmp_path, content, cause):
 def test_paths_that_lead_nowhere(tmp_path):
     with pytest.raises(InputError, match="no such file"):
         Cloak.load(tmp_path)
-    with pytest.raises(InputError, match="cannot write it"):
-        Cloak.load(SAVED).save(tmp_path / "missing" / "cloak")
+    with pytest.raises(InputError, match="not a folder"):
+        Cloak.load(SAVED).save(SAVED / "cloak")
     with pytest.raises(InputError, match="a cloak, not a hash list"):
         Cloak.load(SAVED).with_neighbors(SAVED)
