@@ -54,7 +54,7 @@ def set_noisy_gradients(
 ) -> None:
     """Set each gradient to its noisy sum over the planned batch. An empty batch gets noise too."""
     noise = randomness.normal(sum(parameter.numel() for parameter in parameters))
-    noise *= plan.noise_multiplier * plan.clip_norm / plan.expected_batch
+    noise *= plan.gradient_noise
     for parameter, own in zip(
         parameters, noise.split([p.numel() for p in parameters]), strict=True
     ):

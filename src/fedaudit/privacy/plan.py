@@ -79,9 +79,9 @@ class SitePlan:
         return self.rate * self.size
 
     @property
-    def summed_noise(self) -> float:
-        """The noise multiplier that is left in any sum that an observer can open."""
-        return self.noise_multiplier * math.sqrt(self.honest_sites)
+    def gradient_noise(self) -> float:
+        """The standard deviation of the noise on each coordinate of a step's gradient."""
+        return self.noise_multiplier * self.clip_norm / self.expected_batch
 
 
 class PrivateSettings(NoiseSettings):

@@ -1,5 +1,6 @@
 """Private training as a simulated client does it, with seeded draws and no ledger."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -25,6 +26,7 @@ from fedaudit.privacy.objective import (
 )
 from fedaudit.privacy.plan import ClippedUnit, SitePlan, step_faults
 from fedaudit.privacy.randomness import SeededRandomness
+from fedaudit.privacy.stacked import Member, can_stack, train_stacked
 from fedaudit.privacy.units import UnitIndex
 from fedaudit.support.arrays import Ints
 from fedaudit.support.errors import Fault, collect_into, raise_faults
@@ -43,10 +45,16 @@ class SimulatedTrainer(Trainer):
     """One for each client."""
     unit: ClippedUnit
 
+    def train(self, network: Network, training: LocalTraining, fits: Sequence[ClientFit]) -> Tensor:
+        if self.plans[0].honest_sites > 1:  # Another defence may have changed the training.
+            raise_faults(step_faults(training))
+        members = [Member(fit, self.plans[fit.client], self.units_of(fit.records)) for fit in fits]
+        if _is_ours(network.factory) and can_stack(network, training, members):
+            return train_stacked(network, training, members)
+        return super().train(network, training, fits)
+
     def __call__(self, network: Network, training: LocalTraining, fit: ClientFit) -> Tensor:
         plan, factory = self.plans[fit.client], network.factory
-        if plan.honest_sites > 1:  # Another defence of the stack may have changed the training.
-            raise_faults(step_faults(training))
         module, task = network.load(fit.start).train(), training.task_of(network, fit.records)
         if network not in _CLIPPERS:
             _CLIPPERS[network] = _clipper(factory, module, task, network.device)

@@ -50,7 +50,7 @@ _known: WeakKeyDictionary[ModelFactory, Chain | None] = WeakKeyDictionary()
 
 
 def chain_of(model: ModelFactory) -> Chain | None:
-    """None for a model that does anything else, draws random numbers itself, or keeps state."""
+    """Return the chain, or None if the model does more, draws random numbers or keeps state."""
     if model not in _known:
         is_plain = model.settings.kind in ("mlp", "cnn", "own") and not model.frozen
         with seeded_globals(0):
@@ -132,7 +132,7 @@ class _Recorder(TorchFunctionMode):
             return "S" if (*args, kwargs.get("dim"))[0] in (1, -1) else "?"
         if func is functional.dropout:
             self._rates |= {kwargs["p"]} - {0}
-            return ("D" if kwargs["training"] else "?") * bool(kwargs["p"])
+            return ("D" if kwargs["training"] else "?") if kwargs["p"] else ""
         if func is functional.max_pool2d:
             given = dict(zip(_POOLING, args, strict=False)) | kwargs
             return "P" if _has_settings(given, _POOLING) else "?"

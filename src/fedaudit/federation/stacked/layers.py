@@ -20,9 +20,9 @@ MOST_GREY_CHANNELS = 16
 _TAPS = 9
 
 
-class Layer(Protocol):
+class StackedLayer(Protocol):
     def forward(self, inputs: Tensor, sizes: Sequence[int]) -> Tensor:
-        """`sizes` holds the length of each client's batch, without padding."""
+        """Return the outputs. `sizes` holds the length of each client's batch, without padding."""
 
     def backward(self, error: Tensor) -> Tensor:
         """Hand the parameters their gradients, and return the inputs'. It may change `error`."""
@@ -51,12 +51,15 @@ class Dense:
             error = through_relu(error, self._outputs, error)
         # First, as taking the gradient may move the weights.
         passed_on = error if self._first else self._pass_on(error)
-        self._weight.take_product(error, self._inputs.mT)
-        self._bias.take(error.sum(2, keepdim=True))
+        self._take(error)
         return passed_on
 
+    def _take(self, error: Tensor) -> None:
+        self._weight.take_product(error, self._inputs.mT)
+        self._bias.take(error.sum(2, keepdim=True))
+
     def _pass_on(self, error: Tensor) -> Tensor:
-        """The inputs' gradient, laid out in memory as they are."""
+        """Return the inputs' gradient, laid out in memory as they are."""
         if self._inputs.is_contiguous():
             return torch.bmm(self._factor.mT, error)
         return torch.bmm(error.mT, self._factor).mT
@@ -102,16 +105,24 @@ class Convolution:
         error = through_relu(error, self._outputs, error)
         # Summed before unpooling, which would add three zeros for each term.
         self._bias.take(error.sum((0, 2, 3)).view_as(self._bias.value))
+        passed_on, gradient = self._gradients(self._unpooled(error), of_weight=True)
+        self._weight.take(gradient.permute(0, 2, 3, 1).unflatten(0, (clients, -1)))
+        return passed_on
+
+    def _unpooled(self, error: Tensor) -> Tensor:
         if self._pool:
             error = aten.max_pool2d_with_indices_backward.grad_input(
                 error, self._maps, TWO, TWO, ZERO, ONE, False, self._winners, grad_input=self._maps
             )
-        wanted = [not self._first, True, False]
+        return error
+
+    def _gradients(self, error: Tensor, *, of_weight: bool) -> tuple[Tensor, Tensor]:
+        """Return the gradients of the inputs and, if asked for, of the weight."""
+        clients, wanted = len(self._bias.value), [not self._first, of_weight, False]
         passed_on, gradient, _ = aten.convolution_backward(
             error, self._inputs, self._kernel, None, ONE, ONE, ONE, False, ZERO, clients, wanted
         )
-        self._weight.take(gradient.permute(0, 2, 3, 1).unflatten(0, (clients, -1)))
-        return error if self._first else passed_on
+        return error if self._first else passed_on, gradient
 
 
 class GreyConvolution:
@@ -142,14 +153,17 @@ class GreyConvolution:
         _to_winner(through_relu(arranged, self._pooled, self._pooled), self._upper, self._lower)
         _to_winner(self._upper, *self._corners[:2])
         _to_winner(self._lower, *self._corners[2:])
+        self._take()
+        return error
+
+    def _take(self) -> None:
         gradients = torch.bmm(self._patches, self._maps).mT
         self._weight.take(gradients[..., :_TAPS].view_as(self._weight.value))
         self._bias.take(gradients[..., _TAPS])
-        return error
 
 
 def _patches(inputs: Tensor) -> Tensor:
-    """(clients, the nine taps and a 1 for the bias, corners × rows × columns × records)."""
+    """Return (clients, the nine taps and a 1 for the bias, corners × rows × columns × records)."""
     records, clients, height, width = inputs.shape
     # With records innermost, the copy below moves whole runs.
     padded = inputs.new_zeros((clients, height + 2, width + 2, records))
@@ -184,5 +198,5 @@ class Flatten:
 
 
 def side_by_side(images: Tensor) -> Tensor:
-    """From (clients, records, channels, height, width) to what a convolution takes."""
+    """Turn (clients, records, channels, height, width) into what a convolution takes."""
     return images.permute(1, 3, 4, 0, 2).flatten(3).contiguous().permute(0, 3, 1, 2)

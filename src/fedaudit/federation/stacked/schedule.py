@@ -84,7 +84,7 @@ class Schedule:
             yield Step(inputs, labels, shares, sizes)
 
     def _stored(self) -> Iterator[Tensor]:
-        """Each step's records as the data set holds them."""
+        """Yield each step's records as the data set holds them."""
         clients, steps, width = self._rows.shape
         first = self._fits[0].records.source
         length = max(1, BLOCK_BYTES // (clients * width * first[0].nbytes))

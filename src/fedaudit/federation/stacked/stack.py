@@ -21,6 +21,10 @@ def stacked_chain(network: Network) -> Chain:
 
 
 class Stack:
+    dense_layer = layers.Dense
+    convolution_layer = layers.Convolution
+    grey_layer = layers.GreyConvolution
+
     def __init__(self, network: Network, training: LocalTraining, fits: Sequence[ClientFit]):
         self._network, self._training, self._fits = network, training, fits
         self._chain = stacked_chain(network)
@@ -29,7 +33,7 @@ class Stack:
         self._starts = starts[0][None] if shared else torch.stack(starts)
         self._parameters: list[Parameter] = []
         self._in_saved_order: dict[str, Tensor] = {}
-        self._layers: list[layers.Layer] = []
+        self._layers: list[layers.StackedLayer] = []
         self._dtype = getattr(torch, training.precision)
         self._channels = self._add_convolutions()
         self._add_dense_layers()
@@ -43,6 +47,10 @@ class Stack:
         ]
 
     def learn(self, step: Step) -> None:
+        self._backpropagate(step)
+        self._optimizer.step()
+
+    def _backpropagate(self, step: Step) -> None:
         if len(step.sizes) < self._training_clients:
             self._training_clients = len(step.sizes)
             for parameter in self._parameters:
@@ -56,7 +64,6 @@ class Stack:
         error = error.mul_(step.shares).to(self._dtype)
         for layer in reversed(self._layers):
             error = layer.backward(error)
-        self._optimizer.step()
 
     def write(self, models: Tensor, rows: Sequence[int]) -> None:
         """Put each client's weights into its row of `models`."""
@@ -77,7 +84,7 @@ class Stack:
         return layers.side_by_side(inputs) if self._channels else inputs.flatten(2).mT
 
     def _add_convolutions(self) -> int:
-        """Returns the channels of the last one, or 0 if there is none."""
+        """Add the convolutions, and return the last one's channels, or 0 if there is none."""
         names = self._chain.convolutions
         channels = 0
         for name in names:
@@ -87,9 +94,9 @@ class Stack:
             pool = name != names[-1] or self._chain.pools_last
             first, on_cpu = not self._layers, self._network.device.type == "cpu"
             if first and pool and on_cpu and inputs == 1 and channels <= layers.MOST_GREY_CHANNELS:
-                self._layers.append(layers.GreyConvolution(weight, bias))
+                self._layers.append(self.grey_layer(weight, bias))
             else:
-                self._layers.append(layers.Convolution(weight, bias, pool=pool, first=first))
+                self._layers.append(self.convolution_layer(weight, bias, pool=pool, first=first))
         if names:
             self._layers.append(layers.Flatten())
         return channels
@@ -106,12 +113,12 @@ class Stack:
             weight = self._parameter(f"{name}.weight", shape, channels)
             bias = self._parameter(f"{name}.bias", (shape[0], 1))
             hidden, channels = name != self._chain.dense[-1], 0
-            self._layers.append(layers.Dense(weight, bias, relu=hidden, first=not self._layers))
+            self._layers.append(self.dense_layer(weight, bias, relu=hidden, first=not self._layers))
             if hidden and rate:
                 self._layers.append(layers.Dropout(rate, generators))
 
     def _parameter(self, name: str, shape: tuple[int, ...], channels: int = 0) -> Parameter:
-        """The clients' starting values. Inputs that have `channels` are stored with those last."""
+        """Return the clients' starting values. Any `channels` of the inputs are stored last."""
         value = saved = self._network.initial.new_empty((len(self._fits), *shape))
         if channels:
             saved = value.view(len(value), shape[0], -1, channels).mT

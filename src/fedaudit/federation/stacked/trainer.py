@@ -28,7 +28,7 @@ _unused: weakref.WeakKeyDictionary[Network, list[Array]] = weakref.WeakKeyDictio
 class StackedTrainer(Trainer):
     @staticmethod
     def accepts(network: Network, training: LocalTraining) -> bool:
-        """Whether it would take exactly the steps of the plain trainer."""
+        """Return whether it would take exactly the steps of the plain trainer."""
         # The stack writes out the gradient of this loss, which a subclass may change.
         if type(network.task) is not Classification or (chain := chain_of(network.factory)) is None:
             return False
@@ -58,7 +58,7 @@ class StackedTrainer(Trainer):
 
 
 def empty_models(network: Network, count: int) -> Tensor:
-    """A row for each of `count` models, in an earlier round's memory if nothing refers to that."""
+    """Return a row for each model, in an earlier round's memory if nothing refers to that."""
     if network.device.type != "cpu":
         return network.initial.new_empty((count, network.layout.size))
     unused = _unused.setdefault(network, [])
@@ -76,7 +76,7 @@ def empty_models(network: Network, count: int) -> Tensor:
 def _stacks(
     network: Network, training: LocalTraining, fits: Sequence[ClientFit]
 ) -> Iterator[list[int]]:
-    """The clients of each stack, largest first: alike in size and in the type of their records."""
+    """Yield each stack's clients, largest first, alike in size and in their records' type."""
     sizes = [len(fit.records) for fit in fits]
     by_type = defaultdict(list)
     for row in sorted(range(len(fits)), key=sizes.__getitem__, reverse=True):
@@ -84,13 +84,14 @@ def _stacks(
             by_type[fits[row].records.source.dtype].append(row)
     for rows in by_type.values():
         while rows:
-            most = _most_clients(network, training, min(training.batch_size, sizes[rows[0]]))
+            most = most_clients(network, training, min(training.batch_size, sizes[rows[0]]))
             count = math.ceil(len(rows) / math.ceil(len(rows) / most))
             yield rows[:count]
             del rows[:count]
 
 
-def _most_clients(network: Network, training: LocalTraining, batch_size: int) -> int:
+def most_clients(network: Network, training: LocalTraining, batch_size: int) -> int:
+    """Return how many clients fit into one stack, with batches of this size."""
     shape = network.factory.input_shape
     per_record = math.prod(shape)
     for halvings, name in enumerate(stacked_chain(network).convolutions):

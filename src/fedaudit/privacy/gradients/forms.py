@@ -15,7 +15,7 @@ from torch.nn import functional
 
 MOST_GRADIENT_VALUES = 2**25
 """Where gradients have to be written out, they take at most some 128 MB at a time."""
-_ROUNDING = 1e-6
+ROUNDING = 1e-6
 """Terms may cancel, and a norm that is rounded down would let too much through."""
 
 
@@ -114,7 +114,7 @@ class Products(RecordGradients):
         if self.left.shape[1] == 1:
             return _squared_norms(self.left) * _squared_norms(self.right)
         terms = (self.left @ self.left.mT) * (self.right @ self.right.mT)
-        return terms.sum((1, 2)) + _ROUNDING * terms.abs().sum((1, 2))
+        return terms.sum((1, 2)) + ROUNDING * terms.abs().sum((1, 2))
 
     def unit_squared_norms(self, units: Tensor) -> Tensor:
         if self.left.shape[1] > 1:
@@ -226,7 +226,7 @@ class SeveralUses(RecordGradients):
         return replace(self, uses=[use.made_finite() for use in self.uses])
 
     def _slack(self) -> Tensor:
-        return _ROUNDING * torch.stack([use.squared_norms() for use in self.uses]).sum(0)
+        return ROUNDING * torch.stack([use.squared_norms() for use in self.uses]).sum(0)
 
 
 def by_unit(values: Tensor, units: Tensor) -> Tensor:
@@ -249,7 +249,7 @@ def clipped_sums(gradients: Gradients, units: Tensor | None, clip_norm: float) -
         return {}
     squares = torch.stack([own.squared_norms() for own in gradients.values()]).sum(0)
     if units is not None:
-        slack = _ROUNDING * by_unit(squares.sqrt(), units).square()
+        slack = ROUNDING * by_unit(squares.sqrt(), units).square()
         joint = torch.stack([own.unit_squared_norms(units) for own in gradients.values()]).sum(0)
         squares = (joint + slack)[units]
     weights = (clip_norm / squares.sqrt()).clamp(max=1)
