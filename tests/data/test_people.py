@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+from fedaudit.checks.registry import flags_before
 from tests.data.samples import as_csv, as_dicom, as_npz, noise, warned, write
+from tests.helpers import plan
 
 ROWS = np.arange(120)
 
@@ -74,10 +76,15 @@ def test_a_missing_id_saved_as_text_is_refused(tmp_path, refusal):
     assert "record 1 has the group 'nan'" in refusal("d.npz", group="patient")
 
 
-def test_groups_of_one_record_each_are_checked_for_twins(tmp_path, load):
+def test_groups_of_one_record_each_are_checked_for_twins(tmp_path):
     features, rows = np.random.default_rng(0).normal(size=(150, 10)).repeat(2, 0), np.arange(300)
     write(tmp_path, {"d.npz": as_npz(x=features, y=rows // 2 % 2, row=rows)})
-    assert warned(load("d.npz", group="row"), "near twin")
+    arm = (
+        plan({"data": {"source": str(tmp_path / "d.npz"), "group": "row"}, "membership": {}})
+        .arms[0]
+        .arm
+    )
+    assert "no-near-twins" in [flag.check for flag in flags_before(arm)]
 
 
 def test_dicom_files_of_one_patient_are_noticed_until_they_are_grouped(tmp_path, load):

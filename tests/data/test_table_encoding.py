@@ -6,6 +6,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
+from fedaudit.checks.registry import flags_before
 from fedaudit.data.settings import DataSettings
 from fedaudit.federation.guarantee import NoGuarantee
 from fedaudit.questions.guarantees import arm_guarantees
@@ -118,3 +119,16 @@ def test_only_an_arm_with_an_epsilon_is_encoded_for_a_proof(tmp_path):
     plain, private = (own.arm for own in plan(spec).arms)
     assert (plain.dataset.input_shape, private.dataset.input_shape) == ((3,), (1,))
     assert not isinstance(arm_guarantees(private), NoGuarantee)
+
+
+@pytest.mark.parametrize("for_proof", [True, False])
+def test_categories_that_share_inputs_bar_a_pass_by_measurement(tmp_path, for_proof):
+    write(tmp_path, rare_codes(lambda row: row < 40)[1])
+    arm = (
+        plan(
+            {"data": {"source": str(tmp_path / "t.csv"), "for_proof": for_proof}, "membership": {}}
+        )
+        .arms[0]
+        .arm
+    )
+    assert ("own-inputs" in [flag.check for flag in flags_before(arm)]) == for_proof

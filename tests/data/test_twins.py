@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from tests.data.samples import as_npz, warned, write
+from fedaudit.data.twins import twin_warning
+from tests.data.samples import as_npz, write
 
 RECORDS = 600
 
@@ -11,7 +12,7 @@ def has_twins(tmp_path, load):
     def has_twins(features, **keys):
         order = np.arange(RECORDS)
         write(tmp_path, {"d.npz": as_npz(x=features, y=order // 4 % 2, patient=order // 4)})
-        return warned(load("d.npz", **keys), "near twin")
+        return bool(twin_warning(load("d.npz", **keys), np.random.default_rng(0)))
 
     return has_twins
 

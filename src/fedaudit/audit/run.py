@@ -128,9 +128,13 @@ def _reasons(result: ArmResult, deciding: Sequence[ArmResult]) -> list[str]:
 
 def _provenance(plan: Plan, device: str) -> Provenance:
     arm = plan.arms[0].arm
+    # Listed categories and classes are values of records, perhaps of a single one.
+    hidden = {"site": {"classes"}}
+    tables = plan.spec.model_dump(mode="json", exclude_none=True, exclude=hidden)
+    tables["data"] = plan.spec.data.for_report()
     versions = {"fedaudit": __version__, "python": platform.python_version()}
     return Provenance(
-        spec=plan.spec.model_dump(mode="json", exclude_none=True),
+        spec=tables,
         versions=versions | {name: version(name) for name in _LIBRARIES},
         data_fingerprint=arm.dataset.fingerprint,
         device=device,

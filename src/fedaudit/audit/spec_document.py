@@ -113,4 +113,5 @@ def sweepable_keys() -> set[str]:
     tables = tables_of(spec_model(Spec))
     del tables["policy"]
     keys = {f"{name}.{key}" for name, table in tables.items() for key in table.model_fields}
-    return {"seed", "repeats", *keys}
+    # An arm is named by its swept values, and a report holds no value of a record.
+    return {"seed", "repeats", *keys} - {"data.categories", "data.classes"}

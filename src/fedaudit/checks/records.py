@@ -2,19 +2,41 @@
 
 from collections.abc import Iterator
 
-from fedaudit.checks.check import Check
+from fedaudit.checks.check import Check, unless_simulated
 from fedaudit.data.twins import twin_warning
 from fedaudit.questions.arm import Arm
 from fedaudit.support.seeding import stream
 
+_MOST_BLURRED = 0.01
+
 
 def _near_twins(arm: Arm) -> Iterator[str]:
     # In a simulation with groups, a coin decides each whole group, so no twin hides a member.
-    if arm.real_run or arm.dataset.groups is None:
+    groups = arm.dataset.groups
+    if arm.real_run or groups is None or groups.max() + 1 == len(groups):
         yield from twin_warning(arm.dataset, stream(arm.spec.seed, "data", "twins"))
 
 
+def _shared_inputs(arm: Arm) -> Iterator[str]:
+    # With an inputs file, the model that is deployed shares these inputs too.
+    if not arm.spec.data.inputs and (share := arm.dataset.blurred_share) > _MOST_BLURRED:
+        yield (
+            f"For the sake of an ε, rare categories share inputs in {share:.0%} of the training "
+            "data. A model with an input for each would leak more. List them in data.categories, "
+            "or deploy these very inputs and name their file in data.inputs."
+        )
+
+
 CHECKS = (
+    Check(
+        "own-inputs",
+        "weak-attacks",
+        "Hardly any training record has a category without an input of its own.",
+        "proof",
+        before=_shared_inputs,
+        about="records",
+        not_for=unless_simulated("The inputs are those that the model was really given."),
+    ),
     Check(
         "no-near-twins",
         "weak-attacks",

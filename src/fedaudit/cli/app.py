@@ -93,6 +93,9 @@ def init(
     encoding: Annotated[
         str | None, typer.Option(metavar="NAME", help="That of a text table, such as cp1251.")
     ] = None,
+    date_order: Annotated[
+        str | None, typer.Option(metavar="ORDER", help="dmy, mdy or ymd, where dates leave doubt.")
+    ] = None,
     missing: Annotated[
         list[str] | None,
         typer.Option(metavar="TEXT", help="A cell that means no value. Repeat it for several."),
@@ -108,7 +111,7 @@ def init(
     choices |= {"task": task or None, "table": table, "sheet": sheet, "encoding": encoding}
     choices["label"] = (label if len(label) > 1 else label[0]) if label else None
     choices["columns"] = [name.strip() for name in columns.split(",")] if columns else None
-    choices |= {"missing": missing, "blank_labels": blank_labels}
+    choices |= {"missing": missing, "blank_labels": blank_labels, "date_order": date_order}
     write_starter_spec(data, out, console(), choices)
 
 

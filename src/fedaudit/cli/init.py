@@ -20,11 +20,13 @@ from fedaudit.data.settings import DataSettings
 from fedaudit.data.sources.opening import DIGITS
 from fedaudit.data.survey import Survey, guess_keys, survey
 from fedaudit.data.tables.guessing import Choices, Guess
+from fedaudit.data.twins import twin_warning
 from fedaudit.questions.membership.settings import FEWEST_UNITS
 from fedaudit.support.arrays import Array
 from fedaudit.support.errors import InputError
 from fedaudit.support.files import write_file
 from fedaudit.support.outputs import check_writable
+from fedaudit.support.seeding import stream
 from fedaudit.support.usercode import is_code_reference
 from fedaudit.tasks.registry import task_class
 from fedaudit.tasks.settings import TaskSettings
@@ -35,7 +37,8 @@ _NAMES_SHOWN = 12
 _NO_SPEC = (
     "No spec was written. To choose for yourself, give --label, --group, --site or --text a "
     'column\'s name, or "" for none, or name the --task. The keys data.table, data.sheet, '
-    "data.columns, data.encoding, data.missing and data.blank_labels are options of init too."
+    "data.columns, data.encoding, data.date_order, data.missing and data.blank_labels are options "
+    "of init too."
 )
 
 
@@ -76,9 +79,10 @@ def write_starter_spec(
         settings = settings.model_copy(update={"source": _source(data, out.parent)})
         name = _source(Path(task.name), out.parent) if is_code_reference(task.name) else task.name
         _create(out, starter_spec(name, settings, {guess.key for guess in guesses}, found, dataset))
+    twins = twin_warning(dataset, stream(0, "data", "twins")) if dataset.groups is None else []
     lines = [
         *_findings(found, dataset),
-        *(f"Warning: {warning}" for warning in (*dataset.warnings, *_too_few(dataset))),
+        *(f"Warning: {warning}" for warning in (*dataset.warnings, *twins, *_too_few(dataset))),
         "",
         f"Wrote {out}. Read it, mend any wrong guess, and then:",
         f"  fedaudit run {shlex.quote(str(out))} --out report",

@@ -70,6 +70,7 @@ _MEANINGS = {
     "table": "the file with the records",
     "sheet": "the sheet with the records",
     "encoding": "how the file is saved",
+    "date_order": "how dates are written",
     "missing": "cells that mean no value",
     "columns": "in place of a header",
     "label": "what the model predicts",

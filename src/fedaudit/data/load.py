@@ -22,10 +22,8 @@ from fedaudit.data.splitting import Selection, select
 from fedaudit.data.store import Store, Stored, digest_of
 from fedaudit.data.tables.features import CodedTable, TableFeatures
 from fedaudit.data.tables.text_column import TextColumn, Tokenizer
-from fedaudit.data.twins import twin_warning
 from fedaudit.support.arrays import Array, Ints
 from fedaudit.support.errors import InputError
-from fedaudit.support.seeding import stream
 from fedaudit.version import __version__
 
 MOST_DENSE_VALUES = 1 << 23
@@ -125,8 +123,6 @@ def dataset_of(
     warnings = [*catalogue.notes, *_unused_key_notes(catalogue, settings), *notes, *features.notes]
     warnings += [*(note for each in extra for note in each.notes), *dataset.warnings]
     warnings += [*_spelling_notes(dataset), *_class_notes(dataset), *_site_notes(dataset)]
-    if dataset.groups is None or dataset.groups.max() + 1 == len(dataset):
-        warnings += twin_warning(dataset, stream(seed, "data", "twins"))
     fitted = [*dataset.fitted_on_training, *_fitted_outputs(catalogue, dataset)]
     if catalogue.encoding_check:
         fitted += catalogue.encoding_check(selection.records, selection.is_test, features.array)

@@ -61,7 +61,7 @@ def audit_site(site: Site, spec: SiteSpec, runner: Runner, device: str = "cpu") 
         reference_models=spec.attacking.reference_models,
         min_cell=spec.site.min_cell,
         versions=audited.provenance.versions,
-        settings=_settings(spec),
+        settings=_settings(spec) | _agreed_inputs(spec, site),
         received=_received(site),
         audit=for_sending(arm, hides_chance=_has_few_outside_the_largest_class(site)),
     )
@@ -81,6 +81,12 @@ def _has_few_outside_the_largest_class(site: Site) -> bool:
     held_out = dataset.labels[dataset.test]
     others = dataset.units[dataset.test][held_out != np.bincount(held_out).argmax()]
     return site.model.factory.task.has_classes and len(np.unique(others)) < site.settings.min_cell
+
+
+def _agreed_inputs(spec: SiteSpec, site: Site) -> dict[str, JsonValue]:
+    """Name the inputs file by a digest, so that a merge shows which sites had another."""
+    encoding = site.dataset.encoding
+    return {"data.inputs": encoding.digest[:12]} if spec.data.inputs and encoding else {}
 
 
 def _settings(spec: SiteSpec) -> dict[str, JsonValue]:

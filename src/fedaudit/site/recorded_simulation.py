@@ -1,12 +1,13 @@
 """Recording a simulated federation, on which a consortium can rehearse the audit at its sites."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from fedaudit.audit.plan import make_plan
+from fedaudit.audit.plan import ArmPlan, make_plan
 from fedaudit.audit.spec import Spec
 from fedaudit.data.dataset import Dataset
 from fedaudit.data.store import digest_of
@@ -60,13 +61,18 @@ def record_spec(
 
 
 def simulated_site_records(spec: Spec, recording: Recording, index: int, store: Path) -> Dataset:
-    """A simulated client's records, with those that its coins left out as the held-out ones."""
-    arm, name = _arm(spec, store, "none"), recording.manifest.sites[index]
-    target, names = federations_of(arm).targets[0], arm.partition.names
-    network = arm.recipe.network(target.seed, "cpu")
+    """Return a simulated client's records, with those that its coins left out as held out."""
+    name = recording.manifest.sites[index]
     first = recording.folder.read_model(recording.initial.model)
-    expected = network.layout.unpack(network.initial)
-    if name in names and all(torch.equal(first.get(n, a[None]), a) for n, a in expected.items()):
+    # An arm with an ε may encode a table in another way, which shows in the first model.
+    for arm in {
+        plan.arm.dataset.fingerprint: plan.arm for plan in _plans(spec, store)[::-1]
+    }.values():
+        target, names = federations_of(arm).targets[0], arm.partition.names
+        network = arm.recipe.network(target.seed, "cpu")
+        expected = network.layout.unpack(network.initial).items()
+        if name not in names or not all(torch.equal(first.get(n, a[None]), a) for n, a in expected):
+            continue
         members = target.clients[names.index(name)].rows
         others = np.setdiff1d(arm.partition.records[names.index(name)], members)
         counts = {u.count for entry in recording.entries for u in entry.updates if u.site == index}
@@ -77,11 +83,15 @@ def simulated_site_records(spec: Spec, recording: Recording, index: int, store: 
     raise InputError.at(recording.folder.root, cause, "Give the spec that it was recorded from")
 
 
-def _arm(spec: Spec, store: Path, name: str | None) -> Arm:
+def _plans(spec: Spec, store: Path) -> Sequence[ArmPlan]:
     if spec.sweep:
         raise InputError.at("sweep", "a recording is of one federation", "Remove it")
     membership = spec.table(MembershipSettings) or MembershipSettings()
-    plans = make_plan(spec.model_copy(update={"membership": membership}), store).arms
+    return make_plan(spec.model_copy(update={"membership": membership}), store).arms
+
+
+def _arm(spec: Spec, store: Path, name: str | None) -> Arm:
+    plans = _plans(spec, store)
     arms = {plan.arm.name: plan.arm for plan in plans}
     if name is None:
         deciding = [plan for plan in plans if plan.decides]

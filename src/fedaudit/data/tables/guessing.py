@@ -259,18 +259,19 @@ def _feature_guesses(roles: _Roles, ids: list[str]) -> list[Guess]:
     # Neither the time of an event nor whether it came is known when the other is predicted.
     if (pair := survival_headers(table)) and set(pair) & set(labels):
         unfit.update(pair)
-    ignored, categorical = list[str](), list[str]()
+    ignored, categorical, causes = list[str](), list[str](), list[str]()
     for header in roles.free():
         if header in unfit:
             ignored.append(header)
             continue
         try:
             categorical += [header] if _needs_declaring(roles, reader, header) else []
-        except UnusableColumnError:
+        except UnusableColumnError as error:
             ignored.append(header)
+            causes += [str(error)] if reader.notation(header).kind == "date" else []
     reasons = "as ids, free text, unclear dates, or what gives the label or the site away"
     guesses = [
-        Guess("ignore", ignored, reasons),
+        Guess("ignore", ignored, ". ".join([reasons, *causes]).rstrip(".")),
         Guess("categorical", categorical, "as codes, or for a rare word"),
     ]
     return [guess for guess in guesses if guess.value]
