@@ -16,6 +16,8 @@ from fedaudit.support.arrays import Ints
 from fedaudit.support.randomness import seeded_globals
 from fedaudit.support.seeding import derive_seed, stream
 
+_JUST_BELOW_ONE = 2.0**-63 * (1 - 2.0**-53)
+"""Scales any int64 to strictly between -1 and 1."""
 _TWISTER_WORDS = slice(3, 3 + 624)
 """The Mersenne Twister's part in the state of PyTorch's CPU generator, read as 64-bit numbers."""
 
@@ -78,9 +80,9 @@ class SecretRandomness(Randomness):
 
         Noise in float32 takes so few values that they can give the sum away (Mironov 2012).
         """
-        odd = torch.from_numpy((_secret_words(count) >> 10) | 1)
-        odd = odd.to(self._device) if self._device.type == "cuda" else odd
-        return odd.double().mul_(2.0**-53).erfinv_().mul_(2**0.5)
+        uniform = torch.from_numpy(_secret_words(count) * _JUST_BELOW_ONE)
+        uniform = uniform.to(self._device) if self._device.type == "cuda" else uniform
+        return uniform.erfinv_().mul_(2**0.5)
 
     @contextmanager
     def layers(self) -> Iterator[None]:

@@ -1,15 +1,15 @@
 """A site's own dataset, model and loss, in the form that private training takes."""
 
 import copy
-import hashlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
+from fedaudit.data.copies import record_digests
 from fedaudit.federation.plain import augmented_batch
 from fedaudit.federation.training import LocalTraining
 from fedaudit.models.outputs import as_outputs
@@ -17,11 +17,12 @@ from fedaudit.privacy.gradients.clipper import Loader
 from fedaudit.privacy.gradients.passes import Batch
 from fedaudit.privacy.objective import Loss, TaskLoss, as_batch
 from fedaudit.privacy.site_spec import TrainerSpec
-from fedaudit.support.arrays import Ints
+from fedaudit.support.arrays import Array, Ints
 from fedaudit.support.errors import InputError
 from fedaudit.tasks.registry import task_class
 
 _TARGET_KEYS = ("labels", "label", "target", "y", "mask")
+_BLOCK_RECORDS = 64
 _PAIRS = "Make each item a pair (input, target) of tensors, or a dict with a 'label'"
 
 
@@ -77,39 +78,34 @@ class ItemReader:
         self.has_own_loss = "input_ids" in self._keys and self._keys[-1] == "labels"
         """Whether the items are those of transformers, whose models work out their own loss."""
 
-    def record(self, position: int) -> Batch:
-        """Return one record, as a batch of one on the CPU."""
-        item = self._dataset[position]
-        if isinstance(item, Mapping):
-            values = [item[key] for key in self._keys]
-        elif self._keys:
-            values = [*(item[0][key] for key in self._keys[:-1]), item[1]]
-        else:
-            is_nested = isinstance(item[0], tuple | list) and hasattr(item[0][0], "__len__")
-            values = [*item[0], *item[1:]] if is_nested and not _is_plain(item[0]) else list(item)
-        return tuple(self._tensor(value)[None] for value in values)
+    def read(self, positions: Ints) -> list[Batch]:
+        """Return these records as one batch or, if they differ in shape, as a batch each."""
+        if (tensors := _rows_of(self._dataset, positions)) is not None:
+            return [tuple(map(self._tensor, tensors))]
+        records = [tuple(map(self._tensor, self._values(at))) for at in positions.tolist()]
+        if len({tuple((part.shape, part.dtype) for part in own) for own in records}) == 1:
+            return [tuple(map(torch.stack, zip(*records, strict=True)))]
+        return [tuple(part[None] for part in own) for own in records]
 
     def content_keys(self) -> list[Hashable]:
         """Return a key for each record that only its exact copies share."""
-
-        def digest(record: Batch) -> bytes:
-            parts = (part.flatten().contiguous().view(torch.uint8) for part in record)
-            return hashlib.sha256(b"".join(p.numpy(force=True).tobytes() for p in parts)).digest()
-
-        return [digest(self.record(position)) for position in range(len(self._dataset))]
+        count = len(self._dataset)
+        blocks = np.split(np.arange(count), range(_BLOCK_RECORDS, count, _BLOCK_RECORDS))
+        return [
+            digest
+            for block in blocks
+            for batch in self.read(block)
+            for digest in record_digests([_as_array(part) for part in batch])
+        ]
 
     def loader(self, training: LocalTraining, has_masks: bool, rng: np.random.Generator) -> Loader:
-        def read(position: int) -> Batch:
-            record = tuple(part.to(self._like.device) for part in self.record(position))
-            if not training.augment:
-                return record
-            inputs = record[0] if len(record) == 2 else record[:-1]
-            return as_batch(*augmented_batch(inputs, record[-1], training.augment, has_masks, rng))
+        def prepared(batch: Batch) -> Batch:
+            *inputs, targets = (part.to(self._like.device) for part in batch)
+            return as_batch(
+                *augmented_batch(tuple(inputs), targets, training.augment, has_masks, rng)
+            )
 
-        def load(positions: Ints) -> list[Batch]:
-            return [read(position) for position in positions.tolist()]
-
-        return load
+        return lambda positions: list(map(prepared, self.read(positions)))
 
     def runner(self, *, with_labels: bool) -> Callable[[nn.Module, Batch], Any]:
         """Return the function that calls a model on one record."""
@@ -128,10 +124,22 @@ class ItemReader:
 
         return run
 
+    def _values(self, position: int) -> Sequence[Any]:
+        """Return an item's inputs and then its target."""
+        item = self._dataset[position]
+        if isinstance(item, Mapping):
+            return [item[key] for key in self._keys]
+        if self._keys:
+            return [*(item[0][key] for key in self._keys[:-1]), item[1]]
+        is_nested = isinstance(item[0], tuple | list) and np.ndim(item[0][0]) > 0
+        return [*item[0], *item[1:]] if is_nested and not isinstance(item[0][0], list) else item
+
     def _tensor(self, value: Any) -> Tensor:
-        if not _is_numeric(value):
-            raise InputError.at("dataset", f"an item holds a {type(value).__name__}", _PAIRS)
-        tensor = value.detach() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+        if not isinstance(value, Tensor):
+            if not _is_numeric(value):
+                raise InputError.at("dataset", f"an item holds a {type(value).__name__}", _PAIRS)
+            value = torch.from_numpy(np.array(value))
+        tensor: Tensor = value.detach() if value.requires_grad else value
         return tensor.to(self._like.dtype) if tensor.dtype == torch.float64 else tensor
 
 
@@ -199,8 +207,17 @@ def _next_tokens(ids: Tensor) -> Tensor:
     return nn.functional.pad(ids[:, 1:].long().clamp(min=-1), (0, 1), value=-1)
 
 
-def _is_plain(values: Sequence[Any]) -> bool:
-    return all(isinstance(value, list) for value in values)
+def _rows_of(dataset: object, positions: Ints) -> list[Tensor] | None:
+    """Return these records at once, if the dataset does nothing but look them up in tensors."""
+    if type(dataset) is Subset:
+        return _rows_of(dataset.dataset, np.array([int(dataset.indices[at]) for at in positions]))
+    if type(dataset) is TensorDataset:
+        return [tensor[torch.from_numpy(positions)] for tensor in dataset.tensors]
+    return None
+
+
+def _as_array(tensor: Tensor) -> Array:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
 def _is_numeric(value: Any) -> bool:

@@ -61,8 +61,10 @@ class Clipper:
             _try_alone(objective, record)
         except InputError:  # A model may refuse made-up records.
             _try_alone(objective, record := template)
-        with suppress(Exception), seeded_layers(0, record[0].device):
-            return cls(objective, _vectorised(objective, record))
+        has_images = any(type(layer) is nn.Conv2d for layer in objective.modules())
+        for has_channels_last in (True, False) if has_images else (False,):
+            with suppress(Exception), seeded_layers(0, record[0].device):
+                return cls(objective, _vectorised(objective, record, has_channels_last))
         return cls(objective, None)
 
     def clipped_sum(self, load: Loader, positions: Ints, sizes: Ints, clip_norm: float) -> Sums:
@@ -183,7 +185,9 @@ def _ruled_parameters(objective: nn.Module) -> set[nn.Parameter]:
     return {p for layer in objective.modules() if rule_of(layer) for p in trainable(layer)}
 
 
-def _vectorised(objective: nn.Module, record: Batch) -> VectorisedPass | None:
+def _vectorised(
+    objective: nn.Module, record: Batch, has_channels_last: bool
+) -> VectorisedPass | None:
     """Return the vectorised pass if it gives the whole gradient. It raises if vmap does."""
 
     def pair() -> Batch:
@@ -191,7 +195,7 @@ def _vectorised(objective: nn.Module, record: Batch) -> VectorisedPass | None:
 
     ghosts = _ruled_parameters(objective)
     ghosts -= VectorisedPass(objective, ghosts).missed(pair())
-    vectorised = VectorisedPass(objective, ghosts)
+    vectorised = VectorisedPass(objective, ghosts, has_channels_last=has_channels_last)
     vectorised.gradients(pair())
     # With a view for each record, vmap leaves the padding's row alone for the first one only.
     has_viewed_padding = any(

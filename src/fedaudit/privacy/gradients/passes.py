@@ -15,6 +15,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch._C import _functorch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -70,10 +71,17 @@ class VectorisedPass:
     """Runs a whole batch under `torch.vmap`.
 
     The `ghosts` are the parameters whose gradients follow from their layer's rule. Of every other
-    parameter, each record gets a view of its own.
+    parameter, each record gets a view of its own. With `has_channels_last`, convolutions hand on
+    their maps in the layout in which pooling is fastest, which a model's `view` may refuse.
     """
 
-    def __init__(self, objective: nn.Module, ghosts: Collection[nn.Parameter]) -> None:
+    def __init__(
+        self,
+        objective: nn.Module,
+        ghosts: Collection[nn.Parameter],
+        *,
+        has_channels_last: bool = False,
+    ) -> None:
         self._objective, self._isolation, self._ghosts = objective, Isolation(objective), ghosts
         self._viewed = [p for p in trainable(objective) if p not in ghosts]
         self._rules = {
@@ -83,7 +91,8 @@ class VectorisedPass:
             if (rule := rule_of(layer))
         }
         self._calls: list[tuple[nn.Module, Tensor, GradientEdge]] = []
-        self._is_cut = False
+        self._has_channels_last = has_channels_last
+        self._cut: Tensor | None = None
 
     @property
     def most_records(self) -> int:
@@ -114,11 +123,11 @@ class VectorisedPass:
 
         Those are the ones that the loss still depends on when the layers' own uses are cut off.
         """
-        self._is_cut = True
+        self._cut = torch.zeros((), requires_grad=True, device=batch[0].device)
         try:
             losses, parameters = self._losses(batch)[0], trainable(self._objective)
         finally:
-            self._is_cut, self._calls = False, []
+            self._cut, self._calls = None, []
         found = torch.autograd.grad(losses.sum(), parameters, allow_unused=True)
         return {p for p, gradient in zip(parameters, found, strict=True) if gradient is not None}
 
@@ -129,8 +138,13 @@ class VectorisedPass:
         def losses(own_views: list[Tensor], *record: Tensor) -> Any:
             self._isolation.put(dict(zip(views, own_views, strict=True)))
 
-            def tap(layer: nn.Module, inputs: Tensor, output: Tensor) -> Any:
-                return _Unbatched.apply(self._note, layer, inputs, output, record[0])
+            level = _functorch.current_level()
+
+            def tap(layer: nn.Module, inputs: Tensor, output: Tensor) -> Tensor:
+                inputs, output = (_whole_batch(seen, level, count) for seen in (inputs, output))
+                if self._has_channels_last and type(layer) is nn.Conv2d:
+                    output = output.movedim(-3, -1).contiguous().movedim(-1, -3)
+                return _functorch._add_batch_dim(self._note(layer, inputs, output), 0, level)
 
             with self._tapped(tap):
                 return self._objective(*record)
@@ -155,8 +169,8 @@ class VectorisedPass:
         """Keep a layer's inputs, and the place in the graph where its outputs' gradient arrives."""
         if not output.requires_grad:
             return output
-        if self._is_cut:
-            return output.detach().requires_grad_() + (inputs.sum() if inputs.requires_grad else 0)
+        if self._cut is not None:
+            return output.detach() + self._cut + (inputs.sum() if inputs.requires_grad else 0)
         if output._base is not None:
             # If a view were changed in place, its gradient would go round the edge.
             output = output.clone()
@@ -190,28 +204,14 @@ class BatchedPass(VectorisedPass):
         return super()._by_rule(layer, inputs[:, None], errors[:, None])
 
 
-class _Unbatched(torch.autograd.Function):
-    """Hands a function the whole batch behind the tensors that `torch.vmap` shows of one record."""
-
-    @staticmethod
-    def forward(*arguments: Any) -> Tensor:
-        raise NotImplementedError
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        raise NotImplementedError
-
-    @staticmethod
-    def vmap(info: Any, in_dims: Any, *arguments: Any) -> tuple[Tensor, int]:
-        note, layer, inputs, output, _ = arguments
-        if in_dims[-1] is None:
-            raise NotImplementedError("The model calls a layer under a vmap of its own.")
-        # A position's embedding is looked up once, and each record has its own gradient for it.
-        whole = (
-            part.expand(info.batch_size, *part.shape) if axis is None else part.movedim(axis, 0)
-            for part, axis in zip((inputs, output), in_dims[2:4], strict=True)
-        )
-        return note(layer, *whole), 0
+def _whole_batch(seen: Tensor, level: int, count: int) -> Tensor:
+    """Return the batch behind the tensor that `torch.vmap` shows of one record."""
+    if _functorch.current_level() != level:
+        raise NotImplementedError("The model calls a layer under a transform of its own.")
+    whole, axis = _functorch._unwrap_batched(seen, level)
+    if axis is None:  # A position is looked up once, and each record has its own gradient for it.
+        return whole.expand(count, *whole.shape)
+    return whole.movedim(axis, 0) if axis else whole
 
 
 @contextmanager
