@@ -100,10 +100,11 @@ def test_the_accountants_epsilon_is_repeated_though_a_round_was_given_up(tmp_pat
     assert (found.epsilon, found.delta, spent.num_releases) == (spent.epsilon, 1e-5, 2)
 
 
-def test_the_accountants_epsilon_is_withheld_where_a_counter_escapes_the_clipping(tmp_path):
+@pytest.mark.parametrize("kind", [np.int64, np.float32])
+def test_the_accountants_epsilon_is_withheld_where_a_number_escapes_the_clipping(tmp_path, kind):
     def local(node, number, arrays):
-        return wander(node, number, arrays) | {"batches": np.array(int(arrays["batches"]) + 50)}
+        return wander(node, number, arrays) | {"batches": np.array(arrays["batches"] + 12, kind)}
 
-    start = record(plain(initial(SIZE)) | {"batches": np.array(0)})
+    start = record(plain(initial(SIZE)) | {"batches": np.array(0, kind)})
     train(tmp_path, "ServerSideFixed", start=start, local=local, accountant=accountant())
     assert "batches, which no clipping covers" in checked(tmp_path).guarantee().reason

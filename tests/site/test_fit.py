@@ -102,3 +102,12 @@ def test_layers_that_were_sent_cannot_be_called_local(tmp_path, records, overfit
     assert sites[0].model.fingerprint != sites[1].model.fingerprint
     gaps = audit_at(overfitted, tmp_path / "site.toml").result.audit.gaps
     assert any("0.weight, which the site sent" in gap for gap in gaps)
+
+
+def test_a_percentile_filter_is_named_as_the_cause_and_fits_as_a_defence(tmp_path):
+    filtered = [{"name": "percentile-privacy", "percentile": 80, "gamma": 1e-4}]
+    path = write_spec(tmp_path / "spec.toml", tiny_spec(defenses=filtered))
+    name = record_spec(load_spec(path), tmp_path / "run", Cache().data_folder).manifest.sites[0]
+    assert misfits(open_site(tmp_path / "run", path, name)) == []
+    (misfit,) = misfits(open_site(tmp_path / "run", write_spec(path, tiny_spec()), name))
+    assert "percentile-privacy" in misfit

@@ -1,26 +1,8 @@
 """Leaks that no limit of a policy measures."""
 
-from collections.abc import Iterator
-
 from fedaudit.checks.check import Check, unless_simulated
-from fedaudit.checks.recording import NOT_RECORDED, on_recording
-from fedaudit.sources.recorded.run import RecordedRun
-
-
-def _further_arrays(run: RecordedRun) -> Iterator[str]:
-    if any(update.further_arrays for update in run.site.updates):
-        yield "The site sent arrays beside its model, which no attack has read."
-
 
 CHECKS = (
-    Check(
-        "nothing-else-sent",
-        "unseen-leak",
-        "The site sent no more than a few numbers beside its model.",
-        before=on_recording(_further_arrays),
-        observer="server",
-        not_for=NOT_RECORDED,
-    ),
     Check(
         "secrets-kept",
         "unseen-leak",

@@ -41,8 +41,8 @@ def _unfinished(run: RecordedRun) -> Iterator[str]:
     if not manifest.finished and manifest.recorded_by == "site":
         yield (
             f"The last global model that the site received is that of round {last}, and later "
-            "ones may leak more. Give the recorder the number of rounds, and have the server send "
-            "the final model for evaluation."
+            "ones may leak more. Get the final model from the server, and add it to the recording "
+            "with `fedaudit finish`."
         )
     elif not manifest.finished:
         yield (

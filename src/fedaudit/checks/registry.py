@@ -2,12 +2,21 @@
 
 from collections.abc import Iterator
 
-from fedaudit.checks import attacks, leaks, notes, recording, records, references, training
+from fedaudit.checks import (
+    attacks,
+    leaks,
+    notes,
+    recording,
+    records,
+    references,
+    side_channels,
+    training,
+)
 from fedaudit.checks.check import Check
 from fedaudit.questions.arm import Arm
 from fedaudit.questions.game import Flag, Judgement
 
-_TOPICS = (training, records, recording, attacks, references, leaks, notes)
+_TOPICS = (training, records, recording, attacks, references, leaks, side_channels, notes)
 
 CHECKS: dict[str, Check] = {check.id: check for topic in _TOPICS for check in topic.CHECKS}
 

@@ -215,6 +215,7 @@ for _command in (
     ledger.ledger,
     recordings.merge,
     recordings.share,
+    recordings.finish,
     recordings.record,
 ):
     app.command()(_command)

@@ -1,4 +1,4 @@
-"""`fedaudit record`, `share` and `merge`: the steps before and after a site's audit."""
+"""`fedaudit record`, `share`, `finish` and `merge`: the steps around a site's audit."""
 
 import shlex
 from pathlib import Path
@@ -62,6 +62,21 @@ def share(
     named = "" if hide_names else " It names the other sites; --hide-names would not."
     say(screen, f"Wrote {out}: the global models, and the updates of '{site}' alone.{named}")
     say(screen, "Send it to that site only, as you would send its records.")
+
+
+def finish(
+    recording: Annotated[Path, typer.Argument(help="A site's own recording.")],
+    model: Annotated[Path, typer.Argument(help="The weights file of the run's final model.")],
+    rounds: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="By default, the rounds planned.")
+    ] = None,
+) -> None:
+    """Add the final model to a site's own recording."""
+    from fedaudit.federation.recording.reader import Recording
+    from fedaudit.site.final_model import add_final_model
+
+    number = add_final_model(Recording.open(recording), model, rounds)
+    say(console(), f"Added the model of round {number}. The recording is finished.")
 
 
 def merge(

@@ -22,6 +22,8 @@ class Ensemble:
     references: Federations
     replays: Federations | None = None
     """The real run played again with other members, where the source allows that."""
+    passed: tuple[tuple[Observer, Federations], ...] = ()
+    """The run as seen by each observer who was passed a site's own models."""
 
 
 class Source(ABC):

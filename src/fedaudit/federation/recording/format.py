@@ -154,6 +154,8 @@ class Manifest(Document):
     share_of: Index | None = None
     """The only site whose updates it holds, in a share or in a site's own recording."""
     claim: Claim | None = None
+    rounds_planned: Index | None = None
+    """Only a site's own recording needs it, to know the last model."""
     rounds_run: Index = 0
     finished: bool = False
     initial: Release | None = None

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from fedaudit.federation.recording.extras import ExtrasTally
 from fedaudit.federation.recording.folder import Arrays, Folder
@@ -19,6 +20,7 @@ from fedaudit.federation.recording.format import (
     tidy_name,
 )
 from fedaudit.federation.recording.inference import is_released
+from fedaudit.federation.recording.reader import Recording
 from fedaudit.federation.recording.updates import TRAIN, Update, write_update
 
 
@@ -69,6 +71,12 @@ class SiteWriter:
                 extras=(),
             )
         self._extras = ExtrasTally(self._manifest.extras or ())
+
+    @classmethod
+    def of(cls, recording: Recording, rounds: int) -> Self:
+        """Return a writer that adds to a site's own recording of a run of so many rounds."""
+        manifest, root = recording.manifest, recording.folder.root
+        return cls(root, manifest.source, manifest.run, manifest.sites[0], 2, rounds)
 
     @property
     def rounds_run(self) -> int:
@@ -172,6 +180,7 @@ class SiteWriter:
         latest = self._manifest.latest
         is_last = latest is not None and latest.round == self._planned == self.rounds_run
         is_known = self._manifest.extras is not None
-        self._change(finished=is_last, extras=self._extras.items if is_known else None)
+        self._change(finished=is_last, rounds_planned=self._planned)
+        self._change(extras=self._extras.items if is_known else None)
         self._folder.create()
         self._folder.write_manifest(self._manifest)

@@ -33,6 +33,8 @@ PAPER_ATTACKS = ("shadow-classifier", "confidence", "entropy", "modified-entropy
 """The attacks of the AugMixCloak paper, whose attacker does not know of the defence."""
 REPLAYED = "replayed-"
 """How the name of an attack begins that is calibrated on replays of the real run."""
+PASSED = "passed-"
+"""The same for an attack on a site's model that was passed round outside the rounds."""
 
 
 class MembershipGame(Game):
@@ -59,6 +61,11 @@ class MembershipGame(Game):
             for assignment in targets.assignments
             if ensemble.replays and assignment.attack in ensemble.replays.attacks
         ]
+        self._passed = [
+            (replace(own, observer=observer), held.score_job(own, ensemble.references))
+            for observer, held in ensemble.passed
+            for own in held.assignments
+        ]
         self._split = SplitControl(ensemble.references) if arm.real_run else None
         self._positive = _positive_control(arm, settings)
 
@@ -68,6 +75,7 @@ class MembershipGame(Game):
             *self._positive.jobs(),
             *self._unaware.values(),
             *self._replays,
+            *(job for _, job in self._passed),
             *(self._split.jobs if self._split else ()),
         ]
 
@@ -153,6 +161,9 @@ class MembershipGame(Game):
             # Only the server can tell the other sites' steps from this one's.
             assignment = self._credited(replace(job.assignment, observer="server"))
             name = REPLAYED + assignment.attack.name
+            judgement.extend(judge_attack(assignment, outputs[job], truth, name=name))
+        for assignment, job in self._passed:
+            name = PASSED + assignment.attack.name
             judgement.extend(judge_attack(assignment, outputs[job], truth, name=name))
         if any(results["left_out"] for _, results in scored):
             reason = "Training diverged in a federation that the attacks rely on."

@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from fedaudit.defenses.dp.clipping import single_numbers
 from fedaudit.federation.guarantee import Guarantee, NoGuarantee
 from fedaudit.federation.layout import Layout
 from fedaudit.federation.recording.inference import rounding
@@ -136,6 +137,8 @@ class ClaimCheck:
             return NoGuarantee(
                 f"The server claims {self._claim.mechanism}, and states no ε for it."
             )
+        if self._claim.mechanism.startswith("global-dp"):  # Flower's, which scales no such number.
+            self._unclipped = self._unclipped or next(iter(single_numbers(self._layout)), None)
         if self._unclipped:
             cause = f"It releases {self._unclipped}, which no clipping covers"
             return NoGuarantee(f"The server claims {claimed}. {cause}.")

@@ -14,6 +14,7 @@ import torch
 from scipy.special import stdtrit
 from torch import Tensor
 
+from fedaudit.data.naming import listing
 from fedaudit.federation.defense import Defense
 from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
@@ -36,6 +37,8 @@ _LEAST_MISFIT = 1.15
 _DEVIATIONS = 3.5
 _OTHER_LENGTH = 1.25
 _FALSE_ALARM = 0.005
+_SAME_SIZE = 1e-3
+_LEAST_CUT = 0.05
 _OTHER_MEMBERS = "so the list of members seems wrong. Give the split that the run used."
 
 
@@ -103,6 +106,7 @@ class FitJob(Job):
             "length": float(real.norm() / draws.norm(dim=1).mean()),
             "to_held_out": float((real - steps[-1]).norm() / missed),
             "between": float((mean - steps[-1]).norm() / missed),
+            "cut": _cut_share(real) - max(map(_cut_share, draws)),
             "leads": ((draws[1:] - real) @ own / own.norm() / floor).nan_to_num().tolist(),
         }
 
@@ -160,7 +164,8 @@ def fit_of(site: Site, runner: Runner) -> Fit:
     )
     misfit = "The spec does not fit the recording: the site's updates"
     if _excess(found) > 0:
-        return Fit("misfit", f"{misfit} lie {distance}. {_likely_cause(found)}", defenses)
+        cause = _filter_cause(site, found) or _likely_cause(found)
+        return Fit("misfit", f"{misfit} lie {distance}. {cause}", defenses)
     if _lacks_the_members(found["leads"]):
         detail = (
             f"{misfit} show less of the listed records than the spec's own do, {_OTHER_MEMBERS} "
@@ -202,6 +207,25 @@ def _excess(found: Output) -> float:
     # A spec with too much noise spreads widely enough to cover any update, but its own are longer.
     length = abs(math.log(_mean(found["length"]) or 1e-9)) - math.log(_OTHER_LENGTH) - allowed
     return max(float(logs.mean()) - allowed, length)
+
+
+def _cut_share(update: Tensor) -> float:
+    """Return the share of an update's changes that are 0, or all but as large as its largest."""
+    sizes = update.abs()
+    return float(((sizes == 0) | (sizes > sizes.max() * (1 - _SAME_SIZE))).double().mean())
+
+
+def _filter_cause(site: Site, found: Output) -> str | None:
+    """Return the remedy for updates that a filter changed before they left the site."""
+    names = sorted({name for update in site.updates for name in update.filters})
+    if "PercentilePrivacy" in names or (not names and found["cut"][-1] > _LEAST_CUT):
+        return (
+            "Their small changes are dropped or their large ones cut, as by NVFlare's "
+            "PercentilePrivacy. Give its keys in a defence named percentile-privacy."
+        )
+    if names:
+        return f"They passed through {listing(names)}. Describe that as a defence in the spec."
+    return None
 
 
 def _likely_cause(found: Output) -> str:

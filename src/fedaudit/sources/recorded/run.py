@@ -8,10 +8,11 @@ from typing import Self
 from fedaudit.attacks.attack import Attack, RoundAttack
 from fedaudit.attacks.membership.trajectory import PeerTrajectory
 from fedaudit.federation.guarantee import Guarantee, NoGuarantee, Observer
+from fedaudit.federation.recording.format import File
 from fedaudit.federation.view import FederationProtocol
 from fedaudit.jobs.runner import Runner
 from fedaudit.sources.candidates import CandidateSet
-from fedaudit.sources.federations import Federations, Role
+from fedaudit.sources.federations import Role
 from fedaudit.sources.jobs import FederationJob
 from fedaudit.sources.real_run import (
     LocalFederations,
@@ -23,6 +24,7 @@ from fedaudit.sources.real_run import (
 from fedaudit.sources.recipe import Recipe
 from fedaudit.sources.recorded.fit import Fit, fit_of
 from fedaudit.sources.recorded.inspection import Inspection
+from fedaudit.sources.recorded.passed import PassedJob, held_models
 from fedaudit.sources.recorded.rounds import RecordedJob, ReplayJob, SiteRounds
 from fedaudit.sources.recorded.site import Site
 from fedaudit.sources.settings import SiteSettings
@@ -63,9 +65,17 @@ class RecordedRun(RealRun):
             given = sized_for(self.recipe, held), held, self.seed, 0, references, calibrated
             replays = ReplayedFederations(*given, rounds=SiteRounds.of(site))
         local = self.local_references(shared, attacks, references)
-        return Ensemble(self.target(shared, attacks), local, replays)
+        target = self.target(shared, attacks)
+        on_own = tuple(a for a in attacks if a.needs != "global-models")
+        passed = tuple(
+            (observer, replace(target, attacks=on_own, passed=models))
+            for observer, models in held_models(site).items()
+        )
+        return Ensemble(target, local, replays, passed)
 
-    def target(self, candidates: CandidateSet, attacks: tuple[Attack, ...] = ()) -> Federations:
+    def target(
+        self, candidates: CandidateSet, attacks: tuple[Attack, ...] = ()
+    ) -> "RecordedFederations":
         site, held = self.site, held_by(candidates, self.site.index)
         recipe = sized_for(replace(self.recipe, defenses=()), held)
         is_exact = self.inspection.all_means or site.recording.manifest.secure_aggregation
@@ -141,6 +151,8 @@ class RecordedFederations(LocalFederations):
 
     site: Site = field(kw_only=True)
     is_exact: bool = field(kw_only=True)
+    passed: tuple[File, ...] = field(default=(), kw_only=True)
+    """Models of the site that the observer holds in place of its updates."""
 
     @cached_property
     def protocol(self) -> FederationProtocol:
@@ -161,4 +173,7 @@ class RecordedFederations(LocalFederations):
 
     def job(self, role: Role, index: int) -> FederationJob:
         given = self.recipe, self.candidate_set, self.members, self.seed, self.watching
-        return RecordedJob(*given, source=SiteRounds.of(self.site), rules=self.protocol)
+        source = SiteRounds.of(self.site)
+        if self.passed:
+            return PassedJob(*given, source=source, rules=self.protocol, models=self.passed)
+        return RecordedJob(*given, source=source, rules=self.protocol)
