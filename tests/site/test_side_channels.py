@@ -37,15 +37,19 @@ def rounds(tmp_path_factory, records):
 def audit(tmp_path, rounds, records):
     """Audit north's share of the run, after a function has added to the server's recording."""
 
-    def audit(add, extras=None, policy=LOOSE):
+    def audit(add, extras=None, policy=LOOSE, is_known=True):
         with RecordingWriter(tmp_path / "run") as writer:
             for number, before, after, models in rounds:
                 sent = zip(NAMES, models, strict=True)
                 updates = [Update(name, own, 150, extras=extras or {}) for name, own in sent]
                 writer.add_round(number, before, after, updates)
             add(writer)
+        if not is_known:
+            folder = Folder(tmp_path / "run")
+            folder.write_manifest(folder.read_manifest().model_copy(update={"extras": None}))
         export_share(Recording.open(tmp_path / "run"), "north", tmp_path / "share")
-        spec = site_spec(tmp_path, records["north"], federation=RIGHT | STEPS, policy=policy)
+        tables = {"federation": RIGHT | STEPS, "membership": {"reference_models": 2}}
+        spec = site_spec(tmp_path, records["north"], policy=policy, **tables)
         return audit_at(tmp_path / "share", spec).result.audit
 
     return audit
@@ -55,6 +59,7 @@ def said(arm, check):
     return " ".join(str(own) for own in arm.checks if own.id == check)
 
 
+@pytest.mark.slow
 def test_a_few_numbers_are_named_and_leave_the_pass(audit):
     arm = audit(lambda writer: writer.add_extras("south", "query", {"rows": [0] * 99}), {"loss": 1})
     assert verdicts(arm) == PASSES, arm.gaps
@@ -75,18 +80,15 @@ def test_what_the_server_sends_beside_the_model_bars_the_participants_pass(audit
 
 
 @pytest.mark.slow
-def test_an_older_recording_gives_the_server_no_pass(tmp_path, records):
-    folder = Folder(train(tmp_path / "run", records, steps=8))
-    folder.write_manifest(folder.read_manifest().model_copy(update={"extras": None}))
-    spec = site_spec(tmp_path, records["north"], federation=RIGHT | STEPS, policy=LOOSE)
-    arm = audit_at(folder.root, spec).result.audit
+def test_an_older_recording_gives_the_server_no_pass(audit):
+    arm = audit(lambda _: None, is_known=False)
     assert verdicts(arm) == PASSES | {"server": "inconclusive"}
     assert "older format" in said(arm, "every-message-recorded")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("recipients", "observer"),
-    [(NAMES, "participant"), pytest.param(["north"], "server", marks=pytest.mark.slow)],
+    ("recipients", "observer"), [(NAMES, "participant"), (["north"], "server")]
 )
 def test_whoever_gets_a_sites_own_model_is_judged_on_it(audit, overfitted, recipients, observer):
     best = rounds_of(overfitted)[0][3][0]
