@@ -13,9 +13,8 @@ CHECKS = (
     Check(
         "rare-tokens-kept",
         "unseen-leak",
-        "The updates do not give away the records' rare words or codes.",
+        "The weights do not give away the records' rare words or codes.",
         about=("reconstruction",),
-        not_for={"model": "A finished model has no updates."},
     ),
     Check(
         "records-forgotten",
