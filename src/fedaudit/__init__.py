@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from fedaudit.federation.view import FederationProtocol, ObservedRound
     from fedaudit.jobs.job import Effort, Job
     from fedaudit.privacy.ledger import BudgetSpent
+    from fedaudit.privacy.opacus_round import opacus_round
     from fedaudit.privacy.trainer import PrivateTrainer
     from fedaudit.questions.arm import Arm
     from fedaudit.questions.game import Flag, Game, Judgement
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from fedaudit.questions.registry import register_question
     from fedaudit.questions.results import Finding
     from fedaudit.report.report import Report
+    from fedaudit.site.prepare import PreparedSite, prepare, prepare_model
     from fedaudit.stats.metrics import evaluate_scores
     from fedaudit.support.errors import Fault, InputError
     from fedaudit.support.estimate import Estimate
@@ -67,6 +69,7 @@ __all__ = [
     "NoGuarantee",
     "ObservedRound",
     "ParticipationView",
+    "PreparedSite",
     "PrivateTrainer",
     "QueryAttack",
     "QueryView",
@@ -94,6 +97,9 @@ __all__ = [
     "audit_finished_model",
     "evaluate_scores",
     "load_spec",
+    "opacus_round",
+    "prepare",
+    "prepare_model",
     "recommend",
     "register_question",
     "run",
@@ -122,6 +128,7 @@ _MODULES = {
     "federation.view": ["FederationProtocol", "ObservedRound"],
     "jobs.job": ["Effort", "Job"],
     "privacy.ledger": ["BudgetSpent"],
+    "privacy.opacus_round": ["opacus_round"],
     "privacy.trainer": ["PrivateTrainer"],
     "questions.arm": ["Arm"],
     "questions.game": ["Flag", "Game", "Judgement"],
@@ -129,6 +136,7 @@ _MODULES = {
     "questions.registry": ["register_question"],
     "questions.results": ["Finding"],
     "report.report": ["Report"],
+    "site.prepare": ["PreparedSite", "prepare", "prepare_model"],
     "stats.metrics": ["evaluate_scores"],
     "support.errors": ["Fault", "InputError"],
     "support.estimate": ["Estimate"],

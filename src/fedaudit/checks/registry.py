@@ -6,6 +6,7 @@ from fedaudit.checks import (
     attacks,
     leaks,
     notes,
+    proof,
     recording,
     records,
     references,
@@ -16,7 +17,7 @@ from fedaudit.checks.check import Check
 from fedaudit.questions.arm import Arm
 from fedaudit.questions.game import Flag, Judgement
 
-_TOPICS = (training, records, recording, attacks, references, leaks, side_channels, notes)
+_TOPICS = (training, records, recording, proof, attacks, references, leaks, side_channels, notes)
 
 CHECKS: dict[str, Check] = {check.id: check for topic in _TOPICS for check in topic.CHECKS}
 

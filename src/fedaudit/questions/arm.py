@@ -12,7 +12,7 @@ from fedaudit.data.dataset import Dataset
 from fedaudit.data.partition import Partition
 from fedaudit.data.settings import DataSettings
 from fedaudit.federation.defense import Defense
-from fedaudit.federation.guarantee import HONEST, Observer
+from fedaudit.federation.guarantee import HONEST, Guarantee, NoGuarantee, Observer
 from fedaudit.federation.settings import FederationSettings
 from fedaudit.federation.view import FederationProtocol
 from fedaudit.models.factory import ModelFactory
@@ -85,6 +85,8 @@ class Arm:
     own_loop: UserCode | None = None
     real_run: RealRun | None = None
     """The recording or the finished model that is audited. A simulated arm has none."""
+    loop_guarantee: Guarantee | NoGuarantee | None = None
+    """What watching `own_loop` has shown, if it uses Opacus."""
 
     @cached_property
     def source(self) -> Source:

@@ -21,7 +21,9 @@ def arm_guarantees(arm: Arm) -> Sequence[Guarantee] | NoGuarantee:
     if arm.real_run:
         return arm.real_run.guarantees
     people = People.of(arm.dataset, arm.partition.records)
-    claims = stack_guarantees(arm.defenses, arm.recipe.setup, people=people)
+    claims = _with_loop(
+        arm, stack_guarantees(arm.defenses, arm.recipe.setup, people=people), people
+    )
     if isinstance(claims, NoGuarantee):
         return claims
     if fitted := arm.dataset.fitted_on_training:
@@ -30,6 +32,8 @@ def arm_guarantees(arm: Arm) -> Sequence[Guarantee] | NoGuarantee:
         return claims
     if unlearning.unaccounted:
         return NoGuarantee(unlearning.unaccounted)
+    if arm.loop_guarantee and not arm.defenses:
+        return NoGuarantee("The ε of an Opacus loop does not cover retraining on fewer records.")
     claims = stack_guarantees(arm.defenses, arm.recipe.setup, runs=2, people=people)
     if isinstance(claims, NoGuarantee):
         return claims
@@ -84,10 +88,22 @@ def accounts_before_sending(defense: Defense, setup: Setup) -> bool:
     return bool(own.before_sending) and own.procedure == training.procedure
 
 
+def _with_loop(
+    arm: Arm, claims: Sequence[Guarantee] | NoGuarantee, people: People
+) -> Sequence[Guarantee] | NoGuarantee:
+    """Put the guarantees of the user's Opacus loop before those of the defences."""
+    own = arm.loop_guarantee
+    if own and (reason := _why_records_leak(arm.defenses)):
+        own = NoGuarantee(f"{reason}, which voids the ε of the Opacus loop.")
+    if not isinstance(own, Guarantee):
+        return own if own and isinstance(claims, NoGuarantee) else claims
+    whole = people.with_all_sites(people.with_whole_people([own]), shares_noise=False)
+    return whole if isinstance(claims, NoGuarantee) else [*whole, *claims]
+
+
 def _for_people(defense: Defense, claims: Sequence[Guarantee], people: People) -> list[Guarantee]:
-    if not isinstance(
-        defense, DPSGD
-    ):  # It joins equal records itself, and states the ε of a group.
+    # DP-SGD joins equal records itself, and states the ε of a group.
+    if not isinstance(defense, DPSGD):
         claims = people.with_whole_people(claims)
     shares_noise = defense.changes_aggregation or getattr(defense, "shared_noise", False)
     return people.with_all_sites(claims, shares_noise=shares_noise)
@@ -104,11 +120,8 @@ def _stated(defense: Defense, setup: Setup, runs: int) -> Sequence[Guarantee] | 
 
 def _why_void(defense: Defense, stack: Sequence[Defense], setup: Setup) -> str | None:
     others = [other for other in stack if other is not defense]
-    for other in stack:
-        if other.reads_records:
-            return f"The defence {other.name} reads the training records outside any accounting"
-        if other.origin and other.changes_answers and not _declares(other, "reads_records"):
-            return f"The defence {other.name} gets the records and does not set reads_records"
+    if reason := _why_records_leak(stack):
+        return reason
     is_in_training = setup.training([defense]).procedure is not None
     if setup.own_loop and is_in_training:
         return "The clients really train by federation.train, and not by the accounted loop"
@@ -126,6 +139,15 @@ def _why_void(defense: Defense, stack: Sequence[Defense], setup: Setup) -> str |
         keeps_steps = all(step in training.before_sending for step in own.before_sending)
         if not keeps_steps or (rests_on_loop and training.procedure != own.procedure):
             return "Another defence in the stack replaces the clients' training"
+    return None
+
+
+def _why_records_leak(stack: Sequence[Defense]) -> str | None:
+    for other in stack:
+        if other.reads_records:
+            return f"The defence {other.name} reads the training records outside any accounting"
+        if other.origin and other.changes_answers and not _declares(other, "reads_records"):
+            return f"The defence {other.name} gets the records and does not set reads_records"
     return None
 
 

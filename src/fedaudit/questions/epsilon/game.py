@@ -9,6 +9,7 @@ from fedaudit.federation.guarantee import Guarantee, NoGuarantee, Relation
 from fedaudit.jobs.job import Job, Outputs
 from fedaudit.questions.arm import Arm
 from fedaudit.questions.epsilon.claims import Challenge, compare, compare_curves, matching
+from fedaudit.questions.epsilon.own_loop import LoopWatching
 from fedaudit.questions.epsilon.plant import Plant
 from fedaudit.questions.epsilon.planted_client import PlantedClient
 from fedaudit.questions.epsilon.planted_gradients import PlantedGradients
@@ -40,12 +41,17 @@ class EpsilonGame(Game):
         is_wanted = asked or arm.spec.table(EpsilonAuditSettings)
         self._plants = [*_client_plants(arm), *_record_plants(arm)] if is_wanted else []
         self._asked = asked
+        self._watching = LoopWatching(arm) if LoopWatching.is_needed(arm) else None
+
+    def tuning(self) -> LoopWatching | None:
+        return self._watching
 
     def jobs(self) -> Sequence[Job]:
         return [job for plant in self._plants for job in plant.jobs()]
 
     def summary(self) -> Sequence[str]:
-        return [_summary(plant) for plant in self._plants]
+        watching = ["If federation.train uses Opacus, watching the run will give its ε."]
+        return [*map(_summary, self._plants), *(watching if self._watching else ())]
 
     def judge(self, outputs: Outputs) -> Judgement:
         challenges = [
@@ -120,7 +126,8 @@ def _record_plants(arm: Arm) -> Iterator[Plant]:
     claim = matching(claims, "record", ["add-or-remove"], "participant") or matching(
         claims, "group", ["add-or-remove"], "participant"
     )
-    if not claim or not min(recipe.client_sizes):
+    # The ε of an Opacus loop holds for the records that it was watched on, and not for plants.
+    if not claim or not min(recipe.client_sizes) or arm.loop_guarantee:
         return
     if settings.gradients and recipe.defenses:
         yield PlantedGradients(recipe, claim, settings.gradients, spec.seed)

@@ -25,11 +25,14 @@ from fedaudit.sources.recipe import Recipe
 from fedaudit.sources.recorded.fit import Fit, fit_of
 from fedaudit.sources.recorded.inspection import Inspection
 from fedaudit.sources.recorded.passed import PassedJob, held_models
+from fedaudit.sources.recorded.proof import SiteProof, site_proof
 from fedaudit.sources.recorded.rounds import RecordedJob, ReplayJob, SiteRounds
 from fedaudit.sources.recorded.site import Site
 from fedaudit.sources.settings import SiteSettings
 from fedaudit.sources.source import Ensemble
 from fedaudit.support.exhibits import Table
+
+_NO_LEDGER = "To prove the ε of dp-sgd, train with PrivateTrainer and set site.ledger."
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,12 +45,14 @@ class RecordedRun(RealRun):
     site: Site
     inspection: Inspection
     fit: Fit
+    proof: SiteProof | None = None
 
     @classmethod
     def open(cls, site: Site, runner: Runner, device: str = "cpu") -> Self:
-        """Read the whole recording, and find which of the spec's trainings fits it."""
+        """Read the whole recording, find the spec's training that fits it, and check any proof."""
         inspection, fit = Inspection(site, device), fit_of(site, runner)
-        return cls(site.recipe(fit.defenses), site.seed, site.settings, site, inspection, fit)
+        recipe, proof = site.recipe(fit.defenses), site_proof(site, runner)
+        return cls(recipe, site.seed, site.settings, site, inspection, fit, proof)
 
     def federations(
         self, attacks: tuple[Attack, ...] = (), candidates: int | None = None, references: int = 0
@@ -86,13 +91,27 @@ class RecordedRun(RealRun):
     @cached_property
     def guarantees(self) -> Sequence[Guarantee] | NoGuarantee:
         claimed = self.inspection.claim.guarantee()
-        return claimed if isinstance(claimed, NoGuarantee) else [claimed]
+        own = self.proof.guarantees if self.proof else ()
+        if not isinstance(claimed, NoGuarantee):
+            return [*own, claimed]
+        if self.proof:
+            return own or NoGuarantee(" ".join(self.proof.reasons))
+        stacks = self.site.defense_stacks
+        if any(defense.name == "dp-sgd" for stack in stacks for defense in stack):
+            return NoGuarantee(f"{claimed.reason} {_NO_LEDGER}")
+        return claimed
+
+    @property
+    def verified(self) -> Sequence[Guarantee]:
+        return self.proof.guarantees if self.proof and self.proof.is_from_ledger else ()
 
     @property
     def defense_name(self) -> str:
         """What the run is known to have used: the site's own defences, and the server's."""
         claim = self.site.recording.manifest.claim
         names = [defense.name for defense in self.recipe.defenses if self.fit.holds]
+        if self.proof and self.proof.guarantees and self.proof.mechanism not in names:
+            names.insert(0, self.proof.mechanism)
         return "+".join([*names, claim.mechanism] if claim else names) or "none"
 
     @property

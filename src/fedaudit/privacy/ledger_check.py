@@ -1,0 +1,248 @@
+"""A site's proof: its ledger paid for every update in its recording, and nothing else left it."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fedaudit.data.naming import listing, plural
+from fedaudit.federation.guarantee import Guarantee
+from fedaudit.federation.recording.extras import describe
+from fedaudit.federation.recording.format import RoundEntry
+from fedaudit.federation.recording.reader import Recording
+from fedaudit.privacy.ledger import guarantees_of
+from fedaudit.privacy.ledger_digests import digests_as_loaded, digests_as_sent, is_as_received
+from fedaudit.privacy.ledger_format import PaidArray, PaidRound
+
+Arrays = Mapping[str, Tensor]
+
+_NAMES_SHOWN = 5
+_NOISE_IN_STEPS = 2
+"""Rounding to steps this much smaller than the noise is as good as independent of the update."""
+_UNPAID = (
+    "the ledger did not pay for the update of {rounds}. Send the model just as the trainer leaves "
+    "it, in every round, and give the audit that trainer's ledger"
+)
+_OTHER_START = (
+    "the training of {rounds} did not start from the model that the site received. Change no "
+    "weight between loading the server's model and training it"
+)
+_OWN_GRADIENT = "The Opacus loop uses a record for nothing but that record's own gradient."
+_CLEAN_START = "The starting model, with any frozen layers, was made without these records."
+
+
+@dataclass(frozen=True)
+class Verification:
+    """What a ledger and a recording prove together."""
+
+    guarantees: tuple[Guarantee, ...]
+    """One for each set of observers, the main one first. There are none if there is a fault."""
+    faults: tuple[str, ...] = ()
+    """Each reason why nothing is proven, as a clause and then its remedy."""
+    matched: tuple[PaidRound, ...] = ()
+    """The ledger's entries that paid for the recorded updates."""
+
+
+def verify(
+    entries: Sequence[PaidRound], recording: Recording, site: int, released: Collection[str] = ()
+) -> Verification:
+    """Return what is proven of a site, or every reason why nothing is.
+
+    The ε is that of the whole ledger, since observers may have seen its other runs too.
+
+    Args:
+        entries: The rounds of the site's ledger.
+        recording: The server's recording, the site's share of it, or the site's own.
+        site: The site's position in the recording.
+        released: The names of the metrics that the site sends on purpose.
+    """
+    matcher = _Matcher(entries, recording, site)
+    if faults := [*matcher.faults(), *sending_faults(recording, site, released)]:
+        return Verification((), tuple(faults))
+    # Shared noise counts only in the rounds that this recording shows to have been summed.
+    credited = [
+        _with_honest_sites(entry, matcher.honest_sites.get(place, 1))
+        for place, entry in enumerate(entries)
+    ]
+    matched = tuple(entries[place] for place in matcher.honest_sites)
+    more = tuple(assumptions_on_sending(recording, site, matched[0].cost.weight))
+    if any(entry.cost.trained_by == "opacus" for entry in entries):
+        more += (_OWN_GRADIENT,)
+    claims = (replace(c, assumptions=(*c.assumptions, *more)) for c in guarantees_of(credited))
+    return Verification(tuple(claims), (), matched)
+
+
+def sending_faults(recording: Recording, site: int, released: Collection[str]) -> list[str]:
+    """Return each reason to doubt that the recorded updates are all that left a site."""
+    faults = [*_blind_spots(recording), *_sent_beside(recording, site, released)]
+    if not faults and not _weights(recording, site):
+        return ["the recording holds no update of this site. Record a run that it trains in"]
+    return faults
+
+
+class _Matcher:
+    """Finds the entry that paid for each recorded update. An entry pays for one update only."""
+
+    def __init__(self, entries: Sequence[PaidRound], recording: Recording, site: int) -> None:
+        self._entries, self._recording, self._site = entries, recording, site
+        self.honest_sites: dict[int, int] = {}
+        """For the place of each entry that was matched, the sites whose noise hid its update."""
+        self._known: set[str] = set()
+        """The digests of arrays that the server sent or that paid training made."""
+
+    def faults(self) -> Iterator[str]:
+        failed: dict[str, list[str]] = {}
+        read = self._recording.folder.read_model
+        received = read(self._recording.initial.model)
+        for round_ in () if self._recording.manifest.global_only else self._recording.entries:
+            received |= read(round_.before)
+            for update in (update for update in round_.updates if update.site == self._site):
+                sent = read(update.model) if update.model else {}
+                if fault := self._match(round_, update.count, sent, received):
+                    failed.setdefault(fault, []).append(str(round_.number))
+            received |= read(round_.after)
+        for fault, numbers in failed.items():
+            word = "round" if len(numbers) == 1 else "rounds"
+            yield fault.format(rounds=f"{word} {listing(numbers, _NAMES_SHOWN)}")
+
+    def _match(
+        self, round_: RoundEntry, weight: float, sent: Arrays, received: Arrays
+    ) -> str | None:
+        if not sent or not sent.keys() <= received.keys():
+            return _UNPAID
+        starts = {name: digests_as_loaded(array) for name, array in received.items()}
+        forms = {name: digests_as_sent(array, received[name]) for name, array in sent.items()}
+        same = {name for name, array in sent.items() if is_as_received(array, received[name])}
+
+        def pays(array: PaidArray, name: str) -> bool:
+            if array.forms:
+                return not forms[name].isdisjoint(array.forms)
+            return name in same and array.start in starts[name]
+
+        paying = [
+            place
+            for place, entry in enumerate(self._entries)
+            if place not in self.honest_sites
+            if all(any(pays(array, name) for array in entry.arrays) for name in sent)
+        ]
+        self._known.update(*starts.values())
+        for place in paying:
+            if self._starts_cleanly(place, starts):
+                arrays = self._entries[place].arrays
+                self._known |= {array.forms[0] if array.forms else array.start for array in arrays}
+                # Shared noise covers one step from the server's model, and sent as a whole.
+                trained = [array.start for array in arrays if array.forms]
+                changed = {name: sent[name] for name in sent.keys() - same}
+                is_summed = (
+                    len(trained) == len(changed)
+                    and set(trained) <= set().union(*starts.values())
+                    and weight == self._entries[place].cost.weight
+                    and _survives_masking(round_, changed, received)
+                )
+                self.honest_sites[place] = self._hiding(place, round_) if is_summed else 1
+                return None
+        return _OTHER_START if paying else _UNPAID
+
+    def _starts_cleanly(self, place: int, starts: Mapping[str, set[str]]) -> bool:
+        """Return whether the entry's training began with arrays that are already accounted for."""
+        entry = self._entries[place]
+        unknown = {array.start for array in entry.arrays} - self._known
+        if not unknown:
+            return True
+        earlier = (p for p in reversed(range(place)) if self._entries[p].run == entry.run)
+        if (last := next(earlier, None)) is not None and last not in self.honest_sites:
+            # A site may train twice before it sends.
+            made = {array.forms[0] for array in self._entries[last].arrays if array.forms}
+            if unknown <= made and self._starts_cleanly(last, starts):
+                return True
+        # At first, a model may also hold arrays that never travel, such as a frozen backbone.
+        loaded = [array.start for array in entry.arrays if array.start in self._known]
+        has_all = len(loaded) >= len(starts) and all(own & {*loaded} for own in starts.values())
+        return has_all and not self.honest_sites
+
+    def _hiding(self, place: int, round_: RoundEntry) -> int:
+        """Return how many sites' noise can be counted on to have hidden an update in its sum."""
+        cost, recording = self._entries[place].cost, self._recording
+        if not recording.manifest.secure_aggregation:
+            return 1
+        summed = round_.summed_sites or recording.site_count - round_.failed
+        return max(1, cost.honest_sites - max(0, cost.sites_in_sum - summed))
+
+
+def _survives_masking(round_: RoundEntry, sent: Arrays, received: Arrays) -> bool:
+    """Return whether secure aggregation cut no weight, and rounded far below the noise."""
+    limit, step = round_.notes.get("mask_limit"), round_.notes.get("mask_step")
+    if limit is None or step is None or not sent:
+        return True
+    values = torch.cat([array.double().flatten() for array in sent.values()])
+    change = values - torch.cat([received[name].double().flatten() for name in sent])
+    noise = min(float(own.square().mean().sqrt()) for own in (values, change))
+    return float(values.abs().max()) <= limit and noise >= _NOISE_IN_STEPS * step
+
+
+def _with_honest_sites(entry: PaidRound, sites: int) -> PaidRound:
+    in_sum = entry.cost.sites_in_sum - (entry.cost.honest_sites - sites)
+    cost = entry.cost.model_copy(update={"honest_sites": sites, "sites_in_sum": in_sum})
+    return entry.model_copy(update={"cost": cost})
+
+
+def _blind_spots(recording: Recording) -> Iterator[str]:
+    manifest = recording.manifest
+    if manifest.global_only:
+        yield (
+            "the recording holds no site's updates, so the ledger cannot be held against them. "
+            "Have the site record itself, and audit that recording"
+        )
+    missing = manifest.rounds_run - recording.initial.round - len(recording.entries)
+    if manifest.recorded_by == "server" and missing:
+        yield f"the recording lacks {plural(missing, 'round')}. Record every round"
+    elif manifest.lost_messages:
+        yield (
+            f"the recorder failed to write {plural(manifest.lost_messages, 'message')}. Mend what "
+            "its log names, and record the run again"
+        )
+
+
+def _sent_beside(recording: Recording, site: int, released: Collection[str]) -> Iterator[str]:
+    extras = recording.extras(site)
+    if not extras.is_known:
+        yield "the recording does not say what the site sent beside the model. Record a run again"
+    if unlisted := extras.unlisted(released):
+        yield (
+            f"the site also sent {describe(unlisted)}, which no noise covers. Stop sending that, "
+            "or list it in site.released_metrics"
+        )
+    if tasks := [task for task in _tasks_with_models(recording, site) if task not in released]:
+        yield (
+            f"the site sent a model outside any round, for {listing(tasks)}. Give the server a "
+            "starting model of its own, or list the task in site.released_metrics"
+        )
+    if len(weights := _weights(recording, site)) > 1:
+        yield (
+            f"the weight that the site sent took {len(weights)} values, and no noise covers it. "
+            "Send the planned size in every round"
+        )
+
+
+def _tasks_with_models(recording: Recording, site: int) -> list[str]:
+    return sorted({own.task for own in recording.passed_models(site) if not own.to_sites})
+
+
+def _weights(recording: Recording, site: int) -> set[float]:
+    updates = (update for entry in recording.entries for update in entry.updates)
+    return {update.count for update in updates if update.site == site}
+
+
+def assumptions_on_sending(recording: Recording, site: int, planned: int | None) -> Iterator[str]:
+    """Yield what a guarantee assumes of a run with no `sending_faults`, at this planned weight."""
+    yield _CLEAN_START
+    (weight,) = _weights(recording, site)
+    if weight != planned:
+        yield f"The weight that the site sent, {weight:,.10g}, is public."
+    if released := [extra for extra in recording.extras(site).items if extra.kind != "weight"]:
+        yield f"The site also sent {describe(released)} on purpose, outside this guarantee."
+    if tasks := _tasks_with_models(recording, site):
+        yield f"The site also sent a model for {listing(tasks)} on purpose, outside this guarantee."
+    if not recording.manifest.finished:
+        yield f"Nothing unaccounted left the site after round {recording.manifest.rounds_run}."
