@@ -5,8 +5,7 @@ import sys
 
 import pytest
 
-from fedaudit.jobs import keys
-from fedaudit.support import reuse
+from fedaudit.support import installation, reuse
 from fedaudit.support.usercode import UserCode, forget_user_files
 from tests.helpers import command, tiny_spec, write_spec
 from tests.test_notebook import outcome, spec_of
@@ -113,10 +112,10 @@ def test_a_patched_library_changes_the_key_though_its_version_stays(tmp_path, mo
 
 
 def test_any_package_that_is_installed_or_rebuilt_changes_every_key(tmp_path, monkeypatch):
-    monkeypatch.setattr(keys, "_PATH", [tmp_path])
-    digests = {keys.installation_digest.__wrapped__()}
+    monkeypatch.setattr(installation, "_PATH", [tmp_path])
+    digests = {installation.packages_digest.__wrapped__()}
     for version, files in (("1.0", "a"), ("1.0", "b"), ("1.1", "b")):
         (package := tmp_path / f"any-{version}.dist-info").mkdir(exist_ok=True)
         (package / "RECORD").write_text(files)
-        digests.add(keys.installation_digest.__wrapped__())
+        digests.add(installation.packages_digest.__wrapped__())
     assert len(digests) == 4

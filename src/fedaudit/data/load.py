@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import cast
 
 import numpy as np
-import PIL
 
 from fedaudit.data.coded_rows import CodedRows
 from fedaudit.data.dataset import Dataset, TargetKind
@@ -24,7 +23,7 @@ from fedaudit.data.tables.features import CodedTable, TableFeatures
 from fedaudit.data.tables.text_column import TextColumn, Tokenizer
 from fedaudit.support.arrays import Array, Ints
 from fedaudit.support.errors import InputError
-from fedaudit.version import __version__
+from fedaudit.support.installation import software_digest
 
 MOST_DENSE_VALUES = 1 << 23
 _FEW_CLASSES = 20
@@ -183,7 +182,7 @@ def _decode(source: Features, selection: Selection, settings: DataSettings, stor
             raise InputError.at("data.source", cause, "Run again when they are complete")
 
     decoding = settings.model_dump(include={*PIXEL_KEYS, "slices"})
-    key = contents and digest_of(contents, decoding, __version__, PIL.__version__)
+    key = contents and digest_of(contents, decoding, software_digest())
     return store.decode_once(key, len(records), decode)
 
 
@@ -203,7 +202,7 @@ def _with_masks(
 ) -> Dataset:
     """Return the data set with its masks as targets, and with the notes on them."""
     records, size = selection.records, dataset.input_shape[1:]
-    how = (size, settings.slices, settings.mask_threshold, __version__, PIL.__version__)
+    how = (size, settings.slices, settings.mask_threshold, software_digest())
     key = (contents := masks.key(records)) and digest_of(contents, how)
     values = store.decode_once(key, len(records), partial(masks.decode, records, size))
     notes = list(values.notes)

@@ -2,67 +2,27 @@
 
 import hashlib
 import json
-import os
-import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import fields, is_dataclass
-from functools import cache
-from pathlib import Path
 
 import numpy as np
 import torch
 from pydantic import BaseModel
 
-from fedaudit.support.reuse import MODEL_LIBRARIES, run_mark
-from fedaudit.version import __version__
-
-_PACKAGE = Path(__file__).parent.parent
-_PRESENTATION = ("cli", "report")
-_STEERING = (
-    "TORCH_",
-    "PYTORCH_",
-    "ATEN_",
-    "ONEDNN_",
-    "DNNL_",
-    "HF_",
-    *map(str.upper, MODEL_LIBRARIES),
-)
-# Read now, since libraries add to both as they are imported.
-_PATH = tuple(sys.path)
-_VARIABLES = sorted(item for item in os.environ.items() if item[0].startswith(_STEERING))
+from fedaudit.support.installation import software_digest, sources_digest
+from fedaudit.support.reuse import run_mark
 
 
 def content_key(value: object) -> str:
     """Return the name in the cache of what a dataclass or a model of settings describes."""
-    described = json.dumps([code_digest(), installation_digest(), _fields_of(value)])
+    described = json.dumps([software_digest(), code_digest(), _fields_of(value)])
     return hashlib.sha256(described.encode()).hexdigest()
 
 
-@cache
 def code_digest() -> str:
-    """Return a digest of fedaudit's sources, which change more often than its version."""
-    # Without the build's tag and the line ends, so that a laptop agrees with its cluster.
-    versions = (__version__, torch.__version__.partition("+")[0], np.__version__)
-    digest = hashlib.sha256(" ".join(versions).encode())
-    for path in sorted(_PACKAGE.rglob("*.py"), key=lambda path: path.parts):
-        if path.relative_to(_PACKAGE).parts[0] not in _PRESENTATION:
-            digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
-    return digest.hexdigest()
-
-
-@cache
-def installation_digest() -> str:
-    """Return a digest of every installed package, and of the variables that steer the libraries."""
-    digest = hashlib.sha256(repr(_VARIABLES).encode())
-    for folder in _PATH:
-        for package in sorted(Path(folder).glob("*.*-info")):
-            digest.update(package.name.encode())
-            # These list each file's hash, and so change with a new build of one version.
-            for name in ("RECORD", "METADATA", "PKG-INFO"):
-                with suppress(OSError):
-                    digest.update((package / name).read_bytes())
-    return digest.hexdigest()
+    """Return what a cluster's node must have in common with this machine."""
+    # Without the tag of PyTorch's build, so that a laptop agrees with its cluster.
+    return " ".join([sources_digest(), torch.__version__.partition("+")[0], np.__version__])
 
 
 def _fields_of(value: object) -> object:
