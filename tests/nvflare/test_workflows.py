@@ -39,6 +39,13 @@ def test_a_server_step_cyclic_training_and_cross_site_evaluation_are_recorded_as
     assert describe(recording.extras(1).bulk) == "rows (train, 40 numbers)"
     assert recording.extras(None).items == ()
 
+    own = Recording.open(tmp_path / "own" / "south-run-simulate_job")
+    assert set(own.extras(0).items) == set(recording.extras(1).items)
+    assert [update.model for entry in own.entries for update in entry.updates] == [
+        update.model for entry in recording.entries for update in entry.updates if update.site == 1
+    ]
+    assert own.passed_models(0)[0].model == recording.passed_models(1)[0].model
+
 
 def test_a_job_with_no_custom_code_runs_and_its_filtered_model_is_the_start(tmp_path):
     recording, steps = simulate(tmp_path, "stock")

@@ -68,10 +68,11 @@ def build(kind):
 
 
 def main(folder, kind):
-    from fedaudit.nvflare import Recorder
+    from fedaudit.nvflare import Recorder, SiteRecorder
 
     job = build(kind)
     Recorder(Path(folder, "recording")).add_to(job)
+    SiteRecorder(Path(folder, "own"), sites=2).add_to(job)
     job.simulator_run(str(Path(folder, "workspace")), clients=list(STEPS), threads=2)
 
 

@@ -14,7 +14,7 @@ from flwr.common.constant import MessageTypeLegacy
 from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, RECORD_KEY_STATE
 
 from fedaudit.federation.recording.extras import could_hold_records
-from fedaudit.federation.recording.site_writer import Masking, SiteWriter
+from fedaudit.federation.recording.site_writer import Masking, SiteWriter, site_folder
 from fedaudit.flower.contents import as_error, error_text, values_in
 from fedaudit.flower.messages import (
     LEGACY_WEIGHT_KEY,
@@ -28,7 +28,6 @@ from fedaudit.flower.signing import site_name, task_of
 _LOG = logging.getLogger("flwr")
 _ROUNDS_KEY = "num-server-rounds"
 _LOSSES_RECORD = "fedaudit.lost"
-_LONGEST_FOLDER_NAME = 40
 
 
 @dataclass(frozen=True)
@@ -111,8 +110,7 @@ class SiteExchange:
 
     def _writer(self, context: Context) -> SiteWriter:
         site = _name(context)
-        label = re.sub(r"\W+", "-", site)[:_LONGEST_FOLDER_NAME]
-        folder = self.directory / f"{label}-run-{context.run_id}"
+        folder = site_folder(self.directory, site, str(context.run_id))
         planned = self.rounds or context.run_config.get(_ROUNDS_KEY)
         rounds = planned if isinstance(planned, int) else None
         return SiteWriter(folder, "flower", str(context.run_id), site, self.sites, rounds)

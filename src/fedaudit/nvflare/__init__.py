@@ -8,5 +8,6 @@ if find_spec("nvflare") is None:
     raise ImportError(str(missing_extra(__name__, "it", "nvflare")))
 
 from fedaudit.nvflare.recorder import Recorder
+from fedaudit.nvflare.site_recorder import SiteRecorder
 
-__all__ = ["Recorder"]
+__all__ = ["Recorder", "SiteRecorder"]

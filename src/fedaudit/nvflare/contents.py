@@ -3,20 +3,33 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from nvflare.apis.analytix import TrackConst
 from nvflare.apis.dxo import DXO, DataKind, MetaKey, from_shareable
-from nvflare.apis.fl_constant import FedEventHeader, ReservedKey, ReturnCode, ServerCommandKey
-from nvflare.apis.shareable import ReservedHeaderKey
+from nvflare.apis.fl_constant import (
+    EventScope,
+    FedEventHeader,
+    FLContextKey,
+    ReservedKey,
+    ReturnCode,
+    ServerCommandKey,
+)
+from nvflare.apis.fl_context import FLContext
+from nvflare.apis.shareable import ReservedHeaderKey, Shareable
 from nvflare.app_common.app_constant import AppConstants
 from torch import Tensor
 
 from fedaudit.federation.recording.extras import FEW_NUMBERS, WEIGHT, Size
 from fedaudit.federation.recording.folder import Arrays
+from fedaudit.federation.recording.format import Form
+from fedaudit.federation.recording.updates import Update
 from fedaudit.support.arrays import Array
 
+NEVER_TRAINING = (AppConstants.TASK_VALIDATION, AppConstants.TASK_SUBMIT_MODEL)
+TRACKING = "tracking"
+"""The task under which a site's events are counted, such as figures for TensorBoard."""
 _MODEL_KINDS = (DataKind.WEIGHTS, DataKind.WEIGHT_DIFF)
 _ERRORS = (ReservedHeaderKey.ERROR, ReservedKey.EXCEPTIONS)
 _SMALL_LABELS = frozenset(
@@ -65,6 +78,18 @@ class Contents:
     has_failed: bool = False
     filters: tuple[str, ...] = ()
 
+    @property
+    def has_arrays(self) -> bool:
+        """Whether it is a result that holds a model, or arrays in place of one."""
+        has_others = any(size.kind == "array" for size in self.others.values())
+        return not self.has_failed and (bool(self.model) or has_others)
+
+    def as_update(self, site: str) -> Update:
+        form: Form | None = "difference" if self.is_difference else None
+        return Update(
+            site, self.model, self.steps or 1, form=form, extras=self.others, filters=self.filters
+        )
+
     @classmethod
     def of(cls, shareable: Any) -> Self:
         headers = dict(shareable.get(ReservedHeaderKey.HEADERS) or {})
@@ -98,6 +123,21 @@ class Contents:
         is_difference, history = dxo.data_kind == DataKind.WEIGHT_DIFF, dxo.get_filter_history()
         filters = () if MetaKey.FILTER_HISTORY in others else tuple(map(str, history or ()))
         return cls(model, is_difference, steps, others, has_failed, filters)
+
+
+def task_name(name: str) -> str:
+    """Return the name under which a recording lists one of NVFlare's tasks."""
+    return "evaluate" if name == AppConstants.TASK_VALIDATION else name
+
+
+def crosses_the_network(fl_ctx: FLContext, direction: Literal["in", "out"]) -> bool:
+    """Return whether the event that is under way came from a peer, or goes to one."""
+    if fl_ctx.get_prop(FLContextKey.EVENT_SCOPE) != EventScope.FEDERATION:
+        return False
+    event = fl_ctx.get_prop(FLContextKey.EVENT_DATA)
+    return isinstance(event, Shareable) and (
+        event.get_header(FedEventHeader.DIRECTION, "out") == direction
+    )
 
 
 def _data_of(dxo: DXO) -> Mapping[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from nvflare.apis.event_type import EventType
 from nvflare.apis.fl_component import FLComponent
-from nvflare.apis.fl_constant import EventScope, FedEventHeader, FLContextKey, ReservedKey
+from nvflare.apis.fl_constant import FLContextKey, ReservedKey
 from nvflare.apis.fl_context import FLContext
 from nvflare.app_common.abstract.learnable_persistor import LearnablePersistor
 from nvflare.app_common.abstract.model import ModelLearnableKey
@@ -23,7 +23,7 @@ from fedaudit.federation.recording.extras import UNSEEN
 from fedaudit.federation.recording.restart import usable_folder
 from fedaudit.federation.recording.writer import RecordingWriter
 from fedaudit.nvflare.allow_list import allow_recorder
-from fedaudit.nvflare.contents import Contents, copied, is_plain
+from fedaudit.nvflare.contents import TRACKING, Contents, copied, crosses_the_network, is_plain
 from fedaudit.nvflare.rounds import Assignment, Rounds, is_same
 from fedaudit.support.errors import InputError
 
@@ -91,7 +91,8 @@ class Recorder(FLComponent):  # type: ignore[misc]
             EventType.END_WORKFLOW: lambda _: self._rounds.finish(),
             EventType.END_RUN: self._end,
         }
-        handler = self._note_streamed if _is_from_a_site(fl_ctx) else handlers.get(event_type)
+        is_streamed = crosses_the_network(fl_ctx, "in")
+        handler = self._note_streamed if is_streamed else handlers.get(event_type)
         if handler and (self._has_started or event_type == EventType.START_RUN):
             self._guarded(lambda: handler(fl_ctx))
 
@@ -184,7 +185,7 @@ class Recorder(FLComponent):  # type: ignore[misc]
         event = fl_ctx.get_prop(FLContextKey.EVENT_DATA)
         sent = Contents.of(event)
         site = event.get_peer_prop(ReservedKey.IDENTITY_NAME, _ANY_SITE)
-        self._writer.add_extras(site, "tracking", {**sent.others, "model": sent.model})
+        self._writer.add_extras(site, TRACKING, {**sent.others, "model": sent.model})
 
     def _discount_rejected(self, fl_ctx: FLContext) -> None:
         result = fl_ctx.get_prop(AppConstants.TRAINING_RESULT)
@@ -212,13 +213,6 @@ class Recorder(FLComponent):  # type: ignore[misc]
 
 def _site(fl_ctx: FLContext) -> str:
     return str(fl_ctx.get_peer_context().get_identity_name())
-
-
-def _is_from_a_site(fl_ctx: FLContext) -> bool:
-    if fl_ctx.get_prop(FLContextKey.EVENT_SCOPE) != EventScope.FEDERATION:
-        return False
-    event = fl_ctx.get_prop(FLContextKey.EVENT_DATA)
-    return event is not None and event.get_header(FedEventHeader.DIRECTION) == "in"
 
 
 def _components(fl_ctx: FLContext) -> list[object]:

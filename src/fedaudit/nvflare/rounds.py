@@ -15,10 +15,7 @@ from fedaudit.federation.recording.folder import Arrays, as_tensors
 from fedaudit.federation.recording.inference import as_model
 from fedaudit.federation.recording.updates import TRAIN, Update
 from fedaudit.federation.recording.writer import RecordingWriter
-from fedaudit.nvflare.contents import Contents
-
-_TASK_NAMES = {AppConstants.TASK_VALIDATION: "evaluate"}
-_NEVER_TRAINING = (AppConstants.TASK_VALIDATION, AppConstants.TASK_SUBMIT_MODEL)
+from fedaudit.nvflare.contents import NEVER_TRAINING, Contents, task_name
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +80,7 @@ class Rounds:
     def receive(self, site: str, task_id: str, name: str, result: Contents) -> None:
         """Note a site's result, whether or not the workflow goes on to use it."""
         task = self._assigned.pop((site, task_id), None)
-        is_update = bool(task and task.model and result.model) and name not in _NEVER_TRAINING
+        is_update = bool(task and task.model and result.model) and name not in NEVER_TRAINING
         if task and is_update and name not in self._training:
             self._training.add(name)
             for (other, _), own in {(site, task_id): task, **self._assigned}.items():
@@ -91,8 +88,7 @@ class Rounds:
                     self._join(other, own)
         current = self._open
         is_in_time = current and current.asked.get(site) is task and site not in current.updates
-        has_arrays = result.model or any(size.kind == "array" for size in result.others.values())
-        if task and current and is_in_time and has_arrays and not result.has_failed:
+        if task and current and is_in_time and result.has_arrays:
             current.updates[site] = _update(site, task, current.first, result)
             return
         self._writer.add_extras(site, self._named(name), result.others)
@@ -141,7 +137,7 @@ class Rounds:
             self._writer.add_extras(None, TRAIN, {"model": task.model})
 
     def _named(self, task: str) -> str:
-        return TRAIN if task in self._training else _TASK_NAMES.get(task, task)
+        return TRAIN if task in self._training else task_name(task)
 
 
 def is_same(one: Arrays, other: Arrays) -> bool:
@@ -152,13 +148,9 @@ def is_same(one: Arrays, other: Arrays) -> bool:
 
 def _update(site: str, task: Assignment, first: Assignment, result: Contents) -> Update:
     """Return a result as an update. A difference from a model of the site's own is added to it."""
-    update = Update(
-        site, result.model, result.steps or 1, extras=result.others, filters=result.filters
-    )
-    if not result.is_difference:
+    update = result.as_update(site)
+    if not result.is_difference or is_same(task.model, first.model):
         return update
-    if is_same(task.model, first.model):
-        return replace(update, form="difference")
     return replace(update, arrays=_whole(result, task.model), form="model")
 
 

@@ -1,6 +1,7 @@
 """Writing what one site receives and sends, with no help from the server."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,14 @@ from fedaudit.federation.recording.format import (
 from fedaudit.federation.recording.inference import is_released
 from fedaudit.federation.recording.reader import Recording
 from fedaudit.federation.recording.updates import TRAIN, Update, write_update
+
+_LONGEST_LABEL = 40
+
+
+def site_folder(directory: Path, site: str, run: str) -> Path:
+    """Return the folder, inside a site recorder's own, for one site's recording of one run."""
+    site, run = (re.sub(r"\W+", "-", name)[:_LONGEST_LABEL] for name in (site, run))
+    return directory / f"{site}-run-{run}"
 
 
 @dataclass(frozen=True)
@@ -63,6 +72,7 @@ class SiteWriter:
                 run=hashlib.sha256(f"{source} {run}".encode()).hexdigest()[:32],
                 source=source,
                 recorded_by="site",
+                counts_records=source != "nvflare",
                 every=1,
                 global_only=False,
                 sites=(tidy_name(site),),
@@ -95,11 +105,13 @@ class SiteWriter:
         if values:
             self._commit()
 
-    def add_own_model(self, task: str, arrays: Arrays) -> None:
-        """Add a model that the site sent outside a round."""
+    def add_own_model(self, task: str, arrays: Arrays, *, to_sites: bool = False) -> None:
+        """Add a model that the site sent outside a round, and that other sites may have got."""
         self._folder.create()
         (site,), model = self._manifest.sites, self._folder.write_model(arrays)
-        passed = PassedModel(site=site, task=task, round=self.rounds_run, model=model)
+        passed = PassedModel(
+            site=site, task=task, round=self.rounds_run, model=model, to_sites=to_sites
+        )
         self._change(passed_models=(*self._manifest.passed_models, passed))
         self._commit()
 
