@@ -12,6 +12,7 @@ from fedaudit.audit.spec import Spec
 from fedaudit.jobs.cache import Cache
 from fedaudit.jobs.machine import local_devices
 from fedaudit.jobs.runner import Progress, Runner
+from fedaudit.models.finished import file_of
 from fedaudit.questions.membership.game import MembershipGame
 from fedaudit.questions.reconstruction.game import QUESTION, ReconstructionGame
 from fedaudit.report import recommendation
@@ -19,8 +20,7 @@ from fedaudit.report.destinations import check_destinations
 from fedaudit.report.exposed import write_exposed
 from fedaudit.report.pictures import write_pictures
 from fedaudit.report.report import Report
-from fedaudit.site.opening import plan_finished_model
-from fedaudit.site.spec import load_site_spec
+from fedaudit.site.finished import plan_finished_model
 from fedaudit.support.errors import InputError
 
 AnyPath = str | PathLike[str]
@@ -116,8 +116,8 @@ def recommend(
 
 
 def audit_finished_model(
-    weights: AnyPath,
-    spec: AnyPath,
+    weights: object,
+    spec: SpecSource,
     out: AnyPath | None = None,
     *,
     workers: int | None = None,
@@ -126,17 +126,18 @@ def audit_finished_model(
     progress: Progress | None = None,
     exposed: AnyPath | None = None,
 ) -> Report:
-    """Audit a model from its weights, as `fedaudit model` does. The options are those of `run`.
+    """Audit a finished model, as `fedaudit model` does. The options are those of `run`.
 
     Args:
-        weights: A safetensors or weights-only PyTorch file.
-        spec: A spec's file. Its training records are the members, and its test records are not.
+        weights: A file of weights, a file of XGBoost or LightGBM, or `file.py:function`. Or else a
+            fitted estimator, a trained network, its weights, or a function that returns one.
+        spec: A spec's file, or its tables as a dict. Its training records are the members, and
+            its test records are not.
     """
-    check_destinations([Path(weights), *files_of(spec)], report=out, exposed=exposed)
+    check_destinations([*file_of(weights), *files_of(spec)], report=out, exposed=exposed)
     store = _cache_beside(out, cache)
     with Runner(store, workers, device, progress=progress) as runner:
-        loaded = load_site_spec(Path(spec), needs_training=False)
-        plan = plan_finished_model(Path(weights), loaded, store.data_folder)
+        plan = plan_finished_model(weights, spec, store.data_folder)
         report = _written(Report.of(run_audit(plan, runner, local_devices(device)[0])), out)
         if exposed:
             _, game = plan.game_for("--exposed", "membership", MembershipGame)

@@ -45,6 +45,8 @@ def _understated(arm: Arm, judgement: Judgement) -> Iterator[Flag]:
         yield Flag("references-suffice", message)
     if any(figure.attack.startswith(REPLAYED) for figure in figures):
         yield from _beside_replays(arm, figures, limits)
+    elif isinstance(arm.source, FinishedModel) and arm.source.has_exact_references:
+        return
     elif is_model or _references(arm):
         yield from _without_margin(figures, limits)
 

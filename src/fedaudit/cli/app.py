@@ -160,7 +160,9 @@ def recommend(
 
 @app.command()
 def model(
-    weights: Annotated[Path, typer.Argument(help="A safetensors or weights-only PyTorch file.")],
+    weights: Annotated[
+        Path, typer.Argument(help="A file of weights or trees, or FILE.py:FUNCTION.")
+    ],
     spec: SpecFile,
     out: Out,
     workers: Workers = None,

@@ -115,6 +115,8 @@ class DataSettings(Settings):
     """Further ways in which the table writes a missing value, such as `"-999"`."""
     standardize: bool | None = None
     """Whether to centre and scale numeric columns. By default, yes for a table, no for arrays."""
+    keep_gaps: bool = False
+    """Without scaling, give a missing number as 0, and mark it by a further input."""
     table: Name | None = None
     """The file to read, in a folder or an archive that holds several tables."""
     columns: Annotated[list[Name], Field(min_length=1)] | None = None

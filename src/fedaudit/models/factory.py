@@ -15,8 +15,10 @@ from torch import Tensor, nn
 from fedaudit.data.dataset import Dataset, separated
 from fedaudit.data.items import ItemForm
 from fedaudit.data.naming import plural
+from fedaudit.data.store import digest_of
 from fedaudit.models import adapt, trial
 from fedaudit.models.built_in import BuiltInNetwork
+from fedaudit.models.fitted_estimator import FittedEstimator
 from fedaudit.models.lora import Adapters, has_adapters, require_saved_scale
 from fedaudit.models.outputs import as_outputs, find_output_layer, fitting_parts
 from fedaudit.models.own import OwnNetwork
@@ -29,11 +31,12 @@ from fedaudit.support.errors import Fault, InputError, collect_into, raise_fault
 from fedaudit.support.randomness import seeded_globals
 from fedaudit.support.reuse import libraries_digest
 from fedaudit.support.seeding import derive_seed
+from fedaudit.support.settings import InMemory
 from fedaudit.support.usercode import UserCode
 from fedaudit.tasks.classification import Classification
 from fedaudit.tasks.task import Inputs, Task
 
-Builder = BuiltInNetwork | OwnNetwork | TimmNetwork | TransformerNetwork
+Builder = BuiltInNetwork | FittedEstimator | OwnNetwork | TimmNetwork | TransformerNetwork
 _TRIAL_BATCH = 4
 
 
@@ -74,6 +77,15 @@ class ModelFactory:
         factory = cls.create(settings, base, dataset.input_shape, task, blanks, dataset.item_form)
         raise_faults(factory.check(features, targets))
         return factory
+
+    @classmethod
+    def for_estimator(cls, fitted: FittedEstimator) -> Self:
+        """Make the model that answers as a fitted estimator does, or as its clones do."""
+        dataset, task, rows = fitted.dataset, fitted.task, fitted.dataset.train[:1]
+        blanks = np.zeros_like(dataset.features_of(rows)), np.zeros_like(dataset.targets_of(rows))
+        settings = ModelSettings(name=InMemory(None, fitted.code.name))
+        fingerprint = digest_of(fitted.code.fingerprint, dataset.fingerprint, task.fingerprint)
+        return cls(settings, dataset.input_shape, task, fitted, blanks, fingerprint=fingerprint)
 
     @classmethod
     def create(

@@ -54,7 +54,12 @@ def read_weights(path: Path) -> SavedWeights:
     is_keyed = name and not path.exists() and path.with_name(name).exists()
     path, key = (path.with_name(name), key) if is_keyed else (path, "")
     path = find_weights(path)
-    tensors, left_out = model_tensors(load_content(path), key, path)
+    return weights_in(load_content(path), path, key)
+
+
+def weights_in(content: object, path: Path, key: str = "") -> SavedWeights:
+    """Return the one model in a checkpoint's content, as `read_weights` does for its file."""
+    tensors, left_out = model_tensors(content, key, path)
     names = list(tensors)
     while prefix := next((p for p in WRAPPER_PREFIXES if _all_start_with(names, p)), None):
         names = [name.removeprefix(prefix) for name in names]

@@ -110,7 +110,10 @@ def _load_file(path: Path) -> object:
             "it is not a whole safetensors, NPZ or weights-only PyTorch file "
             "(a file with other Python objects, such as a whole model, could run code)"
         )
-        remedy = f"{HOW_TO_SAVE}, or a list of arrays with numpy.savez"
+        remedy = (
+            f"{HOW_TO_SAVE}, or a list of arrays with numpy.savez. For a finished model that you "
+            "trust, load it in a function of your own, and give that as FILE.py:FUNCTION"
+        )
         raise InputError.at(path, cause, remedy) from None
 
 

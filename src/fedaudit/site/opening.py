@@ -1,26 +1,20 @@
-"""From a site's spec and a recording or a weights file to the plan of its audit."""
+"""From a site's spec and a recording to the plan of its audit."""
 
 from dataclasses import replace
 from pathlib import Path
-
-import numpy as np
-from torch import Tensor
 
 from fedaudit.audit.plan import Plan, real_run_plan
 from fedaudit.audit.sweep import arm_specs
 from fedaudit.data.naming import listing
 from fedaudit.federation.defense import Defense
-from fedaudit.federation.network import Network
 from fedaudit.federation.own_loop import load_loop, loop_for, try_loop
 from fedaudit.federation.recording.format import tidy_name
 from fedaudit.federation.recording.reader import Recording
 from fedaudit.federation.records import Records
 from fedaudit.jobs.runner import Runner
-from fedaudit.models.weights_file import read_weights
 from fedaudit.site.recorded_simulation import simulated_site_records
 from fedaudit.site.records import load_site_records, task_and_model
 from fedaudit.site.spec import SiteSpec
-from fedaudit.sources.finished import FinishedModel
 from fedaudit.sources.recipe import Recipe
 from fedaudit.sources.recorded.model import FittedModel
 from fedaudit.sources.recorded.run import RecordedRun
@@ -61,31 +55,6 @@ def plan_site(site: Site, spec: SiteSpec, runner: Runner, device: str = "cpu") -
     return replace(plan, notes=notes, sites=site.recording.site_count)
 
 
-def plan_finished_model(path: Path, spec: SiteSpec, store: Path) -> Plan:
-    """Read a model's weights and its records, into the folder `store`, and plan its audit."""
-    with blaming_user_code():
-        loop, saved = _own_loop(spec), read_weights(path)
-        if spec.model.weights and _is_same(saved, spec.base / spec.model.weights):
-            model = spec.model.model_copy(update={"weights": None})
-            spec = spec.model_copy(update={"model": model})
-        dataset, factory = task_and_model(spec, load_site_records(spec, None, store))
-        factory, state = factory.with_finished(saved)
-        network = Network(factory, 0)
-        weights = network.layout.pack(network.layout.views(network.initial) | state).numpy()
-        whole = {"topology": "server", "secure_aggregation": False, "local_layers": []}
-        federation = spec.federation.model_copy(update=whole | {"client_fraction": 1.0})
-        if spec.attacking.reference_models:
-            loop = loop_for(loop, factory, spec.federation)
-        recipe = Recipe(dataset, factory, federation, (len(dataset.train),), (), loop)
-        notes = _try_loop(recipe)
-    if spec.policy:
-        # Every observer has the finished model, so the limits hold whomever the policy names.
-        policy = spec.policy.model_copy(update={"observers": ["outsider"]})
-        spec = spec.model_copy(update={"policy": policy})
-    plan = real_run_plan(spec, FinishedModel(recipe, spec.seed, spec.site, np.asarray(weights)))
-    return replace(plan, notes=notes)
-
-
 def _own_loop(spec: SiteSpec) -> UserCode | None:
     train = spec.federation.train
     return None if train is None else load_loop(train, spec.base)
@@ -114,8 +83,3 @@ def _client_defenses(spec: SiteSpec) -> tuple[tuple[Defense, ...], ...]:
         own = tuple(d for d in arm.defenses if d.changes_training and not d.changes_aggregation)
         stacks.setdefault(tuple(defense.fingerprint for defense in own), own)
     return tuple(stacks.values())
-
-
-def _is_same(saved: dict[str, Tensor], path: Path) -> bool:
-    other = read_weights(path.expanduser()) if path.expanduser().is_file() else {}
-    return saved.keys() == other.keys() and all(saved[name].equal(other[name]) for name in saved)

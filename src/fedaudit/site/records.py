@@ -22,6 +22,7 @@ from fedaudit.site.spec import SiteSpec
 from fedaudit.support.arrays import Bools
 from fedaudit.support.errors import Fault, InputError, raise_faults, suggest
 from fedaudit.tasks.registry import make_task, task_class
+from fedaudit.tasks.task import Task
 
 
 def load_site_records(spec: SiteSpec, site: str | None, store: Path) -> Dataset:
@@ -45,6 +46,12 @@ def load_site_records(spec: SiteSpec, site: str | None, store: Path) -> Dataset:
 
 def task_and_model(spec: SiteSpec, dataset: Dataset) -> tuple[Dataset, ModelFactory]:
     """Return the model of the spec's task, and the records with that task's strata."""
+    task, dataset = site_task(spec, dataset)
+    return dataset, ModelFactory.for_data(spec.model, spec.base, dataset, task)
+
+
+def site_task(spec: SiteSpec, dataset: Dataset) -> tuple[Task, Dataset]:
+    """Return the spec's task, and the records with that task's strata."""
     _require_cells(dataset, spec.site.min_cell)
     reads, text = (
         task_class(spec.task, spec.base).reads,
@@ -53,10 +60,7 @@ def task_and_model(spec: SiteSpec, dataset: Dataset) -> tuple[Dataset, ModelFact
     if reads == "class" and dataset.num_classes < 2:
         cause = "the site's records have one class"
         raise InputError.at("site.classes", cause, "List the label of each of the outputs")
-    task, dataset = make_task(
-        spec.task, spec.base, dataset, vocabulary=text.vocabulary if text else 0
-    )
-    return dataset, ModelFactory.for_data(spec.model, spec.base, dataset, task)
+    return make_task(spec.task, spec.base, dataset, vocabulary=text.vocabulary if text else 0)
 
 
 def _require_cells(dataset: Dataset, least: int) -> None:

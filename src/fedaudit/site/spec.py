@@ -1,12 +1,11 @@
 """A site's spec: an ordinary one, with a `[site]` table."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from fedaudit.audit.loading import load_spec_asking
 from fedaudit.audit.questions import idle_limits
 from fedaudit.audit.spec import Spec, spec_model
-from fedaudit.data.toml_file import read_toml
+from fedaudit.audit.spec_document import SpecSource, read_document
 from fedaudit.questions.arm import questions_of
 from fedaudit.questions.membership.settings import MembershipSettings
 from fedaudit.sources.settings import SiteSettings
@@ -23,13 +22,21 @@ class SiteSpec(Spec):
         return self.table(MembershipSettings) or MembershipSettings()
 
 
-def load_site_spec(path: Path, *, needs_training: bool = True) -> SiteSpec:
-    """Read the spec of a real run. Without `needs_training`, it may lack [federation]."""
-    document = read_toml(path)
+def load_site_spec(
+    source: SpecSource, *, needs_training: bool = True, trains_itself: bool = False
+) -> SiteSpec:
+    """Read the spec of a real run, from a file or a dict.
+
+    Without `needs_training` it may lack [federation], and then gets no references, unless the
+    model `trains_itself`.
+    """
+    document, base = read_document(source)
     if "site" not in document:
-        plain = load_spec_asking(path, "membership")
+        plain = load_spec_asking(source, "membership")
         document = {name: getattr(plain, name) for name in plain.model_fields_set}
-    spec = validated(spec_model(SiteSpec), document).relative_to(path.parent)
+    if trains_itself:
+        document.setdefault("federation", {})
+    spec = validated(spec_model(SiteSpec), document).relative_to(base)
     attacking = spec.attacking
     is_set = "reference_models" in attacking.model_fields_set
     if not (needs_training or is_set or "federation" in spec.model_fields_set):

@@ -15,6 +15,8 @@ from fedaudit.federation.network import Network
 from fedaudit.federation.round import Round
 from fedaudit.federation.topology import Topology
 from fedaudit.federation.view import FederationProtocol
+from fedaudit.models.fitted_estimator import FittedEstimator
+from fedaudit.models.transformer import TransformerNetwork
 from fedaudit.sources.candidates import CandidateSet
 from fedaudit.sources.federations import Federations, Role
 from fedaudit.sources.jobs import FederationJob
@@ -67,8 +69,16 @@ class FinishedModel(RealRun):
     def has_known_start(self) -> bool:
         """Whether the weights from which the training began are known."""
         model = self.recipe.model
-        is_pretrained = model.settings.kind == "hf" and not model.settings.lora
+        is_pretrained = (
+            isinstance(network := model.network, TransformerNetwork) and not network.adapters
+        )
         return is_pretrained or bool(Network(model, 0).layout.by_name.keys() & model.start.keys())
+
+    @property
+    def has_exact_references(self) -> bool:
+        """Whether the references are clones of an estimator, with all of its settings."""
+        network = self.recipe.model.network
+        return isinstance(network, FittedEstimator) and not network.refitting_note
 
     def offered(self, attacks: Sequence[Attack]) -> tuple[Attack, ...]:
         return (*filter(self._can_run, attacks), Quantile())

@@ -186,6 +186,8 @@ class ArrayFeatures:
             self._check_finite(np.where(np.isnan(rows), 0, rows), records)
             columns = (standardized(column.astype(float), is_test) for column in rows.T)
             return np.column_stack([own.astype(np.float32) for own in chain(*columns)])
+        if self._settings.keep_gaps:
+            rows = np.hstack([np.where(np.isnan(rows), 0, rows), np.isnan(rows)])
         self._check_finite(rows, records, ", or set data.standardize = true to fill in NaNs")
         rows = rows.astype(self._own_type())
         if max(float(rows.max()), -float(rows.min())) > _LARGE_INPUT:

@@ -162,7 +162,7 @@ class ColumnReader:
             remedy = "Mend the cell, or leave it empty"
             raise self.table.error(header, is_vast, "{} is too large", remedy)
         is_gap = np.isnan(cells.numbers) & ~cells.is_word
-        if self.settings.standardize is False and is_gap.any():
+        if self.settings.standardize is False and not self.settings.keep_gaps and is_gap.any():
             remedy = "Fill it in, or set data.standardize = true so that it is filled in for you"
             raise self.table.error(header, is_gap, "a value is missing", remedy)
 

@@ -101,12 +101,12 @@ class TableFeatures:
         if self.agreed:
             fitted = (*self.agreed.fitted_on_training, *held_out.misreadings(self.columns))
             return CodedTable(self.agreed.encoding, self.agreed.coders, fitted)
-        encodings, columns, unseen = [], {}, []
+        encodings, columns, unseen, keeps_gaps = [], {}, [], self.reader.settings.keep_gaps
         for header, cells in self.columns.items():
             encoding, own = held_out.fit(header)
             if units is not None and not encoding.closed:
                 encoding = with_spare_inputs(encoding, own, held_out.rows, units[is_test])
-            elif not encoding.closed and (own is not cells or any(cells.texts.names)):
+            elif not encoding.closed and (own is not cells or any(cells.texts.names) or keeps_gaps):
                 whole, own = self.fit_column(header, cells, held_out.rows, records), cells
                 unseen += [] if _are_alike(whole, encoding) else [header]
                 encoding = whole
@@ -126,6 +126,7 @@ class TableFeatures:
             categories = self.listed[header]
             return ColumnEncoding(name=header, kind="category", categories=categories, closed=True)
         is_scaled = self.reader.settings.standardize is not False
+        held_out = seen if self.reader.settings.keep_gaps and not is_scaled else held_out
         return fit_column(header, cells, held_out, seen, is_scaled=is_scaled)
 
 
