@@ -72,11 +72,13 @@ def train(model, dataset, context=None, quirk="", **options):
             (inner if is_skipped else optimizer).step()
     if quirk == "steps once more":
         inner.step()
+    if quirk == "seeds when it is done":
+        torch.manual_seed(0)
 
 
-def watched(quirk="", **options):
+def watched(quirk="", file=None, **options):
     network = Network(ModelFactory.create(ModelSettings(hidden=[8]), Path(), (6,), 2), 0)
-    loop = InMemory(partial(train, quirk=quirk, **options))
+    loop = file or InMemory(partial(train, quirk=quirk, **options))
     training = LocalTraining.of(FederationSettings())
     training = replace(training, own_loop=UserCode.read(loop, Path(), "federation.train"))
     records, trainer = Records(FEATURES, np.arange(48), LABELS), WatchedLoop()
@@ -120,6 +122,7 @@ def test_a_round_with_less_noise_counts_as_it_was():
         ({"quirk": "doubles the records"}, Breach.MORE_RECORDS),
         ({"noise_multiplier": 0.0}, Breach.NO_NOISE),
         ({"quirk": "seeds by the round"}, Breach.SEEDED),
+        ({"quirk": "seeds when it is done"}, Breach.SEEDED),
         ({"quirk": "seeds the batches"}, Breach.SEEDED),
         ({"quirk": "adds to the gradient"}, Breach.OTHER_GRADIENT),
         ({"quirk": "divides by the true size"}, Breach.OTHER_GRADIENT),
@@ -134,6 +137,14 @@ def test_a_round_with_less_noise_counts_as_it_was():
 )
 def test_a_broken_loop_gets_no_epsilon_and_is_told_why(options, breach):
     assert breach.value in loop_guarantee([watched(**options).arrays()]).reason
+
+
+def test_a_seed_at_the_top_of_the_file_would_repeat_in_every_new_process(tmp_path):
+    file = tmp_path / "loop.py"
+    file.write_text(
+        "import torch\nfrom tests.privacy.test_opacus import train\ntorch.manual_seed(7)"
+    )
+    assert watched(file=f"{file}:train").breaches == {Breach.SEEDED}
 
 
 def site_round(model, ledger, **options):
@@ -159,9 +170,12 @@ def test_at_a_site_each_round_is_paid_for_and_no_seed_repeats_it(tmp_path):
     assert models[2].weight.equal(new_model().weight)
 
 
-def test_at_a_site_a_broken_round_is_undone(tmp_path):
+@pytest.mark.parametrize(
+    ("quirk", "said"), [("steps once more", "changed outside"), ("weighs a mean", "no weights")]
+)
+def test_at_a_site_a_broken_round_is_undone(tmp_path, quirk, said):
     model = new_model()
-    with pytest.raises(InputError, match="changed outside"):
-        site_round(model, tmp_path / "ledger", quirk="steps once more")
+    with pytest.raises(InputError, match=said):
+        site_round(model, tmp_path / "ledger", quirk=quirk)
     assert model.weight.equal(new_model().weight)
     assert Ledger(tmp_path / "ledger").rounds_paid() == 0

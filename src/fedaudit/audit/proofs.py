@@ -15,6 +15,9 @@ from fedaudit.questions.registry import QUESTIONS
 Relations = Sequence[tuple[str, Sequence[Relation]]]
 """For each game of a question, the relations under which an ε speaks for it."""
 
+_LARGEST_DELTA = 1e-3
+"""A large enough δ makes any ε small. The bounds allow for δ, and `max_epsilon` does not."""
+
 
 @dataclass(frozen=True)
 class Proof:
@@ -49,7 +52,7 @@ class Proofs:
         """Return the best proof that the policy accepts for a cell, if there is one.
 
         A guarantee is accepted if its bounds are within the limits, or its ε within
-        `policy.max_epsilon`. One with a larger ε than that is never accepted.
+        `policy.max_epsilon` at a small δ. One with a larger ε than that is never accepted.
         """
         most, limits = policy.max_epsilon, policy.limits(question)
         found = (
@@ -57,7 +60,10 @@ class Proofs:
             for claim in self._fitting(question, observer)
             if most is None or claim.epsilon <= most
         )
-        accepted = sorted((proof for proof in found if most or proof.is_bounded), key=_weakness)
+        accepted = sorted(
+            (p for p in found if p.is_bounded or (most and p.guarantee.delta <= _LARGEST_DELTA)),
+            key=_weakness,
+        )
         games = [own for name, own in relations if name == question]
         needed = [[p for p in accepted if p.guarantee.relation in own] for own in games]
         if not accepted or not all(needed):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from fedaudit.federation.guarantee import HONEST, Guarantee, Releases
 from fedaudit.privacy.accounting import guarantee_of, least_noise
 
-_GAINS = ("rebuilt", "copied", "rare_tokens", "attribute_gain", "site_gain", "regurgitated")
+_GAINS = ("rebuilt", "attribute_gain", "site_gain", "regurgitated")
 """Each is the share of members for whom something happens, less that share of non-members."""
 
 _BOUNDS: dict[str, Callable[[Guarantee], float]] = {

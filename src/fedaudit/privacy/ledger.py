@@ -23,6 +23,7 @@ _DEFAULT_DELTA = 1e-5
 _UNITS = {"record": "single records", "group": "whole groups, such as patients"}
 
 _OWN_LEDGER = "All training on these records was paid for in this ledger."
+_NOTHING_FITTED = "No encoding, class weight or other setting was computed from these records."
 _PUBLIC_SIZE = "The site's size, from which its sampling rate and weight come, is public."
 _ADAPTIVE = "It adds up all runs in the ledger, by a rule that lets each depend on those before."
 _SHARED = (
@@ -120,14 +121,14 @@ class Ledger:
         paid = _costs_of(content, run)
         if len(paid) >= min(each.rounds or math.inf for each in (*paid, cost)):
             raise BudgetSpent(
-                f"The run '{run}' has had its planned rounds: {self.path} holds {len(paid)}. To "
-                "train again, give the trainer another name as run=. That spends more."
+                f"The run '{run}' has had its planned rounds: the ledger holds {len(paid)}. To "
+                "train again, give another name as run=. That spends more."
             )
         charges = [_charge(each, is_shared=True) for each in costs]
         if content.budget and not is_within(charges, content.budget, _delta(costs)):
             spent = rounded_up(guarantees_of(content.entries)[0].epsilon)
             raise BudgetSpent(
-                f"Another round would pass the budget of ε = {content.budget:g}: {self.path} has "
+                f"Another round would pass the budget of ε = {content.budget:g}: the ledger has "
                 f"spent {spent}. Only the site can decide on a larger budget."
             )
 
@@ -164,7 +165,7 @@ def require_site(content: LedgerContent, site: str | None, path: Path) -> None:
 def guarantees_of(entries: Sequence[PaidRound]) -> tuple[Guarantee, ...]:
     """Return what holds of these rounds together, for each set of observers, the main one first."""
     costs = [entry.cost for entry in entries]
-    assumptions = [_OWN_LEDGER, _PUBLIC_SIZE]
+    assumptions = [_OWN_LEDGER, _PUBLIC_SIZE, _NOTHING_FITTED]
     if len({entry.run for entry in entries}) > 1:
         assumptions.append(_ADAPTIVE)
 

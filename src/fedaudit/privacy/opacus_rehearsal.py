@@ -1,5 +1,6 @@
 """The ε of a user's `federation.train` that uses Opacus, from running it under watch."""
 
+import ast
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -21,11 +22,12 @@ from fedaudit.privacy.plan import DEFAULT_DELTA
 from fedaudit.support.arrays import Array
 from fedaudit.support.errors import InputError
 from fedaudit.support.seeding import derive_seed
-from fedaudit.support.usercode import UserCode
+from fedaudit.support.usercode import CodeInFile, UserCode
 
 _SAME = {"rtol": 1e-4, "atol": 1e-7}
 """Sums on a GPU differ this much from one run to the next."""
 _DISTINCTIVE_DRAWS = 20
+_SEEDING = ("manual_seed", "set_seed", "seed_everything", "set_determinism")
 _ASSUMPTIONS = (
     "Opacus's noise and batches come from PyTorch's generator, whose seed stays secret.",
     "A client's size, from which its sampling rate and weight come, is public.",
@@ -127,7 +129,9 @@ def _probe(code: UserCode, network: Network, fit: ClientFit, seen: OpacusWatch) 
     again, _ = _watched(OpacusWatch, code, network, reseeded)
     first, second = ([step.draw.indices for step in watch.steps] for watch in (seen, again))
     is_left_to_chance = seen.steps[0].draw.rate < 1 and sum(map(len, first)) > _DISTINCTIVE_DRAWS
-    if (is_left_to_chance and first == second) or _noises(seen) & _noises(again):
+    # The audit seeds each round afresh, and so would hide a seed that is set before or after it.
+    is_seeded = seen.last_seed == again.last_seed or _seeds_on_import(code)
+    if is_seeded or (is_left_to_chance and first == second) or _noises(seen) & _noises(again):
         yield Breach.SEEDED
 
     usual, end = _watched(_Scripted, code, network, replace(fit, state={}))
@@ -147,6 +151,20 @@ def _probe(code: UserCode, network: Network, fit: ClientFit, seen: OpacusWatch) 
         # Dropout makes them differ too, but not all by one factor.
         if torch.allclose(ratios, ratios[:1], **_SAME) and abs(ratios[0] - 1) > 0.5 / (count + 1):
             yield Breach.WRONG_REDUCTION
+
+
+def _seeds_on_import(code: UserCode) -> bool:
+    """Return whether the function's own file sets a constant seed at its top level."""
+    if not isinstance(code, CodeInFile):
+        return False
+    statements = ast.parse(code.path.read_bytes()).body
+    calls = (own.value for own in statements if isinstance(own, ast.Expr))
+    return any(
+        ast.unparse(call.func).endswith(_SEEDING)
+        and not any(isinstance(part, ast.Call) for part in ast.walk(call) if part is not call)
+        for call in calls
+        if isinstance(call, ast.Call)
+    )
 
 
 def _noises(watch: OpacusWatch) -> set[tuple[float, ...]]:

@@ -4,6 +4,7 @@ Opacus's own accountant believes its settings. The watch sees each batch that is
 that is added and each change of the weights.
 """
 
+import inspect
 import math
 import threading
 from collections import deque
@@ -45,8 +46,8 @@ class Breach(Enum):
     )
     MORE_RECORDS = "its loader holds more records than the client has. Do not repeat records"
     SEEDED = (
-        "its noise or its batches repeat, so others can work them out. Set no seed, and give "
-        "Opacus no seeded generator"
+        "its noise or its batches repeat, so others can work them out. Set no seed in the function "
+        "or its file, and give Opacus no seeded generator"
     )
     RECORDS_MIX = (
         "one record changes the gradient of others, or the course of training. Compute no "
@@ -95,6 +96,8 @@ class OpacusWatch:
     def __init__(self, model: nn.Module) -> None:
         self.steps: list[NoisyStep] = []
         self.breaches: set[Breach] = set()
+        self.last_seed: int | None = None
+        """The seed that PyTorch's generator was left with, from which the next round would draw."""
         self._model = model
         self.start = self.end = _copied_state(model)
         """The model's arrays before the first step, and after the last."""
@@ -130,13 +133,16 @@ class OpacusWatch:
                 (flat.DPOptimizer, "pre_step", self._pre_step),
                 (ghost.DPOptimizerFastGradientClipping, "pre_step", self._pre_step),
                 (DPTensorFastGradientClipping, "backward", self._ghost_backward),
+                (nn.functional, "cross_entropy", self._class_loss),
+                (nn.functional, "nll_loss", self._class_loss),
                 (flat, "_generate_noise", self._generate_noise),
                 (ghost, "_generate_noise", self._generate_noise),
             ):
                 stack.enter_context(patch.object(owner, name, _around(vars(owner)[name], watched)))
             yield
         self._require_same_weights()
-        if not self.steps and not self.breaches - {Breach.OTHER_CHANGE}:
+        self.last_seed = torch.initial_seed()
+        if not self.steps and self.breaches <= {Breach.OTHER_CHANGE, Breach.RECORDS_MIX}:
             self.breaches = {Breach.NO_STEP}
         if len(self._scales) > 1:
             self.breaches.add(Breach.OTHER_GRADIENT)
@@ -159,6 +165,18 @@ class OpacusWatch:
         noise = self.noise(std, reference, lambda: usual(std, reference, **options))
         self._open.noises.append((float(std), noise))
         return noise
+
+    def _class_loss(self, usual: Callable[..., Tensor], *given: Any, **named: Any) -> Tensor:
+        # A weighted mean divides by the batch's weights, so each label scales all the gradients.
+        options = inspect.signature(usual).bind(*given, **named).arguments
+        is_weighted = options.get("weight") is not None and options.get("reduction") in (
+            None,
+            "mean",
+        )
+        loss = usual(*given, **named)
+        if is_weighted and loss.requires_grad and not options["target"].is_floating_point():
+            self.breaches.add(Breach.RECORDS_MIX)
+        return loss
 
     def _ghost_backward(self, usual: Callable[..., None], loss: Any) -> None:
         usual(loss)
