@@ -8,6 +8,8 @@ import pytest
 from flwr.app import ArrayRecord
 from flwr.serverapp.strategy import FedAvg
 
+from fedaudit.federation.recording.updates import Update
+from fedaudit.federation.recording.writer import RecordingWriter
 from fedaudit.flower import Recorder
 from tests.flower.support import NAMES, LocalGrid
 from tests.helpers import auc, write_spec
@@ -87,3 +89,10 @@ def test_a_run_that_sends_lists_of_arrays_is_audited_with_no_port(tmp_path, code
     assert (arm.verdict, arm.utility.value > 0.4) == ("fail", True)
     assert auc(arm, "loss").value > 0.53
     assert [c.id for c in arm.checks if c.kind == "not-what-ran" and c.outcome == "failed"] == []
+
+
+def test_a_run_that_sends_trees_is_pointed_to_the_finished_model(tmp_path):
+    said, trees = [], {"0": np.frombuffer(b'{"learner":{}}', np.uint8)}
+    writer = RecordingWriter(tmp_path, alarm=said.append)
+    writer.add_round(1, {"0": trees["0"][:0]}, trees, [Update("north", trees, 9)])
+    assert "only the finished model" in said[0]

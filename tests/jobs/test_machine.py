@@ -10,9 +10,10 @@ import torch
 
 from fedaudit.jobs import machine, pool
 from fedaudit.jobs.job import Effort
-from fedaudit.jobs.machine import local_devices, usable_memory
+from fedaudit.jobs.machine import local_devices
 from fedaudit.jobs.runner import Runner
 from fedaudit.support.errors import InputError
+from fedaudit.support.memory import usable_memory
 from tests.jobs.jobs import Where
 
 GIB = 2**30

@@ -98,3 +98,9 @@ def test_group_norm_keeps_each_record_to_itself(create, name):
 def test_impossible_networks_are_refused(create, keys, shape, message):
     with pytest.raises(InputError, match=message):
         create(shape, **keys)
+
+
+def test_a_network_that_the_memory_cannot_hold_is_refused_before_it_is_built(create, monkeypatch):
+    monkeypatch.setattr("fedaudit.models.built_in.usable_memory", lambda: 2 * 2**30)
+    with pytest.raises(InputError, match=r"need over 13\.4 GiB of memory, and 2\.0 GiB are free"):
+        create(hidden=[30000, 30000])

@@ -63,7 +63,7 @@ ONE_PASS = {"max_iter": 1, "tol": None, "shuffle": False, "warm_start": True}
 
 @pytest.mark.parametrize("kind", [RandomForestClassifier, PoissonRegressor])
 def test_a_federation_of_other_estimators_is_pointed_to_the_finished_model(kind):
-    (fault,) = faults_of(spec_of(lambda: kind()))
+    (fault,) = faults_of(spec_of(kind()))
     assert "only the finished model" in fault
     assert "fedaudit model" in fault
 

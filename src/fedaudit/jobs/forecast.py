@@ -15,10 +15,10 @@ from fedaudit.jobs.machine import (
     check_workers,
     default_workers,
     local_devices,
-    usable_memory,
     worker_bytes,
 )
 from fedaudit.jobs.schedule import JobQueue, unfinished
+from fedaudit.support.memory import usable_memory
 
 _TRIAL_SECONDS = 1.0
 _LEAST_TRIAL_SECONDS = 0.05

@@ -12,6 +12,7 @@ from fedaudit.models.resnet import resnet
 from fedaudit.models.settings import ModelSettings
 from fedaudit.models.unet import UNet
 from fedaudit.support.errors import InputError
+from fedaudit.support.memory import usable_memory
 
 DEFAULT_HIDDEN = (64,)
 DEFAULT_CHANNELS = (16, 32)
@@ -19,6 +20,8 @@ UNET_CHANNELS = (16, 32, 64)
 VGG_HIDDEN = (512, 512)
 VGG_STAGES = ((64, 64), (128, 128), (256, 256, 256), (512, 512, 512), (512, 512, 512))
 MOST_PARAMETERS = 1_000_000_000
+_LEAST_BYTES_EACH = 16
+"""Training holds a parameter, its gradient, and the vectors that are received and sent."""
 
 
 @dataclass(frozen=True)
@@ -52,15 +55,20 @@ class BuiltInNetwork:
         """Refuse a network that would exhaust the memory, without allocating it."""
         try:
             with torch.device("meta"):
-                fits = sum(tensor.numel() for tensor in self().parameters()) <= MOST_PARAMETERS
+                count = sum(tensor.numel() for tensor in self().parameters())
         except (RuntimeError, TypeError):  # A size overflowed.
-            fits = False
-        if not fits:
-            raise InputError.at(
-                "model",
-                f"the network would have over {MOST_PARAMETERS:,} parameters",
-                "Use narrower layers, or a smaller data.image_size",
+            count = MOST_PARAMETERS + 1
+        remedy = "Use narrower layers, or a smaller data.image_size"
+        if count > MOST_PARAMETERS:
+            cause = f"the network would have over {MOST_PARAMETERS:,} parameters"
+            raise InputError.at("model", cause, remedy)
+        # A container that runs out of memory is killed with no message.
+        if (needed := count * _LEAST_BYTES_EACH) > (free := usable_memory()):
+            cause = (
+                f"its {count:,} parameters need over {needed / 2**30:.1f} GiB of memory, and "
+                f"{free / 2**30:.1f} GiB are free"
             )
+            raise InputError.at("model", cause, remedy)
 
     @property
     def _dropout(self) -> float:

@@ -28,6 +28,7 @@ from fedaudit.models.transformer import Pretrained, TransformerNetwork
 from fedaudit.models.weights_file import SavedWeights, fit_weights, read_weights
 from fedaudit.support.arrays import Array
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
+from fedaudit.support.memory import is_out_of_memory
 from fedaudit.support.randomness import seeded_globals
 from fedaudit.support.reuse import libraries_digest
 from fedaudit.support.seeding import derive_seed
@@ -394,7 +395,7 @@ def _within_memory() -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if not trial.is_out_of_memory(error):
+        if not is_out_of_memory(error):
             raise
         remedy = "Use narrower layers, or a machine with more memory"
         raise InputError.at("model", "the network does not fit in memory", remedy) from None

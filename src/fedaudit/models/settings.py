@@ -1,5 +1,6 @@
 """The `[model]` table of a spec."""
 
+import re
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -108,4 +109,6 @@ class ModelSettings(Settings):
     def _remedy_for_name(self) -> str:
         if self.name.lower().endswith(".py"):
             return f"Name the function too, as in '{self.name}:build'"
+        if re.search("forest|tree|xgb|boost|gbm", self.name, re.IGNORECASE):
+            return "For trees only the finished model can be audited: see `fedaudit model --help`"
         return suggest(self.name, [*BUILT_IN, "timm:NAME", "hf:NAME", "file.py:function"])

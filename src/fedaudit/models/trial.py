@@ -12,6 +12,7 @@ from fedaudit.data.dataset import separated
 from fedaudit.models.own import OwnNetwork, inputs_needed
 from fedaudit.support.arrays import Array
 from fedaudit.support.errors import Fault, InputError
+from fedaudit.support.memory import is_out_of_memory
 from fedaudit.support.randomness import seeded_globals
 from fedaudit.support.usercode import blaming_user_code
 
@@ -128,11 +129,6 @@ def explaining(factory: "ModelFactory", records: int) -> Iterator[None]:
         if len(shape) == 3:
             remedy += " (channels, height, width), or set data.image_size to what it expects"
         raise InputError.at(_PLACE, cause, remedy) from None
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    """Return whether Python, NumPy or PyTorch was refused memory."""
-    return isinstance(error, MemoryError) or "can't allocate memory" in str(error)
 
 
 def _answer(factory: "ModelFactory") -> Tensor | None:

@@ -25,8 +25,10 @@ _IN_A_FOLDER = (
     "pytorch_model.bin.index.json",
 )
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+(?=\.\w+$)")
+_TREES = "a file of trees, so only the finished model can be audited. Run `fedaudit model` on it"
 _OTHER_FORMATS = {
     b"\x89HDF": "an HDF5 file. For Keras, save numpy.savez(path, *model.get_weights())",
+    **dict.fromkeys((b'{"learner"', b"{L\0\0\0\0\0\0\0\7learner", b"tree\n", b"tree\r"), _TREES),
     b"version https://git-lfs": "a pointer of Git LFS. Run git lfs pull",
 }
 

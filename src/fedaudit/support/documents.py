@@ -46,7 +46,8 @@ def plain_document(tables: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(value, os.PathLike):
             return os.fspath(value)
         is_source = key in ("data.source", "sweep.data.source[]")
-        if callable(value) or (is_source and not _is_typed(value)):
+        is_estimator = key == "model.name" and hasattr(value, "predict")
+        if callable(value) or is_estimator or (is_source and not _is_typed(value)):
             return named(value)
         if isinstance(value, list):
             return [plain(item, f"{key}[]", depth + 1) for item in value]

@@ -37,6 +37,10 @@ __all__ = ["RecordingWriter", "Update"]
 _FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
 _THREADS = 4
 _LOG = logging.getLogger("fedaudit")
+_TREES = (
+    "the run sends trees, so only the finished model can be audited. Save it with save_model, and "
+    "give that file to `fedaudit model`"
+)
 
 
 class RecordingWriter:
@@ -141,8 +145,8 @@ class RecordingWriter:
         sites = list(map(self._index, names))
         self._rounds_run = number
         self._masked += [secure_aggregation] if updates else []
-        if not before:
-            self._lose(number, ValueError("the server sent out no model"))
+        if not before or _are_trees(after or {}):
+            self._lose(number, ValueError(_TREES if before else "the server sent out no model"))
             return
         try:
             self._folder.create()
@@ -375,3 +379,11 @@ def _distinct(names: Sequence[str]) -> list[str]:
     if len(set(tidy)) < len(tidy):
         raise InputError.at("sites", "two sites have one name", "Give each a name of its own")
     return tidy
+
+
+def _are_trees(arrays: Arrays) -> bool:
+    """Tell whether the model is an XGBoost booster, which Flower sends as one array of bytes."""
+    return len(arrays) == 1 and all(
+        str(array.dtype).endswith("uint8") and b"learner" in bytes(array.reshape(-1)[:24].tolist())
+        for array in arrays.values()
+    )
