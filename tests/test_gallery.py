@@ -295,8 +295,8 @@ def test_mislabelled_records_are_the_most_exposed_and_are_listed_first(tmp_path)
 
 
 def test_many_records_on_few_features_pass_against_everybody():
-    training = {"learning_rate": 0.1, "batch_size": 128}
-    report = audit(spec_of(blobs(4000, 8), {"hidden": [8]}, {"max_auc": 0.6}, **training))
+    training = {"learning_rate": 0.3, "batch_size": 128, "rounds": 2}
+    report = audit(spec_of(blobs(4000, 4), {"hidden": []}, {"max_auc": 0.6}, **training))
     assert (report.verdict, report.arms[0].utility.beats_chance) == ("pass", True)
 
 

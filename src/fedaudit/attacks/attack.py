@@ -34,8 +34,8 @@ class Evidence:
     """Of the federations to be judged, whose truth is secret."""
     references: Signals
     """Of the attacker's own federations."""
-    coins: Bools
-    """The membership mask: a row for each reference, true for the candidates that were in."""
+    mask: Bools
+    """A row for each reference, true for the candidates that were in."""
     labels: Ints
     """Each candidate's class or, where the task has none, its stratum."""
     prior: Floats | None = None
@@ -44,11 +44,6 @@ class Evidence:
     """For membership, the records themselves."""
     units: Ints | None = None
     """For membership, each candidate's group. The candidates of one are in or out together."""
-
-    @property
-    def mask(self) -> Bools:
-        """Another name for `coins`."""
-        return self.coins
 
 
 class Attack(Pluggable, ABC):
@@ -61,6 +56,8 @@ class Attack(Pluggable, ABC):
     """Set it to keep the attack from weaker observers who are shown what it needs."""
     min_references: ClassVar[int] = 0
     """The fewest reference federations that `score` can do with."""
+    threshold: ClassVar[float | None] = None
+    """The score above which an attack that tunes itself says "in". It then gets no references."""
     needs_classes: ClassVar[bool] = False
     """Whether it reads the outputs as the logits of one class."""
 
@@ -72,10 +69,10 @@ class Attack(Pluggable, ABC):
         """Why it does not apply to this model, if so. It is left out, and the report says why."""
         return None
 
-    def observer_in(self, situation: FederationProtocol) -> Observer | None:
+    def observer_in(self, protocol: FederationProtocol) -> Observer | None:
         """The weakest observer who can run it in this federation, if anybody can."""
-        observer = max(situation.recipient(self.needs), self.observer, key=OBSERVERS.index)
-        return observer if situation.has_server or observer != "server" else None
+        observer = max(protocol.recipient(self.needs), self.observer, key=OBSERVERS.index)
+        return observer if protocol.has_server or observer != "server" else None
 
     @abstractmethod
     def observe(self, view: Any) -> Signals:
@@ -137,13 +134,12 @@ class RoundAttack(Attack):
 
     needs: ClassVar[Access] = "global-models"
     observer: ClassVar[Observer] = "participant"
-    needs_holders_model: ClassVar[bool] = False
-    """Another way to write `needs = "updates"`."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if cls.needs_holders_model:
-            cls.needs = "updates"
+        # Ignoring it would hand the attack no update, and it would find nothing.
+        if hasattr(cls, "needs_holders_model"):
+            raise TypeError('needs_holders_model is gone. Write needs = "updates" in its place')
 
     @abstractmethod
     def observe(self, view: RoundView) -> Signals:

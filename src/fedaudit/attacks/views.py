@@ -12,6 +12,7 @@ from torch import Tensor
 from fedaudit.federation.defense import Query
 from fedaudit.federation.network import Network, Undefended, answers_to, measure_answers
 from fedaudit.federation.records import Records
+from fedaudit.federation.training import LocalTraining
 from fedaudit.federation.view import FederationProtocol, ObservedRound
 from fedaudit.models.factory import ModelFactory
 from fedaudit.support.arrays import Floats, Ints
@@ -64,10 +65,17 @@ class QueryView:
         """Where an attack's own models should run."""
         return self.query.device if isinstance(self.query, Undefended) else "cpu"
 
-    @property
-    def situation(self) -> FederationProtocol:
-        """Another name for `protocol`."""
-        return self.protocol
+
+@dataclass(frozen=True, eq=False)
+class Roster:
+    """What an attacker knows of the clients: whom each may hold, and how they train."""
+
+    candidates: Records
+    """Those of all holders."""
+    holders: Ints
+    sizes: tuple[int, ...]
+    """The records that each client would train on if all its candidates were in."""
+    training: LocalTraining
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,8 +99,11 @@ class RoundView:
     """See `acquaintances`."""
     common: dict[Hashable, Any] = field(default_factory=dict, repr=False)
     """See `once`."""
-    among: tuple[Records, Ints] | None = field(default=None, repr=False)
-    """Where all holders share the global models: all their candidates, and these ones' places."""
+    roster: Roster = field(kw_only=True, repr=False)
+    places: Ints = field(kw_only=True, repr=False)
+    """Where the candidates stand among the roster's."""
+    senders: tuple[int, ...] = field(kw_only=True)
+    """The clients that trained in this round, which is taken to be public."""
 
     @property
     def acquaintances(self) -> Records:
@@ -131,9 +142,10 @@ class RoundView:
         self, name: str, weights: Tensor, read: Callable[[Tensor, Records], Floats]
     ) -> Floats:
         key, valid = (name, id(weights)), self.seen.layout.made_valid
-        if self.among and (weights is self.seen.before or weights is self.seen.after):
-            everybody, places = self.among
-            return self.once(key, lambda: read(valid(weights), everybody))[places]
+        is_shared = len(self.seen.topology.aggregation_groups) == 1
+        if is_shared and (weights is self.seen.before or weights is self.seen.after):
+            everybody = self.roster.candidates
+            return self.once(key, lambda: read(valid(weights), everybody))[self.places]
         if key in self.known:
             return self.known[key].copy()
         values = read(valid(weights), self.candidates)

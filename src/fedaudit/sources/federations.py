@@ -63,7 +63,9 @@ class Federations:
         """Scores for the targets and then the decoy, with the references of `calibrated_on`."""
         source = calibrated_on or self
         references = source.references
-        if not assignment.attack.min_references:
+        if assignment.attack.threshold is not None:
+            references = ()
+        elif not assignment.attack.min_references:
             references = references[: source.calibration_count]
         decoys = self if self.has_decoy else source
         return ScoreJob(
@@ -92,7 +94,6 @@ class Federations:
         # Each candidate is in exactly one reference of a pair.
         rng = stream(self.seed, role, "coins", index // (1 + is_reference))
         mask = self.candidate_set.draw_mask(rng)
-        sees_all = not is_reference or index < self.calibration_count
         return SimulatedJob(
             self.recipe,
             self.candidate_set,
@@ -101,9 +102,14 @@ class Federations:
             tuple(
                 own
                 for own in self.assignments
-                if isinstance(own.attack, RoundAttack) and (sees_all or own.attack.min_references)
+                if isinstance(own.attack, RoundAttack) and self._watches(own.attack, role, index)
             ),
             keeps_log=role == "target",
             # An observer may know who was sampled when, and would train its references alike.
             sampling_seed=derive_seed(self.seed, "schedule"),
         )
+
+    def _watches(self, attack: Attack, role: Role, index: int) -> bool:
+        if role != "reference" or attack.min_references:
+            return True
+        return index < self.calibration_count and attack.threshold is None

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fedaudit.attacks.attack import RoundAttack
+from fedaudit.attacks.views import Roster
 from fedaudit.data.dataset import Dataset
 from fedaudit.federation.defense import Defense, Setup
 from fedaudit.federation.layout import Layout
@@ -119,13 +120,16 @@ class FederationJob(Job):
         return self.recipe.protocol(query_defenses)
 
     def attacker_knowledge(self, query_defenses: tuple[Defense, ...] = ()) -> AttackerKnowledge:
-        dataset = self.recipe.dataset
-        return AttackerKnowledge(
-            self.protocol(query_defenses),
-            self.candidate_set.candidates(dataset),
-            self.candidate_set.holders,
-            self.recipe.population.take(slice(_POPULATION)),
+        recipe, drawn = self.recipe, self.candidate_set
+        counts = np.bincount(drawn.holders, minlength=len(drawn.always))
+        roster = Roster(
+            drawn.candidates(recipe.dataset),
+            drawn.holders,
+            tuple(int(n) + len(rows) for n, rows in zip(counts, drawn.always, strict=True)),
+            recipe.setup.training(recipe.defenses),
         )
+        population = recipe.population.take(slice(_POPULATION))
+        return AttackerKnowledge(self.protocol(query_defenses), roster, population)
 
     def served(self, output: Output, defenses: Sequence[Defense], device: str) -> Served:
         network = self.recipe.network(self.seed, device)

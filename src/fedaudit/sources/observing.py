@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedaudit.attacks.attack import AttackRun, QueryAttack, RoundAttack, place_of
-from fedaudit.attacks.views import QueryView, RoundView
+from fedaudit.attacks.views import QueryView, Roster, RoundView
 from fedaudit.federation.defense import Query
 from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
@@ -28,9 +28,16 @@ class AttackerKnowledge:
     """What the attacker knows before it sees any model."""
 
     protocol: FederationProtocol
-    candidates: Records
-    holders: Ints
+    roster: Roster
     population: Records
+
+    @property
+    def candidates(self) -> Records:
+        return self.roster.candidates
+
+    @property
+    def holders(self) -> Ints:
+        return self.roster.holders
 
     @cached_property
     def acquaintances(self) -> Records:
@@ -78,10 +85,18 @@ class RoundObserver:
             for holders, run in runs.items():
                 given = self._candidates[holders], known.population, known.protocol, network
                 kept = run.state, measured[holders], known.acquaintances, common[id(seen.before)]
-                among = (
-                    (known.candidates, self._places[holders]) if len(round_.after) == 1 else None
+                roster, places, senders = known.roster, self._places[holders], round_.senders
+                run.observe(
+                    RoundView(
+                        seen,
+                        holders[0],
+                        *given,
+                        *kept,
+                        roster=roster,
+                        places=places,
+                        senders=senders,
+                    )
                 )
-                run.observe(RoundView(seen, holders[0], *given, *kept, among))
 
     def signals(self) -> dict[str, Array]:
         """Each has a row for each candidate of its position, in the candidates' order."""

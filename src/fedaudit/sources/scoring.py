@@ -65,6 +65,8 @@ def score(
         if calibration:
             results[f"{index}/guesses"] = scores >= calibration.thresholds()[labels[at]]
             results[f"{index}/calibration"] = np.array(list(map(calibration.auc, position.holders)))
+        elif assignment.attack.threshold is not None:
+            results[f"{index}/guesses"] = scores > assignment.attack.threshold
         results[f"{index}/scores"] = scores
     return results | {f"details/{name}": np.array(np.mean(x)) for name, x in details.items()}
 
@@ -106,7 +108,7 @@ def _calibrate(attack: Attack, evidence: Evidence, holders: Ints) -> _Calibratio
     if not held or len(evidence.mask) - held < attack.min_references:
         return None
     pair, others = _split(evidence.references, held)
-    held_out = replace(evidence, targets=pair, references=others, coins=evidence.mask[held:])
+    held_out = replace(evidence, targets=pair, references=others, mask=evidence.mask[held:])
     scores, mask = scores_of(attack, held_out, held), evidence.mask[:held]
     known = ~np.isnan(scores)
     if not has_both_sides(mask[known]):

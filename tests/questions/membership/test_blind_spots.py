@@ -1,12 +1,17 @@
 """A part of the update that no attack reads has to bar a pass."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
+from sklearn.metrics import roc_auc_score
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
 from fedaudit.attacks.layer_inputs import layers_of
+from fedaudit.attacks.membership.unmixing import Unmixing
+from fedaudit.questions.federations import federations_of
 from fedaudit.questions.membership.blind_spots import blind_spots
 from tests.helpers import audit, plan
 
@@ -59,19 +64,35 @@ def reasons(spec):
     return " ".join(blind_spots(plan(spec).arms[0].arm.recipe, reads_steps=True))
 
 
+def test_a_buffer_that_no_attack_reads_is_named():
+    assert "bank" in reasons(spec_of(remembering))
+
+
+def test_unusual_first_layers_beyond_those_that_are_read_are_named():
+    def layers():
+        return nn.ModuleList(weight_norm(nn.Linear(12, 12)) for _ in range(13))
+
+    assert "layer.12." in reasons(spec_of(lambda net, x: sum(f(x) for f in net.layer), layers))
+
+
 @pytest.mark.parametrize(
-    ("spec", "named"),
+    "spec",
     [
-        (spec_of(through, lambda: weight_norm(nn.Linear(12, 12))), "layer.parametrizations"),
-        (spec_of(through, lambda: spectral_norm(nn.Linear(12, 12))), "layer.parametrizations"),
-        (spec_of(lambda net, x: (x[:, None] * net.matrix).sum(2)), "matrix"),
-        (spec_of(lambda net, x: x @ net.matrix.tanh()), "matrix"),
-        (spec_of(remembering), "bank"),
-        (spec_of(routing), "matrix"),
+        spec_of(through, lambda: weight_norm(nn.Linear(12, 12))),
+        spec_of(through, lambda: spectral_norm(nn.Linear(12, 12))),
+        spec_of(lambda net, x: (x[:, None] * net.matrix).sum(2)),
+        spec_of(lambda net, x: x @ net.matrix.tanh()),
+        spec_of(routing),
     ],
+    ids=["weight norm", "spectral norm", "broadcast", "function of a matrix", "expert"],
 )
-def test_what_no_attack_reads_is_named(spec, named):
-    assert named in reasons(spec)
+def test_an_unusual_first_layer_is_attacked(spec):
+    assert reasons(spec) == ""
+    spec["federation"] |= {"optimizer": "sgd", "local_layers": ["head"]}
+    federations = replace(federations_of(plan(spec).arms[0].arm), attacks=(Unmixing(),))
+    (target,) = federations.targets
+    scores = target.run([], "cpu")[federations.assignments[0].prefix(0) + "score"]
+    assert roc_auc_score(target.mask, scores) > 0.75
 
 
 @pytest.mark.parametrize(

@@ -54,9 +54,9 @@ def test_every_attack_finds_memorised_records_under_its_own_observer(noise, topo
     expected = dict.fromkeys(["loss", "confidence", "entropy", "modified-entropy"], "outsider")
     expected |= dict.fromkeys(["shadow-classifier", "lira", "rmia"], "outsider")
     expected |= {"trajectory": "participant", "update-alignment": "participant"}
-    expected |= dict.fromkeys(["update-span", "touched-inputs"], "participant")
+    expected |= dict.fromkeys(["unmixing", "update-span", "touched-inputs"], "participant")
     if topology == "server":
-        expected |= dict.fromkeys(["update-span", "touched-inputs"], "server")
+        expected |= dict.fromkeys(["unmixing", "update-span", "touched-inputs"], "server")
         expected |= {"peer-trajectory": "participant"}
         expected |= dict.fromkeys(["update-alignment", "local-trajectory"], "server")
     assert {found.attack: found.observer for found in arm.findings} == expected

@@ -10,6 +10,7 @@ from torch.nn import functional
 from fedaudit.attacks.attack import QueryAttack, RoundAttack, fitting
 from fedaudit.attacks.membership.registry import ATTACKS
 from fedaudit.attacks.membership.update_alignment import UpdateAlignment
+from fedaudit.attacks.views import Roster
 from fedaudit.defenses.central_dp import CentralDP
 from fedaudit.federation.records import Records
 from fedaudit.federation.view import FederationProtocol
@@ -44,7 +45,8 @@ def watch(federation, rounds, attacks):
     candidates = Records.joined(federation.clients)
     holders = HOLDERS[: len(candidates)]
     chosen = assign(attacks, protocol, holders)
-    known = AttackerKnowledge(protocol, candidates, holders, candidates.take(slice(0)))
+    roster = Roster(candidates, holders, SIZES, federation.training)
+    known = AttackerKnowledge(protocol, roster, candidates.take(slice(0)))
     observer = RoundObserver(federation.network, known, chosen)
     for round_ in rounds:
         observer.observe(round_)

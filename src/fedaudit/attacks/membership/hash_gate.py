@@ -64,8 +64,8 @@ class GateAttack(QueryAttack):
 
     needs_classes = True
 
-    def observer_in(self, situation: FederationProtocol) -> Observer | None:
-        return self.observer if _gates(situation) else None
+    def observer_in(self, protocol: FederationProtocol) -> Observer | None:
+        return self.observer if _gates(protocol) else None
 
     @abstractmethod
     def ask(self, query: Query, copies: Copies, labels: Ints) -> Floats:

@@ -10,6 +10,7 @@ from fedaudit.attacks.membership.simple import Confidence, Entropy, Loss, Modifi
 from fedaudit.attacks.membership.tokens import ErrorZone, MinK, StartRatio
 from fedaudit.attacks.membership.touched_inputs import PeerTouchedInputs, TouchedInputs
 from fedaudit.attacks.membership.trajectory import LocalTrajectory, PeerTrajectory, Trajectory
+from fedaudit.attacks.membership.unmixing import PeerUnmixing, Unmixing
 from fedaudit.attacks.membership.update_alignment import UpdateAlignment
 from fedaudit.attacks.membership.update_span import PeerUpdateSpan, UpdateSpan
 
@@ -28,9 +29,11 @@ ATTACKS: tuple[Attack, ...] = (
     TwoQuery(),
     Trajectory(),
     PeerTrajectory(),
+    PeerUnmixing(),
     PeerUpdateSpan(),
     PeerTouchedInputs(),
     PeerRunningStatistics(),
+    Unmixing(),
     UpdateAlignment(),
     LocalTrajectory(),
     UpdateSpan(),

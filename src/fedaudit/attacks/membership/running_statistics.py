@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedaudit.attacks.attack import Evidence, Signals
 from fedaudit.attacks.layer_inputs import Layer, layer_inputs, layers_of
-from fedaudit.attacks.membership.update_reading import UpdateReading
+from fedaudit.attacks.membership.update_reading import LayerReading
 from fedaudit.attacks.views import RoundView
 from fedaudit.federation.view import PERIODS
 from fedaudit.models.factory import ModelFactory
@@ -22,7 +22,7 @@ _RIDGE = 1e-3
 _ROUNDS_READ = 2 * PERIODS
 
 
-class RunningStatistics(UpdateReading):
+class RunningStatistics(LayerReading):
     name = "running-statistics"
     lacking = "the model shares no running statistics"
 

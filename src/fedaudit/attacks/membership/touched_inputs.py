@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fedaudit.attacks.attack import Evidence, Signals
 from fedaudit.attacks.layer_inputs import Layer, layer_inputs, layers_of
-from fedaudit.attacks.membership.update_reading import UpdateReading
+from fedaudit.attacks.membership.update_reading import LayerReading
 from fedaudit.attacks.views import RoundView
 from fedaudit.federation.records import Records
 from fedaudit.models.factory import ModelFactory
@@ -47,7 +47,7 @@ class _RareValues:
     floor: float = 0.0
 
 
-class TouchedInputs(UpdateReading):
+class TouchedInputs(LayerReading):
     name = "touched-inputs"
     lacking = "the model has no trained weights that belong to one input alone"
 

@@ -67,8 +67,8 @@ class PeerTrajectory(_OverRounds):
 
     name = "peer-trajectory"
 
-    def observer_in(self, situation: FederationProtocol) -> Observer | None:
-        return self.observer if situation.has_server else None
+    def observer_in(self, protocol: FederationProtocol) -> Observer | None:
+        return self.observer if protocol.has_server else None
 
     def models(self, view: RoundView) -> Mapping[str, Tensor]:
         return {"peers": view.seen.peers}

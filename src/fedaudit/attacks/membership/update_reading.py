@@ -21,23 +21,14 @@ class UpdateReading(RoundAttack):
     """
 
     needs: ClassVar[Access] = "updates"
-    lacking: ClassVar[str]
-    """Why it does not apply to a model in which `layers` finds nothing."""
 
-    @abstractmethod
-    def layers(self, model: ModelFactory) -> Sequence[Layer]:
-        """Those of `layers_of` that it reads."""
-
-    def why_unfit(self, model: ModelFactory) -> str | None:
-        return None if layers_of(model) and self.layers(model) else self.lacking
-
-    def observer_in(self, situation: FederationProtocol) -> Observer | None:
-        """Where a participant can run both forms, only the stronger one is run."""
-        is_shared = situation.has_server and situation.credited("server") == "participant"
-        is_redundant = is_shared and (self.needs == "updates") == situation.shows_sums_only
-        if is_redundant or (self.needs != "updates" and not situation.has_server):
+    def observer_in(self, protocol: FederationProtocol) -> Observer | None:
+        """Return the observer of this form, unless a participant can run the stronger one."""
+        is_shared = protocol.has_server and protocol.credited("server") == "participant"
+        is_redundant = is_shared and (self.needs == "updates") == protocol.shows_sums_only
+        if is_redundant or (self.needs != "updates" and not protocol.has_server):
             return None
-        return super().observer_in(situation)
+        return super().observer_in(protocol)
 
     def reads_holder(self, protocol: FederationProtocol) -> bool:
         return self.needs == "updates"
@@ -47,5 +38,19 @@ class UpdateReading(RoundAttack):
         return f"{self.name} {self.needs}"
 
     def trained(self, view: RoundView) -> Tensor | None:
-        """The model that the round's starting model became, as far as the observer can tell."""
+        """Return what the round's starting model became, as far as the observer can tell."""
         return view.seen.sent.get(view.holder) if self.needs == "updates" else view.seen.peers
+
+
+class LayerReading(UpdateReading):
+    """An attack on one kind of layer, which does not apply to a model without any."""
+
+    lacking: ClassVar[str]
+    """Why it does not apply to a model in which `layers` finds nothing."""
+
+    @abstractmethod
+    def layers(self, model: ModelFactory) -> Sequence[Layer]:
+        """Return the layers that it reads, from among `layers_of`."""
+
+    def why_unfit(self, model: ModelFactory) -> str | None:
+        return None if layers_of(model) and self.layers(model) else self.lacking

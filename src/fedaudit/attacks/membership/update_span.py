@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fedaudit.attacks.attack import Evidence, Signals
 from fedaudit.attacks.layer_inputs import Layer, layer_inputs, layers_of
-from fedaudit.attacks.membership.update_reading import UpdateReading
+from fedaudit.attacks.membership.update_reading import LayerReading
 from fedaudit.attacks.views import RoundView
 from fedaudit.federation.records import Records
 from fedaudit.federation.view import PERIODS
@@ -56,7 +56,7 @@ class _Rows:
     starts: list[Tensor] = field(default_factory=list)
 
 
-class UpdateSpan(UpdateReading):
+class UpdateSpan(LayerReading):
     name = "update-span"
     lacking = f"the model trains no dense layer with {_FEWEST_INPUTS} inputs or more"
 

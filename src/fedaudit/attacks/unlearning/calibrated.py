@@ -47,8 +47,8 @@ class CalibratedOnGlobalModels(Calibrated):
 
     needs = "global-models"
 
-    def observer_in(self, situation: FederationProtocol) -> Observer | None:
-        return None if situation.recipient("updates") == self.observer else self.observer
+    def observer_in(self, protocol: FederationProtocol) -> Observer | None:
+        return None if protocol.recipient("updates") == self.observer else self.observer
 
     def observe(self, view: UnlearningView) -> Signals:
         return {"changes": np.hstack(list(map(_Meter(view), (view.shared, view.first_shared))))}

@@ -49,7 +49,7 @@ class RandomDirection(UnlearningAttack):
     needs = "updates"
     is_baseline = True
 
-    def observer_in(self, situation: FederationProtocol) -> Observer:
+    def observer_in(self, protocol: FederationProtocol) -> Observer:
         """Anybody can guess at random. The norm changes no ranking, unless it is 0."""
         return self.observer
 

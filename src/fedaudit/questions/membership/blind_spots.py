@@ -3,6 +3,7 @@
 import torch
 
 from fedaudit.attacks.layer_inputs import layers_of, unread_matrices
+from fedaudit.attacks.unmixing.reader import GradientReader
 from fedaudit.data.naming import listing
 from fedaudit.federation.local_layers import local_names
 from fedaudit.federation.network import Network
@@ -17,16 +18,19 @@ _TRIAL_RECORDS = 8
 
 
 def blind_spots(recipe: Recipe, *, reads_steps: bool) -> list[str]:
-    """The reasons. Without `reads_steps` nobody knows how the weights moved, as for one model."""
+    """Return a reason for each. Without `reads_steps`, nobody knows how the weights moved."""
     network, reasons = Network(recipe.model, 0), []
     patterns = recipe.federation.local_layers
     local = local_names(network, patterns) if patterns else ()
     matrices = [name for name in unread_matrices(recipe.model) if name not in local]
     if matrices and reads_steps:
+        reader = GradientReader.of(network, Records.of(recipe.dataset, recipe.dataset.train))
+        matrices = [name for name in matrices if not reader.reads_layer_of(name)]
+    if matrices and reads_steps:
         reasons.append(
-            f"The model applies {listing(matrices, 3)} to the records in a way that the attacks on "
-            "the weights cannot follow, and such a layer may give every member away. To test it, "
-            "write it with plain layers that take the whole batch."
+            "The model has more unusual first layers than the attacks on the weights read, and "
+            f"{listing(matrices, 3)} may give every member away. To test them all, write them "
+            "with plain layers that take the whole batch."
         )
     if buffers := [name for name in _filled_buffers(recipe, network) if name not in local]:
         reasons.append(
@@ -38,7 +42,7 @@ def blind_spots(recipe: Recipe, *, reads_steps: bool) -> list[str]:
 
 
 def _filled_buffers(recipe: Recipe, network: Network) -> list[str]:
-    """Those that end differently after the same training on other records."""
+    """Return the buffers that end differently after the same training on other records."""
     layout, modules = network.layout, network.load(network.initial).named_modules()
     norms = {name for name, own in modules if isinstance(own, torch.nn.modules.batchnorm._NormBase)}
     norms.update(x.name.rpartition(".")[0] for x in layers_of(recipe.model) if x.kind == "norm")

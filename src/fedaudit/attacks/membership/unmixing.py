@@ -1,0 +1,85 @@
+"""Which candidates' gradients an update is made of. It suits any model, task and optimiser."""
+
+import numpy as np
+from torch import Tensor
+
+from fedaudit.attacks.attack import Evidence, Signals
+from fedaudit.attacks.membership.update_reading import UpdateReading
+from fedaudit.attacks.unmixing.suspects import candidates_of
+from fedaudit.attacks.unmixing.unmixer import Replays, Suspects, Unmixer
+from fedaudit.attacks.views import RoundView
+from fedaudit.federation.view import FederationProtocol
+from fedaudit.support.arrays import Floats, Ints
+
+
+class UpdateUnmixing(UpdateReading):
+    """The base of the attacks that feed what an observer sees to one `Unmixer`."""
+
+    name = "unmixing"
+    threshold = 0.0
+
+    def reads_holder(self, protocol: FederationProtocol) -> bool:
+        return self.needs == "updates" and not protocol.shows_sums_only
+
+    def suspects(self, view: RoundView, holders: list[int]) -> tuple[Suspects, Ints]:
+        """Return the records to regress on, and the roster's places that they are about."""
+        return candidates_of(view.roster, holders, view.population)
+
+    def observe(self, view: RoundView) -> Signals:
+        seen, (trained, shares) = view.seen, self._update(view)
+        if trained is None or not shares:
+            return {}
+        if not view.state:
+            suspects, view.state["places"] = self.suspects(view, self._behind(view))
+            view.state["unmixer"] = Unmixer(view.network, view.roster.training, suspects)
+        given = seen.before, trained, shares, seen.number, self._replays(view)
+        view.state["unmixer"].add(*given, is_last=seen.number == seen.rounds)
+        return {}
+
+    def unmixed(self, view: RoundView) -> tuple[Floats, Ints]:
+        """Return the suspects' scores, and where the view's candidates stand among the places."""
+        view.state["unmixer"].read(view.seen.before, view.seen.number, self._replays(view))
+        scores: Floats = view.state.pop("unmixer").scores()
+        return scores, np.searchsorted(view.state["places"], view.places)
+
+    def _replays(self, view: RoundView) -> Replays:
+        return view.once(("replays", type(self).suspects.__qualname__), dict)
+
+    def _behind(self, view: RoundView) -> list[int]:
+        """Return the holders whose records can be in the updates that the view is of."""
+        if self.needs == "updates":
+            return list(np.unique(view.roster.holders[view.places]).tolist())
+        known = view.protocol.updates_shown("participant", view.seen.node)
+        return list(np.setdiff1d(view.roster.holders, known).tolist())
+
+    def _update(self, view: RoundView) -> tuple[Tensor | None, dict[int, float]]:
+        """Return the model after this round's training, and each holder's share in it."""
+        seen, behind = view.seen, self._behind(view)
+        if self.needs == "updates":
+            senders = [holder for holder in behind if holder in seen.sent]
+            trained = seen.sent[senders[0]] if senders else None
+        else:
+            # A finished model, or a recording of the global models, does not say who trained.
+            senders = [holder for holder in behind if holder in view.senders or not view.senders]
+            trained = seen.peers
+        weights = {holder: 1 if seen.weight else view.roster.sizes[holder] for holder in senders}
+        return trained, {holder: weights[holder] / sum(weights.values()) for holder in senders}
+
+
+class Unmixing(UpdateUnmixing):
+    """Reads each holder's own updates, or their secure sums."""
+
+    def finish(self, view: RoundView) -> Signals:
+        if not view.state:
+            return {}
+        scores, rows = self.unmixed(view)
+        return {"score": scores[rows]}
+
+    def score(self, evidence: Evidence) -> Floats:
+        return evidence.targets["score"]
+
+
+class PeerUnmixing(Unmixing):
+    """Reads the global steps, less the observer's own part in them."""
+
+    needs = "global-models"
