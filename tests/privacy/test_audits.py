@@ -70,10 +70,12 @@ def patients_spec(folder):
 def test_a_small_site_passes_by_its_ledger_unless_it_slipped(tmp_path, slip):
     spec = patients_spec(tmp_path)
     site, trainer = fedaudit.prepare(spec), fedaudit.PrivateTrainer(spec, budget=1.0)
-    groups = range(len(site.train_set)) if slip == "more groups" else site.groups
+    records, groups = site.train_set, site.groups
+    if slip == "more groups":
+        records, groups = list(records), range(len(records))
 
     def train(number):
-        weight = trainer.train(site.model, site.train_set, groups=groups)
+        weight = trainer.train(site.model, records, groups=groups)
         if number == 2 and slip and "round 2" in slip:
             next(site.model.parameters()).data[0, 0] += 1e-4
         return weight

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -73,9 +74,10 @@ def plain_step(groups, loss=nn.functional.cross_entropy):
 
 
 IDS = [ord(name) for name in PATIENTS]
+SPELLINGS = [(own, float(own), f" {own}")[row % 3] for row, own in enumerate(IDS)]
 
 
-@pytest.mark.parametrize("groups", [PATIENTS, np.array(IDS), list(torch.tensor(IDS))])
+@pytest.mark.parametrize("groups", [PATIENTS, np.array(IDS), list(torch.tensor(IDS)), SPELLINGS])
 def test_a_round_is_a_plain_loop_over_patients(trainer, groups):
     torch.testing.assert_close(step(trainer(), groups=groups), plain_step(PATIENTS))
 
@@ -111,9 +113,23 @@ def test_records_may_differ_in_length(trainer):
     torch.testing.assert_close(found, nn.utils.parameters_to_vector(expected))
 
 
-def test_copies_of_a_record_are_one_unit(trainer):
-    copies = TensorDataset(X[[0] * 12], Y[[0] * 12])
+class Jittered(TensorDataset):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + 0.01 * torch.randn(5), y
+
+
+@pytest.mark.parametrize("kind", [TensorDataset, Jittered])
+def test_copies_of_a_record_are_one_unit(trainer, kind):
+    copies = kind(X[[0] * 12], Y[[0] * 12])
     assert step(trainer(), dataset=copies).norm() == pytest.approx(0.5 / 12, rel=1e-3)
+
+
+def test_groups_that_split_a_patient_of_the_audits_records_are_refused(trainer):
+    setup, held = setup_of((12,), batch_size=12, **SGD), records(12)
+    dataset = ClientDataset(setup.model, replace(held, groups=np.arange(12) // 3))
+    with pytest.raises(fedaudit.InputError, match="split a group"):
+        trainer().train(setup.model.build(0), dataset, groups=np.arange(12) % 4)
 
 
 def test_it_takes_the_step_that_the_simulator_audits(trainer):

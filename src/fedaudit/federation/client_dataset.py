@@ -39,7 +39,7 @@ class ClientDataset(Dataset[Any]):
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """Return several items at once. A `DataLoader` asks this way, which is much faster."""
-        return self._items(np.array([int(index) for index in indices]))
+        return self._items(np.array([int(index) for index in indices])) if len(indices) else []
 
     @property
     def tensors(self) -> Any:

@@ -19,6 +19,7 @@ from fedaudit.privacy.objective import Loss, TaskLoss, as_batch
 from fedaudit.privacy.site_spec import TrainerSpec
 from fedaudit.support.arrays import Array, Ints
 from fedaudit.support.errors import InputError
+from fedaudit.support.randomness import global_states, seeded_globals
 from fedaudit.tasks.registry import task_class
 
 _TARGET_KEYS = ("labels", "label", "target", "y", "mask")
@@ -52,7 +53,12 @@ def group_keys(groups: Any, records: int) -> list[Hashable]:
     parts = (part for key in keys for part in (key if isinstance(key, tuple) else [key]))
     if any(not isinstance(part, Hashable) or pd.isna(part) for part in parts):  # type: ignore[call-overload]
         raise InputError.at("groups", "the id of some record is missing", remedy)
-    return keys
+    return [tuple(map(_spelt, key)) if isinstance(key, tuple) else _spelt(key) for key in keys]
+
+
+def _spelt(key: object) -> str:
+    """Return one spelling for 7, 7.0 and " 7", which would otherwise split a patient."""
+    return str(int(key) if isinstance(key, float) and key.is_integer() else key).strip()
 
 
 class ItemReader:
@@ -91,12 +97,21 @@ class ItemReader:
         """Return a key for each record that only its exact copies share."""
         count = len(self._dataset)
         blocks = np.split(np.arange(count), range(_BLOCK_RECORDS, count, _BLOCK_RECORDS))
-        return [
-            digest
-            for block in blocks
-            for batch in self.read(block)
-            for digest in record_digests([_as_array(part) for part in batch])
-        ]
+        before, keys = global_states(), []
+        for block in blocks:
+            keys += self._digests(block)
+            if global_states() != before:
+                # A random transform would tell copies apart, unless each meets the same draws.
+                return [key for at in range(count) for key in self._seeded_digests(at)]
+        return keys
+
+    def _digests(self, positions: Ints) -> list[Hashable]:
+        arrays = ([_as_array(part) for part in batch] for batch in self.read(positions))
+        return [digest for parts in arrays for digest in record_digests(parts)]
+
+    def _seeded_digests(self, position: int) -> list[Hashable]:
+        with seeded_globals(0):
+            return self._digests(np.array([position]))
 
     def loader(self, training: LocalTraining, has_masks: bool, rng: np.random.Generator) -> Loader:
         def prepared(batch: Batch) -> Batch:

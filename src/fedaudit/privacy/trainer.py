@@ -108,12 +108,14 @@ class PrivateTrainer:
         """
         working = _working_copy(model)
         require_indexable(dataset)
-        if groups is None and isinstance(dataset, ClientDataset):
-            groups = dataset.records.groups
+        known = dataset.records.groups if isinstance(dataset, ClientDataset) else None
+        groups = known if groups is None else groups
         unit = self._unit(groups is not None)
         keys: Sequence[Hashable] | None = None
         if groups is not None:
             keys = group_keys(groups, len(dataset)) if unit == "group" else range(len(dataset))
+            if unit == "group" and known is not None:
+                _require_whole(known.tolist(), keys)
         plan, cost = self._planned(unit, len(dataset) if keys is None else len(set(keys)))
         self._ledger.require(cost, self._run)
 
@@ -197,6 +199,12 @@ class PrivateTrainer:
         self._ledger.pay(cost, before, after, self._run)
         for parameter, values in trained.items():
             parameter.copy_(values)
+
+
+def _require_whole(known: Sequence[int], keys: Sequence[Hashable]) -> None:
+    if len(set(zip(known, keys, strict=True))) > len(set(known)):
+        cause = "they split a group of the dataset, so its ε would not hold"
+        raise InputError.at("groups", cause, "Pass the groups that came with it, in its order")
 
 
 def _working_copy(model: nn.Module) -> nn.Module:

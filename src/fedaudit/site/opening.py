@@ -17,6 +17,7 @@ from fedaudit.site.records import load_site_records, task_and_model
 from fedaudit.site.spec import SiteSpec
 from fedaudit.sources.recipe import Recipe
 from fedaudit.sources.recorded.model import FittedModel
+from fedaudit.sources.recorded.proof import paid_rounds
 from fedaudit.sources.recorded.run import RecordedRun
 from fedaudit.sources.recorded.site import Site
 from fedaudit.support.errors import InputError
@@ -27,6 +28,8 @@ from fedaudit.unlearning.settings import UnlearningSettings
 def open_site(recording: Recording, spec: SiteSpec, store: Path, name: str | None = None) -> Site:
     """Read one site's records, into the folder `store`, and pair its model with the recording."""
     index = _index(recording, name or spec.site.name, "--name" if name else "site.name")
+    if spec.site.ledger:  # A wrong one is refused before any record is read.
+        paid_rounds(spec.base, spec.site.ledger, recording.manifest.sites[index])
     loop = _own_loop(spec)
     if recording.manifest.source == "simulation":
         dataset = simulated_site_records(spec, recording, index, store)
