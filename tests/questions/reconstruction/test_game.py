@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fedaudit
-from fedaudit.attacks.reconstruction.dense_readout import TrapWeights
+from fedaudit.attacks.reconstruction.traps import TrapWeights
 from fedaudit.federation.records import Records
 from fedaudit.questions.reconstruction.updates import Update
 from fedaudit.site.result import SiteResult

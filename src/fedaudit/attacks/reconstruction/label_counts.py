@@ -3,6 +3,7 @@
 The gradient of the output layer's bias is the mean answer less the share of each class.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -42,21 +43,27 @@ class LabelCounts(ReconstructionAttack):
 
 
 def class_shares(view: ReconstructionView) -> Floats:
-    """The estimated share of each class. Without an output layer to read, the attacker's own."""
+    """Estimate the share of each class, or return the attacker's own if the update shows none."""
     own, classes = view.population, view.network.task.num_outputs
-    try:
+    output = None
+    with suppress(InputError):
         output = OutputLayer.of(view.network, own)
-    except InputError:
+    if output is None or view.is_released:
         return np.bincount(own.labels, minlength=classes) / len(own)
     target = _pull(output, view.before - view.after)
     training = view.training
-    if training.optimizer == "sgd" and output.bias and view.is_one_step and training.learning_rate:
+    if (
+        training.optimizer == "sgd"
+        and output.bias
+        and view.local_steps == 1
+        and training.learning_rate
+    ):
         return _from_answers(view, target / training.learning_rate)
     return _by_simulation(view, output, target)
 
 
 def labels_for(shares: Floats, count: int) -> Ints:
-    """So many labels, as near to these shares as whole numbers get."""
+    """Return `count` labels, as near to these shares as whole numbers get."""
     places = (np.arange(count) + 0.5) / count * shares.sum()
     return np.asarray(np.searchsorted(np.cumsum(shares), places))
 
@@ -67,7 +74,7 @@ def _pull(output: OutputLayer, descent: torch.Tensor) -> Floats:
 
 
 def _from_answers(view: ReconstructionView, gradient: Floats) -> Floats:
-    """Solves gradient = (A − I) shares, where a column of A is a class's mean answer."""
+    """Solve gradient = (A − I) shares, where a column of A is a class's mean answer."""
     own = view.population.take(slice(_MOST_ASKED))
     answers = (
         torch.tensor(view.network.logits(view.before, own)).softmax(dim=1).nan_to_num().numpy()
@@ -81,7 +88,7 @@ def _from_answers(view: ReconstructionView, gradient: Floats) -> Floats:
 
 
 def _by_simulation(view: ReconstructionView, output: OutputLayer, target: Floats) -> Floats:
-    """Trains on own records in the estimated mix, and corrects the mix by what it misses.
+    """Train on own records in the estimated mix, and correct the mix by what it misses.
 
     This allows for any number of steps, any optimiser and any loop.
     """

@@ -36,7 +36,7 @@ class TokenReadout(ReconstructionAttack):
         return 0.0, 0.1 if layer is None or layer.kind == "lookup" else 10.0
 
     def observe(self, view: ReconstructionView) -> Signals:
-        """The first guess holds every token that was found."""
+        """Return bags of tokens, of which the first holds every token that was found."""
         layer = _layer(view.network.factory)
         assert layer
         update = layer.matrix(view.descent).double().nan_to_num().cpu()
@@ -63,7 +63,10 @@ def _layer(model: ModelFactory) -> Layer | None:
 
 
 def _standing_out(sizes: Tensor) -> Ints:
-    """Those above the widest gap. An output layer that is tied to the embedding moves every row."""
+    """Return the tokens whose rows moved clearly more than the rest.
+
+    An output layer that is tied to the embedding moves every row a little.
+    """
     logs, order = (
         sizes.clamp(min=_NEGLIGIBLE * float(sizes.max()) or 1e-30).log().sort(descending=True)
     )
@@ -74,9 +77,10 @@ def _standing_out(sizes: Tensor) -> Ints:
 
 
 def _grouped(tokens: Ints, rows: Tensor, count: int) -> list[Ints]:
-    """Where a model pools its tokens, each row is a sum of one vector for each record with it.
+    """Group the tokens into records, where the model pools its tokens.
 
-    Tokens of one record alone then have parallel rows, which give that record's vector.
+    Each row is then a sum of one vector for each record with that token. Tokens of one record
+    alone have parallel rows, which give that record's vector.
     """
     if not len(tokens):
         return []
@@ -92,7 +96,7 @@ def _grouped(tokens: Ints, rows: Tensor, count: int) -> list[Ints]:
 
 
 def _in_span(view: ReconstructionView, layer: Layer, update: Tensor) -> Ints:
-    """Tries every token at every position. It works while the update has rank to spare."""
+    """Return the tokens that lie in the update's span, if it has rank to spare."""
     _, strengths, directions = torch.linalg.svd(update, full_matrices=False)
     span = directions[strengths > _NEGLIGIBLE * strengths[0]].float().to(view.before.device)
     own = view.population

@@ -1,5 +1,6 @@
 """What an attack on reconstruction is handed. It holds no candidate, and leads to none."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,6 +19,7 @@ from fedaudit.models.factory import ModelFactory
 from fedaudit.support.arrays import Floats
 
 Options = Mapping[str, float]
+_MOST_RATES = 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +41,9 @@ class ReconstructionView:
     """How many records an optimisation may hold at once."""
     senders: int = 1
     options: Options = field(default_factory=dict)
-    """Those of `ReconstructionAttack.choices` that did best on the attacker's own updates."""
+    """The attack's choice of settings that did best on the attacker's own updates."""
+    is_released: bool = False
+    """Whether `after` is the finished model, and `before` what is known of its start."""
 
     @cached_property
     def descent(self) -> dict[str, Tensor]:
@@ -52,14 +56,30 @@ class ReconstructionView:
         inputs, _ = self.network.batch(self.population, slice(None))
         return inputs if isinstance(inputs, tuple) else (inputs,)
 
+    @cached_property
+    def moves(self) -> Tensor:
+        """The start less the result as one vector in float64, without what weight decay did."""
+        start, training = self.before.double(), self.training
+        moves = (start - self.after.double()).nan_to_num()
+        if training.runs_own_loop or (training.weight_decay and training.optimizer != "adam"):
+            end = self.network.layout.parameters
+            return moves - _decay_rate(start[:end], moves[:end], self.may_be_adam) * start
+        return moves
+
     @property
-    def is_one_step(self) -> bool:
+    def local_steps(self) -> int | None:
+        """The steps that each sender took, or None if they are not those of one ordinary round."""
         training = self.training
-        is_one_batch = self.count <= training.batch_size * self.senders and training.epochs == 1
-        return is_one_batch and not training.runs_own_loop
+        if training.runs_own_loop or self.is_released:
+            return None
+        return training.epochs * math.ceil(self.count / self.senders / training.batch_size)
+
+    @property
+    def may_be_adam(self) -> bool:
+        return self.training.optimizer != "sgd" or self.training.runs_own_loop
 
     def within_range(self, guesses: Tensor) -> Tensor:
-        """Guesses at the first input, with no value beyond those of the attacker's own records."""
+        """Return guesses at the first input, cut to the range of the attacker's own records."""
         own = self.own_inputs[0]
         low, high = (own.min(), own.max()) if own.ndim > 2 else (own.amin(0), own.amax(0))
         margin = 0 if own.ndim > 2 else (high - low) / 2
@@ -75,23 +95,38 @@ class ReconstructionAttack(Attack):
 
     needs: ClassVar[Access] = "updates"
     observer: ClassVar[Observer] = "participant"
+    is_costly: ClassVar[bool] = False
+    """Whether it is run on a round's smallest updates only, up to some hundreds of records."""
 
     def choices(self, model: ModelFactory, training: LocalTraining) -> Sequence[Options]:
-        """Settings to choose among, on updates that the attacker makes from its own records."""
+        """List settings to choose among, on updates that the attacker makes from its own records."""
         return [{}]
 
     def model_to_send(self, view: ReconstructionView) -> Tensor:
-        """For a malicious server: what its target gets in place of `view.before`."""
+        """Return what a cheating server sends to its target in place of `view.before`."""
         return view.before
 
     def cost(self, model: ModelFactory, steps: int, guesses: int) -> tuple[float, float]:
-        """Roughly what one update costs: records passed forward, and other seconds."""
+        """Estimate what one update costs: records passed forward, and other seconds."""
         return 0.0, 0.05
 
     def score(self, evidence: Evidence) -> Floats:
-        """Guesses are judged by their distance to the candidates, and not by scores."""
+        """Refuse to score: guesses are judged by their distance to the candidates."""
         raise NotImplementedError
 
 
 def guessed(records: Tensor) -> Signals:
+    """Return records as the `guesses` of an attack."""
     return {"guesses": records.numpy(force=True)}
+
+
+def _decay_rate(start: Tensor, moves: Tensor, must_be_sharp: bool) -> float:
+    """Return the commonest ratio of a move to its weight: that of weights with no gradient."""
+    rates = (moves / start)[start != 0][:: len(start) // _MOST_RATES + 1].sort().values
+    width = len(rates) // 50 + 1
+    if len(rates) <= width:
+        return 0.0
+    spans = rates[width:] - rates[:-width]
+    if must_be_sharp and spans.min() > 1e-4 * rates.abs().quantile(0.9):
+        return 0.0
+    return float(rates[spans.argmin() + width // 2])
