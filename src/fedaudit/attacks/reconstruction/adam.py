@@ -14,6 +14,7 @@ _FLAT = 0.9
 """Moves are flat if the median one is this share of the largest."""
 _NEAR = 2e-3
 _FEWEST_ALIKE = 4
+_CLEAR = 8
 _SAME_RECORD = 0.98
 _MOST_STEPS = 200
 _SHORTFALLS = np.geomspace(1e-7, 1.0, 36).tolist()
@@ -64,7 +65,7 @@ def solved_rows(moves: Tensor, rounding: Tensor, known: Tensor, examples: Tensor
     A row is flat if its unit fired at one step only, or for one record only.
 
     Args:
-        moves: A row for each unit.
+        moves: A row for each unit, with the move of its bias at the end.
         rounding: The error of each move.
         known: Reaches that the training is known to have. Any other is fitted.
         examples: Inputs of the layer. A fitted reach makes a row's values as uneven as theirs.
@@ -82,7 +83,7 @@ def solved_rows(moves: Tensor, rounding: Tensor, known: Tensor, examples: Tensor
     usual = _evenness(examples).nanmedian()
     misses = torch.stack([_evenness(solved(largest * (1 + s))) - usual for s in _SHORTFALLS])
     reach = largest * (1 + moves.new_tensor(_SHORTFALLS)[misses.abs().argmin(dim=0), None])
-    # Units that fired at the same step share their reach, and the largest gradient is nearest to it.
+    # Units that fired at the same step share a reach, which the largest gradient nearly has.
     is_alike = (largest / largest.T - 1).abs() < _NEAR
     shared = (largest.T * is_alike).amax(dim=1, keepdim=True)
     reach = shared.where(
@@ -94,6 +95,10 @@ def solved_rows(moves: Tensor, rounding: Tensor, known: Tensor, examples: Tensor
     inverses = ((reach - flat.abs()) / flat).nan_to_num(0, 0, 0)
     inverses, error = _pooled(inverses, error / reach)
     gradients = flat.sign() / (inverses * flat.sign()).clamp(min=error)
+    # A bias has the largest gradient, which rounding hides first. Inputs are then of usual length.
+    guessed = gradients[:, :-1].norm(dim=1) / examples.norm(dim=1).mean() * flat[:, -1].sign()
+    is_clear = inverses[:, -1].abs() > _CLEAR * error[:, -1]
+    gradients[:, -1] = gradients[:, -1].where(is_clear, guessed)
     return moves.index_put((is_flat,), gradients)
 
 

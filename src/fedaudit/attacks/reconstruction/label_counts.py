@@ -94,6 +94,8 @@ def _by_simulation(view: ReconstructionView, output: OutputLayer, target: Floats
     """
     own, size = view.population, min(max(view.count // view.senders, 1), _MOST_SIMULATED)
     shares: Floats = np.bincount(own.labels, minlength=len(target)) / len(own)
+    if size < len(target):  # Few records raise the outputs of their own classes and no others.
+        shares = _as_shares(-target)
     best, least = shares, np.inf
     for attempt in range(_CORRECTIONS):
         labels = labels_for(shares, size)

@@ -1,8 +1,8 @@
 """Lets an optimisation see how near a ReLU is to switching (after Haim et al. 2022).
 
 A gradient depends on which units fire, and that dependence has no derivative of its own. Here
-outputs and gradients stay exact, and only the second derivative is that of a smooth step. That helps in
-dense layers, and blurs the guesses in convolutions, which are left alone.
+outputs and gradients stay exact, and only the second derivative is that of a smooth step.
+That helps in dense layers, and blurs the guesses in convolutions, which are left alone.
 """
 
 from typing import Any

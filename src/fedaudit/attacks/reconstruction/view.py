@@ -68,7 +68,7 @@ class ReconstructionView:
 
     @property
     def local_steps(self) -> int | None:
-        """The steps that each sender took, or None if they are not those of one ordinary round."""
+        """The steps that each sender took, or None unless they make one ordinary round."""
         training = self.training
         if training.runs_own_loop or self.is_released:
             return None
@@ -79,7 +79,7 @@ class ReconstructionView:
         return self.training.optimizer != "sgd" or self.training.runs_own_loop
 
     def within_range(self, guesses: Tensor) -> Tensor:
-        """Return guesses at the first input, cut to the range of the attacker's own records."""
+        """Return guesses at the first input, cut to the range of the attacker's records."""
         own = self.own_inputs[0]
         low, high = (own.min(), own.max()) if own.ndim > 2 else (own.amin(0), own.amax(0))
         margin = 0 if own.ndim > 2 else (high - low) / 2
