@@ -40,6 +40,7 @@ _STRAY = 0.05
 
 class DenseReadout(ReconstructionAttack):
     name = "dense-readout"
+    reads_released = True
 
     def why_unfit(self, model: ModelFactory) -> str | None:
         return None if first_dense(model) else "no trained dense layer gets a whole record"
@@ -149,8 +150,8 @@ class _Features:
 
     def __init__(self, view: ReconstructionView, layer: Layer) -> None:
         self._network, self._layer = view.network, layer
-        self._watcher = Watcher(view.network, view.before, {layer.name: layer.calls[0] + 1})
-        as_in_training(view.network, view.before)
+        self._watcher = Watcher(view.network, view.working_point, {layer.name: layer.calls[0] + 1})
+        as_in_training(view.network, view.working_point)
 
     def __call__(self, records: Tensor) -> Tensor:
         self._watcher.uses.clear()

@@ -35,11 +35,13 @@ from fedaudit.models.factory import ModelFactory
 
 _VARIATIONS = (0.0, 0.004, 0.03)
 _RESTARTS = 4
+_VERY_MANY = 8
 _MARGIN_RATE = 0.3
 
 
 class GradientMatching(ReconstructionAttack):
     name = "gradient-matching"
+    reads_released = True
     is_costly = True
 
     def why_unfit(self, model: ModelFactory) -> str | None:
@@ -57,7 +59,7 @@ class GradientMatching(ReconstructionAttack):
         return 12.0 * steps * guesses, steps * (1.5e-3 + 1e-8 * Network(model, 0).layout.parameters)
 
     def observe(self, view: ReconstructionView) -> Signals:
-        count = min(view.count, view.most_guesses)
+        count = guesses_held(view.count, view.most_guesses)
         labels = None
         if view.network.task.has_classes:
             labels = torch.tensor(labels_for(class_shares(view), count), device=view.before.device)
@@ -68,6 +70,11 @@ class GradientMatching(ReconstructionAttack):
         with sdpa_kernel(SDPBackend.MATH):
             tries = [_optimised(view, count, labels) for _ in range(restarts)]
         return guessed(_pooled(tries, view.own_inputs[0]) if is_table else tries[0][1])
+
+
+def guesses_held(records: int, most: int) -> int:
+    """Return how many guesses to optimise. Of very many records, only a few can stand out."""
+    return max(1, most // 4) if records > _VERY_MANY * most else min(records, most)
 
 
 def is_twice_differentiable(model: ModelFactory) -> bool:

@@ -25,6 +25,7 @@ _SHARE_OF_A_TOKEN = 0.3
 
 class TokenReadout(ReconstructionAttack):
     name = "token-readout"
+    reads_released = True
 
     def why_unfit(self, model: ModelFactory) -> str | None:
         if not model.takes_ids[0]:

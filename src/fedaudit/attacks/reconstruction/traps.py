@@ -41,6 +41,7 @@ class TrapWeights(DenseReadout):
     """
 
     name = "trap-weights"
+    reads_released = False
     observer: ClassVar[Observer] = "malicious-server"
 
     def why_unfit(self, model: ModelFactory) -> str | None:

@@ -75,6 +75,11 @@ class ReconstructionView:
         return training.epochs * math.ceil(self.count / self.senders / training.batch_size)
 
     @property
+    def working_point(self) -> Tensor:
+        """The weights under which the model makes the features that the update holds."""
+        return self.after if self.is_released else self.before
+
+    @property
     def may_be_adam(self) -> bool:
         return self.training.optimizer != "sgd" or self.training.runs_own_loop
 
@@ -95,6 +100,8 @@ class ReconstructionAttack(Attack):
 
     needs: ClassVar[Access] = "updates"
     observer: ClassVar[Observer] = "participant"
+    reads_released: ClassVar[bool] = False
+    """Whether an outsider runs it on the released model too."""
     is_costly: ClassVar[bool] = False
     """Whether it is run on a round's smallest updates only, up to some hundreds of records."""
 

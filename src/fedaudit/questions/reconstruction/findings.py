@@ -36,6 +36,7 @@ class Attacked:
 
     @classmethod
     def of(cls, results: Sequence[tuple[FederationJob, Output]]) -> Self | None:
+        """Join the outputs of one attack's jobs. Return None if none of them made guesses."""
         results = [(target, output) for target, output in results if "at" in output]
         if not results:
             return None
@@ -60,7 +61,7 @@ class Attacked:
         )
 
     def share(self, metric: str, confidence: float = 0.95, among: Bools | None = None) -> Estimate:
-        """Among the members, less the same among the non-members.
+        """Return a metric's share among the members, less its share among the non-members.
 
         Very many guesses come near the non-members too, which cancels `rebuilt`. A copy is rebuilt
         all the same, so that figure is never below `copied`.
@@ -92,10 +93,10 @@ class Attacked:
 def judge_guesses(
     name: str, observer: Observer, attacked: Attacked, client_names: Sequence[str]
 ) -> Judgement:
+    """Return one attack's finding, overall and for each client, with the checks that it fails."""
     has_tokens = "rare_tokens" in attacked.quality
-    metrics = {
-        metric: attacked.share(metric) for metric in (*NEARER, *["rare_tokens"] * has_tokens)
-    }
+    names = [*NEARER, "rare_tokens"] if has_tokens else NEARER
+    metrics = {metric: attacked.share(metric) for metric in names}
     holders = np.unique(attacked.holders).tolist() if len(client_names) > 1 else []
     by_client = {client_names[holder]: attacked.holders == holder for holder in holders}
     parts = [
@@ -139,14 +140,14 @@ def judge_guesses(
     if has_tokens and ((found := metrics["rare_tokens"]).low or 0) > _MANY_TOKENS:
         reason = (
             f"The {observer} reads {found.value:.0%} of the records' rare words or codes from the "
-            "updates. A better attack may put them together."
+            "weights. A better attack may put them together."
         )
         judgement.flags.append(Flag("rare-tokens-kept", reason, "reconstruction", observer))
     return judgement
 
 
 def judge_counts(name: str, observer: Observer, outputs: Sequence[Output]) -> Judgement:
-    """No policy limits this figure."""
+    """Return the finding of `label-counts`. The question `mix` holds such a leak to a limit."""
     right, prior = (
         [float(o[k]) for o in outputs] for k in ("labels_counted", "labels_by_guessing")
     )

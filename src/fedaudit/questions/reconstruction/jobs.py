@@ -1,29 +1,32 @@
 """One attack on one update. The attack gets a view, and only then are its guesses compared."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from fedaudit.attacks.attack import Signals, place_of
+from fedaudit.attacks.reconstruction.gradient_matching import guesses_held
 from fedaudit.attacks.reconstruction.view import Options, ReconstructionAttack
 from fedaudit.federation.records import Records
 from fedaudit.federation.training import LocalTraining
 from fedaudit.jobs.job import Effort, Job, Output
 from fedaudit.questions.reconstruction.likeness import first_inputs, likeness
-from fedaudit.questions.reconstruction.updates import Attacker, Rehearsal, Update, best_options
+from fedaudit.questions.reconstruction.made_updates import Rehearsal, best_options
+from fedaudit.questions.reconstruction.updates import Attacker, SeenUpdate
 from fedaudit.sources.jobs import FederationJob
 from fedaudit.support.arrays import Array
 from fedaudit.support.errors import InputError
 from fedaudit.support.seeding import stream
 
 _MOST_JUDGED = 2000
+_ENOUGH_RECORDS = 256
 
 
 def _observed(
     attacker: Attacker,
     attack: ReconstructionAttack,
-    update: Update,
+    update: SeenUpdate,
     options: Options,
     rehearsed: LocalTraining | None = None,
 ) -> Signals:
@@ -44,7 +47,7 @@ def _observed(
 def _effort(attacker: Attacker, attack: ReconstructionAttack, records: int) -> Effort:
     settings = attacker.settings
     queries, seconds = attack.cost(
-        attacker.recipe.model, settings.steps, min(records, settings.guesses)
+        attacker.recipe.model, settings.steps, guesses_held(records, settings.guesses)
     )
     return Effort(attacker.recipe, queries=queries, seconds=seconds + 0.05)
 
@@ -62,7 +65,7 @@ class RehearsalJob(Job):
 
     def run(self, inputs: Sequence[Output], device: str) -> Output:
         attacker = self.update.attacker
-        if (update := Update.read(inputs[0], "0", device)) is None:
+        if (update := SeenUpdate.read(inputs[0], "0", device)) is None:
             return {"ratios": np.zeros(0), "mismatch": np.array(np.inf)}
         signals = _observed(attacker, self.attack, update, self.options, self.update.training)
         true = Records.of(attacker.recipe.dataset, attacker.own_rows[::-1][: update.count])
@@ -75,7 +78,7 @@ class RehearsalJob(Job):
 
     def effort(self) -> Effort:
         attacker = self.update.attacker
-        records = min(attacker.recipe.client_sizes) // 2 if self.update.kind == "like" else 2
+        records = self.update.size(min(attacker.recipe.client_sizes) // 2)
         return _effort(attacker, self.attack, records)
 
 
@@ -97,7 +100,9 @@ class AttackJob(Job):
         return (self.source, *self.tuning)
 
     def run(self, inputs: Sequence[Output], device: str) -> Output:
-        if (update := Update.read(inputs[0], self.slot, device)) is None:
+        if (update := SeenUpdate.read(inputs[0], self.slot, device)) is None:
+            return {}
+        if self._is_spared(lambda slot: int(inputs[0][f"{slot}/count"])):
             return {}
         recipe, candidates = self.attacker.recipe, self.target.candidate_set
         options = best_options(self.attack, recipe, inputs[1:])
@@ -120,10 +125,21 @@ class AttackJob(Job):
         is_single = (
             self.slot.rpartition("/")[2].isdigit() and not self.target.protocol().shows_sums_only
         )
-        return _effort(self.attacker, self.attack, (min(sizes) if is_single else sum(sizes)) // 2)
+        records = (min(sizes) if is_single else sum(sizes)) // 2
+        if self._is_spared(lambda _: records):
+            return Effort(self.attacker.recipe)
+        return _effort(self.attacker, self.attack, records)
+
+    def _is_spared(self, count_in: Callable[[str], int]) -> bool:
+        """Tell whether a costly attack has had enough records in the round's smaller updates."""
+        number, _, place = self.slot.rpartition("/")
+        if not (self.attack.is_costly and number and place.isdigit()):
+            return False
+        earlier = (count_in(f"{number}/{smaller}") for smaller in range(int(place)))
+        return sum(earlier) >= _ENOUGH_RECORDS
 
     def _counted(self, shares: Array, holders: Sequence[int]) -> Output:
-        """The share of the labels that are counted rightly, and that by the attacker's own mix."""
+        """Return the share of labels that the attack counts rightly, and that by its own mix."""
         clients = self.target.clients
         held = [clients[holder] for holder in holders if holder < len(clients)]
         if not sum(map(len, held)):

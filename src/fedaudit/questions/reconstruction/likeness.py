@@ -23,7 +23,7 @@ _CELL_TOLERANCE = 0.319
 
 @dataclass(frozen=True, eq=False)
 class Likeness:
-    """For each record."""
+    """How near the guesses come, with a value for each record."""
 
     ratio: Floats
     """Its distance to the nearest guess, over that to the nearest of the attacker's records."""
@@ -32,16 +32,17 @@ class Likeness:
     own: Ints
     """Which of the attacker's records."""
     quality: dict[str, Floats]
-    """Of the nearest guess: `psnr` and `ssim`, `right_cells`, or `rare_tokens`."""
+    """Figures for the nearest guess: `psnr` and `ssim`, `right_cells`, or `rare_tokens`."""
 
 
 def first_inputs(records: Records, are_ids: bool) -> Array:
+    """Return the records as the model's first input."""
     inputs = as_inputs(records.source[records.rows])
     return inputs if are_ids else inputs.astype(np.float32)
 
 
 def likeness(guesses: Array, true: Array, own: Array) -> Likeness:
-    """All three hold a model's first input: floats, or token ids, which are compared as sets."""
+    """Compare records with guesses and with the attacker's own. Token ids are compared as sets."""
     are_ids = true.dtype.kind == "i"
     distances: Callable[[Array, Array], Floats] = _euclidean
     if are_ids:
@@ -70,7 +71,7 @@ def likeness(guesses: Array, true: Array, own: Array) -> Likeness:
 
 
 def _euclidean(one: Array, other: Array) -> Floats:
-    """In float64, so that a record of the attacker's own is exactly as near as itself."""
+    """Return all distances in float64, so that a guess that copies an own record ties with it."""
     rows = one.reshape(len(one), -1)
     columns = torch.tensor(other.reshape(len(other), -1), dtype=torch.float64)
     blocks = np.array_split(rows, rows.size // _BLOCK_VALUES + 1)
@@ -87,7 +88,7 @@ def _presence(ids: Ints, width: int) -> sparse.csr_array:
 
 
 def _rare_tokens_found(guesses: Ints, true: Ints, own: Ints, width: int) -> Floats:
-    """The share of a record's tokens that some guess holds, among those that the attacker lacks."""
+    """Return the share of each record's rare tokens that are guessed. The attacker has none."""
     is_rare = _presence(own, width).sum(axis=0) == 0
     is_guessed = _presence(guesses, width).sum(axis=0) > 0
     held = _presence(true, width)
@@ -110,7 +111,7 @@ def _quality(guesses: Tensor, true: Tensor, own: Tensor) -> dict[str, Floats]:
 
 
 def _ssim(one: Tensor, other: Tensor, span: float) -> Floats:
-    """With a uniform window (Wang et al. 2004). A volume is taken slice by slice."""
+    """Return the SSIM with a uniform window (Wang et al. 2004), for a volume slice by slice."""
     one, other = (images.flatten(1, -3).double() for images in (one, other))
 
     def local(values: Tensor) -> Tensor:

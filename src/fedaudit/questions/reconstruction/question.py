@@ -9,7 +9,7 @@ from fedaudit.support.settings import Repetitions, Settings
 
 
 class ReconstructionSettings(Settings):
-    """Can an observer rebuild training records from the updates?"""
+    """Can an observer rebuild training records from the updates or the released model?"""
 
     rounds: Annotated[list[Repetitions], Field(min_length=1, max_length=100)] | None = None
     """The rounds that are attacked. By default, the first and the last."""
@@ -45,13 +45,37 @@ REBUILT = Metric(
     ),
 )
 
+REGURGITATED = Metric(
+    "regurgitated",
+    "share regurgitated",
+    chance=0.0,
+    limit=Limit(
+        "max_regurgitated",
+        "For a language model: the share of texts that it may continue word for word. By default, "
+        "max_rebuilt.",
+        follows="max_rebuilt",
+    ),
+    phrases=Phrases(
+        statement="Of 100 texts that were trained on, {who} gets the model to recite from {count}.",
+        result="recites from {count}",
+        full_result="gets the model to recite from {count} of 100 texts",
+        allowed="get the model to recite from {limit_count} texts in 100",
+        definition=(
+            "A text is regurgitated if the model, given its beginning, writes its next ten tokens "
+            "exactly, or half of a shorter text. The same share among texts that were not trained "
+            "on is subtracted."
+        ),
+    ),
+)
+
 RECONSTRUCTION = Question(
     name="reconstruction",
     wording="Can the records be rebuilt?",
     settings=ReconstructionSettings,
-    observers=("participant", "server", "malicious-server"),
+    observers=("outsider", "participant", "server", "malicious-server"),
     metrics=(
         REBUILT,
+        REGURGITATED,
         Metric("copied", "share copied", chance=0.0),
         Metric("rare_tokens", "Rare tokens found", chance=0.0),
         Metric("labels_counted", "Labels counted"),

@@ -1,24 +1,18 @@
-"""The updates that reconstruction attacks: those that were sent, and those made for a purpose.
+"""The updates that observers really get, and the attacker who inverts them."""
 
-A job here gives some updates, each with `before`, `after`, its `holders` and its `count`.
-"""
-
-from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedaudit.attacks.reconstruction.view import Options, ReconstructionAttack, ReconstructionView
+from fedaudit.attacks.reconstruction.view import Options, ReconstructionView
 from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
 from fedaudit.federation.round import Round
-from fedaudit.federation.simulator import train_clients
-from fedaudit.federation.training import ClientFit, LocalTraining
+from fedaudit.federation.training import LocalTraining
 from fedaudit.federation.unstepping import Unstepper
 from fedaudit.federation.view import RoundViews
 from fedaudit.jobs.job import Effort, Job, Output
@@ -26,36 +20,41 @@ from fedaudit.questions.reconstruction.question import ReconstructionSettings
 from fedaudit.sources.jobs import FederationJob
 from fedaudit.sources.recipe import Recipe
 from fedaudit.support.arrays import Array, Ints
-from fedaudit.support.seeding import derive_seed, stream
+from fedaudit.support.seeding import stream
 
-RehearsalKind = Literal["plain", "few", "like"]
 PEERS = "peers"
-"""The slot of the global step less a participant's own part. The other slots are numbers."""
-_FEW = 2
+"""The slot of the global step less a participant's own part. Clients' slots are numbers."""
+RELEASED = "released"
+"""The slot of the whole training, from what is known of its start to the released model."""
 
 
 @dataclass(frozen=True, eq=False)
-class Update:
+class SeenUpdate:
     before: Tensor
     after: Tensor
     holders: tuple[int, ...]
     count: int
+    number: int = 0
+    """The round, or 0 for the whole training."""
 
     def stored(self, slot: str) -> dict[str, Array]:
-        models = {"before": self.before, "after": self.after}
-        arrays = {name: model.numpy(force=True) for name, model in models.items()}
-        arrays |= {"holders": np.array(self.holders), "count": np.array(self.count)}
+        """Return its arrays, named for a job's output."""
+        arrays = {
+            name: value.numpy(force=True) if isinstance(value, Tensor) else np.array(value)
+            for name, value in vars(self).items()
+        }
         return {f"{slot}/{name}": array for name, array in arrays.items()}
 
-    @staticmethod
-    def read(output: Output, slot: str, device: str = "cpu") -> "Update | None":
+    @classmethod
+    def read(cls, output: Output, slot: str, device: str = "cpu") -> Self | None:
+        """Return the update in a slot of a job's output, or None if the slot is empty."""
         if f"{slot}/count" not in output:
             return None
         before, after = (
             torch.tensor(output[f"{slot}/{x}"], device=device) for x in ("before", "after")
         )
-        holders = tuple(output[f"{slot}/holders"].tolist())
-        return Update(before, after, holders, int(output[f"{slot}/count"]))
+        count, number = (int(output[f"{slot}/{x}"]) for x in ("count", "number"))
+        return cls(before, after, tuple(output[f"{slot}/holders"].tolist()), count, number)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +69,7 @@ class Attacker:
     seed: int
 
     def records(self, *, rehearsing: bool = False) -> Records:
-        """A copy, since a data set's arrays would lead to the candidates."""
+        """Return its records in arrays of their own, which lead to no candidate."""
         rows = self.own_rows[: -self.rehearsed] if rehearsing else self.own_rows
         shared = Records.of(self.recipe.dataset, rows)
         return Records(
@@ -84,78 +83,93 @@ class Attacker:
     def view(
         self,
         network: Network,
-        update: Update,
+        update: SeenUpdate,
         options: Options,
         training: LocalTraining | None = None,
         *,
         rehearsing: bool = False,
     ) -> ReconstructionView:
+        """Return what an attack is shown of an update."""
+        training = training or self.recipe.setup.training(self.recipe.defenses)
         return ReconstructionView(
             network,
             update.before,
             update.after,
             update.count,
-            training or self.recipe.setup.training(self.recipe.defenses),
+            training.in_round(update.number or 1),
             self.records(rehearsing=rehearsing),
             stream(self.seed, "attacker"),
             self.settings.steps,
             self.settings.guesses,
             len(update.holders),
             options,
+            is_released=not update.number,
         )
-
-
-class _DoneError(Exception):
-    pass
 
 
 @dataclass(frozen=True, eq=False)
 class SentUpdates(Job):
-    """What the observers get in some rounds, in the slots `ROUND/0`, `ROUND/1` and `ROUND/peers`.
+    """Plays a federation, and keeps its final `models` and what the observers get.
 
-    `ROUND/start` is always one client's update, which is only there to start others from.
+    The slots are `ROUND/0`, `ROUND/1` and so on, `ROUND/peers` and `released`. `ROUND/start` holds
+    the model that the smallest client received, from which the audit trains updates of its own.
     """
 
     source: FederationJob
     rounds: tuple[int, ...]
     most: int
+    knows_start: bool = True
+    """Whether the first round shows the real starting weights, and not a stand-in for them."""
 
     def run(self, inputs: Sequence[Output], device: str) -> Output:
-        network, kept = self.source.recipe.network(self.source.seed, device), {}
-        unstepper = Unstepper(self.source.protocol().settings, network.layout.parameters)
+        source = self.source
+        network, kept = source.recipe.network(source.seed, device), dict[str, Array]()
+        unstepper = Unstepper(source.protocol().settings, network.layout.parameters)
+        starts: list[Tensor] = []
 
         def show(round_: Round) -> None:
             aggregate = unstepper.of(round_)
+            if self.knows_start and not starts:
+                starts.append(round_.before[0].clone())
             if round_.number in self.rounds:
-                views = RoundViews(round_, self.source.protocol(), network.layout, aggregate)
+                views = RoundViews(round_, source.protocol(), network.layout, aggregate)
                 for slot, update in self._updates(round_, views):
-                    kept.update(update.stored(f"{round_.number}/{slot}"))
-            if round_.number >= self.rounds[-1]:
-                raise _DoneError
+                    numbered = replace(update, number=round_.number)
+                    kept.update(numbered.stored(f"{round_.number}/{slot}"))
+                kept[f"{round_.number}/sigma"] = np.array(round_.notes.get("sigma", 0.0))
 
-        with suppress(_DoneError):
-            self.source.play(network, show)
-        return kept
+        models = source.play(network, show)
+        released = self._released(starts[0] if starts else _public_start(network), models)
+        return kept | released.stored(RELEASED) | {"models": models.numpy(force=True)}
 
     def effort(self) -> Effort:
-        recipe = self.source.recipe
-        return Effort(
-            recipe, self.source.trained_share * self.rounds[-1] / recipe.federation.rounds
-        )
+        return Effort(self.source.recipe, self.source.trained_share)
 
-    def _updates(self, round_: Round, views: RoundViews) -> Iterator[tuple[str, Update]]:
+    def _released(self, start: Tensor, models: Tensor) -> SeenUpdate:
+        """Where the clients end with different models, that of the smallest is taken."""
+        sizes = {client: len(own) for client, own in enumerate(self.source.clients) if len(own)}
+        smallest = min(sizes, key=sizes.__getitem__, default=0)
+        row = 0
+        if len(models) > 1:
+            topology = self.source.recipe.topology
+            row = smallest if len(models) == topology.clients else topology.model_of[smallest]
+        holders = tuple(np.unique(self.source.candidate_set.holders).tolist())
+        return SeenUpdate(start, models[row], holders, max(1, sum(sizes.values())))
+
+    def _updates(self, round_: Round, views: RoundViews) -> Iterator[tuple[str, SeenUpdate]]:
         protocol, candidates = self.source.protocol(), self.source.candidate_set
         sizes = {client: self._count(round_, client) for client in round_.senders}
         attacked = sorted(set(sizes) & set(candidates.holders.tolist()), key=sizes.__getitem__)
         for client in attacked[:1] or np.unique(candidates.holders)[:1].tolist():
             start = round_.received_by(client)
-            yield "start", Update(start, start, (client,), sizes.get(client, 1))
+            yield "start", SeenUpdate(start, start, (client,), sizes.get(client, 1))
         if round_.summed is not None and protocol.shows_sums_only:
-            yield "0", Update(round_.before[0], round_.summed, round_.senders, sum(sizes.values()))
+            total = sum(sizes.values())
+            yield "0", SeenUpdate(round_.before[0], round_.summed, round_.senders, total)
         else:
             for slot, client in enumerate(attacked[: self.most]):
-                sent = round_.sent[round_.senders.index(client)]
-                yield str(slot), Update(round_.received_by(client), sent, (client,), sizes[client])
+                start, sent = round_.received_by(client), round_.sent[round_.senders.index(client)]
+                yield str(slot), SeenUpdate(start, sent, (client,), sizes[client])
         if protocol.has_server:
             # The largest can take the most out of the mean, unless it is the one that is attacked.
             spare = sorted(set(sizes) - set(attacked[:1]), key=sizes.__getitem__)
@@ -164,146 +178,17 @@ class SentUpdates(Job):
             others = others or tuple(np.unique(candidates.holders).tolist())
             unseen = round(seen.total_count - sum(seen.counts.values()))
             count = max(unseen, sum(sizes.get(client, 1) for client in others))
-            yield PEERS, Update(seen.before, seen.peers, others, count)
+            yield PEERS, SeenUpdate(seen.before, seen.peers, others, count)
 
     def _count(self, round_: Round, client: int) -> int:
-        """A recorded weight may be a fraction, or a number of steps."""
+        """Return a sender's records. A recorded weight may be a fraction, or count steps."""
         reported = round_.counts[round_.senders.index(client)]
         trained = self.source.clients
         is_count = self.source.trained_share or client >= len(trained) or not len(trained[client])
         return max(1, round(reported)) if is_count else len(trained[client])
 
 
-@dataclass(frozen=True, eq=False)
-class MadeUpdate(Job):
-    """An update that the audit trains from a round's real starting model. Its slot is `0`."""
-
-    attacker: Attacker
-    sent: SentUpdates
-    number: int
-
-    def needs(self) -> Sequence[Job]:
-        return (self.sent,)
-
-    def run(self, inputs: Sequence[Output], device: str) -> Output:
-        network = self.attacker.recipe.network(0, device)
-        update = self.made(network, inputs, device)
-        return update.stored("0") if update else {}
-
-    @abstractmethod
-    def made(self, network: Network, inputs: Sequence[Output], device: str) -> Update | None: ...
-
-    def effort(self) -> Effort:
-        recipe = self.attacker.recipe
-        return Effort(recipe, 1 / recipe.federation.rounds / len(recipe.client_sizes))
-
-    @property
-    def training(self) -> LocalTraining:
-        return self.attacker.recipe.setup.training(self.attacker.recipe.defenses)
-
-    def _trained(self, network: Network, starts: Sequence[tuple[int, Tensor, Records]]) -> Tensor:
-        last = len(self.attacker.recipe.client_sizes) - 1
-        fits = [
-            ClientFit(min(client, last), start, records, seed, self.number)
-            for client, start, records in starts
-            for seed in [derive_seed(self.attacker.seed, type(self).__name__, client)]
-        ]
-        return train_clients(network, self.training, fits)
-
-
-@dataclass(frozen=True, eq=False)
-class DecoyUpdate(MadeUpdate):
-    """A client's update on other coins. Its guesses can know nothing of the real ones."""
-
-    def made(self, network: Network, inputs: Sequence[Output], device: str) -> Update | None:
-        if (real := Update.read(inputs[0], f"{self.number}/start", device)) is None:
-            return None
-        source, (client,) = self.sent.source, real.holders
-        mask = source.candidate_set.draw_mask(stream(self.attacker.seed, "decoy"))
-        records = source.candidate_set.clients(source.recipe.dataset, mask)[client]
-        if not len(records):
-            return None
-        after = self._trained(network, [(client, real.before, records)])[0]
-        return replace(real, after=after, count=len(records))
-
-
-@dataclass(frozen=True, eq=False)
-class Rehearsal(MadeUpdate):
-    """The attacker's update on records of its own, which it then tries to rebuild.
-
-    `plain` is one record and one step of SGD, `few` is the real training on a few records with no
-    defence, and `like` is as near to the real update as the attacker's records allow.
-    """
-
-    kind: RehearsalKind
-    attack: ReconstructionAttack | None = None
-    """For a malicious server, the attack whose model is sent, under `options`."""
-    options: Options | None = None
-
-    def made(self, network: Network, inputs: Sequence[Output], device: str) -> Update | None:
-        if (real := Update.read(inputs[0], f"{self.number}/start", device)) is None:
-            return None
-        count = {"plain": 1, "few": _FEW, "like": real.count}[self.kind]
-        rows = self.attacker.own_rows[::-1][: min(count, self.attacker.rehearsed)]
-        start = real.before
-        if self.attack:
-            view = self.attacker.view(network, real, self.options or {}, rehearsing=True)
-            start = self.attack.model_to_send(view)
-        records = Records.of(self.attacker.recipe.dataset, rows)
-        after = self._trained(network, [(real.holders[0], start, records)])[0]
-        return Update(start, after, real.holders, len(rows))
-
-    @property
-    def training(self) -> LocalTraining:
-        setup = self.attacker.recipe.setup
-        if self.kind == "plain":
-            return LocalTraining(1, 1, "sgd", 0.05)
-        return setup.training(self.attacker.recipe.defenses if self.kind == "like" else ())
-
-
-@dataclass(frozen=True, eq=False)
-class ExtractedUpdate(MadeUpdate):
-    """One client's update as a malicious server gets it, on the model of the attack's choice.
-
-    Behind secure aggregation, every other client is sent a model of zeros. That leaves them next to
-    no gradient, so the sum is the target's update (after Pasquini et al. 2022).
-    """
-
-    slot: int
-    attack: ReconstructionAttack
-    tuning: tuple[Job, ...]
-    """One job for each of the attack's choices, with the `mismatch` that it left."""
-
-    def needs(self) -> Sequence[Job]:
-        return (self.sent, *self.tuning)
-
-    def made(self, network: Network, inputs: Sequence[Output], device: str) -> Update | None:
-        real, source = Update.read(inputs[0], f"{self.number}/start", device), self.sent.source
-        clients = {client: own for client, own in enumerate(source.clients) if len(own)}
-        holders = sorted(clients, key=lambda client: len(clients[client]))
-        if real is None or self.slot >= len(holders):
-            return None
-        target, recipe = holders[self.slot], self.attacker.recipe
-        options = best_options(self.attack, recipe, inputs[1:])
-        start = self.attack.model_to_send(self.attacker.view(network, real, options))
-        after = self._trained(network, [(target, start, clients[target])])[0]
-        if recipe.federation.secure_aggregation:
-            dead, count = torch.zeros_like(start), recipe.federation.clients_per_round(len(holders))
-            for other in [client for client in holders if client != target][: round(count) - 1]:
-                moved = self._trained(network, [(other, dead, clients[other])])[0].nan_to_num()
-                after = after + moved * len(clients[other]) / len(clients[target])
-        return Update(start, after, (target,), len(clients[target]))
-
-    def effort(self) -> Effort:
-        recipe = self.attacker.recipe
-        alone = super().effort()
-        return (
-            Effort(recipe, 1 / recipe.federation.rounds)
-            if recipe.federation.secure_aggregation
-            else alone
-        )
-
-
-def best_options(attack: ReconstructionAttack, recipe: Recipe, tuned: Sequence[Output]) -> Options:
-    choices = attack.choices(recipe.model, recipe.setup.training(recipe.defenses))
-    return choices[int(np.argmin([output["mismatch"] for output in tuned])) if tuned else 0]
+def _public_start(network: Network) -> Tensor:
+    """Return the starting weights that no seed decides, with zeros for the others."""
+    other = Network(network.factory, 1, str(network.device)).initial
+    return network.initial.where(network.initial == other, 0.0)
