@@ -53,9 +53,23 @@ def test_it_passes_only_with_the_utility_that_is_expected(tmp_path, records, exp
 
 
 def test_what_it_cannot_test_is_no_pass_and_has_a_remedy(tmp_path, records):
-    policy = LOOSE | {"min_utility": 0.2, "max_rebuilt": 0.01}
-    spec = site_spec(tmp_path, records["north"], policy=policy, reconstruction={})
+    policy = LOOSE | {
+        "min_utility": 0.2,
+    }
+    spec = site_spec(tmp_path, records["north"], policy=policy, participation={})
     weights = saved(tmp_path / "w.pt", records["north"], 2)
     reasons = " ".join(fedaudit.audit_finished_model(weights, spec, workers=1).reasons)
-    assert "cannot be tested for reconstruction" in reasons
+    assert "cannot be tested for participation" in reasons
     assert "Describe the training in [federation]" in reasons
+
+
+def test_its_weights_are_inverted_by_an_outsider(tmp_path, records):
+    policy = {"min_utility": 0.2, "max_rebuilt": 0.5}
+    spec = site_spec(tmp_path, records["north"], policy=policy, reconstruction={"steps": 2})
+    weights = saved(tmp_path / "w.pt", records["north"], 2)
+    (arm,) = fedaudit.audit_finished_model(weights, spec, workers=1).arms
+    found = {(f.attack, f.observer) for f in arm.findings if f.question == "reconstruction"}
+    assert found == {("dense-readout", "outsider"), ("gradient-matching", "outsider")}
+    assert [cell.observer for cell in arm.cells if cell.question == "reconstruction"] == [
+        "outsider"
+    ]

@@ -107,3 +107,15 @@ def test_texts_are_classified(spec):
 def test_the_cloak_is_refused_on_text(spec):
     (fault,) = faults_of(spec("classification") | {"defenses": [{"name": "augmixcloak"}]})
     assert "image" in fault
+
+
+@pytest.mark.slow
+def test_an_overtrained_model_regurgitates_and_its_start_does_not(spec):
+    tables = spec(clients=1, rounds=1, local_epochs=60) | {"reconstruction": {}, "policy": {}}
+    del tables["membership"]
+    (arm,) = audit(tables).arms
+    (found,) = (own for own in arm.findings if own.attack == "regurgitation")
+    assert found.metrics["regurgitated"].low > 0.5
+    assert found.details["regurgitated_by_the_start"] == 0
+    assert all(control.held for control in arm.controls)
+    assert {cell.observer: cell.verdict for cell in arm.cells}["outsider"] == "fail"

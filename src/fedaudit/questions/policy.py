@@ -50,11 +50,12 @@ class Policy(Settings):
         return self.model_copy(update=keys)
 
     def _values(self, name: str) -> dict[str, float]:
-        question, values = QUESTIONS[name], {}
+        question, values = QUESTIONS[name], dict[str, float | None]()
         for metric in question.metrics:
             if metric.limit:
                 value = getattr(self, metric.limit.key)
-                values[metric.id] = metric.limit.default if value is None else value
+                default = values.get(metric.limit.follows or "", metric.limit.default)
+                values[metric.id] = default if value is None else value
         main = question.main_metric
         if main.limit and main.chance is not None and set(values.values()) == {None}:
             return {main.id: min(round(main.chance + main.margin, 10), 1.0)}

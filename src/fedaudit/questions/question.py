@@ -19,6 +19,8 @@ class Limit:
     description: str
     default: float | None = None
     """If no limit of a question has a value, its main one is chance plus the metric's margin."""
+    follows: str | None = None
+    """The id of an earlier metric of the question, whose limit is this one's default."""
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,6 @@ DEFENSE_GAMES = {"augmixcloak": "fedaudit.questions.cloak.game:CloakGame"}
 """For a defence with checks of its own, the game that is made from its arm and the defence."""
 
 NEVER_TESTED = (
-    "Reconstruction of records from the finished model alone.",
     "A participant that alters its models, or a server that alters them to learn who is a member.",
     "Collusion between participants, or between a participant and the server.",
     "Inference of a record's hidden attributes, or of what a site's records have in common.",

@@ -82,8 +82,8 @@ def test_records_are_read_through_adam_even_at_an_unknown_rate(steps, told_rate)
 def test_an_image_comes_back_through_convolutions_and_adam():
     model = cnn()
     found = fedaudit.invert_update(model, trained(model, 1, 1).state_dict(), EXAMPLES, steps=60)
-    assert nearness(found['dense-readout'], 1) < 0.5
-    assert nearness(found['gradient-matching'], 1) < 0.5
+    assert nearness(found["dense-readout"], 1) < 0.5
+    assert nearness(found["gradient-matching"], 1) < 0.5
     assert torch.equal(model[0].weight, cnn()[0].weight)
 
 

@@ -1,5 +1,7 @@
 """Records that can be rebuilt by construction, and attacks that rebuild nothing."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,10 @@ import torch
 import fedaudit
 from fedaudit.attacks.reconstruction.traps import TrapWeights
 from fedaudit.federation.records import Records
-from fedaudit.questions.reconstruction.updates import Update
+from fedaudit.federation.simulator import train_clients
+from fedaudit.federation.training import ClientFit
+from fedaudit.questions.reconstruction.likeness import first_inputs, likeness
+from fedaudit.questions.reconstruction.updates import SeenUpdate
 from fedaudit.site.result import SiteResult
 from fedaudit.sources.recorded.tampering import signs_of_tampering
 from tests.helpers import audit, command, faults_of, finding, plan, tiny_spec, write_spec
@@ -52,7 +57,7 @@ def share(arm, attack, observer="server", metric="rebuilt"):
 
 def test_small_updates_are_rebuilt_and_only_the_pictures_hold_records(tmp_path):
     pictures = tmp_path / "pictures.html"
-    report = fedaudit.run(spec(steps=100), tmp_path / "out", workers=1, pictures=pictures)
+    report = fedaudit.run(spec(steps=60), tmp_path / "out", workers=1, pictures=pictures)
     (arm,) = report.arms
     assert (report.verdict, [control.held for control in arm.controls]) == ("fail", [True, True])
     assert share(arm, "dense-readout", metric="copied") > 0.8
@@ -116,10 +121,17 @@ def test_a_trap_and_a_dead_model_are_noticed_and_an_honest_one_is_not():
     recipe = game.attacker.recipe
     network = recipe.network(0, "cpu")
     start, records = network.initial, Records.of(recipe.dataset, recipe.dataset.train)
-    view = game.attacker.view(network, Update(start, start, (0,), 4), {"ratio": 16.0})
-    models = start, TrapWeights().model_to_send(view), torch.zeros_like(start)
-    honest, trap, dead = (" ".join(signs_of_tampering(network, m, records)) for m in models)
-    assert (honest, "trap" in trap, "cannot learn" in dead) == ("", True, True)
+    update = SeenUpdate(start, start, (0,), 4, 1)
+    views = (game.attacker.view(network, update, own) for own in ({"ratio": 16.0}, {"spread": 1.0}))
+    models = start, *map(TrapWeights().model_to_send, views), torch.zeros_like(start)
+    # A careful server would hide the trap's second layer.
+    later = network.layout.by_name["output.weight"].span
+    models[2][later] = start[later] * 1e-6
+    honest, binned, rare, dead = (" ".join(signs_of_tampering(network, m, records)) for m in models)
+    assert honest == ""
+    assert "one direction" in binned
+    assert "fire for few records" in rare
+    assert "cannot learn" in dead
 
 
 @pytest.mark.slow
@@ -134,7 +146,7 @@ def test_a_site_rebuilds_its_records_from_the_updates_that_it_sent(tmp_path, cap
     assert status == 3, errors
     # A thousand guesses beat the attacker's dozen records for every candidate, in or out.
     found = SiteResult.read(result).audit
-    assert share(found, "dense-readout", None) > 0.8
+    assert share(found, "dense-readout", "participant") > 0.8
     assert any("near most non-members" in gap for gap in found.gaps)
 
 
@@ -152,3 +164,47 @@ def test_a_small_client_is_attacked_in_a_round_in_which_it_trains():
         assert not own or own & set(game.rounds)
         added += len(game.rounds) > 2
     assert added
+
+
+def test_silence_under_adam_is_no_pass_but_for_the_outsider():
+    federation = {"clients": 2, "records_per_client": 300, "rounds": 3, "local_epochs": 2}
+    tables = spec(federation | {"optimizer": "adam", "learning_rate": 0.001}, steps=2)
+    tables["policy"] = {"max_rebuilt": 0.2}
+    (arm,) = audit(tables).arms
+    verdicts = {cell.observer: cell.verdict for cell in arm.cells}
+    assert verdicts == {"outsider": "pass", "participant": "inconclusive", "server": "inconclusive"}
+    assert any("train with adam" in gap for gap in arm.gaps)
+
+
+def test_a_model_that_was_trained_on_few_records_gives_them_to_an_outsider():
+    tables = spec({"clients": 2, "records_per_client": 12, "rounds": 10}, steps=2)
+    tables["model"] = {"hidden": [512]}
+    (arm,) = audit(tables).arms
+    assert share(arm, "dense-readout", "outsider") > 0.5
+    assert {cell.observer: cell.verdict for cell in arm.cells}["outsider"] == "fail"
+
+
+@pytest.mark.parametrize(("optimizer", "options"), [("sgd", "ratio"), ("adam", "spread")])
+def test_a_trap_catches_records_behind_convolutions(optimizer, options):
+    tables = spec({"optimizer": optimizer, "learning_rate": 0.001}, steps=100)
+    tables["model"] = {"name": "cnn", "channels": [16], "pool_last": False, "hidden": [64]}
+    (_, game, *_) = plan(tables).arms[0].games
+    attacker, trap = game.attacker, TrapWeights()
+    dataset, network = attacker.recipe.dataset, attacker.recipe.network(0, "cpu")
+    honest = SeenUpdate(network.initial, network.initial, (0,), 24, 1)
+    view = attacker.view(network, honest, {options: 1.0})
+    sent, records = trap.model_to_send(view), Records.of(dataset, dataset.train[:24])
+    (after,) = train_clients(network, view.training, [ClientFit(0, sent, records, 0)])
+    guesses = trap.observe(replace(view, before=sent, after=after))["guesses"]
+    true, own = (first_inputs(x, are_ids=False) for x in (records, view.population))
+    assert (likeness(guesses, true, own).ratio < 0.5).mean() > 0.3
+
+
+def test_noise_is_stated_beside_the_update():
+    defense = {"name": "local-dp", "noise_multiplier": 0.01, "clip_norm": 5.0}
+    plain, noisy = audit(spec({"clients": 2}, steps=1, defenses=[defense])).arms
+    assert not [own for own in plain.exhibits if own.id == "noise-beside-update"]
+    (table,) = (own for own in noisy.exhibits if own.id == "noise-beside-update")
+    ((_, size, at_client, at_server),) = table.rows
+    assert float(size) * float(at_client) == pytest.approx(0.05, rel=0.1)
+    assert float(at_server) == 0

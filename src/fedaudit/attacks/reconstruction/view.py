@@ -106,7 +106,7 @@ class ReconstructionAttack(Attack):
     """Whether it is run on a round's smallest updates only, up to some hundreds of records."""
 
     def choices(self, model: ModelFactory, training: LocalTraining) -> Sequence[Options]:
-        """List settings to choose among, on updates that the attacker makes from its own records."""
+        """List settings to choose among, on updates from the attacker's own records."""
         return [{}]
 
     def model_to_send(self, view: ReconstructionView) -> Tensor:

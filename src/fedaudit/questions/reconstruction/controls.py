@@ -125,7 +125,10 @@ class Controls:
 
     def _failures(self, outputs: Outputs) -> Iterator[Flag]:
         """Flag each observer whose attacks miss even two records that went through the training."""
-        missed = "No attack rebuilds a record from {} on just two, with no defence, so their silence says nothing here. {}."
+        missed = (
+            "No attack rebuilds a record from {} on just two, with no defence, so their silence "
+            "says nothing here. {}."
+        )
         if self._inverts_weights and not self._working("long", outputs):
             yield _weak(missed.format("a model that was trained", _REMEDY), "outsider")
         observers = {attack.observer for attack in self._working("few", outputs)}

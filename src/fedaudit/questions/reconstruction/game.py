@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -224,6 +224,9 @@ class ReconstructionGame(Game):
         if (attacked := Attacked.of(results)) is None:
             reason = f"there is no update to attack in round {listing(list(map(str, self.rounds)))}"
             return Judgement.skipped(QUESTION, attempt.observer, attempt.name, reason)
+        if attempt.observer == "outsider":
+            # All clients' records share the one released model.
+            attacked = replace(attacked, clusters=attacked.clusters // (attacked.holders.max() + 1))
         return judge_guesses(attempt.name, attempt.observer, attacked, self._names)
 
 

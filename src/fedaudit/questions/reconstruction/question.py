@@ -53,7 +53,7 @@ REGURGITATED = Metric(
         "max_regurgitated",
         "For a language model: the share of texts that it may continue word for word. By default, "
         "max_rebuilt.",
-        follows="max_rebuilt",
+        follows="rebuilt",
     ),
     phrases=Phrases(
         statement="Of 100 texts that were trained on, {who} gets the model to recite from {count}.",

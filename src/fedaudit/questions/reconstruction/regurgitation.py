@@ -126,7 +126,8 @@ class Regurgitation:
         judgement = Judgement.of(finding, {"regurgitated": interval}, len(final))
         is_even, recites = not (at_start.low or 0) > 0, bool(outputs[self._planted]["recites"])
         negative = f"The starting model recites {'no ' if is_even else ''}more members than others."
-        positive = f"A model that is overtrained on two texts recites {'from them' if recites else 'neither'}."
+        outcome = "from them" if recites else "neither"
+        positive = f"A model that is overtrained on two texts recites {outcome}."
         judgement.controls += [
             Control(question=_QUESTION, kind="negative", held=is_even, detail=negative),
             Control(question=_QUESTION, kind="positive", held=recites, detail=positive),

@@ -152,7 +152,7 @@ class SentUpdates(Job):
         row = 0
         if len(models) > 1:
             topology = self.source.recipe.topology
-            row = smallest if len(models) == topology.clients else topology.model_of[smallest]
+            row = smallest if len(models) == topology.size else topology.model_of[smallest]
         holders = tuple(np.unique(self.source.candidate_set.holders).tolist())
         return SeenUpdate(start, models[row], holders, max(1, sum(sizes.values())))
 
