@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from fedaudit.api import audit_finished_model, recommend, run
     from fedaudit.attacks.attack import Attack, Evidence, QueryAttack, RoundAttack, SignalAttack
     from fedaudit.attacks.participation.view import ParticipationView
+    from fedaudit.attacks.reconstruction.standalone import invert_update
     from fedaudit.attacks.reconstruction.view import ReconstructionAttack, ReconstructionView
     from fedaudit.attacks.unlearning.standalone import ulia
     from fedaudit.attacks.unlearning.view import RequesterView, UnlearningAttack, UnlearningView
@@ -96,6 +97,7 @@ __all__ = [
     "__version__",
     "audit_finished_model",
     "evaluate_scores",
+    "invert_update",
     "load_spec",
     "opacus_round",
     "prepare",
@@ -111,6 +113,7 @@ _MODULES = {
     "api": ["audit_finished_model", "recommend", "run"],
     "attacks.attack": ["Attack", "Evidence", "QueryAttack", "RoundAttack", "SignalAttack"],
     "attacks.participation.view": ["ParticipationView"],
+    "attacks.reconstruction.standalone": ["invert_update"],
     "attacks.reconstruction.view": ["ReconstructionAttack", "ReconstructionView"],
     "attacks.unlearning.standalone": ["ulia"],
     "attacks.unlearning.view": ["RequesterView", "UnlearningAttack", "UnlearningView"],
