@@ -1,6 +1,6 @@
 """The server's claim about its clipping and noise, against what the recorded models show."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import sqrt
 from typing import Literal
 
@@ -13,7 +13,7 @@ from fedaudit.federation.layout import Layout
 from fedaudit.federation.recording.inference import rounding
 from fedaudit.federation.recording.reader import Recording
 from fedaudit.federation.round import Round
-from fedaudit.privacy.accounting import Releases, epsilon_of
+from fedaudit.privacy.accounting import Releases, epsilon_of, profile_of
 from fedaudit.sources.recorded.noise_checks import (
     DEVIATIONS,
     SLACK,
@@ -52,8 +52,10 @@ class _Noise:
 
 
 class ClaimCheck:
-    """With every update, the step is regressed on them: the weights show the clipping, and what is
-    left is the noise. Without, the step's length bounds the noise, as clipping bounds the rest.
+    """Measures a server's clipping and noise, round by round.
+
+    Where all updates are recorded, the server's step is regressed on them. The weights show the
+    clipping, and what is left is the noise. Otherwise the step's length bounds the noise.
     """
 
     def __init__(self, recording: Recording, layout: Layout, *, sees_all: bool) -> None:
@@ -157,7 +159,10 @@ class ClaimCheck:
         more = [trust]
         if self.clipping != "agrees":
             more.append("The server clips as it says, which this recording cannot show.")
-        return replace(claimed, assumptions=(*claimed.assumptions, *more))
+        # The bounds come from the noise in the recording, whatever the server says of them.
+        _, *pairs = profile_of([(releases, multiplier)], claimed.delta)
+        stated = claimed.epsilon, claimed.delta, claimed.unit, claimed.relation, claimed.observers
+        return Guarantee(*stated, (*claimed.assumptions, *more), (stated[:2], *pairs))
 
     def refutations(self) -> list[str]:
         """Return what the recorded models disprove of the claim."""
