@@ -201,3 +201,23 @@ def test_shared_noise_counts_only_as_far_as_the_recording_shows_it(
     assert claims[0].epsilon == epsilon(steps, sites)
     assert claims[0].observers == (HONEST if sites > 1 else OBSERVERS)
     assert (claims[-1].epsilon, claims[-1].observers) == (epsilon(steps), OBSERVERS)
+
+
+@pytest.mark.parametrize("form", ["model", "difference"])
+@pytest.mark.parametrize("is_paid", [True, False])
+def test_a_model_that_goes_to_other_sites_must_be_one_that_was_paid_for(tmp_path, form, is_paid):
+    trained = {}
+
+    def site(run, model, number):
+        trained.update(run.train(model))
+        sent = {name: FORMS[form](new, model[name]) for name, new in trained.items()}
+        return Update("north", sent, 50, form=form)
+
+    def evaluate_across_sites(writer):
+        best = trained if is_paid else trained | {"b": trained["b"] + 1e-3}
+        writer.add_site_model("north", "submit_model", best)
+        writer.add_sent_out("evaluate", best, ["north", "south"])
+
+    found = Run(tmp_path).played(site, finish=evaluate_across_sites)
+    assert bool(found.guarantees) == is_paid
+    assert is_paid or "submit_model" in found.faults[0]

@@ -11,7 +11,7 @@ def _without_typos(context: typer.Context, path: Path) -> Path:
     from fedaudit.audit.spec_document import refuse_typos
 
     if path.is_file():  # A pipe can be read only once.
-        refuse_typos(path, is_for_site=context.info_name in ("site", "model"))
+        refuse_typos(path, is_for_site=context.info_name in ("site", "model", "inputs"))
     return path
 
 

@@ -8,6 +8,8 @@ from typing import Any
 
 from nvflare.app_common.default_component_policy import DEFAULT_CLASS_ALLOW_LIST
 
+from fedaudit.support.files import write_file
+
 PACKAGE = "fedaudit.nvflare."
 _KEY = "class_allow_list"
 _LOG = logging.getLogger("fedaudit")
@@ -47,5 +49,4 @@ def _add_to_workspace(workspace: Path) -> None:
     allowed = resources.setdefault(_KEY, list(DEFAULT_CLASS_ALLOW_LIST))
     if PACKAGE not in allowed:
         allowed.append(PACKAGE)
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps(resources, indent=4))
+        write_file(file, json.dumps(resources, indent=4).encode())

@@ -215,8 +215,8 @@ def _sent_beside(recording: Recording, site: int, released: Collection[str]) -> 
         )
     if tasks := [task for task in _tasks_with_models(recording, site) if task not in released]:
         yield (
-            f"the site sent a model outside any round, for {listing(tasks)}. Give the server a "
-            "starting model of its own, or list the task in site.released_metrics"
+            f"the site sent a model outside any round, for {listing(tasks)}. Send only the "
+            "model that the trainer left, and give the server a starting model of its own"
         )
     if len(weights := _weights(recording, site)) > 1:
         yield (
@@ -226,7 +226,10 @@ def _sent_beside(recording: Recording, site: int, released: Collection[str]) -> 
 
 
 def _tasks_with_models(recording: Recording, site: int) -> list[str]:
-    return sorted({own.task for own in recording.passed_models(site) if not own.to_sites})
+    """Return the tasks for which the site sent a model that no round accounts for."""
+    # Behind secure aggregation even a paid model may hold only a share of the noise.
+    is_masked, passed = recording.manifest.secure_aggregation, recording.passed_models(site)
+    return sorted({own.task for own in passed if is_masked or not recording.repeats_a_round(own)})
 
 
 def _weights(recording: Recording, site: int) -> set[float]:

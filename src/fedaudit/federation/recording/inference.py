@@ -34,6 +34,18 @@ def as_model(
     }
 
 
+def as_sent(
+    model: dict[str, Tensor], form: Form, received: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """Return what a site sends of its trained model in this form, worked out in its own type."""
+    if form == "model":
+        return model
+    return {
+        name: _SIGNS[form] * (array - received[name].to(array.dtype)) if name in received else array
+        for name, array in model.items()
+    }
+
+
 @dataclass
 class FormEvidence:
     """Tells models from differences by how much of the received model an update contains.

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fedaudit.data.naming import listing, plural
 from fedaudit.federation.aggregation import finite_rows
+from fedaudit.federation.recording.comparing import holds
 from fedaudit.federation.recording.extras import Extras
 from fedaudit.federation.recording.folder import COPY_AGAIN, Folder
 from fedaudit.federation.recording.format import (
@@ -25,7 +26,7 @@ from fedaudit.federation.recording.format import (
     RoundEntry,
     UpdateEntry,
 )
-from fedaudit.federation.recording.inference import FormEvidence, as_model
+from fedaudit.federation.recording.inference import FormEvidence, as_model, as_sent
 from fedaudit.federation.round import Round
 from fedaudit.federation.topology import Topology
 from fedaudit.support.errors import InputError, suggest
@@ -125,6 +126,22 @@ class Recording:
         """Return the site's models that it sent outside a round, or that other sites were sent."""
         name = self.manifest.sites[site]
         return tuple(passed for passed in self.manifest.passed_models if passed.site == name)
+
+    def repeats_a_round(self, passed: PassedModel) -> bool:
+        """Return whether a passed model is one that its site sent in a round, or a result."""
+        if passed.model is None or not passed.round:
+            return False
+        read, site = self.folder.read_model, self.manifest.sites.index(passed.site)
+        model = read(passed.model)
+        for entry in reversed(self.entries):
+            if entry.after_seen and holds(read(entry.after), model):
+                return True
+            for update in entry.updates:
+                if update.site == site and update.model:
+                    sent = as_sent(model, self.form_of(update), read(entry.before))
+                    if holds(read(update.model), sent):
+                        return True
+        return False
 
     def latest_model(self) -> dict[str, Tensor]:
         """Return the newest global model. An array that it omits is as it was last released."""

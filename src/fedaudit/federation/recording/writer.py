@@ -306,13 +306,18 @@ class RecordingWriter:
         return self._sites.setdefault(name, len(self._sites))
 
     def _pass(self, site: str, task: str, model: File | None, *, to_sites: bool) -> None:
-        passed = PassedModel(
-            site=site, task=task, round=self._rounds_run, model=model, to_sites=to_sites
-        )
-        same = [each for each in self._passed if (each.site, each.model) == (site, model)]
-        if not any(each.to_sites >= to_sites for each in same):
-            self._passed = [*(each for each in self._passed if each not in same), passed]
-            self._is_stale = True
+        for place, known in enumerate(self._passed):
+            if (known.site, known.model) == (site, model):
+                self._passed[place] = known.model_copy(
+                    update={"to_sites": known.to_sites or to_sites}
+                )
+                break
+        else:
+            number = self._rounds_run
+            self._passed.append(
+                PassedModel(site=site, task=task, round=number, model=model, to_sites=to_sites)
+            )
+        self._is_stale = True
 
     def _write_updates(
         self, sites: Sequence[int], updates: Sequence[Update], shapes: Shapes
