@@ -6,6 +6,7 @@ from fedaudit.checks.check import Check, unless_simulated
 from fedaudit.questions.arm import Arm
 from fedaudit.questions.game import Flag, Judgement
 from fedaudit.questions.registry import QUESTIONS
+from fedaudit.sources.recorded.run import RecordedRun
 from fedaudit.sources.settings import SOURCE_NAMES
 
 
@@ -17,6 +18,21 @@ def _unplayable(arm: Arm) -> Iterator[Flag]:
                 f"[{name}] and its limits, or test it in a simulation."
             )
             yield Flag("question-testable", message, name)
+
+
+def _unseen_colluders(arm: Arm) -> Iterator[Flag]:
+    run, colluders = arm.source, arm.recipe.federation.colluders
+    if not isinstance(run, RecordedRun) or colluders < 2:
+        return
+    # Colluders who leave only this site have its update, which is attacked.
+    leaves_others = run.site.recording.site_count - colluders > 1
+    if leaves_others and (not run.site.sees_others or run.hides_updates):
+        message = (
+            f"The recording does not hold the updates of the {colluders} colluders, so what they "
+            "learn together was not attacked. Use a defence with a proof, or test it in a "
+            "simulation."
+        )
+        yield Flag("colluders-seen", message, observer="participant")
 
 
 def _unmeasured_limits(arm: Arm, judgement: Judgement) -> Iterator[Flag]:
@@ -46,6 +62,17 @@ CHECKS = (
         "Some attack gave a figure for each limit.",
         "proof",
         after=_unmeasured_limits,
+    ),
+    Check(
+        "colluders-seen",
+        "weak-attacks",
+        "The attacks get all that the colluders know.",
+        "proof",
+        before=_unseen_colluders,
+        not_for={
+            "simulation": "A simulation has every client's update.",
+            "model": "A finished model has no rounds.",
+        },
     ),
     Check("positive-control", "weak-attacks", "The attacks find a planted leak.", "proof"),
     Check("negative-control", "not-what-ran", "The attacks find nothing where nothing can leak."),

@@ -53,10 +53,12 @@ def _small_sum(arm: Arm) -> Iterator[str]:
         federation = arm.recipe.federation
         is_summed = federation.secure_aggregation
         count = federation.clients_per_round(len(arm.recipe.client_sizes))
-    if is_summed and count < _FEWEST_IN_A_SUM:
+    colluders = arm.recipe.federation.colluders
+    if is_summed and (count := max(count - colluders, 1)) < _FEWEST_IN_A_SUM:
+        left = " beside the colluders' own" if colluders else ""
         yield (
-            f"Secure aggregation hides little in a sum of {count:g}: whoever knows all the updates "
-            "but one has that one too."
+            f"Secure aggregation hides little in a sum of {count:g}{left}: whoever knows all the "
+            "updates but one has that one too."
         )
 
 

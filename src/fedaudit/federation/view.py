@@ -1,7 +1,7 @@
 """Who is shown what. Every question, simulated or recorded, takes its observers from here."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from types import EllipsisType
 from typing import Literal
@@ -35,6 +35,8 @@ class FederationProtocol:
     """Whether a client is usually the only one to send in its rounds."""
     planned_counts: tuple[int, ...] | None = None
     """Shown in place of the clients' real counts, where those would tell who took part."""
+    sizes: tuple[int, ...] = ()
+    """The clients' planned sizes, where they are known. The largest make the best colluders."""
 
     @cached_property
     def topology(self) -> Topology:
@@ -52,8 +54,25 @@ class FederationProtocol:
 
     @property
     def shows_sums_only(self) -> bool:
-        """Whether secure aggregation hides single updates. Of two clients, each has the other's."""
-        return self.settings.secure_aggregation and not (self.clients == 2 and self.is_exact)
+        """Whether secure aggregation hides single updates: not if all the others are known."""
+        is_unmasked = self._leaves_one and (self.is_exact or self.settings.colluders > 0)
+        return self.settings.secure_aggregation and not is_unmasked
+
+    @property
+    def _leaves_one(self) -> bool:
+        """Whether a participant, with any colluders, knows every update but one."""
+        return 1 < self.clients <= max(self.settings.colluders, 1) + 1
+
+    def coalition(self, node: int | None, attacked: Collection[int]) -> tuple[int, ...]:
+        """Return the clients who pool their updates: `node`, and the largest that are not attacked.
+
+        Without a server there are none, since each model already reaches a neighbour whole.
+        """
+        own = () if node is None else (node,)
+        others = [c for c in range(self.clients) if c != node and c not in attacked]
+        others.sort(key=lambda client: -self.sizes[client] if self.sizes else 0)
+        wanted = max(self.settings.colluders - len(own), 0) if self.has_server else 0
+        return (*own, *others[:wanted])
 
     @property
     def serving_nodes(self) -> list[int | None]:
@@ -74,12 +93,12 @@ class FederationProtocol:
     def credited(self, observer: Observer) -> Observer:
         """The weakest observer who can work out all that this one is shown.
 
-        Of two clients, each takes its own update out of the mean and has the other's. Where one
+        Whoever knows all updates but one takes them out of the mean and has the last. Where one
         client sends in a round, the global model is that client's model. And it is all that
         secure aggregation shows to the server.
         """
         is_mean_enough = self.has_lone_senders or self.settings.secure_aggregation
-        is_exposed = self.clients == 2 or (self.clients > 1 and is_mean_enough)
+        is_exposed = self._leaves_one or (self.clients > 1 and is_mean_enough)
         return "participant" if observer == "server" and is_exposed and self.is_exact else observer
 
 
@@ -110,6 +129,9 @@ class ObservedRound:
     """Each model's share in the mean, where the server weighs all alike."""
     is_summed: bool = False
     """Whether secure aggregation has put the senders' weighted mean in place of each model."""
+    colluders: tuple[int, ...] = ()
+    """The clients on the observer's side. A participant sees them as one large client, `node`,
+    and a server finds them taken out of the secure sum."""
 
     @property
     def parameters(self) -> int:
@@ -179,20 +201,37 @@ class RoundViews:
     ) -> None:
         self._round, self._protocol, self._layout = round_, protocol, layout
         self._aggregate = aggregate
-        self._shown: dict[tuple[Observer, int | None], ObservedRound] = {}
+        self._shown: dict[tuple[Observer, int | None, tuple[int, ...]], ObservedRound] = {}
         self._copies: dict[tuple[str, int | EllipsisType], Tensor] = {}
 
-    def shown_to(self, observer: Observer, node: int | None) -> ObservedRound:
-        if (observer, node) in self._shown:
-            return self._shown[observer, node]
+    def shown_to(
+        self, observer: Observer, node: int | None, attacked: Collection[int] = ()
+    ) -> ObservedRound:
+        """Return the round as an observer sees it.
+
+        Args:
+            observer: Who looks.
+            node: Its own client, if it is a known one.
+            attacked: The clients whose secrets are in question, and who thus do not collude.
+        """
+        protocol = self._protocol
+        colluders: tuple[int, ...] = () if node is None else (node,)
+        is_summed = observer == "server" and protocol.shows_sums_only
+        if is_summed or (observer == "participant" and node is not None):
+            colluders = protocol.coalition(node, attacked)
+        if (key := (observer, node, colluders)) not in self._shown:
+            seen = replace(self._alone(observer, node), colluders=colluders)
+            self._shown[key] = self._pooled(seen) if set(colluders) - {node} else seen
+        return self._shown[key]
+
+    def _alone(self, observer: Observer, node: int | None) -> ObservedRound:
         round_, topology = self._round, self._round.topology
         visible = set(self._protocol.updates_shown(observer, node))
         rows = {client: row for row, client in enumerate(round_.senders) if client in visible}
-        counts = {client: round_.counts[row] for client, row in rows.items()}
+        counts = {client: self._count(client) for client in rows}
         total: float = round_.total_count if topology.has_server else sum(counts.values())
         own = 0 if node is None else topology.model_of[node]
         if planned := self._protocol.planned_counts:
-            counts = {client: planned[client] for client in rows}
             total = sum(planned[client] for client in topology.aggregation_groups[own])
             total *= self._protocol.settings.client_fraction
         is_summed = observer == "server" and self._protocol.shows_sums_only
@@ -200,7 +239,7 @@ class RoundViews:
             client: self._copy("summed", ...) if is_summed else self._copy("sent", row)
             for client, row in rows.items()
         }
-        self._shown[observer, node] = ObservedRound(
+        return ObservedRound(
             number=round_.number,
             rounds=self._protocol.settings.rounds,
             topology=topology,
@@ -216,7 +255,30 @@ class RoundViews:
             weight=round_.notes.get("weight"),
             is_summed=is_summed,
         )
-        return self._shown[observer, node]
+
+    def _pooled(self, seen: ObservedRound) -> ObservedRound:
+        """Add what the colluders know: their own models, as the server weighed and cut them."""
+        round_ = self._round
+        rows = {c: row for row, c in enumerate(round_.senders) if c in seen.colluders}
+        if not rows:
+            return seen
+        moves = round_.sent[list(rows.values())] - seen.before
+        if seen.clip_norm:
+            moves *= (seen.clip_norm / moves.norm(dim=1, keepdim=True)).clamp(max=1)
+        counts = [self._count(client) for client in rows]
+        shares = moves.new_tensor([seen.weight or count / seen.total_count for count in counts])
+        share, pooled = float(shares.sum()), seen.before + shares @ moves / shares.sum()
+        if seen.node is not None:
+            sent, weight = {seen.node: pooled}, seen.weight and share
+            return replace(seen, sent=sent, counts={seen.node: sum(counts)}, weight=weight)
+        honest = {client: count for client, count in seen.counts.items() if client not in rows}
+        summed = self._copy("summed", ...)
+        rest = (summed - share * pooled) / (1 - share) if share < 1 else seen.before
+        return replace(seen, sent=dict.fromkeys(honest, rest), counts=honest)
+
+    def _count(self, client: int) -> float:
+        planned, round_ = self._protocol.planned_counts, self._round
+        return planned[client] if planned else round_.counts[round_.senders.index(client)]
 
     def _copy(self, kind: str, row: int | EllipsisType) -> Tensor:
         # A row's storage would lead to the rows of the others.

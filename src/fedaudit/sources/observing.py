@@ -81,7 +81,8 @@ class RoundObserver:
         measured: dict[tuple[int, ...], dict[tuple[str, int], Floats]] = defaultdict(dict)
         common: dict[int, dict[Hashable, Any]] = defaultdict(dict)
         for assignment, index, runs in self._runs:
-            seen = views.shown_to(assignment.observer, assignment.positions[index].node)
+            position = assignment.positions[index]
+            seen = views.shown_to(assignment.observer, position.node, position.holders)
             for holders, run in runs.items():
                 given = self._candidates[holders], known.population, known.protocol, network
                 kept = run.state, measured[holders], known.acquaintances, common[id(seen.before)]

@@ -61,7 +61,8 @@ def _positions(
 ) -> list[AttackerPosition]:
     everybody = tuple(map(int, np.flatnonzero(sizes)))
     is_shared = len(protocol.topology.aggregation_groups) == 1
-    if observer == "server":
+    colluders = min(protocol.settings.colluders, protocol.clients - 1) if protocol.has_server else 0
+    if observer == "server" and not (colluders and protocol.shows_sums_only):
         return [AttackerPosition(None, everybody)]
     if observer == "outsider":
         return [
@@ -73,12 +74,17 @@ def _positions(
             AttackerPosition(node, tuple(h for h in _near(node, protocol, everybody) if h != node))
             for node in range(protocol.clients)
         ]
-    # All receive the same models, and the largest can take the most out of them.
-    largest, *others = map(int, np.argsort(-sizes, kind="stable"))
-    rest = tuple(holder for holder in everybody if holder != largest)
+    # All receive the same models, and the largest can take the most out of them. Each of those is
+    # attacked in turn by the largest of the others.
+    by_size = list(map(int, np.argsort(-sizes, kind="stable")))
+    largest = by_size[: max(colluders, 1)]
+    attacked = [tuple(holder for holder in everybody if holder not in largest)]
+    attacked += [(client,) for client in largest if protocol.clients > 1 and client in everybody]
     return [
-        AttackerPosition(largest, rest),
-        *(AttackerPosition(second, (largest,)) for second in others[:1]),
+        AttackerPosition(
+            None if observer == "server" else next(c for c in by_size if c not in own), own
+        )
+        for own in attacked
     ]
 
 

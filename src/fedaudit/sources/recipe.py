@@ -63,6 +63,7 @@ class Recipe:
             query_defenses,
             is_exact=not any(defense.changes_aggregation for defense in self.defenses),
             has_lone_senders=self.federation.clients_per_round(clients) <= 1,
+            sizes=self.client_sizes,
         )
 
     def network(self, seed: int, device: str) -> Network:

@@ -14,6 +14,7 @@ from fedaudit.sources.jobs import FederationJob
 from fedaudit.sources.recipe import Recipe
 from fedaudit.sources.source import Ensemble, Source
 from fedaudit.support.arrays import Ints
+from fedaudit.support.errors import InputError
 from fedaudit.support.seeding import stream
 
 
@@ -26,6 +27,12 @@ class Simulation(Source):
     partition: Partition
     repeats: int = 1
     query_defenses: tuple[Defense, ...] = ()
+
+    def __post_init__(self) -> None:
+        colluders, clients = self.recipe.federation.colluders, len(self.partition.records)
+        if colluders >= clients:
+            cause = f"it is {colluders}, which leaves none of the {clients} sites to attack"
+            raise InputError.at("federation.colluders", cause, f"Use at most {clients - 1}")
 
     def federations(
         self, attacks: tuple[Attack, ...] = (), candidates: int | None = None, references: int = 0

@@ -47,10 +47,9 @@ class UpdateUnmixing(UpdateReading):
 
     def _behind(self, view: RoundView) -> list[int]:
         """Return the holders whose records can be in the updates that the view is of."""
-        if self.needs == "updates":
+        if self.reads_holder(view.protocol):
             return list(np.unique(view.roster.holders[view.places]).tolist())
-        known = view.protocol.updates_shown("participant", view.seen.node)
-        return list(np.setdiff1d(view.roster.holders, known).tolist())
+        return list(np.setdiff1d(view.roster.holders, view.seen.colluders).tolist())
 
     def _update(self, view: RoundView) -> tuple[Tensor | None, dict[int, float]]:
         """Return the model after this round's training, and each holder's share in it."""

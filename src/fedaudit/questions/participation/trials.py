@@ -116,7 +116,7 @@ class ParticipationTrials(Job):
             aggregate = unstepper.of(round_) if is_undone else None
             views = RoundViews(round_, protocol, network.layout, aggregate)
             for pair, shadow in shadows.items():
-                seen = views.shown_to("participant", pair.attacker)
+                seen = views.shown_to("participant", pair.attacker, [pair.target])
                 if (own := seen.sent.get(pair.attacker)) is None:
                     own = _trained_aside(simulator, round_, pair.attacker, self.seed)
                 given = seen, pair.target, shadow, test, protocol, network

@@ -183,7 +183,8 @@ class ReconstructionGame(Game):
             yield Attempt(attack, "outsider", attack.name, tuple(jobs))
         if self._has_rounds and not is_trap:
             receiver = protocol.credited(protocol.recipient("updates"))
-            slots = list(map(str, range(1 if protocol.shows_sums_only else count)))
+            sums = min(count, protocol.settings.colluders + 1)
+            slots = list(map(str, range(sums if protocol.shows_sums_only else count)))
             # Behind secure aggregation, a participant's mean of the others shows more than the sum.
             if receiver == "server" or (protocol.has_server and protocol.shows_sums_only):
                 yield Attempt(attack, "participant", attack.name, self._on_sent(attack, [PEERS]))

@@ -1,6 +1,6 @@
 """The updates that observers really get, and the attacker who inverts them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -164,8 +164,7 @@ class SentUpdates(Job):
             start = round_.received_by(client)
             yield "start", SeenUpdate(start, start, (client,), sizes.get(client, 1))
         if round_.summed is not None and protocol.shows_sums_only:
-            total = sum(sizes.values())
-            yield "0", SeenUpdate(round_.before[0], round_.summed, round_.senders, total)
+            yield from self._sums(views, attacked, sizes)
         else:
             for slot, client in enumerate(attacked[: self.most]):
                 start, sent = round_.received_by(client), round_.sent[round_.senders.index(client)]
@@ -173,12 +172,22 @@ class SentUpdates(Job):
         if protocol.has_server:
             # The largest can take the most out of the mean, unless it is the one that is attacked.
             spare = sorted(set(sizes) - set(attacked[:1]), key=sizes.__getitem__)
-            seen = views.shown_to("participant", spare[-1] if spare else None)
-            others = tuple(client for client in sizes if client != seen.node)
+            seen = views.shown_to("participant", spare[-1] if spare else None, attacked[:1])
+            others = tuple(client for client in sizes if client not in seen.colluders)
             others = others or tuple(np.unique(candidates.holders).tolist())
             unseen = round(seen.total_count - sum(seen.counts.values()))
             count = max(unseen, sum(sizes.get(client, 1) for client in others))
             yield PEERS, SeenUpdate(seen.before, seen.peers, others, count)
+
+    def _sums(
+        self, views: RoundViews, attacked: Sequence[int], sizes: Mapping[int, int]
+    ) -> Iterator[tuple[str, SeenUpdate]]:
+        """Yield each distinct secure sum that is left when the colluders turn on one client."""
+        seen = (views.shown_to("server", None, [client]) for client in attacked)
+        distinct = {own.colluders: own for own in seen if own.sent}
+        for slot, own in enumerate(list(distinct.values())[: self.most]):
+            (summed, *_), count = own.sent.values(), sum(sizes[client] for client in own.sent)
+            yield str(slot), SeenUpdate(own.before, summed, tuple(own.sent), count)
 
     def _count(self, round_: Round, client: int) -> int:
         """Return a sender's records. A recorded weight may be a fraction, or count steps."""

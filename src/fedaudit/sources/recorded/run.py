@@ -124,9 +124,9 @@ class RecordedRun(RealRun):
 
     @property
     def hides_updates(self) -> bool:
-        """Whether nobody got the site's update. Of two sites, each can work out the other's."""
-        recording = self.site.recording
-        return recording.manifest.secure_aggregation and recording.site_count > 2
+        """Whether nobody got the site's update. Whoever knows all the others' can work it out."""
+        recording, known = self.site.recording, max(self.recipe.federation.colluders, 1)
+        return recording.manifest.secure_aggregation and recording.site_count - known > 1
 
     @property
     def can_replay(self) -> bool:
