@@ -1,8 +1,10 @@
 """`fedaudit check`: every fault at once, or else what the audit will do and how long it takes."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+import psutil
 from rich.filesize import decimal
 
 from fedaudit.audit.plan import ArmPlan, Plan, make_plan
@@ -44,6 +46,20 @@ def check_spec(spec: Path, workers: int | None, device: str) -> None:
         f"Estimated time: {duration(forecast.seconds)} on {plural(forecast.workers, 'worker')}, "
         f"with about {decimal(forecast.bytes_per_worker)} of memory each.",
     )
+    say(out, f"The main process, with the data, takes about {decimal(_main_bytes(plan))} besides.")
+
+
+def _main_bytes(plan: Plan) -> int:
+    """Return the peak of this process, which has read the data as a run will, plus the records."""
+    if sys.platform == "win32":
+        peak = int(psutil.Process().memory_info().peak_wset)
+    else:
+        import resource
+
+        unit = 1 if sys.platform == "darwin" else 1024
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    datasets = {own.arm.dataset.fingerprint: own.arm.dataset for own in plan.arms}
+    return peak + sum(dataset.stored_bytes for dataset in datasets.values())
 
 
 def _setting(arm: Arm) -> Iterable[str]:

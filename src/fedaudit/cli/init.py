@@ -18,7 +18,7 @@ from fedaudit.data.load import load_dataset
 from fedaudit.data.naming import listing, plural
 from fedaudit.data.settings import DataSettings
 from fedaudit.data.sources.opening import DIGITS
-from fedaudit.data.survey import Survey, guess_keys, survey
+from fedaudit.data.survey import SourceSummary, guess_keys, survey
 from fedaudit.data.tables.guessing import Choices, Guess
 from fedaudit.data.twins import twin_warning
 from fedaudit.questions.membership.settings import FEWEST_UNITS
@@ -143,7 +143,7 @@ def _guessed(guess: Guess) -> str:
     return f"Guessed {guess.key}: {value} ({guess.reason})."
 
 
-def _findings(found: Survey, dataset: Dataset) -> list[str]:
+def _findings(found: SourceSummary, dataset: Dataset) -> list[str]:
     kind = "record" if found.image_size is None else "volume" if found.slices > 1 else "image"
     lines = [f"Found {found.layout}, with {plural(found.records, kind)}."]
     if found.has_masks:

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedaudit.data.dataset import Dataset
 from fedaudit.data.settings import DataSettings
-from fedaudit.data.survey import Survey
+from fedaudit.data.survey import SourceSummary
 
 _IMAGE_SIZE = 32
 _LEAST_CNN_SIDE = 16
@@ -16,10 +16,12 @@ _MOST_CLIENTS = 4
 _MOST_LOCAL_EPOCHS = 10
 _SAMPLE = 500
 _COMMENT_COLUMN = 30
+_GAIN_LIMIT = 0.1
+"""An ε of about 0.9 proves it, at which a model can still be useful."""
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _Starter:
     model: dict[str, object]
     reference_models: int
     rounds: int
@@ -30,21 +32,21 @@ class _Plan:
     learning_rate: float = 0.002
 
 
-_CNN = _Plan(
+_CNN = _Starter(
     {"name": "cnn", "channels": [16, 32], "hidden": [64]},
     reference_models=8,
     rounds=6,
     passes=150_000,
 )
-_MLP = _Plan({"name": "mlp", "hidden": [64]}, reference_models=16, rounds=10, passes=120_000)
-_UNET = _Plan(
+_MLP = _Starter({"name": "mlp", "hidden": [64]}, reference_models=16, rounds=10, passes=120_000)
+_UNET = _Starter(
     {"name": "unet", "channels": [8, 16, 32]},
     reference_models=4,
     rounds=8,
     passes=15_000,
     batch_size=16,
 )
-_TEXT = _Plan(
+_TEXT = _Starter(
     {"name": "hf:sentence-transformers/all-MiniLM-L6-v2", "lora": {"rank": 8}},
     reference_models=2,
     rounds=4,
@@ -52,7 +54,7 @@ _TEXT = _Plan(
     batch_size=8,
     learning_rate=0.005,
 )
-_LANGUAGE_MODEL = _Plan(
+_LANGUAGE_MODEL = _Starter(
     {"name": "hf:distilbert/distilgpt2", "lora": {"rank": 8}},
     reference_models=0,
     rounds=2,
@@ -89,7 +91,8 @@ _MEANINGS = {
 }
 
 
-def starter_data(settings: DataSettings, survey: Survey) -> DataSettings:
+def starter_data(settings: DataSettings, survey: SourceSummary) -> DataSettings:
+    """Return the settings, cut down so that a first audit of this source takes minutes."""
     values: dict[str, object] = {"standardize": True} if survey.is_raw_rows else {}
     records, most, side = survey.records, _MOST_RECORDS, _IMAGE_SIZE
     if survey.has_masks and survey.slices > 1:
@@ -111,18 +114,20 @@ def starter_data(settings: DataSettings, survey: Survey) -> DataSettings:
 
 
 def starter_spec(
-    task: str, data: DataSettings, guessed: Collection[str], survey: Survey, dataset: Dataset
+    task: str, data: DataSettings, guessed: Collection[str], survey: SourceSummary, dataset: Dataset
 ) -> str:
-    """The text of the spec. `guessed` has the keys that the user did not choose."""
-    plan = _CNN if dataset.is_images and min(dataset.input_shape[1:]) >= _LEAST_CNN_SIDE else _MLP
+    """Return the text of the spec. `guessed` has the keys that the user did not choose."""
+    starter = (
+        _CNN if dataset.is_images and min(dataset.input_shape[1:]) >= _LEAST_CNN_SIDE else _MLP
+    )
     others = '"vgg16", "resnet18", "resnet50", "timm:NAME", or your own "file.py:function"'
     if survey.has_masks:
-        plan, others = (
+        starter, others = (
             _UNET,
             'your own "file.py:function", such as one that returns a MONAI network',
         )
     if data.text:
-        plan = _LANGUAGE_MODEL if task == "language-model" else _TEXT
+        starter = _LANGUAGE_MODEL if task == "language-model" else _TEXT
         others = 'any "hf:NAME", or "hf:FOLDER" for a model on your disk. It needs the text extra'
     lines = [
         "# A first audit, small enough to finish in minutes. It speaks only of the federation that",
@@ -138,14 +143,18 @@ def starter_spec(
         "",
         "[model]",
         f"# Or {others}.",
-        *(_line(key, value) for key, value in plan.model.items()),
+        *(_line(key, value) for key, value in starter.model.items()),
         *_normalisation(dataset),
         "",
-        *_federation_table(dataset, plan),
+        *_federation_table(dataset, starter),
         "",
         "# Can an outsider, a participant or the server tell who was trained on?",
         "[membership]",
-        _line("reference_models", plan.reference_models, "more make the attacks stronger"),
+        _line("reference_models", starter.reference_models, "more make the attacks stronger"),
+        "",
+        "# Can they rebuild the records?",
+        "[reconstruction]",
+        _line("updates", 2, "the clients attacked in a round"),
         "",
         "# Each defence is audited beside the undefended federation.",
         "# [[defenses]]",
@@ -158,11 +167,12 @@ def starter_spec(
         _line("max_auc", 0.6, "0.5 is guessing, and 1 is certainty"),
         _line("max_tpr_at_1pct_fpr", 0.05, "members found, at one false alarm in 100"),
         _line("max_auc_most_exposed", 0.8, "the AUC for the 2% who are most at risk"),
+        _line("max_rebuilt", _GAIN_LIMIT, "the share of records that may be rebuilt"),
     ]
     return "\n".join(lines) + "\n"
 
 
-def _data_table(data: DataSettings, guessed: Collection[str], survey: Survey) -> list[str]:
+def _data_table(data: DataSettings, guessed: Collection[str], survey: SourceSummary) -> list[str]:
     lines = ["[data]", _line("source", data.source, survey.layout)]
     for key, meaning in _MEANINGS.items():
         if value := getattr(data, key):
@@ -182,7 +192,7 @@ def _data_table(data: DataSettings, guessed: Collection[str], survey: Survey) ->
 
 
 def _normalisation(dataset: Dataset) -> list[str]:
-    """From test records, which are never trained on, so that an ε still holds."""
+    """Scale pixels by the test records, which are never trained on, so that an ε still holds."""
     if not dataset.is_images:
         return []
     pixels = dataset.inputs(dataset.test[:: max(1, len(dataset.test) // _SAMPLE)])
@@ -190,7 +200,7 @@ def _normalisation(dataset: Dataset) -> list[str]:
     return [f"normalize = {{ mean = {mean}, std = {std} }}  # of the test images"]
 
 
-def _federation_table(dataset: Dataset, plan: _Plan) -> list[str]:
+def _federation_table(dataset: Dataset, starter: _Starter) -> list[str]:
     if dataset.sites is not None and len(dataset.site_names) > 1:
         sharing = [_line("partition", "site", "each real site is a client")]
     else:
@@ -200,16 +210,16 @@ def _federation_table(dataset: Dataset, plan: _Plan) -> list[str]:
             _line("partition", "iid", 'or "dirichlet", "table", or "site" with data.site'),
         ]
     # A coin leaves out half of the training records.
-    affordable = plan.passes / (plan.rounds * len(dataset.train) / 2)
+    affordable = starter.passes / (starter.rounds * len(dataset.train) / 2)
     return [
         "[federation]",
         *sharing,
         _line("aggregator", "fedavg"),
-        _line("rounds", plan.rounds),
+        _line("rounds", starter.rounds),
         _line("local_epochs", min(max(round(affordable), 1), _MOST_LOCAL_EPOCHS), "more leak more"),
-        _line("batch_size", plan.batch_size),
+        _line("batch_size", starter.batch_size),
         _line("optimizer", "adam"),
-        _line("learning_rate", plan.learning_rate),
+        _line("learning_rate", starter.learning_rate),
     ]
 
 

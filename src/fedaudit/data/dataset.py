@@ -95,6 +95,12 @@ class Dataset:
         return np.arange(len(self)) if self.groups is None else self.groups
 
     @property
+    def stored_bytes(self) -> int:
+        """The size of the inputs and the targets, which the processes of a machine share."""
+        arrays = (self.features, *self.extra_features, self.targets)
+        return sum(array.nbytes for array in arrays if array is not None)
+
+    @property
     def described_inputs(self) -> str:
         """What a model is given for one record, in words."""
         kinds = {

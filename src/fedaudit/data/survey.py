@@ -30,7 +30,7 @@ _ONE_CLASS = Guess("task", "classification", "each record has one class")
 
 
 @dataclass(frozen=True)
-class Survey:
+class SourceSummary:
     layout: str
     classes: dict[str, int]
     """The number of records in each, or in each stratum where there are `targets`."""
@@ -76,13 +76,15 @@ def guess_keys(source: str, base: Path, named: Choices, store: Path) -> list[Gue
     return [guess for guess in guesses if guess.key not in named]
 
 
-def survey(settings: DataSettings, base: Path, store: Path, reads: TargetKind = "class") -> Survey:
+def survey(
+    settings: DataSettings, base: Path, store: Path, reads: TargetKind = "class"
+) -> SourceSummary:
     """Count the whole source, and decode only its first record."""
     with open_source(settings, base, Store(store), reads) as catalogue:
         shape, features = _first_record(catalogue, Store(store)), catalogue.features
         is_files = isinstance(features, ImageFiles)
         slices = features.fewest_slices() if isinstance(features, ImageFiles) else 1
-    return Survey(
+    return SourceSummary(
         layout=catalogue.layout,
         classes=_counts(catalogue.labels),
         targets=catalogue.targets.names if catalogue.targets else (),
