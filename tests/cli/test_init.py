@@ -46,6 +46,7 @@ def test_it_says_what_it_guessed_and_found(init):
     spec, printed = init("visits.csv", {"visits.csv": visits()})
     assert spec["data"] == {"source": "visits.csv", **ROLES, "test_fraction": 0.2}
     assert spec["federation"]["partition"] == "site"
+    assert {"membership", "reconstruction"} <= spec.keys()
     for fact in (
         "Guessed label: diagnosis",
         "Guessed group: patient",
@@ -133,10 +134,12 @@ def test_the_source_is_relative_to_the_spec(init):
     assert spec["data"]["source"] == '../my "pets"'
 
 
+@pytest.mark.slow
 def test_the_spec_runs_to_a_report_on_the_real_sites(init, capsys):
     init("t.csv", {"t.csv": visits()})
     spec = Path("audit.toml")
-    spec.write_text(spec.read_text().replace("reference_models = 16", "reference_models = 2"))
+    text = spec.read_text().replace("reference_models = 16", "reference_models = 2")
+    spec.write_text(text.replace("[reconstruction]", "[reconstruction]\nsteps = 1\nrounds = [1]"))
     status, _, _ = command(capsys, "run", spec, "--out", "report", "--workers", 1)
     assert status == 4
     findings = json.loads(Path("report/report.json").read_text("utf-8"))["arms"][0]["findings"]

@@ -225,7 +225,7 @@ def test_pixels_that_are_not_annotated_are_no_class(tmp_path, masks, mark, keys)
 
 
 def test_nnunets_label_ignore_is_no_class(tmp_path, masks):
-    labels = {"background": 0, "liver": 1, "lesion": 2, "ignore": 3}
+    labels = {"background": 0, "liver": 1, "lesion": 2, "ignore": 3.0}
     files = pairs("imagesTr/c_{}_0000.png", "labelsTr/c_{}.png", np.uint8(with_marks(3)[0]))
     write(tmp_path / "d", files | {"dataset.json": json.dumps({"labels": labels})})
     assert masks("d").target_names == ("background", "liver", "lesion")

@@ -12,7 +12,7 @@ import fedaudit
 from fedaudit.data.load import load_dataset
 from fedaudit.data.settings import DataSettings
 from fedaudit.data.tables.inputs_file import InputsFile
-from fedaudit.site.prepare import prepare, prepare_model, write_inputs
+from fedaudit.site.prepare import write_inputs
 from tests.helpers import command
 
 ROLES = {"label": "outcome", "group": "patient"}
@@ -54,7 +54,7 @@ def inputs_of(records):
 
 def test_each_site_gets_the_inputs_the_classes_and_the_split_of_the_audit(site):
     audited = loaded({"data": {"source": "all.csv", **ROLES}}, for_proof=True)
-    north = prepare(site(stays()[:300].iloc[:, ::-1], sep=";"))
+    north = fedaudit.prepare(site(stays()[:300].iloc[:, ::-1], sep=";"))
     train, test = (rows[rows < 300] for rows in (audited.train, audited.test))
     np.testing.assert_array_equal(inputs_of(north.train_set), audited.features[train])
     np.testing.assert_array_equal(inputs_of(north.test_set), audited.features[test])
@@ -64,9 +64,9 @@ def test_each_site_gets_the_inputs_the_classes_and_the_split_of_the_audit(site):
 
 def test_a_server_with_no_records_gets_the_same_starting_model(site):
     spec = site(stays()[300:])
-    weights = prepare(spec).model.state_dict()
+    weights = fedaudit.prepare(spec).model.state_dict()
     Path("site.csv").unlink()
-    torch.testing.assert_close(prepare_model(spec).state_dict(), weights)
+    torch.testing.assert_close(fedaudit.prepare_model(spec).state_dict(), weights)
 
 
 def test_no_training_record_changes_the_file(site):
@@ -117,7 +117,7 @@ def test_a_file_from_protected_records_says_so_and_voids_an_epsilon(site, capsys
 )
 def test_a_table_that_does_not_fit_the_file_is_refused(site, table, message):
     with pytest.raises(fedaudit.InputError, match=message):
-        prepare(site(table))
+        fedaudit.prepare(site(table))
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_a_table_that_does_not_fit_the_file_is_refused(site, table, message):
 def test_a_damaged_or_later_file_is_refused(site, old, new, message):
     Path("inputs.json").write_text(Path("inputs.json").read_text().replace(old, new))
     with pytest.raises(fedaudit.InputError, match=message):
-        prepare(site(stays()))
+        fedaudit.prepare(site(stays()))
 
 
 def test_the_file_never_replaces_the_table(site):

@@ -1,7 +1,7 @@
 """The commented spec that `fedaudit init` writes, sized to finish in minutes on two cores."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -68,6 +68,9 @@ _MOST_VOLUMES = 200
 _VOLUME_SIZE = 16
 _SLICES = 6
 
+_FEWEST_HELD_OUT = 20
+"""An attacker who rebuilds records is given some of these to compare its guesses with."""
+
 _MEANINGS = {
     "table": "the file with the records",
     "sheet": "the sheet with the records",
@@ -129,6 +132,7 @@ def starter_spec(
     if data.text:
         starter = _LANGUAGE_MODEL if task == "language-model" else _TEXT
         others = 'any "hf:NAME", or "hf:FOLDER" for a model on your disk. It needs the text extra'
+    further = list(_further_questions(dataset))
     lines = [
         "# A first audit, small enough to finish in minutes. It speaks only of the federation that",
         "# is described here, so make the model and the training those that you will really use.",
@@ -152,10 +156,7 @@ def starter_spec(
         "[membership]",
         _line("reference_models", starter.reference_models, "more make the attacks stronger"),
         "",
-        "# Can they rebuild the records?",
-        "[reconstruction]",
-        _line("updates", 2, "the clients attacked in a round"),
-        "",
+        *(line for table, _ in further for line in (*table, "")),
         "# Each defence is audited beside the undefended federation.",
         "# [[defenses]]",
         '# name = "central-dp"',
@@ -167,9 +168,19 @@ def starter_spec(
         _line("max_auc", 0.6, "0.5 is guessing, and 1 is certainty"),
         _line("max_tpr_at_1pct_fpr", 0.05, "members found, at one false alarm in 100"),
         _line("max_auc_most_exposed", 0.8, "the AUC for the 2% who are most at risk"),
-        _line("max_rebuilt", _GAIN_LIMIT, "the share of records that may be rebuilt"),
+        *(limit for _, limit in further),
     ]
     return "\n".join(lines) + "\n"
+
+
+def _further_questions(dataset: Dataset) -> Iterator[tuple[list[str], str]]:
+    """Yield the table and the limit of each question beside membership that the data allows."""
+    if len(dataset.test) >= _FEWEST_HELD_OUT:
+        updates = _line("updates", 2, "the clients that are attacked in a round")
+        yield (
+            ["# Can they rebuild the records?", "[reconstruction]", updates],
+            _line("max_rebuilt", _GAIN_LIMIT, "the share of records that may be rebuilt"),
+        )
 
 
 def _data_table(data: DataSettings, guessed: Collection[str], survey: SourceSummary) -> list[str]:

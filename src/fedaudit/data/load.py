@@ -73,7 +73,7 @@ def split_source(
         _check_classes(catalogue)
     notes: list[str] = []
     selection = select(catalogue, settings, seed, notes)
-    return dataset_of(catalogue, selection, settings, seed, store, notes)
+    return dataset_of(catalogue, selection, settings, store, notes)
 
 
 def with_tokenizer(catalogue: Catalogue, tokenizer: Tokenizer | None) -> Catalogue:
@@ -86,7 +86,6 @@ def dataset_of(
     catalogue: Catalogue,
     selection: Selection,
     settings: DataSettings,
-    seed: int,
     store: Store,
     notes: Iterable[str] = (),
 ) -> Dataset:

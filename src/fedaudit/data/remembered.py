@@ -5,8 +5,6 @@ import zipfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields
-from functools import cache
-from importlib import metadata
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -24,9 +22,8 @@ from fedaudit.data.sources.tree import Folder
 from fedaudit.data.store import Store, digest_of, mapped_file
 from fedaudit.data.tables.encoding import TableEncoding
 from fedaudit.support.errors import InputError
+from fedaudit.support.installation import software_digest
 from fedaudit.support.settings import InMemory
-
-_LIBRARIES = ("numpy", "pyarrow", "openpyxl", "python-dateutil", "pint", "beautifulsoup4")
 
 
 def remembered(
@@ -43,7 +40,7 @@ def remembered(
     """
     if (contents := _contents(settings, base)) is None:
         return load()
-    key = digest_of(contents, settings.model_dump(mode="json"), how, _reader_digest())
+    key = digest_of(contents, settings.model_dump(mode="json"), how, software_digest())
     if known := store.recall(key):
         values, arrays = known
         restored = {name: _restored(value, arrays) for name, value in values.items()}
@@ -88,12 +85,6 @@ def _file_digest(path: Path) -> str:
         raise FileNotFoundError(path)
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-@cache
-def _reader_digest() -> str:
-    sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
-    return digest_of(*map(_file_digest, sources), *map(metadata.version, _LIBRARIES))
 
 
 def _plain(value: Any, store: Store, digests: list[str]) -> Any:

@@ -10,6 +10,7 @@ from fedaudit.data.copies import units_with_copies
 from fedaudit.data.dataset import Dataset
 from fedaudit.data.load import dataset_of, with_tokenizer
 from fedaudit.data.naming import fold, plural
+from fedaudit.data.remembered import remembered
 from fedaudit.data.settings import DataSettings
 from fedaudit.data.sources.catalogue import VALIDATION, Catalogue
 from fedaudit.data.sources.opening import open_source
@@ -30,18 +31,19 @@ def load_site_records(spec: SiteSpec, site: str | None, store: Path) -> Dataset:
     raise_faults(_drawing_faults(spec.data))
     # The model must get the columns as it got them in training, so none is scaled unasked.
     settings = spec.data.model_copy(update={"standardize": spec.data.standardize or False})
-    arrays, notes = Store(store), list[str]()
-    reads = task_class(spec.task, spec.base).reads
-    with open_source(settings, spec.base, arrays, reads) as catalogue:
-        text = pretrained_of(spec.model, spec.data, spec.base)
-        catalogue = with_tokenizer(catalogue, tokenizer_of(text, spec.data))
-        if spec.site.classes and reads == "class":
-            labels = in_order(catalogue.labels, spec.site.classes, "site.classes")
-            catalogue = replace(catalogue, labels=labels)
-        selection = _own_split(catalogue, _at_site(catalogue, site), notes)
-        return _without_copies(
-            dataset_of(catalogue, selection, spec.data, spec.seed, arrays, notes)
-        )
+    arrays, reads = Store(store), task_class(spec.task, spec.base).reads
+
+    def load() -> Dataset:
+        with open_source(settings, spec.base, arrays, reads) as catalogue:
+            text, notes = pretrained_of(spec.model, spec.data, spec.base), list[str]()
+            catalogue = with_tokenizer(catalogue, tokenizer_of(text, spec.data))
+            if spec.site.classes and reads == "class":
+                labels = in_order(catalogue.labels, spec.site.classes, "site.classes")
+                catalogue = replace(catalogue, labels=labels, has_listed_classes=True)
+            selection = _own_split(catalogue, _at_site(catalogue, site), notes)
+            return _without_copies(dataset_of(catalogue, selection, spec.data, arrays, notes))
+
+    return remembered(spec.data, spec.base, arrays, ["site", site, spec.site.classes, reads], load)
 
 
 def task_and_model(spec: SiteSpec, dataset: Dataset) -> tuple[Dataset, ModelFactory]:
@@ -90,7 +92,7 @@ def _drawing_faults(settings: DataSettings) -> Iterator[Fault]:
     if settings.limit is not None:
         cause = "references have to train on all of the site's records"
         yield Fault("data.limit", cause, "Remove it. To judge fewer, set membership.candidates")
-    if "test_fraction" in settings.model_fields_set:
+    if "test_fraction" in settings.model_fields_set and not settings.inputs:
         cause = "records that are held out now were trained on then, and would hide any leak"
         yield Fault("data.test_fraction", cause, "Remove it, and give the run's own split")
 
@@ -113,7 +115,7 @@ def _own_split(catalogue: Catalogue, kept: Bools, notes: list[str]) -> Selection
             "data.source",
             "it does not say which records were trained on and which were held out",
             "Give a column in data.split, folders named train and test, or an NPZ file with "
-            "x_train, y_train, x_test and y_test",
+            "x_train, y_train, x_test and y_test. A table with data.inputs needs none of these",
         )
     is_trained = parts == parts.min()
     if catalogue.is_validation is not None:

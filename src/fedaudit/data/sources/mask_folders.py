@@ -14,13 +14,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from fedaudit.data.images.files import ImageFiles, MaskFiles, first_faults, stem
-from fedaudit.data.naming import fold, listing, number_ids, plural
+from fedaudit.data.naming import as_text, fold, listing, number_ids, plural
 from fedaudit.data.settings import DataSettings
 from fedaudit.data.sources.catalogue import PARTS, Catalogue, parts_named, unlabelled
 from fedaudit.data.sources.class_folders import GROUP_BY_FOLDER
 from fedaudit.data.sources.image_sets import image_catalogue, unread_note
 from fedaudit.data.sources.tree import Tree, reading
 from fedaudit.data.tables.roles import Roles
+from fedaudit.data.text import decode_text
 from fedaudit.support.arrays import Ints
 from fedaudit.support.errors import Fault, InputError, raise_faults
 
@@ -153,11 +154,11 @@ def class_titles(tree: Tree) -> dict[int, str]:
     if (name := description_file(tree)) is None:
         return {}
     with reading(tree.place(name)):
-        description = json.loads(tree.read(name))
+        description = json.loads(decode_text(tree.read(name), tree.place(name))[0])
     labels = description.get("labels") if isinstance(description, dict) else None
     titles = {}
     for key, value in labels.items() if isinstance(labels, dict) else ():
-        number, title = (str(key), str(value)) if key.isdecimal() else (str(value), key)
+        number, title = (key, str(value)) if key.isdecimal() else (as_text(value), key)
         if re.fullmatch(r"-?[0-9]{1,9}", number):
             titles[int(number)] = title
     return titles
