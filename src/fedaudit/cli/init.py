@@ -91,7 +91,7 @@ def write_starter_spec(
 
 
 def _settings(source: str, choices: Choices) -> tuple[TaskSettings, DataSettings]:
-    """Refuses a task that the data poses and this version lacks, so it never becomes another."""
+    """Check the choices as settings. A task that this version lacks is refused, never replaced."""
     keys = {key: value for key, value in choices.items() if value}
     try:
         task = TaskSettings.model_validate({"name": keys.pop("task", "classification")})
@@ -113,7 +113,7 @@ def _say(console: Console, lines: Iterable[str]) -> None:
 
 
 def _source(data: Path, base: Path) -> str:
-    """The data as a spec in the folder `base` names it."""
+    """Return the data's path as a spec in the folder `base` names it."""
     if str(data) == DIGITS and not data.exists():
         return DIGITS
     path, base = data.absolute().parent.resolve() / data.name, base.resolve()

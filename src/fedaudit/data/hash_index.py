@@ -30,7 +30,7 @@ class HashIndex:
         ]
 
     def near(self, queries: Hashes, ignoring: Hashes | None = None) -> Bools:
-        """Whether a stored hash is within the radius of each query, other than its `ignoring`."""
+        """Tell for each query whether a stored hash other than its `ignoring` is near it."""
         if len(queries) == 1 and not self._radius and ignoring is None:
             # For a lone query, bisection takes fewer calls into NumPy than a table does.
             return self._hashes.searchsorted(queries, "right") > self._hashes.searchsorted(queries)
@@ -53,7 +53,7 @@ class HashIndex:
 
 
 def distinct(hashes: Hashes) -> Hashes:
-    """Each hash once, in rising order. `np.unique` is far slower on a million of them."""
+    """Return each hash once, in rising order. `np.unique` is far slower on a million."""
     ranked = np.sort(hashes)
     is_new = np.ones(len(ranked), dtype=bool)
     is_new[1:] = ranked[1:] != ranked[:-1]
@@ -83,7 +83,7 @@ class _Table:
         self.work_per_query = len(self._flips) * int(sizes @ sizes) // len(hashes)
 
     def candidates(self, queries: Hashes) -> tuple[Ints, Hashes]:
-        """Pairs of a query's position and a stored hash that may be near it."""
+        """Return pairs of a query's position and a stored hash that may be near it."""
         buckets = self._buckets(self._part(queries)[:, None] ^ self._flips).ravel()
         starts = self._starts[buckets]
         sizes = self._starts[buckets + 1] - starts
@@ -99,7 +99,7 @@ class _Table:
 
 
 def _cheapest_split(size: int, radius: int) -> int:
-    """The number of parts that makes a query cheapest, or 0 where a scan is cheaper still."""
+    """Return the number of parts that makes a query cheapest, or 0 if a scan is cheaper."""
 
     def cost(parts: int) -> float:
         if not parts:

@@ -74,7 +74,7 @@ class Partition:
 
 
 def client_names(dataset: Dataset, settings: PartitionSettings) -> tuple[str, ...]:
-    """The names, and so the number, of the clients that `partition` gives."""
+    """Return the names, and so the number, of the clients that `partition` gives."""
     if settings.partition == "site":
         return tuple(dataset.site_names[site] for site in _training_sites(dataset, settings))
     return tuple(f"client {index}" for index in range(settings.clients))

@@ -19,7 +19,7 @@ _PIXELS_AT_ONCE = 1 << 16
 
 
 def phash(images: Array) -> Hashes:
-    """Each image's hash, as the number that ImageHash prints in hexadecimal."""
+    """Return each image's hash, as the number that ImageHash prints in hexadecimal."""
     return hash_of(spectra(images))
 
 
@@ -30,7 +30,7 @@ def hash_of(spectrum: Floats) -> Hashes:
 
 
 def spectra(images: Array) -> Floats:
-    """The 64 lowest frequencies of each image. A hash says which are above their median."""
+    """Return each image's 64 lowest frequencies. A hash says which are above their median."""
     from scipy.fft import dct
 
     spectrum = np.empty((len(images), _KEPT, _KEPT))
@@ -43,7 +43,7 @@ def spectra(images: Array) -> Floats:
 
 @cache
 def frequency_map(length: int) -> Floats:
-    """The matrix (8, length) from a row or column of pixels to its frequencies, less rounding."""
+    """Return the matrix (8, length) that takes a line of pixels to its frequencies."""
     from scipy.fft import dct
 
     resizing = _lanczos(np.eye(length, dtype=np.float32), _SIDE, length)
@@ -51,7 +51,7 @@ def frequency_map(length: int) -> Floats:
 
 
 def pack(bits: Bools) -> Hashes:
-    """Rows of 64 bits as numbers, the first bit highest."""
+    """Pack rows of 64 bits into numbers, with the first bit highest."""
     return np.packbits(bits, axis=1).view(">u8")[:, 0].astype(np.uint64)
 
 
@@ -60,7 +60,7 @@ def unpack(hashes: Hashes) -> Bools:
 
 
 def as_8bit(images: Array) -> Pixels:
-    """Images of 8 or 16 bits, or of fractions from 0 to 1, at the depth that is hashed."""
+    """Convert images of 8 or 16 bits, or of fractions, to the depth that is hashed."""
     if images.dtype == np.uint8:
         return images
     levels = images.astype(np.float32) * (255 / _white(images.dtype))
@@ -68,14 +68,14 @@ def as_8bit(images: Array) -> Pixels:
 
 
 def from_8bit(images: Pixels, dtype: DTypeLike) -> Array:
-    """The inverse of `as_8bit`."""
+    """Convert images back from the depth that `as_8bit` gives."""
     if np.dtype(dtype).kind == "u":
         return np.asarray(images.astype(dtype) * (_white(dtype) // 255))
     return np.asarray(images.astype(dtype) / 255)
 
 
 def batches(images: Array) -> list[slice]:
-    """Slices small enough that the work on one stays in the processor's cache."""
+    """Return slices small enough that the work on one stays in the processor's cache."""
     size = max(1, _PIXELS_AT_ONCE // max(images.shape[2] * images.shape[3], _SIDE**2))
     return [slice(start, start + size) for start in range(0, len(images), size)]
 
@@ -95,7 +95,7 @@ def _luminance(images: Pixels) -> Pixels:
 
 
 def _resized(grey: Pixels) -> Pixels:
-    """Pillow resizes rows and then columns, so one long strip for each pass does a whole batch."""
+    """Resize a whole batch, as one long strip for the rows and another for the columns."""
     count, height, width = grey.shape
     if height != width:
         # For these, the order of the passes depends on the shape and on Pillow's version.

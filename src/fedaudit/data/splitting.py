@@ -37,7 +37,7 @@ def select(catalogue: Catalogue, settings: DataSettings, seed: int, notes: list[
 
 
 def _own_split(catalogue: Catalogue, notes: list[str]) -> Bools | None:
-    """The source's own split, with no group on both sides. None if it has no usable one."""
+    """Return the source's own split with no group on both sides, or None if it has none."""
     is_test, groups = catalogue.is_test, catalogue.groups
     if is_test is None:
         return None
@@ -74,7 +74,7 @@ def _sample(
 def _sample_part(
     catalogue: Catalogue, records: Ints, aim: int, most: int, rng: np.random.Generator
 ) -> Ints:
-    """Up to `aim` of the records, or one unit of up to `most` where none is that small."""
+    """Draw up to `aim` of the records, or one unit of up to `most` if none is that small."""
     units = Units.of(records, catalogue.groups)
     order, is_first = _stratified_order(catalogue, records, units, rng)
     order = order[np.argsort(~is_first, kind="stable")]

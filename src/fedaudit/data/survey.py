@@ -57,7 +57,7 @@ class SourceSummary:
 
 
 def guess_keys(source: str, base: Path, named: Choices, store: Path) -> list[Guess]:
-    """The task, and values for the keys of `[data]`, beyond those that the user `named`.
+    """Guess the task and the keys of `[data]`, beyond those that the user `named`.
 
     A kind of source that shows its task by its layout returns a guess with the key `task`.
     For the others, the task is told from the targets.
@@ -112,7 +112,7 @@ def _source_guesses(settings: DataSettings, base: Path, named: Choices) -> list[
 
 
 def _target_guesses(settings: DataSettings, base: Path, store: Path) -> list[Guess]:
-    """Reads the labels as numbers. A source that cannot give any has classes."""
+    """Guess the task from the labels. A source whose labels are no numbers has classes."""
     with suppress(InputError), open_source(settings, base, Store(store), "numbers") as catalogue:
         if catalogue.targets:
             return _guesses_from_numbers(catalogue.targets)
@@ -149,7 +149,7 @@ def _array_guesses(archive: Archive) -> list[Guess]:
 
 
 def _first_record(catalogue: Catalogue, store: Store) -> tuple[int, ...]:
-    """Its shape, or none if it cannot be read. Loading reports that, with all the other faults."""
+    """Return the first record's shape, or none if it has a fault, which loading reports."""
     records = np.arange(1)
     with suppress(InputError):
         (first,) = catalogue.features.decode(records, records == 0, store, [])

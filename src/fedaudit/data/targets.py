@@ -27,7 +27,7 @@ class Targets:
         return bool((np.isin(self.values, (0, 1)) | np.isnan(self.values)).all())
 
     def strata(self) -> Named:
-        """Kinds of record to split and report by, in place of classes.
+        """Return kinds of record to split and report by, in place of classes.
 
         With flags, that is a record's rarest label. With numbers, it is the quarter that the
         first of them falls in. No name holds a value, since the names go into the report.
@@ -45,7 +45,7 @@ class Targets:
 
 
 def in_order(labels: Named, classes: Sequence[str | int], key: str) -> Named:
-    """The labels as indices into the classes that a spec lists under `key`."""
+    """Return the labels as indices into the classes that a spec lists under `key`."""
     names = tuple(map(str, classes))
     if len(set(listed_places(names, names).values())) < len(names):
         raise InputError.at(key, "it names a class twice", "Give each output's label")

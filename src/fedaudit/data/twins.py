@@ -37,7 +37,7 @@ def twin_warning(dataset: Dataset, rng: np.random.Generator) -> list[str]:
 
 
 def twin_share(dataset: Dataset, rng: np.random.Generator) -> float:
-    """The share of a sample of test records with a twin in a bounded sample of training records."""
+    """Return the share of sampled test records that have a twin among the training records."""
     if len(dataset.train) < _FAR_RANK or not len(dataset.test):
         return 0.0
     test = _vectors(dataset, _sample(dataset.test, _TEST_SAMPLE, rng))
@@ -70,7 +70,7 @@ def _vectors(dataset: Dataset, records: Ints) -> Array:
 
 
 def _nearest(test: Array, train: Array) -> Floats:
-    """For each test record, its squared distances to the nearest of these training records."""
+    """Return each test record's squared distances to the nearest of these training records."""
     centre = test.mean(axis=0)
     test, train = test - centre, train - centre
     lengths = (test**2).sum(axis=1)[:, None] + (train**2).sum(axis=1)
@@ -81,7 +81,7 @@ def _nearest(test: Array, train: Array) -> Floats:
 
 
 def _share(nearest: list[Floats]) -> float:
-    """A twin is much nearer than the 20th neighbour, and nearer than the data's density explains.
+    """Return the share of records whose nearest neighbour is too near to be a stranger.
 
     How fast neighbours multiply with distance gives the local dimension, and from that the number
     of strangers to expect within the nearest distance. In few dimensions, strangers come close.

@@ -17,7 +17,7 @@ class Units:
 
     @classmethod
     def of(cls, records: Ints, groups: Ints | None) -> Self:
-        """The units of these records, numbered from 0."""
+        """Return the units of these records, numbered from 0."""
         if groups is None:
             return cls(np.arange(len(records)), np.ones(len(records), dtype=np.int64))
         _, of_record, sizes = np.unique(groups[records], return_inverse=True, return_counts=True)
@@ -27,7 +27,7 @@ class Units:
         return len(self.sizes)
 
     def commonest(self, values: Ints) -> Ints:
-        """For each unit, the value that most of its records have. The lowest wins a tie."""
+        """Return the value that most of each unit's records have. The lowest wins a tie."""
         if len(self) == len(values):
             return values[np.argsort(self.of_record, kind="stable")]
         width = int(values.max()) + 1

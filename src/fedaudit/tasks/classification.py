@@ -28,7 +28,7 @@ _RESHAPING = ("Cat", "Clone", "Select", "Slice", "Squeeze", "ToCopy", "Unsqueeze
 
 
 def is_right(outcomes: Floats) -> Bools:
-    """Whether each predicted class is the true one. An answer that is not a number is wrong."""
+    """Tell whether each predicted class is the true one. An answer of NaN is wrong."""
     right: Bools = outcomes[..., _TRUE] == outcomes[..., _PREDICTED]
     return right
 
@@ -38,7 +38,7 @@ def _accuracy(outcomes: Floats) -> float:
 
 
 def _counts(outcomes: Floats) -> Ints:
-    """For each class: its records, those predicted to be of it, and those that are both."""
+    """Count each class's records, those predicted to be of it, and those that are both."""
     true, predicted = outcomes[:, _TRUE].astype(int), outcomes[:, _PREDICTED].astype(int)
     parts = (true, predicted[predicted >= 0], true[true == predicted])
     return np.array([np.bincount(p, minlength=max(true.max(), predicted.max()) + 1) for p in parts])
@@ -55,7 +55,7 @@ def _macro_f1(outcomes: Floats) -> float:
 
 
 def _auroc(outcomes: Floats) -> float:
-    """Each class against the rest."""
+    """Return the mean AUROC of each class against the rest."""
     scores = outcomes[:, _SCORES]
     classes = [1] if scores.shape[1] == 1 else np.arange(scores.shape[1])
     return metrics.macro(metrics.auroc, scores, 1.0 * (outcomes[:, [_TRUE]] == classes))
@@ -93,12 +93,12 @@ class Classification(Task):
 
     def __init__(self, names: Sequence[str]) -> None:
         super().__init__(names)
-        self._lacks = ("average_precision",) * (len(names) != 2)
-        self._lacks += ("auroc",) * (len(names) > _MOST_SCORED_CLASSES)
+        has = {"average_precision": len(names) == 2, "auroc": len(names) <= _MOST_SCORED_CLASSES}
+        self._lacks = tuple(name for name, is_had in has.items() if not is_had)
 
     @classmethod
     def for_data(cls, dataset: Dataset) -> Self:
-        """Where classes differ in size, accuracy rewards a model that ignores the small ones."""
+        """Return the task, with a fairer utility than accuracy if the classes differ in size."""
         task = super().for_data(dataset)
         counts = np.bincount(dataset.labels)
         # The margin keeps a small sample of equal classes from passing for unequal ones.
@@ -155,20 +155,20 @@ class Classification(Task):
         return self._class_weights.to(targets.device)[targets]
 
     def signal(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """As `log_odds`, with the classes first, along which reductions are fast."""
+        """Return `log_odds`, computed with the classes first, along which it is fast."""
         logits = outputs.detach().T.double().clamp(min=_NEVER).contiguous()
         own = logits.gather(0, targets[None])[0]
         return own - logits.scatter_(0, targets[None], -torch.inf).logsumexp(dim=0)
 
     def attack_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The cross-entropy by way of the log odds, so that it does not round to 0."""
+        """Return the cross-entropy by way of the log odds, so that it does not round to 0."""
         if type(self).record_losses is not Classification.record_losses:
             return super().attack_losses(outputs, targets)
         odds = Classification.signal(self, outputs, targets)
         return torch.logaddexp(torch.zeros_like(odds), -odds)
 
     def outcomes(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The true class, the predicted one or −1, and scores that rank as probabilities do."""
+        """Return the true class, the predicted one or −1, and scores that rank the classes."""
         best, predicted = outputs.max(dim=1)
         columns = [targets[:, None], predicted.where(best.isfinite(), -1)[:, None]]
         if self.num_outputs == 2:
@@ -190,7 +190,7 @@ class Classification(Task):
         return rng.integers(self.num_outputs, size=len(targets))
 
     def canary_gains(self, change: Callable[[Measure], Floats], targets: Array) -> Floats:
-        """How far the logit of each label rose, beyond the drift of its class and its record."""
+        """Return how far each label's logit rose, beyond the drift of its class and record."""
         rise = change(lambda outputs, _: outputs)
         rise -= rise.mean(axis=0)
         gains: Floats = rise[np.arange(len(targets)), targets] - rise.mean(axis=1)
@@ -217,7 +217,7 @@ def refuse_sigmoid(outputs: Tensor) -> None:
 
 
 def log_odds(logits: Floats, labels: Ints) -> Floats:
-    """ln(p / (1 − p)) of the given class, which tells 1 − 10⁻²⁰ from 1."""
+    """Return ln(p / (1 − p)) of the given class, which tells 1 − 10⁻²⁰ from 1."""
     others = np.maximum(logits, _NEVER)
     index = np.broadcast_to(labels, logits.shape[:-1])[..., None]
     own = np.take_along_axis(others, index, axis=-1)[..., 0]

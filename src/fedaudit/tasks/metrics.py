@@ -9,7 +9,7 @@ from fedaudit.support.arrays import Bools, Floats
 
 
 def auroc(scores: Floats, truth: Bools) -> float:
-    """The chance that a positive record scores above a negative one, with ties as a half."""
+    """Return the chance that a positive record scores above a negative one, with ties as a half."""
     positives, negatives = np.sort(scores[truth]), np.sort(scores[~truth])
     if not len(positives) or not len(negatives):
         return math.nan
@@ -18,7 +18,7 @@ def auroc(scores: Floats, truth: Bools) -> float:
 
 
 def average_precision(scores: Floats, truth: Bools) -> float:
-    """The mean, over the positive records, of the precision with the threshold at their score."""
+    """Return the mean precision with the threshold at each positive record's score."""
     positives = np.sort(scores[truth])
     if len(positives) in (0, len(scores)):
         return math.nan
@@ -27,7 +27,7 @@ def average_precision(scores: Floats, truth: Bools) -> float:
 
 
 def f1(logits: Floats, truth: Bools) -> float:
-    """With "yes" for a logit above 0."""
+    """Return the F1 score, taking a logit above 0 for "yes"."""
     said = logits > 0
     return (
         2 * int((said & truth).sum()) / int(said.sum() + truth.sum()) if truth.any() else math.nan
@@ -35,7 +35,7 @@ def f1(logits: Floats, truth: Bools) -> float:
 
 
 def macro(figure: Callable[[Floats, Bools], float], scores: Floats, truths: Floats) -> float:
-    """The mean over the columns that give the figure. A truth of NaN is unknown, and left out."""
+    """Return the mean over the columns that give the figure. A truth of NaN is left out."""
     figures = []
     for column, truth in zip(np.nan_to_num(scores).T, truths.T, strict=True):
         known = ~np.isnan(truth)

@@ -43,7 +43,7 @@ class MultiLabel(Task):
         refuse_sigmoid(outputs)
 
     def record_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """As `BCEWithLogitsLoss`, to which an unknown label adds nothing."""
+        """Return the losses of `BCEWithLogitsLoss`, to which an unknown label adds nothing."""
         weights = None if self._positive_weights is None else self._positive_weights.to(outputs)
         losses = functional.binary_cross_entropy_with_logits(
             outputs, targets.nan_to_num(), pos_weight=weights, reduction="none"
@@ -51,7 +51,7 @@ class MultiLabel(Task):
         return (losses * ~targets.isnan()).mean(dim=1)
 
     def weighted(self, class_weights: ClassWeights, targets: Callable[[], Array]) -> Self:
-        """A label's weight is that of its "yes" against its "no": PyTorch's `pos_weight`."""
+        """Return the task with each label's "yes" weighted, as by PyTorch's `pos_weight`."""
         if class_weights is None:
             return self
         if class_weights == "balanced":
@@ -62,7 +62,7 @@ class MultiLabel(Task):
         return task
 
     def signal(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """How well the whole record is fitted, and then each label's logit, signed by its truth."""
+        """Return the whole record's fit, and then each label's logit, signed by its truth."""
         signed = outputs * (2 * targets - 1).nan_to_num()
         losses = (functional.softplus(-signed) * ~targets.isnan()).mean(dim=1, keepdim=True)
         return torch.cat([-losses.clamp(min=1e-30).log(), signed], dim=1)

@@ -23,7 +23,7 @@ TASKS: Mapping[str, type[Task]] = {
 
 
 def task_class(settings: TaskSettings, base: Path) -> type[Task]:
-    """The class that the table names. A user's file is read relative to `base`."""
+    """Return the class that the table names. A user's file is read relative to `base`."""
     if settings.name in TASKS:
         return TASKS[settings.name]
     if not is_code_reference(settings.name):
@@ -50,7 +50,7 @@ def make_task(
     from_scratch: bool = False,
     vocabulary: int = 0,
 ) -> tuple[Task, Dataset]:
-    """The task on this data, and the data with the task's strata as its `labels`.
+    """Return the task on this data, and the data with the task's strata as its `labels`.
 
     `from_scratch` says that no code or weights of the user's have fixed the outputs' scale.
     `vocabulary` is that of a language model.

@@ -18,7 +18,7 @@ _LEAST_ERROR = 1e-12
 
 
 def _r2(outcomes: Floats) -> float:
-    """The mean over the columns that vary."""
+    """Return the mean over the columns that vary."""
     predicted, true = np.hsplit(outcomes, 2)
     varies = np.ptp(true, axis=0) > 0
     if not varies.any():
@@ -48,7 +48,7 @@ class Regression(Task):
     """The model predicts (target − mean) / std."""
 
     def normalize(self, by: Normalization | None, dataset: Dataset) -> None:
-        """By default by the test records, so that no training record changes another's target."""
+        """Scale the targets, by default by the test records, as an ε requires."""
         if by is None:
             known = dataset.targets_of(dataset.test).astype(np.float64)
             spread = np.where(np.ptp(known, axis=0) > 0, known.std(axis=0), 1.0)
@@ -66,7 +66,7 @@ class Regression(Task):
         return (outputs - targets).square().mean(dim=1)
 
     def signal(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Minus the logarithm of the squared error, and then each prediction less its target.
+        """Return minus the log of the squared error, and then each prediction's error.
 
         Training draws a prediction towards its target from one side, which the references show.
         """
@@ -75,10 +75,10 @@ class Regression(Task):
         return torch.cat([fit, errors], dim=1)
 
     def random_targets(self, targets: Array, rng: np.random.Generator) -> Array:
-        """Standard normal on the scale of the model's outputs."""
+        """Draw targets that are standard normal on the scale of the model's outputs."""
         return np.asarray(rng.normal(self.mean, self.std, targets.shape), np.float32)
 
     def outcomes(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """In the units of the data, less the mean, which neither figure depends on."""
+        """Return outputs and targets in the data's units, less the mean, which no figure needs."""
         std = outputs.new_tensor(self.std)
         return torch.cat([outputs * std, targets * std], dim=1)

@@ -69,7 +69,7 @@ class Task(Pluggable):
 
     @classmethod
     def for_data(cls, dataset: Dataset) -> Self:
-        """The task on this data. Raises `InputError` if the data does not suit it."""
+        """Return the task on this data, or raise `InputError` if the data does not suit it."""
         return cls(dataset.target_names or dataset.class_names)
 
     @property
@@ -83,16 +83,16 @@ class Task(Pluggable):
         return len(self.names)
 
     def output_shape(self, input_shape: tuple[int, ...]) -> tuple[int, ...]:
-        """The shape of the model's outputs for one record."""
+        """Return the shape of the model's outputs for one record."""
         return (self.num_outputs,)
 
     def inputs(self, features: Array, device: torch.device | str = "cpu") -> Inputs:
-        """The model's inputs, from records as they are stored."""
+        """Return the model's inputs, from records as they are stored."""
         parts = [torch.from_numpy(as_inputs(part)).to(device) for part in separated(features)]
         return parts[0] if len(parts) == 1 else tuple(parts)
 
     def targets(self, stored: Array, device: torch.device | str = "cpu") -> Tensor:
-        """The loss's targets, from those that are stored: float32, or int64 for whole numbers."""
+        """Return the stored targets for the loss: as float32, or int64 if they are whole."""
         kind = np.float32 if stored.dtype.kind == "f" else np.int64
         return torch.from_numpy(np.array(stored, dtype=kind)).to(device)
 
@@ -100,7 +100,7 @@ class Task(Pluggable):
         """Raise `InputError` for outputs of the right shape and the wrong kind."""
 
     def record_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Each record's loss. A task whose loss belongs to a batch defines `loss` instead."""
+        """Return each record's loss. A task with a loss for a whole batch defines `loss`."""
         raise NotImplementedError
 
     @property
@@ -108,29 +108,29 @@ class Task(Pluggable):
         return type(self).record_losses is not Task.record_losses
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """What a training step minimises."""
+        """Return what a training step minimises."""
         return self.record_losses(outputs, targets).mean()
 
     def weighted(self, class_weights: ClassWeights, targets: Callable[[], Array]) -> Self:
-        """The task with `federation.class_weights` in its loss, for a client with these targets."""
+        """Return the task with `federation.class_weights`, for a client with these targets."""
         if class_weights is None:
             return self
         cause = f"the task '{self.name}' has no classes to weigh"
         raise InputError.at("federation.class_weights", cause, "Remove it")
 
     def smoothed(self, share: float) -> Self:
-        """The task with `federation.label_smoothing` in its loss."""
+        """Return the task with `federation.label_smoothing` in its loss."""
         if not share:
             return self
         cause = f"the task '{self.name}' has no labels to smooth"
         raise InputError.at("federation.label_smoothing", cause, "Remove it")
 
     def record_weights(self, targets: Tensor) -> Tensor:
-        """The weight that `loss` gives to each of `record_losses`."""
+        """Return the weight that `loss` gives to each of `record_losses`."""
         return torch.ones(len(targets), device=targets.device)
 
     def signal(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """What membership attacks read: a number for each record, or a row of several.
+        """Return what membership attacks read: a number or a row for each record.
 
         The first has to rise with a better fit, and is all that attacks with no references read.
         Each is calibrated on the references, and does best if it is near normal across models.
@@ -138,20 +138,20 @@ class Task(Pluggable):
         return -self.record_losses(outputs, targets).clamp(min=1e-30).log()
 
     def attack_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Each record's loss as attacks compare it. Where a record has none, minus its signal."""
+        """Return each record's loss for attacks, or minus its signal if it has no loss."""
         if self.has_record_losses:
             return self.record_losses(outputs, targets)
         return -self.signal(outputs, targets).reshape(len(outputs), -1)[:, 0]
 
     def outcomes(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The row that `utilities` need of each record: by default its outputs, then its targets.
+        """Return what `utilities` need of each record: by default its outputs and targets.
 
         A task with many outputs reduces them here, since the rows of all test records are kept.
         """
         return torch.cat([part.reshape(len(part), -1).double() for part in (outputs, targets)], 1)
 
     def estimate(self, utility: str, outcomes: Floats, groups: Ints | None) -> Estimate:
-        """A utility's mean over several models, with its interval.
+        """Return a utility's mean over several models, with its interval.
 
         Args:
             utility: A name among `utilities`.
@@ -163,15 +163,15 @@ class Task(Pluggable):
         return bootstrap(lambda rows: float(np.mean([measure(o[rows]) for o in outcomes])), units)
 
     def strata(self, dataset: Dataset) -> tuple[Ints, tuple[str, ...]]:
-        """Each record's stratum, and their names: findings are given for each, as for a class."""
+        """Return each record's stratum and the strata's names. Findings are given for each."""
         return dataset.labels, dataset.class_names
 
     def random_targets(self, targets: Array, rng: np.random.Generator) -> Array:
-        """Targets in place of these that a model can fit only by memorising the records."""
+        """Draw other targets, which a model can fit only by memorising the records."""
         return rng.permuted(targets, axis=0)
 
     def canaries(self, dataset: Dataset, count: int, rng: np.random.Generator) -> Dataset:
-        """Records that are as unlike the data, and each other, as records can be.
+        """Return records that are as unlike the data, and each other, as records can be.
 
         Gaussian inputs have gradients that hardly hide each other.
         """
@@ -187,18 +187,18 @@ class Task(Pluggable):
         return dataset.made_up(features, targets, extra)
 
     def canary_gains(self, change: Callable[[Measure], Floats], targets: Array) -> Floats:
-        """How far an update favoured each canary, given how it changed any measure of them."""
+        """Return how far an update favoured each canary, given its change in any measure."""
         gains = -change(self.attack_losses)[:, 0]
         return np.asarray(gains - gains.mean())
 
     def chance(self, utility: str, outcomes: Floats) -> float | None:
-        """What a model that has learnt nothing reaches on the records with these outcomes."""
+        """Return what a model that has learnt nothing reaches on these outcomes."""
         chance = self.utilities[utility].chance
         value = chance(outcomes) if callable(chance) else chance
         return value if value is not None and np.isfinite(value) else None
 
     def class_faults(self, place: str, method: str, remedy: str) -> list[Fault]:
-        """The refusal of a method that reads classes, unless the task has them."""
+        """Return the refusal of a method that reads classes, unless the task has them."""
         cause = f"{method} works on classes, and the task '{self.name}' predicts none"
         return [] if self.has_classes else [Fault(place, cause, remedy)]
 

@@ -24,7 +24,7 @@ _STRAY_SHARE = 0.01
 
 
 def channel_axis(shape: tuple[int, ...]) -> int | None:
-    """Where a record of this shape has its channels, if it is an image or a volume that has any."""
+    """Return the axis of the channels in an image or a volume of this shape, if it has one."""
     first, last = shape[0], shape[-1]
     if len(shape) == 2:
         return None
@@ -36,12 +36,12 @@ def channel_axis(shape: tuple[int, ...]) -> int | None:
 
 
 def channels_first(block: Array, axis: int | None) -> Array:
-    """Records as (N, channels, ...), given their `channel_axis`."""
+    """Return records as (N, channels, ...), given their `channel_axis`."""
     return block[:, None] if axis is None else np.moveaxis(block, axis or 1, 1)
 
 
 def look_like_images(sample: Array, notes: list[str]) -> bool:
-    """Whether these records are 2-D images, and not series, volumes or tables of codes.
+    """Tell whether these records are 2-D images, and not series, volumes or tables of codes.
 
     Where that is in doubt and decides what numbers the model is given, a note says so.
     """
@@ -81,7 +81,7 @@ def look_like_images(sample: Array, notes: list[str]) -> bool:
 
 
 def _is_smooth(images: Array) -> bool:
-    """Neighbouring pixels are alike both down and across. Codes and a series' columns are not."""
+    """Tell whether neighbouring values are alike both down and across, as pixels are."""
     values = np.nan_to_num(images.astype(np.float32)).astype(np.float64)
     values -= values.mean(axis=0) if len(values) > 1 else values.mean()
     least = _LEAST_CORRELATION * (values**2).mean()
@@ -90,7 +90,7 @@ def _is_smooth(images: Array) -> bool:
 
 
 def _is_whole(block: Array) -> Bools:
-    """For each record."""
+    """Tell for each record whether all its values are whole numbers."""
     rows = block.reshape(len(block), -1)
     if block.dtype.kind != "f":
         return np.ones(len(rows), dtype=bool)
@@ -130,7 +130,7 @@ class PixelScale:
         return cls(np.uint8 if high < 1 << 8 else np.uint16, high)
 
     def convert(self, block: Array) -> tuple[Array, int]:
-        """The records on this scale, and how many had a value that was clipped or rounded."""
+        """Return the records on this scale, and how many of them were clipped or rounded."""
         if self.window:
             return windowed(block, self.window), 0
         if self.dtype is np.float32 or block.dtype == self.dtype:

@@ -53,7 +53,7 @@ def is_image(tree: Tree, name: str) -> bool:
 
 
 def stem(name: str) -> str:
-    """The path without its extension, if that is an image's."""
+    """Return the path without its extension, if that is an image's."""
     suffix = next((suffix for suffix in IMAGE_SUFFIXES if name.lower().endswith(suffix)), "")
     return name[: len(name) - len(suffix)]
 
@@ -121,7 +121,7 @@ class ImageFiles:
         return faults
 
     def fitted_on_training(self, records: Ints, is_test: Bools, features: Array) -> list[str]:
-        """One training image in colour gives every image three channels."""
+        """Say so if only training images have colour, which gives every image three channels."""
         if self.settings.channels or features.shape[1] != 3:
             return []
         if any((features[row] != features[row, :1]).any() for row in np.flatnonzero(is_test)):
@@ -129,14 +129,14 @@ class ImageFiles:
         return ["Only training images have colour, and so decide the channels. Set data.channels."]
 
     def looks_like_mask(self, name: str) -> bool:
-        """Whether a few values fill most of the file's middle slice."""
+        """Tell whether a few values fill most of the file's middle slice."""
         with decoding(self.tree.place(name)):
             opened = self.open(name)
             counts = np.unique(opened.slice_at(opened.depth // 2), return_counts=True)[1]
         return bool(np.sort(counts)[-_COMMON_VALUES:].sum() >= _COMMON_SHARE * counts.sum())
 
     def fewest_slices(self) -> int:
-        """Among a sample of the files."""
+        """Return the fewest slices that any of a sample of the files has."""
         depths = []
         for name in self.names[:: max(1, len(self.names) // _SIZE_SAMPLE)]:
             with collect_into([]), decoding(self.tree.place(name)):
@@ -144,7 +144,7 @@ class ImageFiles:
         return min(depths, default=1)
 
     def _size(self, test: Ints) -> tuple[int, ...]:
-        """Only test records are measured, so that no training record changes another's size."""
+        """Return the size for all images. Only test records are measured, as an ε requires."""
         side = self.settings.image_size
         if side and not self.settings.volumes:
             return side, side
@@ -297,7 +297,7 @@ def _digest(tree: Tree, names: list[str]) -> str | None:
 
 
 def _by_file(records: Ints, settings: DataSettings) -> Iterator[tuple[int, list[int]]]:
-    """Each file that the records come from, and their positions among its records."""
+    """Return each file that the records come from, and their positions among its records."""
     files, positions = np.divmod(records, settings.records_per_file)
     distinct, starts = np.unique(files, return_index=True)
     for file, wanted in zip(distinct.tolist(), np.split(positions, starts[1:]), strict=False):
@@ -307,7 +307,7 @@ def _by_file(records: Ints, settings: DataSettings) -> Iterator[tuple[int, list[
 def _records_of(
     opened: OpenImage, positions: list[int], settings: DataSettings, place: str
 ) -> list[Array]:
-    """The whole volume, or else these of its evenly spaced slices."""
+    """Return the whole volume, or else these of its evenly spaced slices."""
     if settings.volumes and opened.depth > 1:
         return [np.stack([opened.slice_at(index) for index in range(opened.depth)], axis=1)]
     if opened.depth < (slices := settings.records_per_file):

@@ -49,7 +49,7 @@ class _Turn:
 
     @classmethod
     def of(cls, directions: Floats, shape: tuple[int, ...]) -> Self:
-        """`directions` has a row for each stored axis, in DICOM's coordinates: left, back, head.
+        """Find the turn, given each stored axis's direction in DICOM's terms: left, back, head.
 
         A volume is cut axially, and a single slice stays in its own plane.
         """
@@ -87,7 +87,7 @@ def _pydicom() -> ModuleType:
 
 
 def dicom_patient(file: IO[bytes]) -> str:
-    """The file's PatientID, read without its pixels."""
+    """Return the file's PatientID, read without its pixels."""
     tags = ["PatientID"]
     header = _pydicom().dcmread(file, force=True, stop_before_pixels=True, specific_tags=tags)
     return _patient(header)
@@ -125,7 +125,7 @@ def open_dicom(content: bytes, place: str) -> OpenImage:
 
 
 def _holder(file: Any, index: int, macro: str) -> Any:
-    """Where a frame's attributes are: in its functional groups (C.7.6.16), or else in the file."""
+    """Return what holds a frame's attributes: its functional groups (C.7.6.16), or the file."""
     own = (file.get("PerFrameFunctionalGroupsSequence") or [])[index : index + 1]
     for groups in (*own, *(file.get("SharedFunctionalGroupsSequence") or [])):
         if groups.get(macro):
@@ -134,7 +134,7 @@ def _holder(file: Any, index: int, macro: str) -> Any:
 
 
 def _geometry(file: Any, frames: int) -> tuple[list[int], _Turn]:
-    """The order of the frames and their turn. Frames that are no volume keep their order."""
+    """Return the order of the frames and their turn. Frames that are no volume keep their order."""
     stored = list(range(frames))
     plane = _holder(file, 0, "PlaneOrientationSequence").get("ImageOrientationPatient")
     if np.shape(plane) != (6,) or not np.any(normal := np.cross(plane[:3], plane[3:])):
@@ -195,7 +195,7 @@ def _require_decoder(file: Any) -> None:
 
 
 def open_nifti(content: bytes, place: str, *, has_modalities: bool = False) -> OpenImage:
-    """With `has_modalities`, a fourth axis holds the channels, as in the Decathlon's scans."""
+    """Open a NIfTI file. With `has_modalities`, a fourth axis holds the channels."""
     try:
         import nibabel
     except ImportError:

@@ -74,18 +74,18 @@ def _is_deep(image: Image.Image) -> bool:
 
 
 def _is_inverted(image: Image.Image) -> bool:
-    """Pillow itself inverts only those of up to 8 bits."""
+    """Tell whether white is zero. Pillow itself inverts only images of up to 8 bits."""
     return _is_deep(image) and _tags(image).get(Tag.PhotometricInterpretation) == _WHITE_IS_ZERO
 
 
 def pixels_of(image: Image.Image, window: Sequence[float] | None) -> Array:
-    """The image as a viewer shows it, in pixels of 8 or 16 bits."""
+    """Return the image as a viewer shows it, in pixels of 8 or 16 bits."""
     opened = OpenImage(1, lambda _: values_of(image, window), _is_inverted(image))
     return opened.pixels(opened.slice_at(0), window)
 
 
 def values_of(image: Image.Image, window: Sequence[float] | None) -> Array:
-    """The image upright, and on white where it is transparent, as `OpenImage.slice_at` gives it."""
+    """Return the image upright, and on white where it is transparent."""
     if image.format == "PPM" and image.mode == "I":
         return (
             _stored_values(image).astype(np.float64) if window else np.array(image, np.uint16)[None]
@@ -118,7 +118,7 @@ def _stored_values(image: Image.Image) -> Array:
 
 
 def mask_of(image: Image.Image) -> Array:
-    """Each pixel's grey value, palette index or colour, and 0 where it is transparent."""
+    """Return each pixel's grey value, palette index or colour, or 0 where it is transparent."""
     if image.format == "PPM" and image.mode == "I":
         return _stored_values(image)
     is_lossy, image = image.format in ("JPEG", "MPO"), ImageOps.exif_transpose(image)

@@ -22,7 +22,7 @@ _UNCERTAIN = {"yes": 1, "no": 0, "unknown": np.nan}
 
 
 def used_keys(reads: TargetKind) -> frozenset[str]:
-    """The keys of `[data]` that a source of named arrays reads."""
+    """Return the keys of `[data]` that a source of named arrays reads."""
     further = {"mask": {"mask"}, "flags": LABEL_GAP_KEYS}.get(reads, ())
     return frozenset({"label", "features", *further})
 
@@ -33,7 +33,7 @@ def read_array_labels(
     reads: TargetKind,
     notes: list[str],
 ) -> tuple[Named, Targets | None]:
-    """The classes, or else the strata and the targets.
+    """Return the classes, or else the strata and the targets.
 
     Args:
         arrays: For each label's name, the values of each part of the data, and their place.
@@ -95,7 +95,7 @@ def _columns(values: Array, place: str, settings: DataSettings, reads: TargetKin
 
 
 def class_labels(labels: Array, place: str, role: str = "label") -> Array:
-    """One value for each record, from a vector, a column or one-hot rows."""
+    """Return one value for each record, from a vector, a column or one-hot rows."""
     if labels.dtype.kind not in "buifUS":
         cause = f"it holds values of type {labels.dtype}"
         raise InputError.at(place, cause, "Save the labels as numbers or text")
@@ -177,7 +177,7 @@ class ArrayMasks:
         return cls(parts, settings, digest, *(flat or fits)[0])
 
     def images(self, parts: Sequence[LazyArray], *, are_inputs: bool = False) -> ArrayFeatures:
-        """The images that these masks are `beside`, as features with their channels first."""
+        """Return the images that these masks are `beside`, with their channels first."""
         return ArrayFeatures(
             parts,
             self.settings.model_copy(update={"images": True}),
@@ -205,7 +205,7 @@ def _without(shape: tuple[int, ...], axis: int | None) -> tuple[int, ...]:
 
 
 def _from_planes(planes: Array, place: str) -> Array:
-    """One plane holds the classes' values. Of several, the first is the background's."""
+    """Return the classes from one plane of values, or from a plane each, background first."""
     if planes.shape[1] == 1:
         return planes[:, 0]
     if not ((planes != 0).sum(axis=1) == 1).all():

@@ -54,7 +54,7 @@ class LazyArray:
         *,
         fortran_order: bool = False,
     ) -> Self:
-        """The array whose bytes start at `offset` in the stream."""
+        """Return the array whose bytes start at `offset` in the stream."""
         if not shape or min(shape) < 1 or not dtype.itemsize:
             raise InputError.at(
                 place, f"it is empty: its shape is {shape}", "Save the records in it"
@@ -99,7 +99,7 @@ class ArrayFeatures:
         are_images: bool = False,
         axis: int | Literal["unknown"] | None = "unknown",
     ) -> None:
-        """`are_images` and the channels' `axis` are for a source that knows them.
+        """Take the arrays, with `are_images` and the channels' `axis` if the source knows them.
 
         Otherwise the spec or the test records tell.
         """
@@ -134,7 +134,7 @@ class ArrayFeatures:
                 notes.append(f"{_LARGE_NOTE} scale them, or set model.normalize.")
 
     def _own_type(self) -> np.dtype[Any]:
-        """Float32, or else a signed type, since unsigned features are taken for pixels."""
+        """Return float32, or else a signed type, since unsigned features are taken for pixels."""
         types = [part.dtype for part in self._parts]
         if any(dtype.kind not in "iu" for dtype in types):
             return np.dtype(np.float32)
@@ -202,13 +202,13 @@ class ArrayFeatures:
 
 
 def further_input(parts: Sequence[LazyArray], settings: DataSettings) -> ArrayFeatures:
-    """An input beside the first, which alone the keys for pixels apply to."""
+    """Return a further input of the model, to which the keys for pixels do not apply."""
     plain = settings.model_copy(update=dict.fromkeys([*PIXEL_KEYS, "images"]))
     return ArrayFeatures(parts, plain, floats_are_inputs=True)
 
 
 def record_shape(parts: Sequence[LazyArray]) -> tuple[int, ...]:
-    """The shape of a record, which all the parts have to share."""
+    """Return the shape of a record, which all the parts have to share."""
     shape = parts[0].shape[1:]
     for part in parts:
         if part.shape[1:] != shape:
@@ -218,7 +218,7 @@ def record_shape(parts: Sequence[LazyArray]) -> tuple[int, ...]:
 
 
 def chosen(parts: Sequence[LazyArray], records: Ints) -> Iterator[Array]:
-    """These records of the concatenated parts, in blocks. A part with none of them is not read."""
+    """Yield these records of the joined parts in blocks, reading only the parts needed."""
     end = 0
     for part in parts:
         start, end = end, end + part.shape[0]
@@ -249,7 +249,7 @@ def _scale_notes(scale: PixelScale, strays: int) -> list[str]:
 
 
 def read_digits(settings: DataSettings) -> Catalogue:
-    """The 1,797 handwritten digits that come with scikit-learn, whose white is 16."""
+    """Read the 1,797 handwritten digits that come with scikit-learn, whose white is 16."""
     from sklearn.datasets import load_digits
 
     digits = load_digits()

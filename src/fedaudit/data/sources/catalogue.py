@@ -30,12 +30,12 @@ class Features(Protocol):
         """The keys of `[data]` that shape these features."""
 
     def key(self, records: Ints, is_test: Bools) -> str | None:
-        """A digest of the bytes that these records come from, or None to decode every time."""
+        """Return a digest of the bytes of these records, or None to decode every time."""
 
     def decode(
         self, records: Ints, is_test: Bools, store: Store, notes: list[str]
     ) -> Iterator[Array]:
-        """These records in order, in blocks of one type. Only test records may be fitted on."""
+        """Yield these records in order, in blocks of one type, fitted on test records only."""
 
 
 class Masks(Protocol):
@@ -46,10 +46,10 @@ class Masks(Protocol):
         """The names that the source gives to the masks' values."""
 
     def key(self, records: Ints) -> str | None:
-        """As `Features.key`."""
+        """Return a digest of the bytes of these masks, or None to decode every time."""
 
     def decode(self, records: Ints, size: tuple[int, ...], notes: list[str]) -> Iterator[Array]:
-        """These records' masks in blocks of whole numbers, scaled to the size of their images."""
+        """Yield these records' masks in blocks of whole numbers, at the size of their images."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,12 +106,12 @@ class Catalogue:
 
 
 def unlabelled(count: int) -> Named:
-    """One stratum, for records that have masks and no class."""
+    """Return one stratum, for records that have masks and no class."""
     return Named(np.zeros(count, dtype=np.int64), ("all",))
 
 
 def parts_named(names: Sequence[str]) -> Ints:
-    """The part that each name, such as `Train` or `val`, stands for."""
+    """Return the part that each name, such as `Train` or `val`, stands for."""
     kinds = dict.fromkeys(VALIDATION_PARTS, VALIDATION) | dict.fromkeys(TEST_PARTS, TEST)
     found = {name: kinds.get(fold(name), TRAINING) for name in set(names)}
     return np.array([found[name] for name in names])

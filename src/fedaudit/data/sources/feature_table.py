@@ -76,7 +76,7 @@ def read_columns(
 def table_names(
     tree: Tree, names: list[str], settings: DataSettings, *, plain_text: bool
 ) -> list[str]:
-    """The files among these that may be tables, or the one that `data.table` names."""
+    """Return the files among these that may be tables, or the one that `data.table` names."""
     tables = [name for name in names if name.lower().removesuffix(".gz").endswith(TABLE_SUFFIXES)]
     if plain_text and not tables:
         tables = [name for name in names if _PLAIN_TEXT.fullmatch(name.lower())]
@@ -95,7 +95,7 @@ def open_table(tree: Tree, name: str, settings: DataSettings) -> Table:
 
 
 def open_tables(tree: Tree, names: list[str], settings: DataSettings) -> Table:
-    """The records in these files, as one table.
+    """Return the records in these files, as one table.
 
     Files with the same columns are joined. Of others, those with the spec's columns are taken.
     """
@@ -127,7 +127,7 @@ def open_tables(tree: Tree, names: list[str], settings: DataSettings) -> Table:
 
 
 def _open_each(tree: Tree, names: list[str], settings: DataSettings) -> dict[str, Table]:
-    """A file with no header takes that of the others, where they agree on one."""
+    """Read each table. One with no header takes that of the others, if they agree."""
     tables: dict[str, Table] = {}
     headless: dict[str, NoHeaderError] = {}
     for name in names:

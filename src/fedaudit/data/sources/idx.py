@@ -24,7 +24,7 @@ _GZIP_MARK = b"\x1f\x8b"
 
 
 def idx_part(name: str) -> str | None:
-    """What comes before `images` or `labels` in an IDX file's name, or None for another file."""
+    """Return what precedes `images` or `labels` in an IDX file's name, or else None."""
     match = _NAME.fullmatch(posixpath.basename(name))
     return match["part"].lower() if match else None
 
@@ -65,7 +65,7 @@ def read_idx(tree: Tree, names: list[str], settings: DataSettings) -> Catalogue:
 
 
 def _set_name(part: str) -> str:
-    """Such as `emnist-letters`. The numbers of shards are no part of it."""
+    """Return the name of a set, such as `emnist-letters`, without any shard's number."""
     return "-".join(word for word in re.findall(r"t10k|[a-z]+", part) if word not in PARTS)
 
 

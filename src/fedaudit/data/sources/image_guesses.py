@@ -28,7 +28,7 @@ _LEAST_GROUP_FOLDERS = 10
 def manifest_guesses(
     contents: Contents, table: Table, paths: str, settings: DataSettings, named: Choices
 ) -> list[Guess]:
-    """`paths` is the manifest's column of images."""
+    """Guess the keys for a manifest, whose column of images is `paths`."""
     guesses, masks = [], mask_header(table, settings, paths)
     if masks and named.get("task", "" if named.get("label") else SEGMENTATION) == SEGMENTATION:
         guesses = [Guess("mask", masks, "by its name"), _segmentation()]

@@ -20,7 +20,7 @@ _LEAST_BYTES_A_RECORD = 1024
 def image_catalogue(
     layout: str, files: ImageFiles, roles: Roles, notes: list[str], masks: MaskFiles | None = None
 ) -> Catalogue:
-    """A record for each slice. The slices of one volume are a group, unless there are groups."""
+    """Make a record of each slice. Without other groups, a volume's slices are a group."""
     slices, groups = files.settings.records_per_file, roles.groups
     check_decoded_size(len(files.names) * slices, _LEAST_BYTES_A_RECORD)
     if groups is None:
@@ -55,13 +55,13 @@ def below_wrappers(paths: list[list[str]]) -> list[list[str]]:
 
 
 def split_by_folder(paths: list[list[str]]) -> Ints | None:
-    """Each file's part, if all lie in folders such as `train` and `test`."""
+    """Return each file's part, if all lie in folders such as `train` and `test`."""
     tops = [path[0] for path in paths]
     return parts_named(tops) if all(fold(top) in PARTS for top in set(tops)) else None
 
 
 def unread_note(names: list[str], reason: str) -> list[str]:
-    """Counts the files by their extension, since a file's name may name a person."""
+    """Count the unread files by their extension, since a file's name may name a person."""
     if not names:
         return []
     suffixes = (posixpath.splitext(name)[1].lower() for name in names)

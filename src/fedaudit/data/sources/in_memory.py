@@ -19,12 +19,12 @@ PLACE = "data.source"
 
 
 def is_frame(value: object) -> bool:
-    """Whether it is a table of pandas, Polars, PyArrow or the like."""
+    """Tell whether it is a table of pandas, Polars, PyArrow or the like."""
     return hasattr(value, "__arrow_c_stream__") and hasattr(value, "columns")
 
 
 def named_arrays(value: object) -> Mapping[Any, Any] | None:
-    """A dict of arrays, or the pair (x, y) as one. None for anything that holds no arrays."""
+    """Return a dict of arrays, or the pair (x, y) as one, or None if it holds no arrays."""
     if isinstance(value, Mapping):
         return value
     parts = value if isinstance(value, tuple | list) else [value]
@@ -63,7 +63,7 @@ def as_npz(arrays: Mapping[Any, Any], store: Store) -> Iterator[Archive]:
 
 
 def _from_pandas(frame: Any) -> Any:
-    """An index with a name, such as the patient's id, is a column. One without is a row number."""
+    """Convert a frame. A named index becomes a column, and an unnamed one is dropped."""
     import pyarrow
 
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]

@@ -47,7 +47,7 @@ _FILES_TRIED = 2000
 
 
 def file_header(table: Table, settings: DataSettings, images: Sequence[str]) -> str | None:
-    """The column that holds the paths of images, if the table is a manifest.
+    """Return the column that holds the paths of images, if the table is a manifest.
 
     It may instead name the `images` that lie beside the table, without their extensions.
     """
@@ -72,7 +72,7 @@ def file_header(table: Table, settings: DataSettings, images: Sequence[str]) -> 
 
 
 def path_headers(table: Table) -> list[str]:
-    """The columns in which most cells end as the name of an image file does."""
+    """Return the columns in which most cells end as the name of an image file does."""
     return [
         header
         for header in table.worded_headers
@@ -82,7 +82,7 @@ def path_headers(table: Table) -> list[str]:
 
 
 def mask_header(table: Table, settings: DataSettings, file: str) -> str | None:
-    """The column of masks: the spec's, or else the one of paths that is named like masks."""
+    """Return the column of masks: the spec's, or else the one of paths that is named like masks."""
     if settings.mask:
         return table.require(settings.mask, "data.mask")
     headers = [h for h in path_headers(table) if h != file and _is_named_like_masks(h)]
@@ -132,7 +132,7 @@ def _is_named_like_masks(header: str) -> bool:
 
 
 def _without_padding(name: str) -> str | None:
-    """The id of `0012.png` as a spreadsheet saves it."""
+    """Return the id of `0012.png` as a spreadsheet saves it."""
     match = re.fullmatch(r"0+([0-9]+)", stem(posixpath.basename(name)))
     return match[1] if match else None
 
@@ -157,7 +157,7 @@ def _naming_stems(table: Table, images: Sequence[str], likely: list[str]) -> lis
 def listed_files(
     tree: Tree, folder: str, table: Table, header: str, faults: list[Fault]
 ) -> list[str]:
-    """The files that a column names. `folder` is the manifest's own within the tree."""
+    """Return the files that a column names. `folder` is the manifest's own within the tree."""
     origins = table[table.origin].tolist() if table.origin else [""] * len(table)
     finder, names = _Finder(tree, {posixpath.dirname(origin) for origin in set(origins)}), []
     for row, text, origin in zip(table.rows.tolist(), table[header].tolist(), origins, strict=True):
@@ -223,7 +223,7 @@ def read_manifest(
 
 
 def _without(table: Table, header: str | None) -> Table:
-    """A column `label` that holds the masks' paths is no column of classes."""
+    """Return the table without the masks' column, which may be named `label`."""
     kept = [place for place, own in enumerate(table.headers) if own != header]
     return replace(table, headers=tuple(table.headers[n] for n in kept), cells=table.cells[:, kept])
 
@@ -235,7 +235,7 @@ def _columns(
     paths: set[str | None],
     notes: list[str],
 ) -> TableFeatures | None:
-    """The model's second input, if the spec asks for one. Columns with no role are pointed out."""
+    """Read the model's second input, if the spec asks for one, or point out unused columns."""
     if settings.features or inputs:
         rows = np.repeat(np.arange(len(table)), settings.records_per_file)
         return read_columns(table.take(rows), settings, inputs, notes)
@@ -251,7 +251,7 @@ def _columns(
 
 
 def _folder_labels(paths: list[list[str]]) -> Named | None:
-    """The classes of images in class folders, for a manifest that only adds groups or sites."""
+    """Return the classes of images in class folders, where the manifest gives none."""
     paths = [path[1:] if fold(path[0]) in PARTS else path for path in paths]
     if not paths or any(len(path) != 2 for path in paths):
         return None
@@ -265,7 +265,7 @@ class _Finder:
         self._manifest_folders = manifest_folders
 
     def find(self, text: str, folder: str) -> list[str]:
-        """The files that a cell may mean. Copies of one file count once."""
+        """Return the files that a cell may mean. Copies of one file count once."""
         path = text.replace("\\", "/")
         if not path:
             return []
@@ -277,13 +277,13 @@ class _Finder:
         return found[:1] if are_copies else found
 
     def _is_foreign(self, name: str, path: str, folder: str) -> bool:
-        """Whether a file lies with another site's manifest, whose folder the cell does not name."""
+        """Tell whether a file belongs to another site, whose folder the cell does not name."""
         parents = map(str, PurePosixPath(name).parents)
         owner = next((parent for parent in parents if parent in self._manifest_folders), folder)
         return not f"{folder}/".startswith(f"{owner}/") and owner not in path
 
     def _elsewhere(self, path: str, folder: str) -> list[str]:
-        """By a name with no folder or extension, or a path from further up or another machine."""
+        """Find a file by its bare name, or by a path from further up or another machine."""
         is_absolute, parts = bool(re.match(r"/|[a-z]:/", path)), path.split("/")
         for start in range(len(parts) if is_absolute else max(1, len(parts) - 1)):
             rest = "/".join(parts[start:])

@@ -95,7 +95,7 @@ class _Arrays:
         self.counts = [array.shape[0] for array in self.first_input]
 
     def named(self, given: str | None, role: str) -> list[LazyArray]:
-        """The arrays of this name, or else of a usual name for labels or masks."""
+        """Return the arrays of this name, or else of a usual name for labels or masks."""
         wanted = (_key(given),) if given else MASK_NAMES if role == "mask" else LABEL_KEYS
         found = []
         for (part, keys), count in zip(self._parts.items(), self.counts, strict=True):
@@ -119,13 +119,13 @@ class _Arrays:
 
 
 def further_arrays(archive: Archive) -> list[str]:
-    """The names of arrays that every part has besides its features and labels."""
+    """Return the names of arrays that every part has besides its features and labels."""
     parts = [set(keys) for keys in _parts(archive).values() if set(keys) & set(FEATURE_KEYS)]
     return sorted(set.intersection(*parts) - {*FEATURE_KEYS, *LABEL_KEYS}) if parts else []
 
 
 def _parts(archive: Archive) -> dict[str, dict[str, str]]:
-    """The entries by part and then by key: `x_train` and `train_x` are key `x` of part `train`."""
+    """Sort the entries by part and key: `x_train` and `train_x` are key `x` of `train`."""
     parts: dict[str, dict[str, str]] = {part: {} for part in ("", *PARTS)}
     for name in archive.names:
         words = re.split(r"[_\- ]", fold(name.removesuffix(".npy")))

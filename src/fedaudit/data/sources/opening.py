@@ -255,7 +255,7 @@ def _search(tree: Tree, settings: DataSettings) -> Contents:
 def _manifests(
     tree: Tree, tables: list[str], images: tuple[str, ...], settings: DataSettings
 ) -> tuple[list[str], Table | None]:
-    """The tables among the images that list them, if any do, and those tables joined."""
+    """Return the tables among the images that list them, if any do, and those tables joined."""
     named = [name for name in tables if posixpath.basename(name).lower().startswith("manifest.")]
     faults: list[Fault] = []
     found = {}

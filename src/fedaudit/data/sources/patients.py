@@ -37,7 +37,7 @@ def asks_for_patient_id(settings: DataSettings) -> bool:
 def groups_of_files(
     tree: Tree, names: Sequence[str], settings: DataSettings, notes: list[str]
 ) -> Named | None:
-    """The groups by `data.group_pattern` or `data.group = "PatientID"`, if either is set."""
+    """Return the groups by `data.group_pattern` or `data.group = "PatientID"`, if either is set."""
     if settings.group_pattern:
         ids = [_matched(settings.group_pattern, name) for name in names]
         cause = "data.group_pattern finds nobody in its path"
@@ -56,7 +56,7 @@ def groups_of_files(
 
 
 def likely_pattern(names: Sequence[str]) -> str | None:
-    """A `group_pattern` that finds several people, some of them in more than one of these paths."""
+    """Return a `group_pattern` that finds several people, of whom some recur in the paths."""
     names = list(dict.fromkeys(names))
     sample = names[:: max(1, len(names) // _FILES_SAMPLED)]
     found = [match for name in sample for match in _PERSON.finditer(name)]
@@ -78,13 +78,13 @@ def likely_pattern(names: Sequence[str]) -> str | None:
 
 
 def folder_pattern(names: Sequence[str], labels: int) -> str | None:
-    """A `group_pattern` for a folder each, where the folders are too many to be the `labels`."""
+    """Return a `group_pattern` for each folder, if there are too many to be the `labels`."""
     is_many = _people(_FOLDER, names) >= max(_LEAST_UNNAMED_PEOPLE, 2 * labels)
     return _FOLDER if is_many else None
 
 
 def has_patient_ids(tree: Tree, names: Sequence[str]) -> bool:
-    """Whether all are DICOM files, of several patients of whom some have more than one."""
+    """Tell whether all are DICOM files, of several patients of whom some have more than one."""
     try:
         if not all(_patient_ids(tree, names[:1])):
             return False
@@ -105,13 +105,13 @@ def pattern_note(names: Sequence[str]) -> list[str]:
 
 
 def _matched(pattern: str, name: str) -> str:
-    """What the pattern's brackets hold, or all that it matches if it has none."""
+    """Return what the pattern's brackets hold, or all that it matches if it has none."""
     match = re.search(pattern, name)
     return "/".join(filter(None, match.groups() or [match[0]])) if match else ""
 
 
 def _people(pattern: str, names: Sequence[str]) -> int:
-    """How many the pattern finds, or 0 unless it fits every path and somebody recurs."""
+    """Count the people whom a pattern finds, or 0 unless it fits all and somebody recurs."""
     ids = set()
     for name in names:
         if not (found := _matched(pattern, name)):

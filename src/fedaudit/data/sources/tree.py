@@ -44,7 +44,7 @@ def reading(place: object) -> Iterator[None]:
 
 
 def is_clutter(part: str) -> bool:
-    """Whether a file or folder is one that a system or a program leaves behind."""
+    """Tell whether a file or folder is one that a system or a program leaves behind."""
     return part.startswith((".", "~$")) or part.casefold() in _CLUTTER
 
 
@@ -63,7 +63,7 @@ class Tree(ABC):
 
     @abstractmethod
     def find(self, name: str) -> str | None:
-        """The file of this name, in other letter case if need be, as Windows would find it."""
+        """Return the file of this name, in other letter case if need be, as Windows would."""
 
     @abstractmethod
     def open(self, name: str) -> IO[bytes]: ...

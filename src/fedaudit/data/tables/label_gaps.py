@@ -19,7 +19,7 @@ _UNCERTAIN = {"yes": "1", "no": "0", "unknown": ""}
 def settle_labels(
     table: Table, settings: DataSettings, reads: TargetKind, notes: list[str]
 ) -> Table:
-    """The table with these labels filled in, and without the rows that are to be skipped."""
+    """Return the table with these labels filled in, and without the rows that are to be skipped."""
     headers = list(filter(None, map(table.find, settings.labels or ["label"])))
     if not headers or (settings.blank_labels is None and settings.uncertain_labels is None):
         return table

@@ -96,7 +96,7 @@ def read_groups(table: Table, header: str, notes: list[str]) -> Named:
 
 
 def sites_of_files(table: Table) -> Named | None:
-    """The sites of a table joined from several files: what is left of each name that differs."""
+    """Return the sites of a table joined from files, named by what differs in their paths."""
     if table.origin is None:
         return None
     files = distinct(table, table.origin)
@@ -117,7 +117,7 @@ def sites_of_files(table: Table) -> Named | None:
 
 
 def _parts_of_files(table: Table) -> Ints | None:
-    """The split, where the name of every joined file has a word such as `train` or `test`."""
+    """Return the split, if every joined file is named with a word such as `train` or `test`."""
     files = table[table.origin].tolist() if table.origin else []
     found = {file: _PART_IN_NAME.findall(file) for file in set(files)}
     if not found or not all(found.values()):
@@ -147,7 +147,7 @@ def _read_split(table: Table, settings: DataSettings) -> Ints | None:
 
 
 def _gap_notes(roles: Mapping[str, Named | None], missing: Sequence[str]) -> list[str]:
-    """A code such as 0 may be a gap among the inputs and yet a real class, so it is kept."""
+    """Point out roles that `data.missing` lists. They are kept, since 0 may be a class."""
     gaps = set(map(fold, missing))
     return [
         f"A text that data.missing lists is taken for a {role} all the same. If it means that the "
@@ -158,7 +158,7 @@ def _gap_notes(roles: Mapping[str, Named | None], missing: Sequence[str]) -> lis
 
 
 def _group_notes(table: Table, settings: DataSettings, groups: Ints | None) -> list[str]:
-    """Points out a person's records that are in no group, or in several."""
+    """Point out a person's records that are in no group, or in several."""
     taken = role_headers(table, settings)
     # Ids that recur are no ids of records, whatever the spec says.
     taken.discard(table.find(settings.id or "") or "")

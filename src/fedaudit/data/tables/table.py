@@ -54,7 +54,7 @@ class Table:
         return self.cells[:, self._positions[header]]
 
     def coded(self, header: str) -> Named:
-        """The column's distinct texts, and which one each row has, so that each is read once."""
+        """Return the column's distinct texts, and which one each row has."""
         if header not in self._coded:
             cells = self[header].tolist()
             places = {text: place for place, text in enumerate(dict.fromkeys(cells))}
@@ -71,7 +71,7 @@ class Table:
         return np.arange(len(self)) if self.taken is None else self.taken
 
     def find(self, name: str) -> str | None:
-        """The header that a name means, whatever its spacing and letter case."""
+        """Return the header that a name means, whatever its spacing and letter case."""
         return name if name in self._positions else self.keys.get(header_key(name))
 
     def require(self, name: str, purpose: str) -> str:
@@ -84,7 +84,7 @@ class Table:
         raise InputError.at(self.place, f"it has no column '{name}' for {purpose}", remedy)
 
     def error(self, header: str, where: Bools, cause: str, remedy: str) -> InputError:
-        """One fault for all these rows of a file. `{}` in the cause stands for what they hold."""
+        """Return a fault for each file with such rows. `{}` in the cause stands for the cells."""
         files = self[self.origin] if self.origin else np.full(len(self), "")
         faults = []
         for file in dict.fromkeys(files[where].tolist()):
@@ -124,7 +124,7 @@ def header_key(name: str) -> str:
 
 
 def stated_name(header: str) -> str:
-    """The name in the file, without the number that tells columns of one name apart."""
+    """Return the name in the file, without the number that tells columns of one name apart."""
     return _COPY_NUMBER.sub("", header)
 
 
@@ -206,7 +206,7 @@ def _find_header(
     notes: list[str],
     separator: str | None,
 ) -> tuple[int, list[str]]:
-    """The position of the first record among these rows, and the names of the columns."""
+    """Return the position of the first record among these rows, and the names of the columns."""
     if columns and count_wanted(head[0], columns) < len(columns):
         if has_header := _is_header(head[0], head[1:]):
             notes.append("A table's first row holds names, and data.columns takes their place.")
@@ -228,7 +228,7 @@ def _find_header(
 
 
 def _has_row_names(head: list[list[str]], wanted: Collection[str]) -> bool:
-    """R's write.table gives the column of row names no cell in the header."""
+    """Tell whether the header lacks a cell for row names, as R's write.table leaves it."""
     header, *rows = head
     names = {cells[0] for cells in rows}
     return (
@@ -248,7 +248,7 @@ def _is_word(cell: str) -> bool:
 
 
 def _is_header(first: list[str], rows: list[list[str]]) -> bool:
-    """Whether a row has no number, and has a word above a column of numbers."""
+    """Tell whether a row has no number, and has a word above a column of numbers."""
     return not any(_NUMBER.fullmatch(cell.strip()) for cell in first) and any(
         _is_word(name) and any(cells) and not any(map(_is_word, cells))
         for name, *cells in zip(first, *rows, strict=False)
@@ -256,7 +256,7 @@ def _is_header(first: list[str], rows: list[list[str]]) -> bool:
 
 
 def _is_record(header: list[str], cells: Array) -> bool:
-    """Numbers may name columns, but not alone, nor beside a word that recurs in its column."""
+    """Tell whether a header is a record: all numbers, or numbers and a word that recurs."""
     if not any(map(_NUMBER.fullmatch, header)):
         return False
     words = [index for index, name in enumerate(header) if _is_word(name)]
