@@ -373,7 +373,7 @@ def test_each_cell_of_the_grid_has_one_plain_answer(found, verdict, answer):
 
 def test_the_first_screen_has_no_term_of_art_and_the_terminal_fits_a_screen():
     result = report(full_arm("none", 0.8, 0.9, decides=True))
-    text = Page(result.to_html().partition("<nav")[0]).text
+    text = Page(result.to_html().partition('<section id="officer"')[0]).text
     assert not re.search(r"AUC|TPR|FPR|ASR|lira|ulia|noise-scale|max_|\[", text)
     for words in ("The worst that was found", "What to do next", "Not tested", "Signature"):
         assert words in text

@@ -11,12 +11,10 @@ from tests.helpers import auc, audit, faults_of, plan
 WORDS = [*map(str, range(10)), *(f"w{n}" for n in range(50))]
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def save_small_gpt(folder):
     import tokenizers
     import transformers
 
-    folder = tmp_path_factory.mktemp("gpt")
     vocabulary = {word: n for n, word in enumerate(["<unk>", "<end>", *WORDS])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
@@ -31,6 +29,11 @@ def folder(tmp_path_factory):
     config = transformers.GPT2Config(vocab_size=len(vocabulary), **sizes, **plain, **ends)
     transformers.GPT2LMHeadModel(config).save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_small_gpt(tmp_path_factory.mktemp("gpt"))
 
 
 @pytest.fixture

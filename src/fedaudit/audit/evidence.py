@@ -48,6 +48,8 @@ class Leak:
     verdict: Verdict | None
     level: EvidenceLevel
     answer: Answer
+    bounds: Mapping[str, float]
+    """The most that any attack can score, by metric, if a guarantee covers the cell."""
     strongest: Mapping[str, Measurement]
     """The highest figure for records or whole groups, by the id of each limited metric."""
     leading: Measurement | None = None
@@ -114,7 +116,9 @@ def _leak(arm: ArmResult, question: Question, cell: Cell, policy: Limits) -> Lea
     found = {metric.id: measurements(findings, metric, "all", "groups") for metric in metrics}
     best = {key: top for key, each in found.items() if (top := strongest(each))}
     if (main := best.get(question.main_metric.id)) is None:
-        return Leak(question, observer, verdict, *_stored_or(arm, cell, "not-tested"), {})
+        return Leak(
+            question, observer, verdict, *_stored_or(arm, cell, "not-tested"), cell.bounds, {}
+        )
     mains, every = found[main.metric.id], [one for each in found.values() for one in each]
     is_evident = any(one.beats_chance(len(every)) for one in every)
 
@@ -154,7 +158,9 @@ def _leak(arm: ArmResult, question: Question, cell: Cell, policy: Limits) -> Lea
     # The plainest figure leads, unless that would hide what another shows.
     leading = max(best.values(), key=lambda one: (is_over(one), one.beats_chance(len(mains))))
     told = _stored_or(arm, cell, level)
-    return Leak(question, observer, verdict, *told, best, leading, client, worst_class, wide)
+    return Leak(
+        question, observer, verdict, *told, cell.bounds, best, leading, client, worst_class, wide
+    )
 
 
 def _stored_or(arm: ArmResult, cell: Cell, level: EvidenceLevel) -> tuple[EvidenceLevel, Answer]:

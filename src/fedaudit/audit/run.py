@@ -14,9 +14,12 @@ from fedaudit.checks.registry import CHECKS, flags_after
 from fedaudit.federation.guarantee import NoGuarantee
 from fedaudit.jobs.job import Outputs
 from fedaudit.jobs.runner import Runner
+from fedaudit.privacy.bounds import bound_on
+from fedaudit.questions.arm import Arm
 from fedaudit.questions.game import Judgement
 from fedaudit.questions.guarantees import arm_guarantees, defense_exhibits
-from fedaudit.questions.results import ArmResult, AuditResult, CheckResult, Provenance
+from fedaudit.questions.registry import QUESTIONS
+from fedaudit.questions.results import ArmResult, AuditResult, Cell, CheckResult, Provenance
 from fedaudit.support.paths import without_folders
 from fedaudit.support.usercode import blaming_user_code
 from fedaudit.version import __version__
@@ -79,10 +82,12 @@ def _judgement(plan: ArmPlan, tuning: Judgement, outputs: Outputs) -> Judgement:
 
 def _result(plan: ArmPlan, judgement: Judgement, siblings: int) -> ArmResult:
     arm, claimed = plan.arm, arm_guarantees(plan.arm)
-    decision = decide(judgement, arm.spec.policy, arm.cells, siblings, Proofs.of_arm(arm))
+    proofs = Proofs.of_arm(arm)
+    decision = decide(judgement, arm.spec.policy, arm.cells, siblings, proofs)
     checks = check_results(arm, judgement, decision)
     barring = (c for c in checks if c.outcome == "failed" and c.kind != "note" and c.questions)
     shown = (check.message for check in checks if _stands_beside_the_verdict(check))
+    refutations = refutations_of(decision, judgement)
     guarantees = [] if isinstance(claimed, NoGuarantee) else list(claimed)
     utility, *other_utilities = judgement.utilities
     accuracy = next((one for one in judgement.utilities if one.name == "accuracy"), None)
@@ -93,15 +98,16 @@ def _result(plan: ArmPlan, judgement: Judgement, siblings: int) -> ArmResult:
         verdict=decision.verdict,
         reasons=reasons_of(decision, judgement),
         decides=plan.decides,
-        cells=decision.cells,
+        cells=[c if refutations else _with_bounds(c, proofs, judgement) for c in decision.cells],
         utility=utility,
         other_utilities=other_utilities,
         accuracy=accuracy.estimate if accuracy else None,
         guessing_accuracy=accuracy.chance if accuracy else None,
         guarantee=next(iter(guarantees), None),
         other_guarantees=guarantees[1:],
-        refutations=refutations_of(decision, judgement),
+        refutations=refutations,
         no_guarantee=claimed.reason if isinstance(claimed, NoGuarantee) else None,
+        sent_beside=arm.real_run.sent_beside if arm.real_run else None,
         findings=judgement.findings,
         controls=judgement.controls,
         checks=checks,
@@ -110,6 +116,17 @@ def _result(plan: ArmPlan, judgement: Judgement, siblings: int) -> ArmResult:
         warnings=list(dict.fromkeys([*remarks_on(decision), *shown, *judgement.warnings])),
         exhibits=judgement.exhibits,
     )
+
+
+def _with_bounds(cell: Cell, proofs: Proofs, judgement: Judgement) -> Cell:
+    if not (covering := proofs.covering(cell.question, cell.observer, judgement.relations)):
+        return cell
+    tightest = min(covering, key=lambda claim: claim.auc_at_most)
+    bounds = {
+        metric.id: bound_on(tightest, metric.id) for metric in QUESTIONS[cell.question].metrics
+    }
+    known = {metric: bound for metric, bound in bounds.items() if bound is not None}
+    return cell.model_copy(update={"bounds": known, "bounded_by": proofs.claims.index(tightest)})
 
 
 def _stands_beside_the_verdict(result: CheckResult) -> bool:
@@ -137,9 +154,18 @@ def _provenance(plan: Plan, device: str) -> Provenance:
         spec=tables,
         versions=versions | {name: version(name) for name in _LIBRARIES},
         data_fingerprint=arm.dataset.fingerprint,
+        data_kind=_data_kind(arm),
         device=device,
         date=date.today().isoformat(),
         training_records=len(arm.dataset.train),
         test_records=len(arm.dataset.test),
         clients=len(arm.client_names) or None,
     )
+
+
+def _data_kind(arm: Arm) -> str:
+    if arm.spec.data.text:
+        return "texts"
+    if arm.dataset.is_images:
+        return "images"
+    return "arrays" if arm.dataset.encoding is None else "rows of a table"

@@ -103,6 +103,11 @@ class Guarantee:
             vars(self).update(self._bounds())
 
     @property
+    def chances_at_most(self) -> tuple[float, float]:
+        """The bounds on picking the member of two, and on finding one at 1% false alarms."""
+        return self.auc_at_most, self.tpr_at_1pct_fpr_at_most
+
+    @property
     def has_curve(self) -> bool:
         """Whether more than one pair is known. A copy with another ε has lost its profile."""
         return len(self.profile) > 1

@@ -15,8 +15,7 @@ DEFENSE_GAMES = {"augmixcloak": "fedaudit.questions.cloak.game:CloakGame"}
 
 NEVER_TESTED = (
     "A participant that alters its models, or a server that alters them to learn who is a member.",
-    "Collusion among more participants than `federation.colluders`.",
-    "Inference of a record's hidden attributes, or of what a site's records have in common.",
+    "What a site's own code could hide within a model, or send by another way than the framework.",
     "The security of machines, networks and logs, and attacks that have yet to be invented.",
 )
 """The risks that none of these questions covers. Every report lists them."""

@@ -140,6 +140,10 @@ class Cell(Plain):
     """Whether it passes by a guarantee, and not merely because the attacks failed."""
     is_bounded: bool = False
     """Whether that guarantee keeps every possible attack within the policy's limits."""
+    bounds: dict[str, float] = Field(default_factory=dict)
+    """The most that any attack can score, by metric, if a guarantee covers the cell."""
+    bounded_by: int | None = None
+    """The place of that guarantee: 0 for `guarantee`, and from 1 for `other_guarantees`."""
     evidence: EvidenceLevel | None = None
     """How sure it is that anything leaks at all, whatever the limits are."""
     answer: Answer | None = None
@@ -209,6 +213,8 @@ class ArmResult(Plain):
     """Guarantees that an attack disproved."""
     no_guarantee: str | None = None
     """Why `guarantee` is null."""
+    sent_beside: list[str] | None = None
+    """What a site sent beside its model, by name and size. Null unless a recording shows it."""
     findings: list[Finding] = Field(default_factory=list)
     controls: list[Control] = Field(default_factory=list)
     checks: list[CheckResult] = Field(default_factory=list)
@@ -219,6 +225,10 @@ class ArmResult(Plain):
     warnings: list[str] = Field(default_factory=list)
     """What belongs beside the verdict, such as a model that is no better than guessing."""
     exhibits: list[Exhibit] = Field(default_factory=list)
+
+    @property
+    def guarantees(self) -> list[Guarantee]:
+        return [self.guarantee, *self.other_guarantees] if self.guarantee else []
 
     def failed(self, check: str) -> bool:
         """Tell whether this check failed, and was not waived."""
@@ -231,6 +241,8 @@ class Provenance(Plain):
     spec: dict[str, JsonValue]
     versions: dict[str, str]
     data_fingerprint: str | None = None
+    data_kind: str | None = None
+    """What the records are, as in `rows of a table`."""
     device: str = "cpu"
     date: str | None = None
     """The day of the audit, as in 2026-01-31."""

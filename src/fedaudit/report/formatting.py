@@ -12,6 +12,7 @@ from fedaudit.questions.results import Verdict
 from fedaudit.support.estimate import Estimate
 
 MISSING = "–"
+_ID_WORDS = ("id", "no", "nr", "nbr", "num", "number", "key", "code", "uid", "uuid", "identifier")
 OBSERVER_VIEWS = {
     "outsider": "can only put questions to the model",
     "participant": "also receives the model in training",
@@ -71,6 +72,15 @@ def style_of(metric: Metric) -> Style:
     return Style(metric.decimals, 100, "%") if metric.is_percentage else Style(metric.decimals)
 
 
+def bound_note(bound: float | None, metric: Metric) -> str:
+    """Say what no attack can exceed on a metric, rounded up. Without a bound, say nothing."""
+    if bound is None:
+        return ""
+    style = style_of(metric)
+    steps = style.scale * 10**style.decimals
+    return f"proven at most {style.value(math.ceil(round(bound * steps, 6)) / steps)}"
+
+
 def of_100(estimate: Estimate) -> str:
     """Write a share as a number out of 100, with a decimal if it would round to 0 or to 100."""
     value = estimate.value or 0
@@ -116,7 +126,7 @@ def observer_name(observer: str) -> str:
 
 
 def asking(question: Question, group_name: str | None) -> str:
-    return question.wording.replace("{unit}", group_noun(group_name) if group_name else "record")
+    return question.wording.replace("{unit}", person_noun(group_name))
 
 
 def unit_noun(unit: str, group_name: str | None) -> str:
@@ -124,10 +134,17 @@ def unit_noun(unit: str, group_name: str | None) -> str:
 
 
 def group_noun(group_name: str | None) -> str:
-    """Return what a column's name counts: "patient" for both `PatientID` and `patient_no`."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|_", " ", group_name or "").lower()
-    noun = re.sub(r"(^|[ -]+)(id|no|nr|number|key|code)$", "", spaced.strip())
+    """Return what a column of ids counts: `PatientID`, `patient_nbr` and `MRN` count patients."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|[_.]", " ", group_name or "").lower().strip()
+    if re.search(r"\b(patient|pat\b|patid|pid\b|pt\b|mrn\b)", spaced):
+        return "patient"
+    noun = re.sub(rf"(^|[ -]+)({'|'.join(_ID_WORDS)})$", "", spaced)
     return noun if len(noun) > 3 else "group"
+
+
+def person_noun(group_name: str | None) -> str:
+    """Return the unit that a report is about: the user's word for a group, or else a record."""
+    return group_noun(group_name) if group_name else "record"
 
 
 def many(noun: str) -> str:

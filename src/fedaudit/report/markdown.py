@@ -4,9 +4,10 @@ from collections.abc import Iterable, Sequence
 
 from fedaudit.questions.results import AuditResult
 from fedaudit.report.comparison import Comparison
-from fedaudit.report.content.arms import summarise_arms
+from fedaudit.report.content.arms import deciding_arms, summarise_arms
 from fedaudit.report.content.first_screen import first_screen_of
-from fedaudit.report.content.overview import PASS_MEANS, overview_of
+from fedaudit.report.content.officer import officer_table
+from fedaudit.report.content.overview import overview_of
 from fedaudit.report.content.statements import Statement
 from fedaudit.report.content.tables import Entry, TextTable, arms_table
 from fedaudit.report.escaping import markdown_text
@@ -26,7 +27,10 @@ def summary_markdown(result: AuditResult) -> str:
         _bullets([*overview.alarms, *first_few(overview.reasons)]),
         markdown_text(first.audited),
         _titled_table(first.table),
+        markdown_text(first.proven.unbounded),
     ]
+    if first.proven.table:
+        blocks += [_titled_table(first.proven.table), _bullets(first.proven.assumptions)]
     if overview.topics:
         blocks += ["### What leaks, and to whom"]
     for topic in overview.topics:
@@ -34,7 +38,11 @@ def summary_markdown(result: AuditResult) -> str:
     blocks += ["### What to do next", markdown_text(" ".join(first.next_steps))]
     if overview.cautions:
         blocks += ["### Read with care", _bullets(first_few(overview.cautions))]
-    blocks += [_titled_table(arms_table(result, arms)), PASS_MEANS if result.policy else ""]
+    blocks += [
+        _titled_table(arms_table(result, arms)),
+        _titled_table(officer_table(result, deciding_arms(arms))),
+    ]
+    blocks += [overview.worth if result.policy else ""]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 

@@ -21,11 +21,12 @@ from fedaudit.report.content.arms import (
 )
 from fedaudit.report.content.attack_tables import attacks_by_arm
 from fedaudit.report.content.first_screen import first_screen_of
-from fedaudit.report.content.overview import PASS_MEANS, Overview, overview_of
+from fedaudit.report.content.overview import Overview, overview_of
+from fedaudit.report.content.proofs import Proven, in_own_words
 from fedaudit.report.content.statements import Statement
 from fedaudit.report.content.tables import Entry, TextTable, arms_table, exhibit_table
 from fedaudit.report.escaping import printable
-from fedaudit.report.formatting import MISSING, first_few, setting
+from fedaudit.report.formatting import MISSING, first_few, sentence, setting
 
 _COLOURS: dict[Verdict | None, str] = {
     "pass": "bold green",
@@ -49,15 +50,27 @@ def print_summary(report: AuditResult, console: Console, *, details: bool = Fals
         _print_details(screen, report, arms, overview)
     screen.line(first.audited, before=details)
     screen.grid(first.table)
+    screen.items(map(screen.text, _proof_lines(first.proven)))
     screen.items(map(screen.text, first.worst if details else first.worst[:_WORST_SHOWN]))
     verdict = f"Verdict: {overview.verdict.upper()}" if overview.verdict else "No verdict"
     screen.line(f"{verdict}. {overview.headline}", _COLOURS[overview.verdict], before=True)
     screen.items(screen.text(alarm, "bold") for alarm in overview.alarms)
     screen.items(map(screen.text, first_few(overview.reasons) if details else overview.reasons[:1]))
-    screen.line(" ".join([*first.next_steps, *[PASS_MEANS] * (overview.verdict == "pass")]))
+    worth = [overview.worth] if overview.verdict == "pass" else []
+    screen.line(" ".join([*first.next_steps, *worth]))
     if not details:
-        cautions = f"{plural(len(overview.cautions), 'caution')} and " * bool(overview.cautions)
+        cautions = f"{plural(len(overview.cautions), 'caution')} and " if overview.cautions else ""
         screen.line(f"For {cautions}every figure, add --details.")
+
+
+def _proof_lines(proven: Proven) -> list[str]:
+    rows = proven.table.rows if proven.table else ()
+    lines = [
+        f"{name.text}: {held.text or held.alarm}. {sentence(bound.text)}"
+        for name, held, bound, *_ in rows
+        if name.text
+    ]
+    return [*first_few(lines, 3), *filter(None, [proven.unbounded if lines else ""])]
 
 
 def _print_details(screen: "_Screen", report: AuditResult, arms: Arms, overview: Overview) -> None:
@@ -135,13 +148,11 @@ class _Screen:
         self._console.print(table)
 
     def _cell(self, entry: Entry, has_interval: bool) -> Text:
+        interval = entry.interval.replace(" to ", "..") if has_interval else ""
         parts = [
             (entry.verdict or "", _COLOURS[entry.verdict]),
             (entry.text, ""),
-            (
-                f"({entry.interval.replace(' to ', '..')})" * bool(entry.interval and has_interval),
-                "dim",
-            ),
+            (f"({interval})" if interval else "", "dim"),
             (entry.alarm, "bold red"),
         ]
         return Text(" ").join(self.text(text, style) for text, style in parts if text)
@@ -174,7 +185,8 @@ def _print_figures(screen: _Screen, report: AuditResult, arms: Arms) -> None:
     if any(one.arm.verdict and not leak.verdict for one in arms for leak in one.leaks):
         screen.line("Observers whom the policy does not judge may learn more than this table says.")
     claims = [
-        f"{one.label}: {'refuted: ' * bool(one.arm.refutations)}{held.caveat or f'{held}.'}"
+        f"{one.label}: {'refuted: ' if one.arm.refutations else ''}"
+        + in_own_words(held.caveat or f"{held}.", report.group_name)
         for one in arms
         if (held := one.arm.guarantee)
     ]

@@ -58,6 +58,7 @@ def audit_site(site: Site, spec: SiteSpec, runner: Runner, device: str = "cpu") 
         site_count=site.recording.site_count,
         policy=audited.policy and audited.policy | {"arm": None},
         group_name=spec.data.group,
+        data_kind=audited.provenance.data_kind,
         reference_models=spec.attacking.reference_models,
         min_cell=spec.site.min_cell,
         versions=audited.provenance.versions,

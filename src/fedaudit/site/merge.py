@@ -56,11 +56,7 @@ def merge(results: Mapping[Path, SiteResult], recording: Recording | None = None
         group_name=groups.pop() if len(groups) == 1 else None,
         warnings=[*([] if verdict == "inconclusive" else missing), *_differences(by_site)],
         arms=arms,
-        provenance=Provenance(
-            spec={"recording": {"run": first.run, "models": first.models, "rounds": first.rounds}},
-            versions=_versions(list(results.values())),
-            date=date.today().isoformat(),
-        ),
+        provenance=_provenance(list(results.values())),
     )
     return upgraded(merged)
 
@@ -159,6 +155,25 @@ def _absent(name: str, other: SiteResult, verdict: Verdict | None) -> ArmResult:
             CheckResult(id="site-result", kind="not-what-ran", outcome="failed", message=_NO_RESULT)
         ],
         gaps=[_NO_RESULT],
+    )
+
+
+def _provenance(results: Sequence[SiteResult]) -> Provenance:
+    first = results[0]
+    spec: dict[str, JsonValue] = {
+        "recording": {"run": first.run, "models": first.models, "rounds": first.rounds}
+    }
+    for key, value in first.settings.items():
+        if all(result.settings.get(key) == value for result in results):
+            name, _, own_key = key.partition(".")
+            if isinstance(table := spec.setdefault(name, {} if own_key else value), dict):
+                table[own_key] = value
+    kinds = dict.fromkeys(result.data_kind for result in results if result.data_kind)
+    return Provenance(
+        spec=spec,
+        versions=_versions(results),
+        data_kind=" and ".join(kinds) or None,
+        date=date.today().isoformat(),
     )
 
 

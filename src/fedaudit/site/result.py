@@ -33,6 +33,8 @@ class SiteResult(Plain):
     policy: dict[str, JsonValue] | None
     """The limits that were in force, defaults included."""
     group_name: str | None
+    data_kind: str | None = None
+    """What the records are. Versions 1 and 2 do not say."""
     reference_models: int
     min_cell: int
     versions: dict[str, str]

@@ -54,6 +54,11 @@ class RealRun(Source):
         return []
 
     @property
+    def sent_beside(self) -> list[str] | None:
+        """What the site sent beside its updates, by name and size, if that is known."""
+        return None
+
+    @property
     def tables(self) -> list[Table]:
         """What the report shows of the run itself."""
         return []

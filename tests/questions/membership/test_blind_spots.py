@@ -122,6 +122,7 @@ def test_what_is_read_or_never_sent_is_no_blind_spot(spec, first):
 
 def test_a_bank_of_records_bars_those_who_hold_the_weights_from_a_pass():
     report = audit(spec_of(remembering))
-    verdicts = {cell.observer: cell.verdict for cell in report.arms[0].cells}
-    assert verdicts == {"outsider": "pass", "participant": "inconclusive", "server": "inconclusive"}
-    assert "bank" in report.reasons[0]
+    (check,) = [one for one in report.arms[0].checks if one.id == "whole-update-read"]
+    assert (check.outcome, check.observers) == ("failed", ["participant", "server"])
+    assert "bank" in check.message
+    assert report.verdict != "pass"

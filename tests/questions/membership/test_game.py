@@ -79,7 +79,7 @@ def test_on_a_ring_the_worst_observer_of_a_holder_is_a_neighbour(noise):
         assert (holder - observer) % 4 in (1, 3)
 
 
-def test_a_federation_that_learns_nothing_passes_and_is_called_useless():
+def test_a_federation_that_learns_nothing_raises_no_alarm_and_gets_no_pass():
     spec = tiny_spec(
         data={"limit": 1797},
         federation={"learning_rate": 0.0, "rounds": 1, "local_epochs": 1},
@@ -87,8 +87,9 @@ def test_a_federation_that_learns_nothing_passes_and_is_called_useless():
         policy={"max_auc": 0.62, "max_tpr_at_1pct_fpr": 0.08},
     )
     report = audit(spec)
-    assert (report.verdict, report.reasons) == ("pass", [])
-    assert any("guessing the largest class" in warning for warning in report.arms[0].warnings)
+    (reason,) = report.reasons
+    assert report.verdict == "inconclusive"
+    assert "guessing the largest class" in reason
     assert all(abs(found.metrics["auc"].value - 0.5) < 0.05 for found in report.arms[0].findings)
 
 
@@ -120,7 +121,11 @@ def test_without_references_the_calibrated_attacks_are_skipped_and_the_others_ru
     assert "1 reference model" in finding(arm, "lira").skipped
     assert auc(arm, "update-alignment").low > 0.6
     assert finding(arm, "loss").metrics["f1"].value is None
-    assert len(arm.gaps) == sum(found.skipped is not None for found in arm.findings) == 6
+    assert (
+        sum("did not finish" in gap for gap in arm.gaps)
+        == sum(found.skipped is not None for found in arm.findings)
+        == 6
+    )
 
 
 def test_one_reference_is_enough_for_rmia(noise):

@@ -109,7 +109,7 @@ def test_without_a_server_a_neighbour_reads_the_targets_own_model():
     (arm,) = audit(
         spec_of(SKEWED | {"topology": "star", "rounds": 1}, participation={"stand_in": False})
     ).arms
-    assert "see at once" in arm.gaps[0]
+    assert any("see at once" in gap for gap in arm.gaps)
 
 
 def test_a_query_time_defence_stands_before_the_outsider_alone():
@@ -138,7 +138,7 @@ def test_more_trials_reuse_the_earlier_ones():
 @pytest.mark.parametrize(("trials", "warns"), [(40, True), (100, False)])
 def test_check_warns_of_too_few_trials(trials, warns):
     (arm,) = plan(spec_of(participation={"trials": trials}, policy={"max_auc": 0.6})).arms
-    assert any("participation cannot pass" in warning for warning in arm.warnings()) == warns
+    assert any("participation cannot pass" in flag.message for flag in arm.flags) == warns
 
 
 @pytest.mark.parametrize(

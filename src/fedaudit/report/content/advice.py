@@ -11,7 +11,7 @@ _NAMED = 2
 
 
 def advice(result: AuditResult, arms: Arms) -> list[str]:
-    """The answer first, and then what qualifies it."""
+    """Name the best defence first, and then what qualifies that choice."""
     if result.recommendation:
         return list(result.recommendation.advice)
     if result.source != "simulation":
@@ -37,7 +37,7 @@ def advice(result: AuditResult, arms: Arms) -> list[str]:
 
 
 def cheapest(arms: Arms) -> ArmSummary | None:
-    """Among the usable arms that pass: first one that passes wherever the sweep goes.
+    """Return the least costly usable arm that passes, wherever the sweep goes if one does.
 
     No defence comes before any defence, whose gain in utility is most likely chance.
     """
@@ -81,7 +81,7 @@ def _reservations(best: ArmSummary) -> Iterator[str]:
 
 
 def _failing_settings(one: ArmSummary, arms: Arms) -> list[ArmSummary]:
-    """The same defence, set alike, where the sweep changes something else and it does not pass."""
+    """Return the arms with the same defence in another setting, which do not pass."""
     return [
         other
         for other in arms
@@ -136,4 +136,4 @@ def wreck_sentence(one: ArmSummary) -> str:
 def _names(arms: Arms) -> str:
     named = arms if len(arms) <= _NAMED else arms[: _NAMED - 1]
     rest = len(arms) - len(named)
-    return joined([*(one.label for one in named), *[f"{rest} more"] * bool(rest)])
+    return joined([*(one.label for one in named), *([f"{rest} more"] if rest else [])])

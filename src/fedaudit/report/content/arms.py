@@ -11,7 +11,7 @@ from fedaudit.data.naming import listing
 from fedaudit.federation.guarantee import OBSERVERS, Observer
 from fedaudit.questions.question import Question
 from fedaudit.questions.registry import QUESTIONS
-from fedaudit.questions.results import ArmResult, AuditResult
+from fedaudit.questions.results import ArmResult, AuditResult, Control
 from fedaudit.report.formatting import PERCENT, SEVERITY, Style, fitting_style, setting
 from fedaudit.support.estimate import Estimate
 
@@ -49,7 +49,7 @@ class Utility:
 
 
 def utility_of(arm: ArmResult) -> Utility:
-    """The one place in a report that chooses that figure."""
+    """Return the figure that ranks an arm. No other place in a report chooses it."""
     if (figure := arm.utility) is None:
         accuracy = arm.accuracy or Estimate(None, None, None)
         return Utility("accuracy", "accuracy", accuracy, arm.guessing_accuracy, PERCENT)
@@ -100,7 +100,8 @@ class ArmSummary:
             return "wrecks the model"
         worst, guessing = self.utility.worst_and_best[0], self.utility.guessing
         is_known = worst is not None and guessing is not None
-        return "no better than guessing" * (is_known and not self.utility.is_worse(guessing, worst))
+        is_guessing = is_known and not self.utility.is_worse(guessing, worst)
+        return "no better than guessing" if is_guessing else ""
 
 
 Arms = Sequence[ArmSummary]
@@ -124,9 +125,23 @@ def summarise_arms(result: AuditResult) -> list[ArmSummary]:
 
 
 def deciding_arms(arms: Arms) -> Arms:
-    """The arms that the verdict rests on; with no verdict, the undefended ones."""
+    """Return the arms that the verdict rests on, or with no verdict the undefended ones."""
     undefended = [one for one in arms if one.arm.defense == UNDEFENDED]
     return [one for one in arms if one.arm.decides] or undefended or arms
+
+
+def is_proven(arms: Arms) -> bool:
+    """Tell whether a guarantee keeps every judged cell of these arms within the limits."""
+    answers = {leak.answer for one in arms for leak in one.leaks if leak.verdict}
+    return answers == {"proven"} and all(one.arm.verdict == "pass" for one in arms)
+
+
+def failed_controls(arm: ArmResult) -> list[Control]:
+    """Return the controls that did not hold, unless a proof has made them needless."""
+    waived = {check.id for check in arm.checks if check.outcome == "waived"}
+    return [
+        c for c in arm.controls if not c.held and (c.check or f"{c.kind}-control") not in waived
+    ]
 
 
 def questions_asked(arms: Arms) -> list[Question]:
@@ -135,7 +150,7 @@ def questions_asked(arms: Arms) -> list[Question]:
 
 
 def observers_shown(arms: Arms) -> list[Observer]:
-    """Those up to the server, and any stronger one who was audited."""
+    """Return the observers up to the server, and any stronger one who was audited."""
     audited = {leak.observer for one in arms for leak in one.leaks}
     usual = OBSERVERS[: OBSERVERS.index("server") + 1]
     return [observer for observer in OBSERVERS if observer in usual or observer in audited]
@@ -153,7 +168,7 @@ def worst_leak(
 
 
 def merged_lines(arms: Arms, lines: Callable[[ArmSummary], list[str]]) -> list[str]:
-    """Each distinct line once, the commonest first, and with its arm unless it is true of all."""
+    """Give each line once, the commonest first, and name its arms unless it is true of all."""
     sources: dict[str, list[str]] = {}
     for one in arms:
         for line in dict.fromkeys(lines(one)):
@@ -182,7 +197,7 @@ def defense_label(arm: ArmResult) -> str:
 
 
 def settings_label(settings: Mapping[str, JsonValue]) -> str:
-    """The swept keys, without their tables where that leaves no doubt."""
+    """Describe the swept keys, without their tables where that leaves no doubt."""
     short = [key.rpartition(".")[2] for key in settings]
     return ", ".join(
         f"{name if short.count(name) == 1 and name != 'name' else key} {setting(value)}"
@@ -191,5 +206,5 @@ def settings_label(settings: Mapping[str, JsonValue]) -> str:
 
 
 def context_of(arm: ArmResult) -> dict[str, JsonValue]:
-    """The swept keys that describe the federation and the question, and not the defence."""
+    """Return the swept keys that describe the federation and the question, and not the defence."""
     return {key: value for key, value in arm.settings.items() if not key.startswith("defenses")}

@@ -24,6 +24,7 @@ from fedaudit.report.content.arms import (
 from fedaudit.report.content.tables import Entry, TextTable, estimate_entry
 from fedaudit.report.formatting import (
     MISSING,
+    bound_note,
     capitalised,
     group_noun,
     many,
@@ -43,11 +44,13 @@ def attacks_table(result: AuditResult, arm: ArmResult, question: Question) -> Te
     has_targets = len({finding.target for finding in findings}) > 1
     rows = []
     for finding in findings:
-        about = [*[Entry(finding.target or MISSING)] * has_targets, Entry(finding.observer)]
+        about = [Entry(finding.target or MISSING)] if has_targets else []
+        about.append(Entry(finding.observer))
         rows.append([_attack(finding, metrics), *about, *_entries(finding, metrics)])
         if finding.groups:
             whole = Entry(finding.attack, note=f"by {group_noun(result.group_name)}")
             rows.append([whole, *about, *_entries(finding.groups, metrics)])
+    rows += _bound_rows(arm, question, metrics, has_targets)
     samples = dict.fromkeys(_sample(finding, result.group_name) for finding in findings)
     covers = dict.fromkeys(finding.covers for finding in findings if finding.covers)
     caption = [
@@ -56,15 +59,30 @@ def attacks_table(result: AuditResult, arm: ArmResult, question: Question) -> Te
     ]
     columns = [
         "Attack",
-        *["Target"] * has_targets,
+        *(["Target"] if has_targets else []),
         "Observer",
         *(capitalised(one.title) for one in metrics),
     ]
     return TextTable(f"{question.title} attacks", columns, rows, " ".join(caption).strip())
 
 
+def _bound_rows(
+    arm: ArmResult, question: Question, metrics: Sequence[Metric], has_targets: bool
+) -> Iterator[list[Entry]]:
+    """Give what no attack can exceed, in a row for each set of observers who face one bound."""
+    facing: dict[tuple[str, ...], list[str]] = {}
+    for cell in arm.cells:
+        notes = tuple(bound_note(cell.bounds.get(metric.id), metric) for metric in metrics)
+        if cell.question == question.name and any(notes):
+            facing.setdefault(notes, []).append(cell.observer)
+    for notes, observers in facing.items():
+        about = [Entry(MISSING)] if has_targets else []
+        figures = (Entry(note or MISSING) for note in notes)
+        yield [Entry("Any attack"), *about, Entry(", ".join(observers)), *figures]
+
+
 def attacks_by_arm(arms: Arms, question: Question) -> TextTable:
-    """A few arms side by side, in one metric; or one arm, in each gated metric."""
+    """Set a few arms side by side in one metric, or show one arm in each limited metric."""
     score = _score_metric(question)
     metrics = [score, *gated_metrics(question)[:-1]] if len(arms) == 1 else [score]
     found = [
@@ -92,17 +110,21 @@ def attacks_by_arm(arms: Arms, question: Question) -> TextTable:
 
 
 def parts_tables(arm: ArmResult, question: Question) -> Iterator[TextTable]:
-    """Each site, each class and each repeat, under the attack that exposes them most."""
+    """Tabulate the sites, classes and repeats, under the attack that exposes them most."""
     attacks, main = attacks_of(arm, question), question.main_metric
 
     def table(noun: str, heading: str, parts: Sequence[Part], caption: str) -> TextTable:
         resolved = {key for one in parts for key, at in one.metrics.items() if at.value is not None}
         metrics = [metric for metric in _metrics(question, parts) if metric.id in resolved]
         rows = [
-            [Entry(part.label, note=_sides(part) * (noun != "training")), *_entries(part, metrics)]
+            [
+                Entry(part.label, note="" if noun == "training" else _sides(part)),
+                *_entries(part, metrics),
+            ]
             for part in parts[:_PARTS_SHOWN]
         ]
-        caption += f" All {len(parts):,} are in findings.csv." * (len(parts) > len(rows))
+        if len(parts) > len(rows):
+            caption += f" All {len(parts):,} are in findings.csv."
         columns = [capitalised(heading), *(capitalised(metric.title) for metric in metrics)]
         return TextTable(f"Each {noun}", columns, rows, caption)
 
@@ -118,7 +140,7 @@ def parts_tables(arm: ArmResult, question: Question) -> Iterator[TextTable]:
 
 
 def breakdown_table(result: AuditResult, arms: Arms, question: Question) -> TextTable | None:
-    """The table that a question's `Breakdown` asks for."""
+    """Return the table that a question's `Breakdown` asks for."""
     if (breakdown := question.breakdown) is None:
         return None
     found = {
@@ -143,7 +165,7 @@ def breakdown_table(result: AuditResult, arms: Arms, question: Question) -> Text
 def _settings_entries(
     result: AuditResult, one: ArmSummary, table: str, keys: Sequence[str]
 ) -> list[Entry]:
-    """The values of these keys in this arm, with whatever else sets it apart as a note."""
+    """Give the values of these keys in an arm, with whatever else sets it apart as a note."""
     written, rest = result.provenance.spec.get(table), dict(one.arm.settings)
     fixed = written if isinstance(written, dict) else {}
     values = [rest.pop(f"{table}.{key}", fixed.get(key)) for key in keys]
@@ -171,7 +193,8 @@ def _entry(finding: Finding | None, metric: Metric) -> Entry:
 def _attack(finding: Finding, metrics: Sequence[Metric]) -> Entry:
     if finding.skipped:
         return Entry(finding.attack, alarm="skipped", note=finding.skipped)
-    notes = ["the chance level"] * finding.is_baseline + [
+    notes = ["the chance level"] if finding.is_baseline else []
+    notes += [
         f"{key.replace('_', ' ')} {number(value)}"
         for key, value in finding.details.items()
         if all(key != metric.ceiling_key for metric in metrics)

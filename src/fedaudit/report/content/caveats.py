@@ -12,6 +12,7 @@ from fedaudit.report.content.arms import (
     observers_shown,
     questions_asked,
 )
+from fedaudit.report.content.proofs import in_own_words
 from fedaudit.report.formatting import asking, capitalised, joined, observer_name, sentence
 
 
@@ -24,8 +25,8 @@ class Proved:
     assumptions: tuple[str, ...]
 
 
-def guarantees(arms: Arms) -> dict[Proved, list[ArmSummary]]:
-    """Arms of which the same is proved share an entry."""
+def guarantees(arms: Arms, group_name: str | None) -> dict[Proved, list[ArmSummary]]:
+    """Group the arms by what is proven of them."""
 
     def described(held: Guarantee) -> str:
         free = [f"the {who}" for who in HONEST if who not in held.observers]
@@ -40,13 +41,14 @@ def guarantees(arms: Arms) -> dict[Proved, list[ArmSummary]]:
         every = (held for held in (arm.guarantee, *others) if held)
         assumptions = dict.fromkeys(sentence(line) for held in every for line in held.assumptions)
         statements = (first, *(f"Also {other}." for other in others))
-        proved = Proved(tuple(arm.refutations), statements, tuple(assumptions))
+        worded = ([in_own_words(x, group_name) for x in own] for own in (statements, assumptions))
+        proved = Proved(tuple(arm.refutations), *map(tuple, worded))
         sharing.setdefault(proved, []).append(one)
     return sharing
 
 
 def untested(result: AuditResult, arms: Arms) -> list[str]:
-    """What this audit left out, and another could cover."""
+    """List what this audit left out, and another could cover."""
     asked = questions_asked(arms)
     lines = [
         f"{question.title} was not asked: “{asking(question, result.group_name)}”"
@@ -55,6 +57,11 @@ def untested(result: AuditResult, arms: Arms) -> list[str]:
     ]
     if "malicious-server" not in observers_shown(arms):
         lines.append("A server that alters the model that it sends was not tried.")
+    federation = result.provenance.spec.get("federation")
+    if result.source != "simulation" or not (
+        isinstance(federation, dict) and federation.get("colluders")
+    ):
+        lines.append("Collusion was not tried: sites that pool what they know, or tell the server.")
     chosen, shown = (result.policy or {}).get("observers"), observers_shown(arms)
     if isinstance(chosen, list) and (free := [w for w in shown if w in HONEST and w not in chosen]):
         names = joined(map(observer_name, free), "or")

@@ -18,14 +18,18 @@ from fedaudit.questions.results import Answer, AuditResult
 from fedaudit.report.content.arms import (
     Arms,
     deciding_arms,
+    defense_label,
+    failed_controls,
+    is_proven,
     observers_shown,
     questions_asked,
     worst_leak,
 )
 from fedaudit.report.content.overview import Overview
+from fedaudit.report.content.proofs import Proven, proven_of
 from fedaudit.report.content.statements import plain_facts
 from fedaudit.report.content.tables import Entry, TextTable
-from fedaudit.report.formatting import SEVERITY, asking, capitalised, observer_name
+from fedaudit.report.formatting import SEVERITY, asking, capitalised, joined, observer_name
 
 Tone = Literal["fail", "proven", "pass", "inconclusive", "untested", "unjudged"]
 
@@ -36,7 +40,7 @@ class GridCell:
     tone: Tone
 
 
-_CELLS: dict[Answer, GridCell] = {
+ANSWERS: dict[Answer, GridCell] = {
     "beyond-limit": GridCell("Leaks beyond the limit", "fail"),
     "leak-unsettled": GridCell("Leaks, perhaps beyond the limit", "inconclusive"),
     "leak-within-limit": GridCell("Leaks, within the limit", "pass"),
@@ -60,6 +64,7 @@ class FirstScreen:
     worst: Sequence[str]
     next_steps: Sequence[str]
     untested: str
+    proven: Proven
 
     @property
     def columns(self) -> list[str]:
@@ -81,7 +86,6 @@ def first_screen_of(result: AuditResult, arms: Arms, overview: Overview) -> Firs
     ):
         observers.remove("server")
     questions = {one.name: one for one in (*QUESTIONS.values(), *questions_asked(focus))}.values()
-    cheating = "" if "malicious-server" in observers else "a server that cheats, "
     return FirstScreen(
         " ".join(_audited(result, overview)),
         observers,
@@ -91,8 +95,17 @@ def first_screen_of(result: AuditResult, arms: Arms, overview: Overview) -> Firs
         },
         _worst(result, focus, overview),
         [*_next_steps(result, focus), *overview.advice],
-        f"Not tested either: {cheating}sites that work together, and the security of the machines.",
+        _untested(result, observers),
+        proven_of(result, focus),
     )
+
+
+def _untested(result: AuditResult, observers: Sequence[Observer]) -> str:
+    risks = [] if "malicious-server" in observers else ["a server that cheats"]
+    colluders = _table(result, "federation").get("colluders")
+    if result.source != "simulation" or not colluders:
+        risks.append("sites that work together")
+    return f"Not tested either: {joined([*risks, 'the security of the machines'])}."
 
 
 def _table(result: AuditResult, name: str) -> Mapping[str, Any]:
@@ -102,15 +115,20 @@ def _table(result: AuditResult, name: str) -> Mapping[str, Any]:
 
 def _audited(result: AuditResult, overview: Overview) -> Iterator[str]:
     facts = result.provenance
-    simulated = ", in a simulation" * (result.source == "simulation")
-    yield f"{overview.subject}{simulated}."
-    if (model := _table(result, "model").get("name")) and (data := _table(result, "data")):
+    yield f"{overview.subject}{', in a simulation' if result.source == 'simulation' else ''}."
+    model, data = _table(result, "model").get("name"), _table(result, "data")
+    if model and "source" in data:
         count = f"{plural(facts.training_records, 'record')} of " if facts.training_records else ""
         sites = f", at {plural(facts.clients, 'site')}" if facts.clients else ""
-        source = re.sub(r"^<.*>$", "data given in Python", str(data.get("source")))
+        source = re.sub(r"^<.*>$", "data given in Python", str(data["source"]))
         yield f"The model is {model}, and the data is {count}{source}{sites}."
+    elif model:
+        kind = f", and the records are {facts.data_kind}" if facts.data_kind else ""
+        yield f"The model is {model}{kind}."
     if rounds := _table(result, "recording").get("rounds"):
-        yield f"The run had {plural(rounds, 'round')}."
+        defenses = dict.fromkeys(defense_label(arm) for arm in result.arms if arm.cells)
+        used = f", with {joined(defenses, 'or')}" if defenses else ""
+        yield f"The run had {plural(rounds, 'round')}{used}."
     if facts.date:
         yield f"Audited on {facts.date}."
 
@@ -118,9 +136,9 @@ def _audited(result: AuditResult, overview: Overview) -> Iterator[str]:
 def _cell(focus: Arms, question: Question, observer: Observer) -> GridCell:
     if (worst := worst_leak(focus, question, observer)) is None:
         knows = observer in question.known_to
-        return GridCell("Knows already", "unjudged") if knows else _CELLS["not-tested"]
+        return GridCell("Knows already", "unjudged") if knows else ANSWERS["not-tested"]
     leak, _ = worst
-    shown = _CELLS[leak.answer]
+    shown = ANSWERS[leak.answer]
     return replace(shown, tone="unjudged") if shown.tone == "pass" and not leak.verdict else shown
 
 
@@ -163,7 +181,12 @@ def _next_steps(result: AuditResult, focus: Arms) -> Iterator[str]:
     if result.verdict is None:
         yield "Agree on what may leak, and audit again with those limits."
     elif result.verdict == "pass":
-        yield "Decide whether the limits suit your data, and whether what was not tested matters."
+        if not is_proven(focus):
+            yield "Decide whether the limits suit your data, and whether the untested risks matter."
+            return
+        yield "Decide whether the limits suit your data, and whether the assumptions hold."
+        if result.source == "simulation":
+            yield "Then deploy the defence, and verify the real run at each site."
     elif result.verdict == "fail":
         yield _AFTER_A_FAIL[result.source]
     else:
@@ -179,13 +202,18 @@ _AFTER_A_FAIL = {
 
 def _way_to_settle(result: AuditResult, focus: Arms) -> str:
     doubtful = [leak for one in focus for leak in one.leaks if leak.verdict == "inconclusive"]
-    if any(not control.held for one in focus for control in one.arm.controls):
+    if any(failed_controls(one.arm) for one in focus):
         return "Ask whoever ran the audit to find out why its check failed, and to run it again."
     for leak in doubtful:
         figures = (*leak.strongest.values(), *filter(None, (leak.worst_client, leak.worst_class)))
         if any(one.value > (limit_of(result.policy, one.metric) or 1) for one in figures):
             question = asking(leak.question, result.group_name)
             return f"For “{question}” an estimate lies beyond the limit, so plan as for a fail."
+    obstacles = [c for one in focus for c in one.arm.checks if c.message in one.arm.gaps]
+    if doubtful and obstacles and all(check.waivable for check in obstacles):
+        return (
+            "The attacks may be too weak here. Mend what the details name, or train with a proof."
+        )
     if not doubtful or any(one.arm.gaps for one in focus):
         return "Part of the audit could not be done. The details say which part, and why."
     return "The sample is too small. Audit more records, or use a defence that comes with a proof."

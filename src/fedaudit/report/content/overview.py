@@ -13,6 +13,8 @@ from fedaudit.report.content.arms import (
     ArmSummary,
     deciding_arms,
     defense_label,
+    failed_controls,
+    is_proven,
     merged_lines,
     observers_shown,
     questions_asked,
@@ -32,6 +34,10 @@ from fedaudit.report.formatting import (
 PASS_MEANS = (
     "A pass means only that these attacks stayed within the limits. It is no guarantee: "
     "another attack may do better."
+)
+_PROOF_MEANS = (
+    "This pass is proven. It holds against any attack, tried or not, as long as the assumptions "
+    "of the guarantee hold."
 )
 _BROKEN = {
     "negative": "A check of the audit itself failed: it found a leak where there can be none.",
@@ -62,6 +68,8 @@ class Overview:
     topics: list[Topic]
     advice: list[str]
     cautions: list[str]
+    worth: str
+    """What a pass is worth here."""
 
     @property
     def title(self) -> str:
@@ -96,7 +104,19 @@ def overview_of(result: AuditResult, arms: Arms) -> Overview:
         topics,
         [line for line in advice(result, arms) if line not in alarms],
         list(dict.fromkeys(map(sentence, cautions))),
+        _worth(focus),
     )
+
+
+def _worth(focus: Arms) -> str:
+    if is_proven(focus):
+        return _PROOF_MEANS
+    if any(cell.rests_on_proof for one in focus for cell in one.arm.cells):
+        return (
+            "Only the cells marked “by proof” rest on a guarantee. Elsewhere a pass means that "
+            "these attacks stayed within the limits, and another attack may do better."
+        )
+    return PASS_MEANS
 
 
 def _untold_gaps(result: AuditResult, one: ArmSummary) -> list[str]:
@@ -122,8 +142,10 @@ def _headline(result: AuditResult, focus: Arms) -> str:
     if result.verdict == "inconclusive":
         opening = "A leak was found, and this" if is_leaking else "This"
         return f"{opening} audit cannot tell whether the policy is met."
-    if any(one.damage for one in focus):
+    if all(one.damage for one in focus) or any(one.is_wrecked for one in focus):
         return "The policy is met, but by a model that is of little use."
+    if is_proven(focus) and _is_all_judged(focus):
+        return "No attack can exceed the limits of the policy."
     if is_leaking:
         return (
             "What leaks stays within the limits of the policy."
@@ -177,9 +199,12 @@ def _subject(result: AuditResult, focus: Arms) -> str:
         counts = Counter(one.arm.verdict for one in focus if not one.arm.failed("site-result"))
         tally = [f"{counts[verdict]} {verdict}" for verdict in SEVERITY if verdict in counts]
         verdicts = "" if None in counts else f" ({', '.join(reversed(tally))})"
-        sites = f"{len(focus) - len(absent)} of " * bool(absent) + plural(len(focus), "site")
-        lacking = f", with no result from {listing(absent, 4)}" * bool(absent)
-        return f"A recorded run, audited at {sites}{verdicts}{lacking}"
+        sites = f"{plural(len(focus), 'site')}{verdicts}"
+        if absent:
+            sites = (
+                f"{len(focus) - len(absent)} of {sites}, with no result from {listing(absent, 4)}"
+            )
+        return f"A recorded run, audited at {sites}"
     if result.source == "model":
         return "A finished model"
     if (advised := result.recommendation) and (advised.federation or advised.defense):
@@ -199,5 +224,4 @@ def _alarms(focus: Arms) -> list[str]:
 
 
 def _broken_controls(one: ArmSummary) -> list[str]:
-    broken = (control for control in one.arm.controls if not control.held)
-    return [_BROKEN[each.kind] for each in broken]
+    return [_BROKEN[control.kind] for control in failed_controls(one.arm)]

@@ -57,11 +57,13 @@ class Statement:
 
     @property
     def text(self) -> str:
-        return " ".join([f"Worst for {self.where}."] * bool(self.where) + self.sentences)
+        return " ".join(
+            [f"Worst for {self.where}.", *self.sentences] if self.where else self.sentences
+        )
 
 
 def statements_of(result: AuditResult, arms: Arms, question: Question) -> list[Statement]:
-    """For each observer, about the worst of these arms."""
+    """Say what each observer learns in the worst of these arms."""
     statements: list[Statement] = []
     for observer in OBSERVERS:
         if (worst := worst_leak(arms, question, observer)) is None:
@@ -87,7 +89,7 @@ def statements_of(result: AuditResult, arms: Arms, question: Question) -> list[S
 
 
 def _sentences(leak: Leak, summary: ArmSummary, group_name: str | None) -> list[str]:
-    """The weightiest first."""
+    """Describe a leak, the weightiest sentence first."""
     if leak.main is None or (leading := leak.leading) is None:
         findings = attacks_of(summary.arm, leak.question, leak.observer)
         if skipped := next((finding.skipped for finding in findings if finding.skipped), None):
@@ -107,17 +109,24 @@ def _sentences(leak: Leak, summary: ArmSummary, group_name: str | None) -> list[
     for where, worst in worst_parts.items():
         if worst and worst.part:
             name = ", ".join(filter(None, (worst.part.name, worst.part.vantage)))
-            whom = f", for whole {many(group_noun(group_name))}" * worst.part.of_groups
+            whom = f", for whole {many(group_noun(group_name))}" if worst.part.of_groups else ""
             lines.append(f"{where}, {name}, it {_phrase(worst, 'full_result', group_name)}{whom}.")
     if missed_planted_leak(summary.arm, leak.question) and leak.level == "not-tested":
         lines.insert(0, "The audit missed a planted leak, so to find none here shows nothing.")
     elif leak.level == "not-tested":
         lines.insert(0, "Guessing does so well here that a leak could not show.")
+    if leak.answer == "proven":
+        return [*lines, "The guarantee keeps every attack within the limits, tried or not."]
     return [*lines, *_doubts(leak, leak.too_wide or leak.main, group_name)]
 
 
+def statement_of(measured: Measurement, group_name: str | None) -> str:
+    """Put one figure into a whole sentence about the observer who reached it."""
+    return _phrase(measured, "statement", group_name, observer_name(measured.finding.observer))
+
+
 def plain_facts(leak: Leak, group_name: str | None, label: str | None) -> list[str]:
-    """The gravest facts of a leak, each a whole statement. `label` is the column of classes."""
+    """State the most serious facts of a leak. `label` is the column of classes."""
     if leak.leading is None:
         return []
     who = observer_name(leak.observer)
@@ -125,7 +134,7 @@ def plain_facts(leak: Leak, group_name: str | None, label: str | None) -> list[s
     for worst in filter(None, (leak.worst_client, leak.worst_class)):
         name = worst.part.name if worst.part else ""
         if worst is leak.worst_client:
-            among = f" at {'site ' * name.isdigit()}{name}"
+            among = f" at site {name}" if name.isdigit() else f" at {name}"
         else:
             among = f" whose {label} is {name}" if label else f" labelled “{name}”"
         facts.insert(0, _phrase(worst, "statement", group_name, who, among))
@@ -161,7 +170,7 @@ def _phrase(
 
 
 def _higher_elsewhere(arms: Arms, shown: Leak, group_name: str | None) -> Iterator[str]:
-    """The arm that is worst by the main metric need not be the worst by the others."""
+    """Name other arms that are worse than the shown one by a further metric."""
     leaks = [(one, leak) for one in arms if (leak := one.leak(shown.question, shown.observer))]
     for metric in gated_metrics(shown.question)[:-1]:
         found = [(one, own) for one, leak in leaks if (own := leak.strongest.get(metric.id))]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from fedaudit.audit.evidence import Leak
 from fedaudit.audit.measurements import (
     Measurement,
     Scope,
@@ -11,6 +12,7 @@ from fedaudit.audit.measurements import (
     strongest,
     surest,
 )
+from fedaudit.data.naming import listing
 from fedaudit.federation.guarantee import MEANINGLESS_EPSILON, Observer, rounded_up
 from fedaudit.questions.question import Question
 from fedaudit.questions.results import ArmResult, AuditResult, Verdict
@@ -27,6 +29,7 @@ from fedaudit.report.formatting import (
     MISSING,
     Style,
     asking,
+    bound_note,
     capitalised,
     evidence_words,
     fitting_style,
@@ -36,6 +39,7 @@ from fedaudit.report.formatting import (
     number,
     sentence,
     style_of,
+    unit_noun,
 )
 from fedaudit.support.estimate import Estimate
 from fedaudit.support.exhibits import Table
@@ -64,6 +68,13 @@ class TextTable:
     caption: str = ""
 
 
+_OUTCOMES = {
+    "failed": Entry(alarm="bars a pass"),
+    "waived": Entry("settled by proof"),
+    "note": Entry("a note"),
+}
+
+
 def estimate_entry(estimate: Estimate | None, style: Style, note: str = "") -> Entry:
     if estimate is None:
         return Entry(MISSING, note=note)
@@ -83,30 +94,32 @@ def exhibit_table(table: Table) -> TextTable:
 
 
 def arms_table(result: AuditResult, arms: Arms) -> TextTable:
-    """A row an arm: its verdict, its utility, and the strongest attack on each question."""
+    """Give each arm a row: its verdict, its utility, and the strongest attack on each question."""
     questions, noun = questions_asked(arms), _arm_noun(result)
     has_verdict = any(one.arm.verdict for one in arms)
     best = cheapest(arms) if result.source == "simulation" and len(arms) > 1 else None
     all_decide = all(one.arm.decides for one in arms)
     rows = []
     for one in arms:
-        roles = ["decides"] * (one.arm.decides and not all_decide) + ["least cost"] * (one is best)
-        verdict = Entry("" if one.arm.verdict else MISSING, "", ", ".join(roles), one.arm.verdict)
+        roles = {"decides": one.arm.decides and not all_decide, "least cost": one is best}
+        role = ", ".join(name for name, has in roles.items() if has)
+        verdict = [Entry("" if one.arm.verdict else MISSING, "", role, one.arm.verdict)]
         figures = [_utility(one), *(_strongest(one, question) for question in questions)]
-        rows.append([_arm_entry(one), *[verdict] * has_verdict, *figures, _guarantee(one.arm)])
+        guarantee = _guarantee(one.arm, result.group_name)
+        rows.append([_arm_entry(one), *(verdict if has_verdict else []), *figures, guarantee])
     columns = [capitalised(joined(dict.fromkeys(one.utility.name for one in arms), "or"))]
     columns += [f"{question.title} {question.main_metric.title}" for question in questions]
     whom = " whom the policy judges" if result.policy else ""
     return TextTable(
         f"Each {noun.lower()}",
-        [noun, *["Verdict"] * has_verdict, *columns, "Guarantee"],
+        [noun, *(["Verdict"] if has_verdict else []), *columns, "Guarantee"],
         rows,
         f"The strongest attack by any observer{whom}, with its 95% interval.",
     )
 
 
 def observers_table(result: AuditResult, arms: Arms) -> TextTable:
-    """A row a question, and a column an observer, with the worst of the arms in each cell."""
+    """Set the questions against the observers, with the worst of the arms in each cell."""
     observers = observers_shown(arms)
     rows = [
         [
@@ -119,7 +132,7 @@ def observers_table(result: AuditResult, arms: Arms) -> TextTable:
 
 
 def worst_parts_table(result: AuditResult, arms: Arms, question: Question) -> TextTable | None:
-    """The site and the class that are worst off in each arm."""
+    """Name the site and the class that are worst off in each arm."""
     wanted: dict[Scope, str] = {"all": "All records", "client": "Worst site"}
     wanted |= {"class": "Worst class", "groups": f"Whole {many(group_noun(result.group_name))}"}
     worst = {
@@ -136,33 +149,55 @@ def worst_parts_table(result: AuditResult, arms: Arms, question: Question) -> Te
     leaders = (best.finding for one in arms if (best := worst[one, "all"]))
     whole = (each for each in leaders if not (each.clients or each.classes or each.groups))
     unsplit = joined(dict.fromkeys(each.attack for each in whole))
+    left_out = (
+        f" The other columns leave out {unsplit}, which has no such figures." if unsplit else ""
+    )
     return TextTable(
         "Who is worst off",
         [_arm_noun(result), *(wanted[scope] for scope in found)],
         rows,
         f"An average hides victims. This is the {question.name} {question.main_metric.title} of "
         "the strongest attack by any observer. The worst of many is high partly by chance, so mind "
-        "its interval."
-        + f" The other columns leave out {unsplit}, which has no such figures."
-        * bool(unsplit),
+        f"its interval.{left_out}",
     )
 
 
 def controls_table(result: AuditResult, arms: Arms) -> TextTable:
-    """Those that did not hold come first."""
+    """List the controls, beginning with any that did not hold."""
     controls = [(one, control) for one in arms for control in one.arm.controls]
     is_mixed = len(arms) > 1
     rows = [
         [
-            *[_arm_entry(one)] * is_mixed,
+            *([_arm_entry(one)] if is_mixed else []),
             Entry(control.kind.capitalize(), note=control.question),
             Entry("held") if control.held else Entry(alarm="did not hold"),
             Entry(sentence(control.detail)),
         ]
         for one, control in sorted(controls, key=lambda pair: pair[1].held)
     ]
-    columns = [*[_arm_noun(result)] * is_mixed, "Control", "Result", "Detail"]
+    columns = [*([_arm_noun(result)] if is_mixed else []), "Control", "Result", "Detail"]
     return TextTable("Controls", columns, rows)
+
+
+def checks_table(arms: Arms) -> TextTable:
+    """List the checks that did not hold, each message once, the failed before the waived."""
+    shared: dict[tuple[str, str, str], list[str]] = {}
+    for one in arms:
+        for check in one.arm.checks:
+            if check.outcome in ("failed", "waived"):
+                outcome = "note" if check.kind == "note" else check.outcome
+                shared.setdefault((outcome, check.id, check.message), []).append(one.label)
+    rows = [
+        [
+            Entry(name, note=listing(labels) if len(labels) < len(arms) else ""),
+            _OUTCOMES[outcome],
+            Entry(sentence(message)),
+        ]
+        for wanted in _OUTCOMES
+        for (outcome, name, message), labels in shared.items()
+        if outcome == wanted
+    ]
+    return TextTable("Checks", ["Check", "Outcome", "Detail"], rows)
 
 
 def _arm_noun(result: AuditResult) -> str:
@@ -178,7 +213,7 @@ def _arm_entry(one: ArmSummary) -> Entry:
 def _attack_entry(measured: Measurement | None, *notes: str) -> Entry:
     if measured is None:
         return Entry(MISSING)
-    turned = "reversed" * (measured.is_reversed and measured.beats_chance())
+    turned = "reversed" if measured.is_reversed and measured.beats_chance() else ""
     note = ", ".join(filter(None, (measured.finding.attack, turned, *notes)))
     return estimate_entry(measured.estimate, style_of(measured.metric), note)
 
@@ -198,13 +233,13 @@ def _utility(one: ArmSummary) -> Entry:
     return replace(estimate_entry(one.utility.estimate, style, change), alarm=one.damage)
 
 
-def _guarantee(arm: ArmResult) -> Entry:
+def _guarantee(arm: ArmResult, group_name: str | None) -> Entry:
     if (held := arm.guarantee) is None:
         return Entry("none")
-    note = f"δ = {held.delta:g}, for a {held.unit}, against {joined(held.observers)}"
-    alarm = (
-        "refuted" if arm.refutations else "means nothing" * (held.epsilon >= MEANINGLESS_EPSILON)
-    )
+    unit = unit_noun(held.unit, group_name)
+    note = f"δ = {held.delta:g}, for a {unit}, against {joined(held.observers)}"
+    alarm = "means nothing" if held.epsilon >= MEANINGLESS_EPSILON else ""
+    alarm = "refuted" if arm.refutations else alarm
     return Entry(f"ε = {rounded_up(held.epsilon)}", note=note, alarm=alarm)
 
 
@@ -212,7 +247,13 @@ def _strongest(one: ArmSummary, question: Question) -> Entry:
     leaks = [leak for leak in one.leaks if leak.question is question]
     judged = [leak for leak in leaks if leak.verdict] or leaks
     main = judged[-1].main if judged else None
-    return _attack_entry(main, main.finding.observer if main else "")
+    if main is None:
+        return Entry(MISSING)
+    return _attack_entry(main, main.finding.observer, _bound(judged[-1], main))
+
+
+def _bound(leak: Leak, measured: Measurement) -> str:
+    return bound_note(leak.bounds.get(measured.metric.id), measured.metric)
 
 
 def _observer_entry(result: AuditResult, arms: Arms, question: Question, who: Observer) -> Entry:
@@ -224,5 +265,5 @@ def _observer_entry(result: AuditResult, arms: Arms, question: Question, who: Ob
         return Entry(evidence_words(leak.level), note=where, verdict=leak.verdict)
     grouped = f"by {group_noun(result.group_name)}" if main.part else ""
     target = "" if main.finding.target is None else f"target {main.finding.target}"
-    entry = _attack_entry(main, grouped, target, where)
+    entry = _attack_entry(main, grouped, target, where, _bound(leak, main))
     return replace(entry, text=f"{main.metric.title} {entry.text}", verdict=leak.verdict)

@@ -10,7 +10,7 @@ from fedaudit.questions.question import Question
 from fedaudit.questions.results import ArmResult, Finding, RocCurve
 from fedaudit.report.content.arms import ArmSummary, questions_asked
 from fedaudit.report.content.tradeoff import Panel, Point
-from fedaudit.report.formatting import capitalised, number, style_of
+from fedaudit.report.formatting import capitalised, number, observer_name, style_of
 from fedaudit.report.page.canvas import (
     INK,
     RED,
@@ -74,6 +74,13 @@ def roc_chart(canvas: Canvas, arm: ArmResult, question: Question) -> Chart | Non
         caption += f" The strongest {len(shown)} of {len(curves)} attacks."
     if not attacks[0].roc:
         caption += f" The strongest of all, {attacks[0].attack}, has no curve."
+    bounded = [c for c in arm.cells if c.question == question.name and c.bounded_by is not None]
+    if bounded and (proven := arm.guarantees[bounded[-1].bounded_by or 0].roc_at_most):
+        rates = np.geomspace(x.low, 1, _CURVE_POINTS)
+        highest = np.interp(rates, *np.transpose(proven)).clip(y.low, 1)
+        canvas.rule(rates.tolist(), highest.tolist(), "proven bound", is_limit=True)
+        whom = observer_name(bounded[-1].observer)
+        caption += f" No attack by {whom} can pass the red line, but for the luck of a sample."
     return canvas.finish(f"{question.title}: ROC curves", caption)
 
 

@@ -21,7 +21,8 @@ from fedaudit.report.content.arms import (
 )
 from fedaudit.report.content.caveats import guarantees, untested
 from fedaudit.report.content.first_screen import first_screen_of
-from fedaudit.report.content.overview import PASS_MEANS, overview_of
+from fedaudit.report.content.officer import officer_table
+from fedaudit.report.content.overview import overview_of
 from fedaudit.report.content.tables import TextTable
 from fedaudit.report.content.tradeoff import at_equal_utility, tradeoffs, varied_keys
 from fedaudit.report.escaping import printable
@@ -63,7 +64,10 @@ def report_html(result: AuditResult) -> str:
         varied_keys=varied_keys(panel for found in panels.values() for panel in found),
         sections=[(name, table) for name, table in breakdowns.items() if table]
         + [(table.title, table) for table in worst_off],
-        guarantees=guarantees(arms),
+        guarantees=guarantees(arms, result.group_name),
+        officer_table=officer_table(result, focus),
+        checks_table=tables.checks_table(focus),
+        checks_held={c.id for one in focus for c in one.arm.checks if c.outcome == "held"},
         controls=[control for one in arms for control in one.arm.controls],
         controls_table=tables.controls_table(result, [*dict.fromkeys([*unfolded, *with_broken])]),
         untested=untested(result, arms),
@@ -119,6 +123,6 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(NEVER_TESTED=NEVER_TESTED, PASS_MEANS=PASS_MEANS, words=formatting)
+    environment.globals.update(NEVER_TESTED=NEVER_TESTED, words=formatting)
     environment.filters["sentence"] = formatting.sentence
     return environment

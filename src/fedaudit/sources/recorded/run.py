@@ -119,6 +119,14 @@ class RecordedRun(RealRun):
         return self.inspection.claim.refutations()
 
     @property
+    def sent_beside(self) -> list[str] | None:
+        recording, site = self.site.recording, self.site.index
+        if not (extras := recording.extras(site)).is_known:
+            return None
+        passed = dict.fromkeys(f"a model ({own.task})" for own in recording.passed_models(site))
+        return [*map(str, extras.unlisted(())), *passed]
+
+    @property
     def tables(self) -> list[Table]:
         return self.inspection.claim.tables()
 

@@ -1,0 +1,64 @@
+"""The table of checks against sources: each fault is planted in each source that it applies to."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import fedaudit
+from fedaudit.checks.registry import CHECKS
+from fedaudit.sources.settings import SOURCE_NAMES
+from tests.checks.case import Case
+from tests.checks.plants import PLANTS
+
+PAIRS = [
+    (name, source)
+    for source in SOURCE_NAMES
+    for name, check in CHECKS.items()
+    if source not in check.not_for
+]
+
+
+def test_each_check_has_a_plant_and_says_why_wherever_it_does_not_apply():
+    assert PLANTS.keys() == CHECKS.keys()
+    for check in CHECKS.values():
+        assert len(check.not_for) < len(SOURCE_NAMES)
+        assert all(reason.endswith(".") for reason in check.not_for.values())
+
+
+def test_every_flag_in_the_source_names_a_check():
+    code = "".join(path.read_text() for path in Path(fedaudit.__file__).parent.rglob("*.py"))
+    named = set(re.findall(r'\bFlag\(\s*"([^"]+)"', code))
+    assert len(named) > 10
+    assert named <= CHECKS.keys()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", SOURCE_NAMES)
+def test_with_nothing_planted_the_case_passes(source, tmp_path):
+    arm = Case(source, tmp_path / "case").audit()
+    assert arm.verdict == "pass", arm.reasons
+    assert {result.id for result in arm.checks} == CHECKS.keys()
+    for result in arm.checks:
+        if reason := CHECKS[result.id].not_for.get(source):
+            assert (result.outcome, result.message) == ("not-applicable", reason)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "source"), PAIRS)
+def test_a_planted_fault_is_flagged_and_only_a_note_leaves_a_pass(
+    name, source, tmp_path, monkeypatch
+):
+    case = Case(source, tmp_path / "case")
+    PLANTS[name](case, monkeypatch)
+    arm = case.audit()
+    failures = [one for one in arm.checks if one.id == name and one.outcome == "failed"]
+    assert failures, arm.reasons
+    if CHECKS[name].kind == "note":
+        assert failures[0].message in arm.warnings
+        assert failures[0].message not in arm.reasons
+        return
+    barred = [c for c in arm.cells if any(one.bars(c.question, c.observer) for one in failures)]
+    assert barred
+    assert {cell.verdict for cell in barred} <= {"inconclusive", "fail"}
+    assert arm.verdict != "pass"
