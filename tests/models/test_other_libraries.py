@@ -113,7 +113,8 @@ def views(network: Network, weights):
 def compiled(input_shape, num_classes):
     import keras
 
-    dense = [keras.layers.Dense(64, "relu"), keras.layers.Dense(num_classes, "softmax")]
+    dense = [keras.layers.Dense(64, "relu"), keras.layers.LayerNormalization()]
+    dense += [keras.layers.Dropout(0.1), keras.layers.Dense(num_classes, "softmax")]
     model = keras.Sequential([keras.Input(input_shape), *dense])
     model.compile(keras.optimizers.Adam(0.05), "categorical_crossentropy", metrics=["accuracy"])
     return model
@@ -124,3 +125,14 @@ def test_a_compiled_keras_model_trains_as_it_was_compiled_and_its_leak_is_found(
     tables = spec_of(compiled, RNG.normal(size=(300, 30)), local_epochs=5, batch_size=100)
     (arm,) = audit(tables | {"membership": {"reference_models": 0}}).arms
     assert auc(arm, "loss").low > 0.7
+
+
+@pytest.mark.slow
+def test_a_keras_model_trains_under_dp_sgd():
+    private = {"defenses": [{"name": "dp-sgd", "noise_multiplier": 0.0}]}
+    arm = plan(spec_of(compiled) | private).arms[1].arm
+    records = Records.of(arm.dataset, arm.dataset.train)
+    *_, last = simulator = arm.recipe.simulator([records], 0, "cpu")
+    assert all(
+        not a.equal(b) for a, b in zip(*views(simulator.network, last.after[0]), strict=True)
+    )

@@ -135,8 +135,10 @@ class KerasModule(ForeignModule):
         with keras.StatelessScope([*own, *drawn]) as scope, keras.device(str(inputs[0].device)):
             outputs = graph.model(given if len(given) > 1 else given[0], training=self.training)
         for variable, tensor in own:
-            if self.training and not isinstance(tensor, nn.Parameter):
-                tensor.copy_(scope.get_current_value(variable).detach())
+            if not variable.trainable and not (now := scope.get_current_value(variable)).equal(
+                tensor
+            ):
+                tensor.copy_(now.detach())
         if graph.squashed and graph.squashed[1] is outputs and self._gives_logits:
             outputs = graph.squashed[0]
         graph.running = graph.squashed = None
