@@ -8,7 +8,7 @@ from flwr.app import ConfigRecord
 from flwr.serverapp import strategy as strategies
 
 from fedaudit.federation.recording.inference import is_mean
-from fedaudit.flower import Recorder, site_name_mod
+from fedaudit.flower import CentralDP, Recorder, site_name_mod
 from fedaudit.support.errors import InputError
 from tests.flower.support import NAMES, LocalGrid, initial, plain, read, record, wander
 
@@ -206,3 +206,25 @@ def test_a_fault_in_reading_the_replies_costs_the_round_and_not_the_training(tmp
     result = recorder.start(LocalGrid(), initial(), num_rounds=2)
     assert_equal(plain(result.arrays), plain(fedavg().start(LocalGrid(), initial(), 2).arrays))
     assert recorder.lost_rounds == (1, 2)
+
+
+def test_after_a_restart_the_recording_and_the_budget_go_on(tmp_path):
+    def recorder(epsilon=5.0):
+        return Recorder(CentralDP(fedavg(), clients=3, epsilon=epsilon, rounds=4), tmp_path)
+
+    saved = {}
+
+    def save_then_crash(number, arrays):
+        saved[number] = arrays
+        if number == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        recorder().start(LocalGrid(), initial(), num_rounds=4, evaluate_fn=save_then_crash)
+    with pytest.raises(InputError, match="less noise"):
+        recorder(epsilon=1.0).start(LocalGrid(), saved[3], num_rounds=4)
+    recorder().start(LocalGrid(), saved[3], num_rounds=4)
+    recording = read(tmp_path)[0]
+    manifest = recording.manifest
+    assert (manifest.finished, manifest.rounds_run, recording.follows_on) == (True, 4, True)
+    assert manifest.claim.guarantee.epsilon == pytest.approx(5, abs=0.02)

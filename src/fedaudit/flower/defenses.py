@@ -18,6 +18,7 @@ from pydantic import Field, model_validator
 from scipy.special import ndtri
 from torch import nn
 
+from fedaudit.data.naming import plural
 from fedaudit.defenses import central_dp, metric_privacy
 from fedaudit.defenses.dp.accounted import delta_caveats
 from fedaudit.federation.guarantee import Guarantee, NoGuarantee
@@ -102,6 +103,7 @@ class CentralDP(Defended):
         self.defense = plan
         self.noise_multiplier = plan.noise(Releases(plan.rounds or 1, replaced=True))
         self.budget = min(filter(None, (plan.budget, plan.epsilon)), default=None)
+        self._earlier_rounds = 0
         self._weights = plan.weights(list(plan.planned_sizes.values()) or [1])
         weights = self._weights if plan.planned_sizes else None
         hook = plan.hook(self.noise_multiplier, clients, SystemNoise(), weights)
@@ -129,6 +131,18 @@ class CentralDP(Defended):
             releases_mean=self._federation.aggregator == "fedavg",
             guarantee=self.spent,
         )
+
+    def continue_after(self, rounds: int, earlier: Claim | None) -> None:
+        """Count the rounds of the run before a restart. A `Recorder` around it calls this.
+
+        Raises:
+            InputError: If they had less noise, which this strategy's ε would not cover.
+        """
+        spent, own = earlier and earlier.guarantee, self._after(rounds)
+        if own and not (spent and spent.epsilon <= own.epsilon and spent.delta <= own.delta):
+            cause = f"the {plural(rounds, 'round')} before the restart had less noise, or none"
+            raise InputError.at("CentralDP", cause, "Go on with the same settings, or start anew")
+        self._earlier_rounds = rounds
 
     def start(
         self, grid: Grid, initial_arrays: ArrayRecord, num_rounds: int = 3, *args: Any, **more: Any
@@ -187,7 +201,7 @@ class CentralDP(Defended):
         return super()._figures() | accounted
 
     def _after(self, rounds: int) -> Guarantee | None:
-        claims = self.defense.spent(self.noise_multiplier, rounds)
+        claims = self.defense.spent(self.noise_multiplier, self._earlier_rounds + rounds)
         return None if isinstance(claims, NoGuarantee) else claims[0]
 
     def _epsilon_text(self, rounds: int) -> str:

@@ -17,6 +17,7 @@ from flwr.serverapp.strategy import Result
 
 from fedaudit.federation.recording.writer import RecordingWriter, Update
 from fedaudit.flower.claims import claim_of, clip_norm_of
+from fedaudit.flower.defenses import CentralDP
 from fedaudit.flower.messages import (
     LegacyFailures,
     LegacyResults,
@@ -26,7 +27,7 @@ from fedaudit.flower.messages import (
     Snapshot,
     is_secure_sum,
 )
-from fedaudit.flower.strategies import DEFAULT_WEIGHT_KEY, AnyStrategy, Wrapper, setting_of
+from fedaudit.flower.strategies import DEFAULT_WEIGHT_KEY, AnyStrategy, Wrapper, layers, setting_of
 from fedaudit.flower.traffic import Traffic, callers_variables
 
 _LOG = logging.getLogger("flwr")
@@ -101,7 +102,10 @@ class Recorder(Wrapper):
     def start(self, *args: Any, **kwargs: Any) -> Result:
         """Run the wrapped strategy's own `start`. A second call goes on with the recording."""
         self._require_start()
-        self._traffic.listen_to(args[0] if args else kwargs.get("grid"))
+        given = dict(zip(("grid", "initial_arrays"), args, strict=False)) | kwargs
+        self._traffic.listen_to(given.get("grid"))
+        if isinstance(arrays := given.get("initial_arrays"), ArrayRecord):
+            self._start_from(Snapshot.of_record(arrays))
         with self._listening():
             result: Result = self.strategy.start(*args, **kwargs)
         self.close()
@@ -116,6 +120,7 @@ class Recorder(Wrapper):
     ) -> Iterable[Message]:
         self._traffic.listen_to(grid)
         self._traffic.global_model = before = Snapshot.of_record(arrays)
+        self._start_from(before)
         messages = list(self._configure(server_round, arrays, config, grid))
         self._open(before, [Request.of_message(message).model for message in messages])
         self._traffic.expect_updates(message.metadata.dst_node_id for message in messages)
@@ -146,6 +151,7 @@ class Recorder(Wrapper):
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
         self._traffic.global_model = before = Snapshot.of_parameters(parameters)
+        self._start_from(before)
         self._round = _OpenRound(before)
         self._last_round = _planned_rounds()
         if self._last_round is None and not self._number:
@@ -195,6 +201,13 @@ class Recorder(Wrapper):
             lists = (replies or (), *failures, *by_name.values())
             self._traffic.note_results(MessageType.EVALUATE, chain.from_iterable(lists))
         return super().aggregate_evaluate(server_round, replies, *failures, **by_name)
+
+    def _start_from(self, model: Snapshot) -> None:
+        """After a restart, have a defence count what the earlier rounds spent."""
+        if earlier := self._writer.start_from(model):
+            for layer in layers(self.strategy):
+                if isinstance(layer, CentralDP):
+                    layer.continue_after(earlier.rounds_run, earlier.claim)
 
     def _open(self, global_model: Snapshot, sent: Sequence[Snapshot]) -> None:
         """Start a round from the model that the sites get, which a strategy may have altered."""

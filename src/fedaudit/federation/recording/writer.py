@@ -101,6 +101,7 @@ class RecordingWriter:
         )
         self._interrupted = Interrupted.find(self._folder, source)
         """Nothing is written to its folder until the first round shows whether it goes on."""
+        self._checkpoint: File | None = None
         try:
             if self._interrupted is None:
                 self._folder.require_unused()
@@ -110,6 +111,30 @@ class RecordingWriter:
                 cause = f"cannot write there: {error.strerror}"
                 raise InputError.at(directory, cause, "Name another folder") from None
             self._raise_alarm("the start of the run", error)
+
+    def start_from(self, model: Arrays) -> Manifest | None:
+        """Go on with an interrupted recording that released this model, and return its manifest.
+
+        The first round does that too. Return None for a new run, and on every later call.
+        """
+        earlier, self._interrupted = self._interrupted, None
+        if earlier is None:
+            return None
+        self._checkpoint = earlier.checkpoint(model)
+        if self._checkpoint is None:
+            used, self._folder = self._folder.root, Folder(usable_folder(self._folder.root))
+            self._alarm(f"{used} holds another run, so this is recorded in {self._folder.root}.")
+            return None
+        manifest = earlier.manifest
+        names = dict.fromkeys([*manifest.sites, *self._sites])
+        self._sites = {name: at for at, name in enumerate(names)}
+        self._entries, self._passed = list(earlier.entries), list(manifest.passed_models)
+        self._extras.merge(manifest.extras or ())
+        self._lost_messages += manifest.lost_messages
+        self._masked, self._rounds_run = [manifest.secure_aggregation], manifest.rounds_run
+        global_only = manifest.global_only or self._manifest.global_only
+        self._manifest = manifest.model_copy(update={"global_only": global_only})
+        return manifest
 
     def add_round(
         self,
@@ -136,7 +161,12 @@ class RecordingWriter:
             unlearning: The site whose request to forget was carried out in this round.
             secure_aggregation: Whether the server saw only the sum of the updates.
         """
-        start = self._go_on_or_move(number, before)
+        self.start_from(before)
+        start, self._checkpoint = self._checkpoint, None
+        if start is not None:
+            self._shift = max(0, self._rounds_run + 1 - number)
+            restarts = (*self._manifest.restarts, number + self._shift)
+            self._manifest = self._manifest.model_copy(update={"restarts": restarts})
         number += self._shift
         if number <= self._rounds_run:
             cause = f"round {number} does not come after round {self._rounds_run}"
@@ -152,7 +182,7 @@ class RecordingWriter:
             self._folder.create()
             is_kept = number % self._manifest.every == 0 or unlearning is not None
             first = self._manifest.initial
-            if start is None:
+            if start is None or not find_model(self._folder, before, [start]):
                 start = self._folder.write_model(before) if is_kept or not first else first.model
             end = self._folder.write_model(before if after is None else after)
             initial = first or Release(round=number - 1, model=start)
@@ -275,32 +305,6 @@ class RecordingWriter:
     ) -> None:
         if kind is None:
             self.close()
-
-    def _go_on_or_move(self, number: int, before: Arrays) -> File | None:
-        """Take up the interrupted recording if this round continues it, and return its start."""
-        earlier, self._interrupted = self._interrupted, None
-        if earlier is None:
-            return None
-        start = earlier.checkpoint(before)
-        if start is None:
-            used, self._folder = self._folder.root, Folder(usable_folder(self._folder.root))
-            self._alarm(f"{used} holds another run, so this is recorded in {self._folder.root}.")
-            return None
-        manifest = earlier.manifest
-        names = dict.fromkeys([*manifest.sites, *self._sites])
-        self._sites = {name: at for at, name in enumerate(names)}
-        self._entries, self._passed = list(earlier.entries), list(manifest.passed_models)
-        self._extras.merge(manifest.extras or ())
-        self._lost_messages += manifest.lost_messages
-        self._masked = [manifest.secure_aggregation]
-        self._rounds_run = manifest.rounds_run
-        self._shift = max(0, manifest.rounds_run + 1 - number)
-        changes = {
-            "global_only": manifest.global_only or self._manifest.global_only,
-            "restarts": (*manifest.restarts, number + self._shift),
-        }
-        self._manifest = manifest.model_copy(update=changes)
-        return start
 
     def _index(self, name: str) -> int:
         return self._sites.setdefault(name, len(self._sites))
