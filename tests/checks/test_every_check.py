@@ -8,6 +8,7 @@ import pytest
 import fedaudit
 from fedaudit.checks.registry import CHECKS
 from fedaudit.sources.settings import SOURCE_NAMES
+from tests.checks import manual
 from tests.checks.case import Case
 from tests.checks.plants import PLANTS
 
@@ -62,3 +63,7 @@ def test_a_planted_fault_is_flagged_and_only_a_note_leaves_a_pass(
     assert barred
     assert {cell.verdict for cell in barred} <= {"inconclusive", "fail"}
     assert arm.verdict != "pass"
+
+
+def test_the_manual_lists_the_checks_as_they_are():
+    assert manual.PAGE.read_text("utf-8").endswith(manual.table()), "Run tests/checks/manual.py"
