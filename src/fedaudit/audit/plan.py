@@ -117,7 +117,7 @@ def make_plan(source: Spec | SpecSource, store: Path) -> Plan:
     plans = []
     for arm_spec, is_deciding in zip(specs, decides, strict=True):
         with collect_into(faults), blaming_user_code():
-            plans.append(ArmPlan.of(_arm(arm_spec, resources), is_deciding))
+            plans.append(ArmPlan.of(make_arm(arm_spec, resources), is_deciding))
     raise_faults(faults)
     return Plan(spec, plans, resources.warnings)
 
@@ -141,7 +141,8 @@ def _with_default_limits(spec: Spec) -> Spec:
     return spec.model_copy(update={"policy": spec.policy.for_questions(questions_of(spec))})
 
 
-def _arm(arm_spec: ArmSpec, resources: Resources) -> Arm:
+def make_arm(arm_spec: ArmSpec, resources: Resources) -> Arm:
+    """Return the arm with its data and model. Raises `InputError` if a defence does not fit."""
     spec, stack = arm_spec.spec, arm_spec.stack
     arm = Arm(stack.name, stack.place, arm_spec.swept, spec, arm_spec.defenses, *resources.of(spec))
     raise_faults(

@@ -1,4 +1,4 @@
-"""The search for the change that meets the policy at the least loss of utility."""
+"""The search for a change that meets the policy: by proof first, and else against the attacks."""
 
 import time
 from collections import defaultdict
@@ -10,10 +10,12 @@ from statistics import mean
 from typing import Any
 
 from fedaudit.audit.plan import make_plan
+from fedaudit.audit.proof_search import OutOfTimeError, ProofOutcome, ProofSearch, Tuned
 from fedaudit.audit.remedies import (
     SECURE_AGGREGATION,
-    Change,
+    UNCHANGED,
     Remedy,
+    SpecChange,
     can_use_secure_aggregation,
     remedies,
     repeats_for,
@@ -30,18 +32,19 @@ from fedaudit.support.errors import InputError
 SCREENING_SEEDS = 2
 SCREENING_REFERENCES = 2
 MARGIN = 0.2
-"""Of the way from a limit to guessing. A costly change is screened against limits so much lower."""
-_UNCHANGED = Change()
+"""A costly change is screened against limits that are this much of the way nearer to guessing."""
+TUNING_SHARE = 0.6
+"""The most of the budget that goes to tuning the private training."""
 
 
 @dataclass(frozen=True)
 class Trial:
-    change: Change
+    change: SpecChange
     seed: int
     result: AuditResult
     seconds: float
     is_full: bool
-    """Whether it had all the spec's references, and a seed that the search had not used."""
+    """Whether it confirms a choice, on a seed that the search had not used."""
 
     @property
     def arm(self) -> ArmResult:
@@ -59,31 +62,41 @@ class Trial:
 
 @dataclass(frozen=True)
 class Outcome:
+    tuning: ProofOutcome
+    proof_audit: Trial | None
+    """The audit of the best training that has a proof."""
     trials: Sequence[Trial]
-    """In order. The first is of the federation as it is."""
+    """The audits of changes without a proof, in order. The first is of the federation as it is."""
+    unbroken: SpecChange | None
+    """The best of those changes that no attack broke."""
     confirmed: Trial | None
+    """The audit of the choice."""
     refusals: Sequence[str]
     """The changes that this federation does not allow, with the reason."""
-    ran_out: bool
+    untried: Sequence[str]
+    """What there was no time to try."""
 
-
-class _OutOfTimeError(Exception):
-    pass
+    @property
+    def is_proven(self) -> bool:
+        return self.confirmed is not None and self.confirmed is self.proof_audit
 
 
 def is_of_use(utility: UtilityFigure, unchanged: UtilityFigure) -> bool:
-    """Better than guessing, and at least halfway from guessing to the unchanged model."""
+    """Tell whether a model beats guessing, by at least half of the unchanged model's lead."""
     if utility.chance is None or unchanged.value is None:
         return utility.value is not None
     return utility.beats_chance and utility.reaches((unchanged.value + utility.chance) / 2)
 
 
 class Search:
-    """Screens changes on several seeds, and confirms the best on a new one.
+    """Tunes a training that has a proof, and then looks for the best that no attack breaks.
+
+    The proven one is the choice if it passes its audit with a model that is of use. Otherwise
+    the best of the others is, once it has passed on several seeds and then on a new one.
 
     Args:
         budget: Seconds. No screening starts once only the time to confirm is left.
-        tell: Is given each trial as it ends.
+        tell: Is given each training and each audit as it ends.
     """
 
     def __init__(
@@ -93,59 +106,86 @@ class Search:
         store: Path,
         device: str,
         budget: float,
-        tell: Callable[[Trial], None],
+        tell: Callable[[Trial | Tuned], None],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         _require_one_judged_federation(spec)
         self._spec, self._runner, self._store, self._device = spec, runner, store, device
         self._tell, self._clock, self._deadline = tell, clock, clock() + budget
+        self._tuning_deadline = clock() + TUNING_SHARE * budget
         self._trials: list[Trial] = []
-        self._of: dict[Change, list[Trial]] = defaultdict(list)
-        self._merits: dict[Change, float] = {}
+        self._of: dict[SpecChange, list[Trial]] = defaultdict(list)
+        self._merits: dict[SpecChange, float] = {}
         self._refusals: dict[str, str] = {}
-        self._ran_out = False
+        self._untried: list[str] = []
+        self._proven: Trial | None = None
 
     def run(self) -> Outcome:
-        self._try(_UNCHANGED, self._spec.seed)
-        confirmed = None
-        while not confirmed and (best := self._best_after_search()) is not None:
+        tuning = self._tune()
+        audit = self._audit_proof(tuning.best.change) if tuning.best and tuning.is_of_use else None
+        if audit and audit.result.verdict == "pass":
+            self._proven = audit
+        # A quick audit trains about twice as many federations as that of a proof.
+        if self._proven and self._clock() + 2 * self._proven.seconds > self._deadline:
+            self._untried = ["any change without a proof"]
+        else:
+            self._try(UNCHANGED, self._spec.seed)
+            self._search(tuning.looser)
+        confirmed = self._proven or self._confirmed(tuning.looser)
+        refusals, untried = list(self._refusals.values()), [*tuning.untried, *self._untried]
+        return Outcome(tuning, audit, self._trials, self._best(), confirmed, refusals, untried)
+
+    def _tune(self) -> ProofOutcome:
+        given = self._spec, self._runner, self._store, self._tuning_deadline
+        return ProofSearch(*given, self._tell, self._clock).run()
+
+    def _audit_proof(self, change: SpecChange) -> Trial:
+        """Audit on a new seed. The attacks only put the proof to the test, so few references do."""
+        tables = change.applied_to(self._spec, self._spec.seed + SCREENING_SEEDS)
+        return self._timed(change, self._with_few_references(tables), is_full=True)
+
+    def _confirmed(self, private: Sequence[SpecChange]) -> Trial | None:
+        """Return the full audit of the best change that passes one, going on after a failure."""
+        while (best := self._best()) is not None:
             used = sum(trial.is_full for trial in self._trials)
             if used and self._clock() + self._time_to_confirm(best) > self._deadline:
-                self._ran_out = True
-                break
+                self._untried.append(f"a full audit of {best}")
+                return None
             trial = self._try(best, self._spec.seed + SCREENING_SEEDS + used, is_full=True)
-            confirmed = trial if self._is_good(trial) else None
-        return Outcome(self._trials, confirmed, list(self._refusals.values()), self._ran_out)
+            if self._is_good(trial):
+                return trial
+            self._search(private)
+        return None
 
-    def _best_after_search(self) -> Change | None:
-        """Trials are remembered, so a second search only goes on from a failed confirmation."""
-        try:
-            self._search()
-        except _OutOfTimeError:
-            self._ran_out = True
-        return self._best()
+    def _search(self, private: Sequence[SpecChange]) -> None:
+        """Screen the remedies until the time is up. Trials are remembered from call to call."""
+        base, self._untried = UNCHANGED, ["any change without a proof"]
+        with suppress(OutOfTimeError):
+            if self._passes(UNCHANGED):
+                self._untried = []
+                return
+            unmet = self._unmet(UNCHANGED)
+            if can_use_secure_aggregation(self._spec, unmet):
+                with suppress(InputError):
+                    if self._passes(SECURE_AGGREGATION):  # It costs no utility.
+                        self._untried = []
+                        return
+                    base, unmet = SECURE_AGGREGATION, self._unmet(SECURE_AGGREGATION)
+            waiting = list(remedies(self._spec, unmet, private))
+            self._untried = [remedy.name for remedy in waiting]
+            for remedy in waiting:
+                try:
+                    self._mildest(self._steps(remedy), base)
+                except InputError as error:
+                    name = remedy.steps[0].arm
+                    self._refusals[name] = f"{name} could not be tried: {error.faults[0]}"
+                self._untried.remove(remedy.name)
+            if (best := self._best()) and best.words[-1:] == base.words != best.words:
+                keys = {k: v for k, v in best.federation.items() if k not in base.federation}
+                self._passes(replace(best, words=best.words[:-1], federation=keys))
 
-    def _search(self) -> None:
-        if self._passes(_UNCHANGED):
-            return
-        base, unmet = _UNCHANGED, self._unmet(_UNCHANGED)
-        if can_use_secure_aggregation(self._spec, unmet):
-            with suppress(InputError):
-                if self._passes(SECURE_AGGREGATION):
-                    return  # It costs no utility.
-                base, unmet = SECURE_AGGREGATION, self._unmet(SECURE_AGGREGATION)
-        for remedy in remedies(self._spec, unmet):
-            try:
-                self._mildest(self._steps(remedy), base)
-            except InputError as error:
-                name = remedy.steps[0].arm
-                self._refusals[name] = f"{name} could not be tried: {error.faults[0]}"
-        if base is SECURE_AGGREGATION and (best := self._best()):
-            keys = {k: v for k, v in best.federation.items() if k not in base.federation}
-            self._passes(replace(best, words=best.words[: -len(base.words)], federation=keys))
-
-    def _mildest(self, steps: Sequence[Change], base: Change) -> None:
-        """Bisect. A step that is no better than the best so far rules out all stronger ones."""
+    def _mildest(self, steps: Sequence[SpecChange], base: SpecChange) -> None:
+        """Bisect the steps. One that is no better than the best so far rules out all stronger."""
         low, high = 0, len(steps)
         while low < high:
             middle = (low + high) // 2
@@ -155,14 +195,14 @@ class Search:
             else:
                 low = middle + 1
 
-    def _steps(self, remedy: Remedy) -> Sequence[Change]:
-        """The alternative that is best for utility at the middle step, which takes no attack."""
+    def _steps(self, remedy: Remedy) -> Sequence[SpecChange]:
+        """Return the alternative that is best for utility at its middle step."""
         if not remedy.alternatives:
             return remedy.steps
         choices = [remedy.steps, *remedy.alternatives]
         return max(choices, key=lambda steps: self._merit_alone(steps[len(steps) // 2]))
 
-    def _merit_alone(self, change: Change) -> float:
+    def _merit_alone(self, change: SpecChange) -> float:
         if change not in self._merits:
             self._require_time()
             tables = change.applied_to(self._spec, self._spec.seed)
@@ -177,7 +217,7 @@ class Search:
         is_better = len(rival) < SCREENING_SEEDS or _merit(trial.utility) > _merit(rival[0].utility)
         return is_better and is_of_use(trial.utility, self._trials[0].utility)
 
-    def _passes(self, change: Change) -> bool:
+    def _passes(self, change: SpecChange) -> bool:
         seeds = (self._screened(change, number) for number in range(SCREENING_SEEDS))
         return all(map(self._is_good, seeds)) and all(map(self._is_good, self._of[change]))
 
@@ -185,66 +225,75 @@ class Search:
         is_useful = is_of_use(trial.utility, self._trials[0].utility)
         return trial.result.verdict == "pass" and is_useful
 
-    def _unmet(self, change: Change) -> list[Cell]:
+    def _unmet(self, change: SpecChange) -> list[Cell]:
         return [cell for trial in self._of[change] for cell in trial.unmet]
 
-    def _best(self) -> Change | None:
-        """Of those that never failed. One that was not screened on every seed is a last resort."""
+    def _best(self) -> SpecChange | None:
+        """Return the best change that never failed. One that missed a seed is a last resort."""
         good = {c: own for c, own in self._of.items() if own and all(map(self._is_good, own))}
 
-        def rank(change: Change) -> tuple[bool, float, int]:
+        def rank(change: SpecChange) -> tuple[bool, float, int]:
             own = good[change]
             merit = mean(_merit(trial.utility) for trial in own[:SCREENING_SEEDS])
             return len(own) >= SCREENING_SEEDS, merit, -len(change.words)
 
         return max(good, key=rank, default=None)
 
-    def _screened(self, change: Change, number: int) -> Trial:
+    def _screened(self, change: SpecChange, number: int) -> Trial:
         seed = self._spec.seed + number
         if known := next((trial for trial in self._of[change] if trial.seed == seed), None):
             return known
         self._require_time(change)
         return self._try(change, seed)
 
-    def _require_time(self, change: Change | None = None) -> None:
+    def _require_time(self, change: SpecChange | None = None) -> None:
         candidates = (c for c in (change, self._best()) if c is not None and self._of[c])
         reserve = max(map(self._time_to_confirm, candidates), default=0)
-        if self._clock() + self._trials[-1].seconds + reserve > self._deadline:
-            raise _OutOfTimeError
+        needed = self._trials[-1].seconds + (0 if self._proven else reserve)
+        if self._clock() + needed > self._deadline:
+            raise OutOfTimeError
 
-    def _time_to_confirm(self, change: Change) -> float:
-        """Besides its references, an audit trains the targets and a decoy."""
+    def _time_to_confirm(self, change: SpecChange) -> float:
+        """Estimate a full audit, which trains the targets and a decoy besides its references."""
         membership = self._spec.table(MembershipSettings)
         references = max(membership.reference_models if membership else 0, SCREENING_REFERENCES)
         slowest = max(trial.seconds for trial in self._of[change] if not trial.is_full)
         others = repeats_for(self._spec) + 1
         return slowest * (references + others) / (SCREENING_REFERENCES + others)
 
-    def _try(self, change: Change, seed: int, *, is_full: bool = False) -> Trial:
-        tables, start = change.applied_to(self._spec, seed), self._clock()
+    def _try(self, change: SpecChange, seed: int, *, is_full: bool = False) -> Trial:
+        tables = change.applied_to(self._spec, seed) | {"repeats": repeats_for(self._spec)}
         if not is_full:
             tables.pop("epsilon_audit", None)
-            if change not in (_UNCHANGED, SECURE_AGGREGATION):
+            if change not in (UNCHANGED, SECURE_AGGREGATION):
                 tables["policy"] |= _stricter_limits(self._spec)
-            if membership := self._spec.table(MembershipSettings):
-                references = min(membership.reference_models, SCREENING_REFERENCES)
-                tables["membership"] |= {"reference_models": references}
-        result = self._audit(tables)
-        trial = Trial(change, seed, result, self._clock() - start, is_full)
+            tables = self._with_few_references(tables)
+        trial = self._timed(change, tables, is_full)
         self._trials.append(trial)
         self._of[change].append(trial)
+        return trial
+
+    def _with_few_references(self, tables: dict[str, Any]) -> dict[str, Any]:
+        if not (membership := self._spec.table(MembershipSettings)):
+            return tables
+        references = min(membership.reference_models, SCREENING_REFERENCES)
+        return tables | {"membership": tables["membership"] | {"reference_models": references}}
+
+    def _timed(self, change: SpecChange, tables: dict[str, Any], is_full: bool) -> Trial:
+        start, result = self._clock(), self._audit(tables)
+        trial = Trial(change, tables["seed"], result, self._clock() - start, is_full)
         self._tell(trial)
         return trial
 
     def _audit(self, tables: dict[str, Any]) -> AuditResult:
-        """Of the last arm alone, since an undefended one beside it would double the cost."""
+        """Audit the last arm alone, since an undefended one beside it would double the cost."""
         spec = validated(type(self._spec), tables).relative_to(self._spec.base)
         plan = make_plan(spec, self._store)
         return run_audit(replace(plan, arms=plan.arms[-1:]), self._runner, self._device)
 
 
 def _stricter_limits(spec: Spec) -> dict[str, float]:
-    """The full audit is a little stronger, and a narrow pass is lost on every other seed."""
+    """Return lower limits, since a narrow pass is lost in the full audit or on another seed."""
     return {
         metric.limit.key: limit - MARGIN * (limit - (metric.chance or 0))
         for name, question in QUESTIONS.items()

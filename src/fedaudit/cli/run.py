@@ -11,6 +11,7 @@ from fedaudit.api import recommend, run
 from fedaudit.cli.output import Status, console, say, status_of
 from fedaudit.cli.progress import terminal_progress
 from fedaudit.jobs.runner import Progress
+from fedaudit.report import deployment
 from fedaudit.report.recommendation import SPEC_NAME
 from fedaudit.report.report import Report
 from fedaudit.report.terminal import print_summary
@@ -43,6 +44,8 @@ def run_search(spec: Path, out: Path, details: bool, **options: Any) -> Status:
     if not (out / SPEC_NAME).exists():
         return status or Status.INCONCLUSIVE
     say(console(), f"The spec to use is {out / SPEC_NAME}")
+    if (guide := out / deployment.FOLDER / deployment.GUIDE).exists():
+        say(console(), f"To deploy it at the sites, follow {guide}")
     return status
 
 

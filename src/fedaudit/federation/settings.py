@@ -80,6 +80,8 @@ class FederationSettings(PartitionSettings):
     precision: Literal["float32", "bfloat16"] = "float32"
     """The precision of products in local training. Weights stay in float32."""
 
+    average_last: Repetitions = 1
+    """The model that is served is the mean of this many of the last global models."""
     server_learning_rate: Positive | None = None
     """η. By default 0.1 for `fedavgm` and `fedadam`, 0.01 for `fedyogi` and 1 for `fedopt`."""
     server_momentum: BelowOne = 0.5
@@ -119,6 +121,6 @@ class FederationSettings(PartitionSettings):
         return self.topology == "server"
 
     def clients_per_round(self, clients: int) -> float:
-        """How many of that many clients train in a round; under `poisson`, on average."""
+        """Return how many of that many clients train in a round; under `poisson`, on average."""
         expected = clients * self.client_fraction
         return expected if self.client_sampling == "poisson" else max(1, int(expected + 1e-9))

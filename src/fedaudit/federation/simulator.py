@@ -70,6 +70,7 @@ class Simulator:
         self.training = setup.training(defenses)
         self.models = network.initial.expand(len(self.topology.aggregation_groups), -1)
         """The current models, a row for each aggregation group."""
+        self._averaged: Tensor | None = None
         self._states: dict[int, dict[str, Any]] = defaultdict(dict)
         patterns = self.settings.local_layers
         self._local = LocalLayers(network, patterns) if patterns else None
@@ -89,11 +90,12 @@ class Simulator:
 
     @property
     def served(self) -> Tensor:
-        """The models that answer queries: `models` or, with local layers, one for each client."""
+        """The models that answer queries. With local layers there is one for each client."""
+        models = self.models if self._averaged is None else self._averaged
         if self._local is None:
-            return self.models
+            return models
         rows = enumerate(self.topology.model_of)
-        return torch.stack([self._local.fill(self.models[row], client) for client, row in rows])
+        return torch.stack([self._local.fill(models[row], client) for client, row in rows])
 
     def sampled(self, number: int) -> list[int]:
         """Return the round's clients. One with no records is among them only if it owes noise."""
@@ -144,6 +146,7 @@ class Simulator:
             after.append(aggregator(updates))
             notes.update(updates.notes)
         before, self.models = self.models, torch.stack(after)
+        self._average(number)
         round_ = Round(
             number=number,
             topology=self.topology,
@@ -158,6 +161,13 @@ class Simulator:
             summed=self._aggregators[0].summed if senders else None,
         )
         return self._with_observers_layers(round_, self._local) if self._local else round_
+
+    def _average(self, number: int) -> None:
+        """Keep the running mean of the models of the last `average_last` rounds."""
+        last = min(self.settings.average_last, self.settings.rounds)
+        if last > 1 and (count := number - self.settings.rounds + last) > 0:
+            earlier = self.models if self._averaged is None else self._averaged
+            self._averaged = earlier.lerp(self.models, 1 / count)
 
     def _with_observers_layers(self, round_: Round, local: LocalLayers) -> Round:
         """Nobody else gets a client's local layers, so an observer trains some of its own."""

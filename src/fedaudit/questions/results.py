@@ -7,7 +7,7 @@ from pydantic import Field, JsonValue
 from fedaudit.federation.guarantee import Guarantee, Observer
 from fedaudit.sources.settings import SourceKind
 from fedaudit.support.estimate import Estimate
-from fedaudit.support.exhibits import Exhibit, Plain, Table
+from fedaudit.support.exhibits import Exhibit, Plain, Plot, Table
 
 Question = str
 """The name of a question, registered or not."""
@@ -256,11 +256,18 @@ class Recommendation(Plain):
 
     is_found: bool
     federation: dict[str, JsonValue]
-    """The keys of `[federation]` to change."""
+    """The keys of `[federation]` to change. A null stands for a key to remove."""
     defense: dict[str, JsonValue] | None
     """The `[[defenses]]` table to add."""
     advice: list[str]
     trade_off: Table
+    model: dict[str, JsonValue] = Field(default_factory=dict)
+    """The keys of `[model]` to change."""
+    is_proven: bool = False
+    """Whether the choice passes by proof, and not only because no attack broke it."""
+    utility_by_epsilon: Plot | None = None
+    untried: list[str] = Field(default_factory=list)
+    """What there was no time to try."""
 
 
 class AuditResult(Plain):

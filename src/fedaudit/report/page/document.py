@@ -34,7 +34,7 @@ _ARMS_UNFOLDED = 3
 def report_html(result: AuditResult) -> str:
     # Imported here, since Matplotlib takes most of a second to load.
     from fedaudit.report.page.canvas import drawing
-    from fedaudit.report.page.charts import arm_charts, tradeoff_chart
+    from fedaudit.report.page.charts import arm_charts, plot_chart, tradeoff_chart
 
     arms = summarise_arms(result)
     focus, questions, panels = deciding_arms(arms), questions_asked(arms), tradeoffs(result, arms)
@@ -43,7 +43,9 @@ def report_html(result: AuditResult) -> str:
     unfolded = focus if len(focus) <= _ARMS_UNFOLDED else focus[:1]
     breakdowns = {one.title: attack_tables.breakdown_table(result, arms, one) for one in questions}
     worst_off = _titled({one: [tables.worst_parts_table(result, arms, one)] for one in questions})
+    by_epsilon = result.recommendation and result.recommendation.utility_by_epsilon
     with drawing() as canvas:
+        search_chart = by_epsilon and plot_chart(canvas, by_epsilon)
         details = [_detail(result, one) | {"charts": arm_charts(canvas, one)} for one in arms]
         tradeoff_charts = {
             context: [(tradeoff_chart(canvas, panel, result.policy), panel) for panel in found]
@@ -55,6 +57,7 @@ def report_html(result: AuditResult) -> str:
         overview=overview,
         first=first_screen_of(result, arms, overview),
         searched=result.recommendation and tables.exhibit_table(result.recommendation.trade_off),
+        search_chart=search_chart,
         observers_table=tables.observers_table(result, focus),
         main_definitions=_definitions(question.main_metric for question in questions),
         other_definitions=_definitions(one for asked in questions for one in asked.metrics[1:]),
