@@ -82,11 +82,12 @@ def recommend(
 ) -> Report:
     """Search for the least costly way to meet the policy, as `fedaudit recommend` does.
 
-    The options are those of `run`, and `out` gets `recommended.toml` besides the report.
+    The options are those of `run`, and `out` gets `recommended.toml` besides the report. For a
+    private training it also gets the folder `deploy`, with what the sites need.
 
     Args:
         budget: Minutes for the search and its confirmation.
-        tell: Is given a line about each audit of the search.
+        tell: Is given a line about each training and audit of the search.
 
     Returns:
         The audit of the choice, or of the unchanged spec if there is none. See its
@@ -97,7 +98,7 @@ def recommend(
     if out is not None:
         inputs = files_of(spec)
         check_destinations(inputs, report=out)
-        recommendation.RECOMMENDED_SPEC.check(Path(out, recommendation.SPEC_NAME), inputs)
+        recommendation.check_files(Path(out), inputs)
     store = _cache_beside(out, cache)
     with Runner(store, workers, device, ray, progress) as runner:
         loaded = make_plan(spec, store.data_folder).spec

@@ -30,10 +30,10 @@ from fedaudit.support.seeding import derive_seed
 from fedaudit.tasks.task import Utility
 
 TUNING_SEEDS = 2
-WORTHWHILE = 0.005
-"""The share of the unchanged model's lead over guessing that a move has to gain."""
-WORTH_SUMMING = 0.04
-"""The same for shared noise, where it would take secure aggregation that is not there yet."""
+_WORTHWHILE = 0.003
+"""The share of the unchanged model's utility that a move has to gain."""
+_WORTH_THE_WORK = 0.012
+"""The same for a move that changes the model, or brings in secure aggregation."""
 _EPSILONS = sorted({float(f"{e:.3g}") for e in np.geomspace(0.02, 20, 1000)})
 _SLACK = 1.01
 """A site's ledger may round its ε up a little further than the simulation does."""
@@ -158,27 +158,26 @@ class ProofSearch:
         return Tuned(UNCHANGED, self._utilities(UNCHANGED)[0], utility)
 
     @property
-    def _lead(self) -> float:
-        """How much better than guessing the unchanged model is."""
-        lead = abs(self._unchanged.value - np.nan_to_num(self._chance))
-        return min(lead, abs(self._unchanged.value))
+    def _scale(self) -> float:
+        """The size of a typical utility. The unchanged training may have diverged."""
+        return abs(self._unchanged.value) if math.isfinite(self._unchanged.value) else 0.0
 
     def _stages(self) -> Iterator[tuple[str, Callable[[Tuned], Tuned]]]:
         space, federation = self._space, self._spec.federation
         yield "the learning rate", lambda best: self._climb(best, "reach", 2.5)
         if space.centred:
-            yield "centred inputs", lambda best: self._switch(best, WORTHWHILE, is_centred=True)
+            yield "centred inputs", lambda best: self._switch(best, _WORTHWHILE, is_centred=True)
         if space.fewer_weights:
             fewer = {"has_fewer_weights": True}
-            yield "fewer weights", lambda best: self._switch(best, 2 * WORTHWHILE, **fewer)
+            yield "fewer weights", lambda best: self._switch(best, _WORTH_THE_WORK, **fewer)
         if federation.has_server and len(self._arm(UNCHANGED).partition.records) > 2:
-            gain = WORTHWHILE if federation.secure_aggregation else WORTH_SUMMING
+            gain = _WORTHWHILE if federation.secure_aggregation else _WORTH_THE_WORK
             yield "shared noise", lambda best: self._switch(best, gain, is_shared=True)
         yield "the batch size", lambda best: self._climb(best, "batches", 2)
         yield "the number of steps", lambda best: self._climb(best, "epochs", 2)
         yield "the clip norm", lambda best: self._climb(best, "clip_norm", 3)
         if (own := federation.optimizer) != "sgd":
-            yield own, lambda best: self._switch(best, WORTHWHILE, optimizer=own)
+            yield own, lambda best: self._switch(best, _WORTHWHILE, optimizer=own)
         yield "a finer learning rate", lambda best: self._climb(best, "reach", 1.4)
 
     def _climb(self, best: Tuned, knob: str, factor: float) -> Tuned:
@@ -190,7 +189,7 @@ class ProofSearch:
                 value = max(1, round(value * step)) if isinstance(value, int) else value * step
                 value = value if isinstance(value, int) else float(f"{value:.2g}")
                 tried = self._at_needed_noise(replace(start.knobs, **{knob: value}))
-                if tried.merit > best.merit + WORTHWHILE * self._lead:
+                if tried.merit > best.merit + _WORTHWHILE * self._scale:
                     best = tried
                 # Far too large a rate looks the same at several sizes, so that search goes on.
                 elif knob != "reach" or step > 1 or self._is_of_use(best):
@@ -204,7 +203,7 @@ class ProofSearch:
         tried = self._at_needed_noise(replace(best.knobs, **knobs))  # type: ignore[arg-type]
         with suppress(OutOfTimeError):
             tried = self._climb(tried, "reach", 1.6)
-        return tried if tried.merit > best.merit + gain * self._lead else best
+        return tried if tried.merit > best.merit + gain * self._scale else best
 
     def _at_needed_noise(self, knobs: Knobs) -> Tuned:
         if (epsilon := self._needed_epsilon(knobs.is_shared)) is None:
@@ -223,7 +222,7 @@ class ProofSearch:
                 own = replace(knobs, averaged_share=share)
                 ways.append(Tuned(self._space.change(own, epsilon), value, utility, epsilon, own))
             best = max(ways, key=lambda way: way.merit)
-            is_worthwhile = best.merit > ways[0].merit + WORTHWHILE * self._lead
+            is_worthwhile = best.merit > ways[0].merit + _WORTHWHILE * self._scale
             self._tried[change] = best if is_worthwhile else ways[0]
             self._seconds = self._clock() - start
             self._tell(self._tried[change])
