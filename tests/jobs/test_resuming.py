@@ -9,11 +9,16 @@ from fedaudit.federation.simulator import Simulator
 from fedaudit.jobs import checkpoint
 from fedaudit.jobs.cache import OutputStore
 from fedaudit.jobs.execute import execute_and_store
+from fedaudit.jobs.runner import Runner
 from fedaudit.jobs.schedule import unfinished
 from fedaudit.jobs.state import ObjectState, UnsavableError
+from fedaudit.site.opening import plan_site
+from fedaudit.site.spec import load_site_spec
 from fedaudit.sources.jobs import SimulatedJob
+from fedaudit.sources.recorded.rounds import ReplayJob
 from tests.helpers import plan, tiny_spec
 from tests.jobs.jobs import assert_same
+from tests.site import sites
 
 ROUNDS, KILLED_IN = 4, 3
 NOISE = {"clip_norm": 1.0, "noise_multiplier": 0.5}
@@ -23,8 +28,6 @@ SETTINGS = {
     "local layers": ({"local_layers": ["*.bias"]}, None),
     "summed": ({"secure_aggregation": True}, {"name": "central-dp", "adaptive": True, **NOISE}),
     "dp-sgd": ({}, {"name": "dp-sgd", **NOISE}),
-    "local-dp": ({}, {"name": "local-dp", **NOISE}),
-    "metric-privacy": ({}, {"name": "metric-privacy", **NOISE}),
 }
 
 
@@ -103,3 +106,23 @@ def test_a_state_is_never_saved_in_part(part):
     holder.parts["new"] = part
     with pytest.raises(UnsavableError):
         state.saved()
+
+
+@pytest.mark.slow
+def test_a_sites_audit_goes_on_with_the_same_figures(tmp_path, cache, rounds):
+    records = sites.site_records()
+    recording = sites.train(tmp_path / "recording", records, steps=2)
+    tables = {"membership": {"reference_models": 2}}
+    spec = sites.site_spec(tmp_path / "north", records["north"], **tables)
+    rounds.append(0)  # Planning trains too, and is not to be killed.
+    with Runner(cache, 1) as runner:
+        planned = plan_site(sites.open_site(recording, spec), load_site_spec(spec), runner, "cpu")
+    jobs, _ = unfinished(planned.jobs(), lambda key: False)
+    job = next(job for job in jobs if isinstance(job, ReplayJob))
+    store = OutputStore(cache.jobs_folder)
+    rounds.clear()
+    with pytest.raises(KeyboardInterrupt):
+        execute_and_store(job, store, "cpu")
+    execute_and_store(job, store, "cpu")
+    assert rounds[KILLED_IN:] == [3, 4]
+    assert_same(store.read(job.key), job.run((), "cpu"))

@@ -3,13 +3,18 @@
 import logging
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from itertools import islice
+from types import SimpleNamespace
+from typing import TypeVar
 
 from fedaudit.jobs.cache import OutputStore
 from fedaudit.jobs.state import ObjectState, UnsavableError
 from fedaudit.support.errors import RunError
+
+_Step = TypeVar("_Step")
 
 LEAST_SECONDS_APART = 2.0
 WORK_TO_SAVING = 50
@@ -19,7 +24,7 @@ _place: ContextVar[tuple[OutputStore, str] | None] = ContextVar("checkpoint", de
 
 @contextmanager
 def keeping_progress(store: OutputStore, key: str) -> Iterator[None]:
-    """Let the job that runs in this block keep a `Checkpoint`, until it has finished."""
+    """Let the job in this block save its progress through `resumed`, until it has finished."""
     token = _place.set((store, f"{key}.progress"))
     try:
         yield
@@ -28,15 +33,28 @@ def keeping_progress(store: OutputStore, key: str) -> Iterator[None]:
     store.discard(f"{key}.progress")
 
 
-class Checkpoint:
-    """Gives a job's objects the state that an earlier try saved, and goes on saving it.
+def resumed(
+    steps: Iterable[_Step],
+    roots: Sequence[object],
+    constants: tuple[type, ...],
+    known: Sequence[object] = (),
+) -> Iterator[_Step]:
+    """Yield the steps that an earlier try did not finish, and save the state between them.
 
-    The arguments are those of `ObjectState`. It does nothing outside `keeping_progress`, or for a
-    state that cannot be saved: the next try then starts from the beginning.
+    The objects first get the state that the earlier try saved. The other arguments are those of
+    `ObjectState`. Nothing is saved outside `keeping_progress`, or if the state has no plain form.
     """
+    progress = SimpleNamespace(done=0)
+    checkpoint = _Checkpoint([*roots, progress], constants, known)
+    for step in islice(steps, progress.done, None):
+        yield step
+        progress.done += 1
+        checkpoint.save_if_due()
 
+
+class _Checkpoint:
     def __init__(
-        self, roots: Sequence[object], constants: tuple[type, ...], known: Sequence[object] = ()
+        self, roots: Sequence[object], constants: tuple[type, ...], known: Sequence[object]
     ) -> None:
         self._due = math.inf
         if (place := _place.get()) is None:

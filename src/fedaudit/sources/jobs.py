@@ -1,9 +1,9 @@
 """The jobs that put one federation in front of the attacks, wherever its rounds come from."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from fedaudit.federation.records import Records
 from fedaudit.federation.round import Round
 from fedaudit.federation.simulator import Simulator
 from fedaudit.federation.view import FederationProtocol
-from fedaudit.jobs.checkpoint import Checkpoint
+from fedaudit.jobs.checkpoint import resumed
 from fedaudit.jobs.job import Effort, Job, Output
 from fedaudit.models.factory import ModelFactory
 from fedaudit.sources.candidates import CandidateSet
@@ -32,11 +32,18 @@ from fedaudit.support.arrays import Bools, Ints
 from fedaudit.support.settings import Settings
 from fedaudit.support.usercode import Pluggable, UserCode
 
+_Step = TypeVar("_Step")
+
 _CONSTANTS = (Dataset, Layout, ModelFactory, Network, Pluggable, Settings, Setup, UserCode)
 """What stays the same while a federation trains, and so is no part of a checkpoint."""
 _POPULATION = 1000
 _SECONDS_A_DEFENDED_QUERY = 1e-4
 _SECONDS_A_VIEW, _SECONDS_A_WEIGHT, _SECONDS_A_CANDIDATE = 1.5e-3, 8e-9, 2e-5
+
+
+def resumable(rounds: Iterable[_Step], simulator: Simulator, show: object) -> Iterator[_Step]:
+    """Yield the rounds that a killed try did not finish, with the state in which it left off."""
+    return resumed(rounds, (simulator, show), _CONSTANTS, [simulator.network.layout])
 
 
 class _Audience:
@@ -151,13 +158,9 @@ class SimulatedJob(FederationJob):
 
     def play(self, network: Network, show: Callable[[Round], None]) -> Tensor:
         simulator = self.simulator(network)
-        progress = SimpleNamespace(rounds=0)
-        checkpoint = Checkpoint((simulator, show, progress), _CONSTANTS, [network.layout])
-        while progress.rounds < simulator.settings.rounds:
-            progress.rounds = number = progress.rounds + 1
+        for number in resumable(range(1, simulator.settings.rounds + 1), simulator, show):
             clients = simulator.sampled(number)
             show(simulator.aggregate(number, clients, simulator.train(number, clients)))
-            checkpoint.save_if_due()
         return simulator.served
 
     def simulator(self, network: Network) -> Simulator:

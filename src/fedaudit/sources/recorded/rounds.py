@@ -15,7 +15,7 @@ from fedaudit.federation.recording.inference import is_mean
 from fedaudit.federation.recording.reader import Recording
 from fedaudit.federation.round import Round
 from fedaudit.federation.view import FederationProtocol
-from fedaudit.sources.jobs import FederationJob, SimulatedJob
+from fedaudit.sources.jobs import FederationJob, SimulatedJob, resumable
 from fedaudit.sources.recorded.model import FittedModel
 from fedaudit.sources.recorded.site import Site
 from fedaudit.support.arrays import Bools, Ints
@@ -117,7 +117,8 @@ class ReplayJob(SimulatedJob):
 
     def play(self, network: Network, show: Callable[[Round], None]) -> Tensor:
         simulator, device, source = self.simulator(network), network.device, self.source
-        for number, real in enumerate(source.recording.rounds(source.model.pack, source.site), 1):
+        rounds = enumerate(source.recording.rounds(source.model.pack, source.site), 1)
+        for number, real in resumable(rounds, simulator, show):
             before, sent = simulator.models, real.sent.to(device)
             step = (real.after - real.before).to(device)
             if real.senders:
