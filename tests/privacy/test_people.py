@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fedaudit.data.dataset import Dataset
-from fedaudit.federation.guarantee import HONEST, OBSERVERS
+from fedaudit.federation.guarantee import HONEST
 from fedaudit.privacy.accounting import Releases, epsilon_of, guarantee_of
 from fedaudit.privacy.accounting_people import People
 
@@ -45,7 +45,7 @@ def test_only_the_claim_for_all_of_a_persons_rows_and_sites_protects_it(has_grou
 
 
 def test_under_shared_noise_the_sites_of_a_patient_meet_in_one_sum():
-    claims = [claim("group"), claim("group", OBSERVERS)]
+    claims = [claim("group"), claim("group", ("malicious-server",))]
     *_, in_sum, alone = People(True, 1, 4).with_all_sites(claims, shares_noise=True)
     assert in_sum.epsilon == epsilon_of(Releases(4, together=4), 9.0, 1e-5)
     assert alone.epsilon == pytest.approx(epsilon_of(Releases(16), 9.0, 1e-5), rel=0.005)

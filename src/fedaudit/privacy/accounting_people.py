@@ -68,18 +68,12 @@ class People:
             for claim in reversed(claims)
             if self.most_sites > 1 and at_one_site.are_protected_by(claim)
         }
-        return [
-            *claims,
-            *(
-                at_sites(
-                    claim,
-                    self.most_sites,
-                    own_noise=not shares_noise or "malicious-server" in claim.observers,
-                )
-                for claim in claims
-                if claim in main.values()
-            ),
+        joint = [
+            at_sites(claim, self.most_sites, own_noise=not shares_noise or _is_own_noise(claim))
+            for claim in claims
+            if claim in main.values()
         ]
+        return [*claims, *(own for own in joint if not any(_is_better(b, own) for b in joint))]
 
     def _for_copies(self, claim: Guarantee) -> Guarantee:
         if claim.unit != "record" or self.most_records == 1:
@@ -87,6 +81,15 @@ class People:
         joined = f"Equal records count as one, and a record has up to {self.most_records:,} copies."
         whole = for_group(claim, self.most_records)
         return replace(whole, unit="record", assumptions=(*claim.assumptions, joined))
+
+
+def _is_own_noise(claim: Guarantee) -> bool:
+    return "malicious-server" in claim.observers
+
+
+def _is_better(one: Guarantee, other: Guarantee) -> bool:
+    is_wider = one.unit == other.unit and set(one.observers) > set(other.observers)
+    return is_wider and one.epsilon < other.epsilon
 
 
 def _most_repeats(values: Ints) -> int:

@@ -24,7 +24,7 @@ from fedaudit.support.errors import InputError
 from fedaudit.support.seeding import derive_seed
 from fedaudit.support.usercode import CodeInFile, UserCode
 
-_SAME = {"rtol": 1e-4, "atol": 1e-7}
+_SAME: dict[str, Any] = {"rtol": 1e-4, "atol": 1e-7}
 """Sums on a GPU differ this much from one run to the next."""
 _DISTINCTIVE_DRAWS = 20
 _SEEDING = ("manual_seed", "set_seed", "seed_everything", "set_determinism")

@@ -22,7 +22,7 @@ from fedaudit.support.arrays import Bools, Floats
 Sample = tuple[Floats, Bools]
 """Scores, and whether each is from a run with the planted unit."""
 
-_MOST_RECORDS = 3
+_MOST_RECORDS = 2
 """Of a planted group. Two are enough to tell whether a group is clipped as a whole."""
 
 

@@ -40,13 +40,13 @@ from fedaudit.support.seeding import derive_seed, stream
 
 _WEIGHTS_IN_A_RUN = 500
 _MOST_STEPS = 20_000
-_STEP_SECONDS, _VALUE_SECONDS = 6e-4, 2e-9
+_STEP_SECONDS, _VALUE_SECONDS = 1e-3, 1e-8
 _GRADIENT = 1e3
 """In clip norms."""
 _BIAS = 1e9
 """In gradients. No training makes up for it, so every record is always as wrong as can be."""
-_CROWD_SHIFT = 2.5
-"""A crowd moves its weight by about this many standard deviations, where the test is keenest."""
+_CROWD_SHIFT, _SHARED_CROWD_SHIFT = 1.5, 2.5
+"""How many standard deviations a crowd moves its weight. One missing site takes the keener test."""
 _LARGEST_CROWD = 12
 _PLAIN_STEPS = {
     "optimizer": "sgd",
@@ -145,7 +145,9 @@ class PlantedGradients(Plant):
             [PlantedGradientRuns(recipe, each, 1, records, vantage, seed, tuple(numbers))]
             for numbers in (range(-math.ceil(runs / 3), 0), range(runs))
         ]
-        self._crowd = _crowd_for(claim)
+        self._crowd = _crowd_for(
+            claim, _SHARED_CROWD_SHIFT if vantage.own_clients else _CROWD_SHIFT
+        )
         self._crowds = [[replace(job, crowd=self._crowd) for job in jobs] for jobs in alone]
 
     def jobs(self) -> list[Job]:
@@ -159,12 +161,12 @@ class PlantedGradients(Plant):
         return replace(check, units=self._crowd)
 
 
-def _crowd_for(claim: Guarantee) -> int:
+def _crowd_for(claim: Guarantee, wanted: float) -> int:
     """Return how many units to plant on a weight. Only a known mechanism allows several."""
     if not claim.mechanisms:
         return 1
     shift = math.sqrt(2) * float(ndtri(min(claim.auc_at_most, 0.999)))
-    return int(np.clip(round(_CROWD_SHIFT / max(shift, 1e-9)), 1, _LARGEST_CROWD))
+    return int(np.clip(round(wanted / max(shift, 1e-9)), 1, _LARGEST_CROWD))
 
 
 def _holder(recipe: Recipe) -> int:
