@@ -60,7 +60,7 @@ def assert_same(ours, theirs):
             "classification",
             lambda n: {"id": n, "label": np.int8(n % 2), "image": PIXELS[n, ..., 0]},
         ),
-        ("classification", lambda n: ((ROWS[n], CLASSES[:4]), CLASSES[n], ROWS[: n % 3])),
+        ("classification", lambda n: ((ROWS[n], CLASSES[:3]), CLASSES[n], ROWS[: n % 3])),
         ("multi-label", lambda n: (ROWS[n], ROWS[n] > 0)),
         ("segmentation", lambda n: (PIXELS[n], torch.tensor(MASKS[n, None] * 255.0))),
         ("segmentation", lambda n: (PIXELS[n], np.stack([~MASKS[n], MASKS[n]], axis=-1))),
@@ -72,7 +72,10 @@ def assert_same(ours, theirs):
 )
 def test_items_come_back_as_the_dataset_gave_them(task, item):
     items = [item(n) for n in range(COUNT)]
-    arm = plan(spec_of(items, task)).arms[0].arm
+    model = (
+        {"name": WithOption} if isinstance(items[0], tuple) and type(items[0][0]) is tuple else {}
+    )
+    arm = plan(spec_of(items, task, model)).arms[0].arm
     records = Records.of(arm.dataset, np.arange(COUNT))
     for pair in zip(ClientDataset(arm.model, records), items, strict=True):
         assert_same(*pair)
@@ -193,3 +196,10 @@ def test_other_outputs_in_training_mode_need_and_reach_the_users_function():
     assert (weights != arm.recipe.network(0, "cpu").initial).all()
     (fault,) = faults_of(spec_of(TensorDataset(ROWS, CLASSES), model={"name": Supervised}))
     assert "federation.train" in fault
+
+
+def test_every_input_reaches_the_model_or_the_audit_stops():
+    items = [((ROWS[n], ROWS[n] ** 2), CLASSES[n]) for n in range(COUNT)]
+    assert len(plan(spec_of(items, model={"name": WithOption})).arms[0].arm.model.takes_ids) == 2
+    (fault,) = faults_of(spec_of(items))
+    assert "a record has several" in fault

@@ -73,7 +73,8 @@ def convolutional(input_shape, num_classes):
     from keras import layers
 
     inputs = keras.Input(input_shape)
-    x = layers.Conv2D(4, (3, 2), strides=2, padding="same", activation="relu")(inputs)
+    x = layers.Rescaling(1 / 255)(inputs)
+    x = layers.Conv2D(4, (3, 2), strides=2, padding="same", activation="relu")(x)
     x = layers.BatchNormalization()(x) + layers.DepthwiseConv2D(3, padding="same")(x)
     x = layers.GaussianNoise(0.1)(layers.Dropout(0.2)(layers.Flatten()(x)))
     return keras.Model(inputs, layers.Softmax()(layers.Dense(num_classes)(x)))
@@ -101,9 +102,8 @@ def test_keras_arrays_give_the_answers_that_keras_gives(build, x):
     model = network.load(trained).native()
     model.set_weights([a + RNG.random(a.shape, np.float32) / 9 for a in model.get_weights()])
     weights = network.layout.pack(by_position(numbered(model.get_weights()), network.load(trained)))
-    given = x[records.rows] / 255 if x.dtype == np.uint8 else x[records.rows]
     ours = torch.tensor(network.logits(weights, records)).softmax(1)
-    np.testing.assert_allclose(ours, model.predict(given, verbose=0), atol=1e-5)
+    np.testing.assert_allclose(ours, model.predict(x[records.rows], verbose=0), atol=1e-5)
 
 
 def views(network: Network, weights):

@@ -47,6 +47,9 @@ def test_tied_weights_and_a_layer_that_is_really_called_module_load(tmp_path, ow
     model = own(body).build(7)
     save_model(model, str(tmp_path / "w"))
     torch.testing.assert_close(own(body, weights="w").build(0).state_dict(), model.state_dict())
+    torch.save(dict(list(model.state_dict().items())[1:]), tmp_path / "w")
+    _, state = own(body).with_finished(read_weights(tmp_path / "w"))
+    torch.testing.assert_close(state, dict(model.state_dict()))
 
 
 def test_weights_for_other_classes_load_only_when_the_spec_says_so(tmp_path, create):

@@ -47,14 +47,13 @@ class Resources:
                 make(spec)
         raise_faults(faults)
         model, shares = self.model(spec), self.partition(spec)
+        raise_faults(model.input_faults())
         if patterns := spec.federation.local_layers:
             local_names(Network(model, 0), patterns)
         key = ("trains", id(model), spec.federation.model_dump_json(exclude_unset=True))
         if loop := loop or self._once(key, lambda: loop_for(None, model, spec.federation)):
             largest = Records.of(dataset, max(shares.records, key=len))
-            self.warnings += self._once(
-                ("trial", id(loop), id(model)), lambda: try_loop(loop, model, largest)
-            )
+            self._once(("trial", id(loop), id(model)), lambda: try_loop(loop, model, largest))
         return dataset, model, shares, loop
 
     def _own_loop(self, spec: Spec) -> UserCode | None:

@@ -167,7 +167,7 @@ def _filled(outline: list[Any], values: Sequence[Any]) -> Any:
 
 @cache
 def _named_tuple(*fields: str) -> Any:
-    return namedtuple("Item", fields)  # type: ignore[misc]
+    return namedtuple("Item", fields)
 
 
 def numbers_in(value: object) -> Array:

@@ -37,7 +37,7 @@ class Split:
 
 
 def split(module: nn.Module, layout: Layout) -> Split | None:
-    """None if no frozen layer comes first, or if the module cannot be traced."""
+    """Cut a module after its frozen layers. Return None if it has none, or cannot be traced."""
     if all(name in layout.by_name for name, _ in module.named_parameters()):
         return None
     try:
@@ -129,7 +129,7 @@ class FrozenCache:
         self._key, self._run, self._example = key, run, example
 
     def outputs(self, records: Records) -> FrozenOutputs | None:
-        """None where all the records' outputs would not fit."""
+        """Return the records' frozen outputs, or None if a whole data set's would not fit."""
         source = records.source
         if len(source) * sum(value[0].nbytes for value in self._example.values) > MOST_BYTES:
             return None

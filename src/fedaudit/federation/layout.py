@@ -8,6 +8,8 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from fedaudit.models.adapt import fixed_buffers
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -27,7 +29,7 @@ class Layout:
 
     @classmethod
     def of_arrays(cls, arrays: Mapping[str, Tensor], buffers: Collection[str] = ()) -> Self:
-        """The layout of named arrays. Those that hold whole numbers count as buffers anyway."""
+        """Lay out named arrays. An array of whole numbers always counts as a buffer."""
         fixed = {*buffers, *(name for name in arrays if not arrays[name].is_floating_point())}
         slots, start = [], 0
         for name in sorted(arrays, key=fixed.__contains__):
@@ -39,14 +41,10 @@ class Layout:
 
     @classmethod
     def of_module(cls, module: nn.Module) -> Self:
-        """All that training can change in a module in training mode: frozen layers never travel."""
+        """Lay out all that training can change in a module, which has to be in training mode."""
         arrays = {name: p.detach() for name, p in module.named_parameters() if p.requires_grad}
-        saved = module.state_dict().keys()
-        buffers = {
-            name: buffer
-            for name, buffer in module.named_buffers()
-            if name in saved and not _is_frozen(module.get_submodule(name.rpartition(".")[0]))
-        }
+        moving = module.state_dict().keys() - fixed_buffers(module)
+        buffers = {name: buffer for name, buffer in module.named_buffers() if name in moving}
         return cls.of_arrays(arrays | buffers, buffers)
 
     @property
@@ -58,21 +56,21 @@ class Layout:
         return {slot.name: slot for slot in self.slots}
 
     def pack(self, arrays: Mapping[str, Tensor], dtype: torch.dtype = torch.float32) -> Tensor:
-        """One new vector from arrays that are paired with their slots by name."""
+        """Return one new vector of arrays, which are paired with their slots by name."""
         return torch.cat([arrays[slot.name].detach().reshape(-1).to(dtype) for slot in self.slots])
 
     def views(self, weights: Tensor) -> dict[str, Tensor]:
-        """Each array as a view of the vector, or of a stack of vectors."""
+        """Return each array as a view of the vector, or of a stack of vectors."""
         stack = weights.shape[:-1]
         return {s.name: weights[..., s.span].view((*stack, *s.shape)) for s in self.slots}
 
     def unpack(self, weights: Tensor) -> dict[str, Tensor]:
-        """Each array as a copy in its own type."""
+        """Return each array as a copy in its own type."""
         views = self.views(self.made_valid(weights))
         return {slot.name: views[slot.name].to(slot.dtype, copy=True) for slot in self.slots}
 
     def made_valid(self, weights: Tensor) -> Tensor:
-        """After averaging or noise: whole numbers in counters, and no variance below zero."""
+        """Round counters and clip variances at zero, which averaging or noise may call for."""
         if self.parameters == self.size:
             return weights
         weights = weights.clone()
@@ -82,8 +80,3 @@ class Layout:
             if slot.name.endswith(("running_var", "num_batches_tracked")):
                 weights[slot.span].clamp_(min=0)
         return weights
-
-
-def _is_frozen(module: nn.Module) -> bool:
-    """Whether a layer's buffers stay put. Only a norm's are known to, by its being in eval mode."""
-    return isinstance(module, nn.modules.batchnorm._NormBase) and not module.training

@@ -15,7 +15,7 @@ OBSERVER = -1
 
 
 def local_names(network: Network, patterns: Sequence[str]) -> set[str]:
-    """The trained arrays that the patterns name. Raises `InputError` for none, or for all."""
+    """Return the trained arrays that the patterns name. Raises `InputError` for none or all."""
     names = matching_tensors(network.load(network.initial), patterns, PLACE)
     slots = network.layout.by_name
     if not names & slots.keys():
@@ -41,7 +41,7 @@ class LocalLayers:
         self._kept[client] = trained[self._places]
 
     def fill(self, models: Tensor, client: int | None = None) -> Tensor:
-        """A copy of one model or several, with this client's layers, or else the untrained ones."""
+        """Copy one model or several, with this client's local layers or else untrained ones."""
         filled = models.clone()
         own = self._initial if client is None else self._kept.get(client, self._initial)
         filled[..., self._places] = own

@@ -31,7 +31,7 @@ class Network:
         self.initial = self.read()
 
     def load(self, weights: Tensor) -> nn.Module:
-        """The module with these weights, in eval mode. The next `load` overwrites it."""
+        """Return the module with these weights, in eval mode. The next `load` overwrites it."""
         with torch.no_grad():
             for slot, (layer, name) in zip(self.layout.slots, self._owners, strict=True):
                 getattr(layer, name).copy_(weights[slot.span].view(slot.shape))
@@ -43,27 +43,27 @@ class Network:
         return [(self._module.get_submodule(path), name) for path, _, name in paths]
 
     def read(self) -> Tensor:
-        """The module's weights as they are now."""
+        """Return the module's weights as they are now."""
         return self.layout.pack(self._arrays())
 
     def batch(self, records: Records, positions: Positions) -> tuple[Inputs, Tensor]:
-        """The inputs and the targets of some records, on the network's device."""
+        """Return the inputs and the targets of some records, on the network's device."""
         inputs = self.factory.taken(self.task.inputs(records.features(positions), self.device))
         return inputs, self.task.targets(records.targets(positions), self.device)
 
     def prepared(self, records: Records, positions: Positions) -> Inputs | FrozenOutputs:
-        """What `forward` is quickest on: the frozen layers' kept outputs, or else the inputs."""
+        """Return a batch for `forward`: the frozen layers' kept outputs, or else the inputs."""
         kept = self._frozen and self._frozen[1].outputs(records.take(positions))
         return kept or self.arranged(self.task.inputs(records.features(positions), self.device))
 
     def arranged(self, inputs: Inputs) -> Inputs:
-        """Convolutions and pooling are up to three times as fast with the channels last."""
+        """Put images' channels last in memory, where convolutions are up to three times as fast."""
         if self.factory.takes_channels_last and isinstance(inputs, Tensor):
             return inputs.to(memory_format=torch.channels_last)
         return inputs
 
     def forward(self, inputs: Inputs | FrozenOutputs) -> Tensor:
-        """The loaded module's outputs, in the form that the task reads."""
+        """Return the loaded module's outputs, in the form that the task reads."""
         if not isinstance(inputs, FrozenOutputs):
             return self.factory.forward(self._module, inputs)
         assert self._frozen
@@ -72,7 +72,7 @@ class Network:
 
     @cached_property
     def _frozen(self) -> tuple[Split, FrozenCache] | None:
-        """Only where a trial shows that the two parts give the outputs of the whole."""
+        """The module in a frozen part and the rest, if a trial shows that they equal the whole."""
         factory, module, mode = self.factory, self._module, self._module.training
         can_trace = factory.settings.kind != "hf" and not factory.takes_tuple
         parts = split(module, self.layout) if can_trace else None
@@ -114,11 +114,11 @@ class Network:
         return parts, FrozenCache(key, run, example)
 
     def chunks(self, count: int) -> list[slice]:
-        """Slices of that many records, each small enough for one forward pass."""
+        """Split that many records into slices, each small enough for one forward pass."""
         return chunks(count, self.factory.input_shape, math.prod(self.factory.output_shape))
 
     def logits(self, weights: Tensor, records: Records | Array) -> Floats:
-        """All the outputs in float64, for records or for features as stored.
+        """Return all the outputs in float64, for records or for features as stored.
 
         Dropout is off and running statistics stay as they are, so a query leaves no trace.
         """
@@ -128,7 +128,7 @@ class Network:
         return logits
 
     def measure(self, measure: Measure, weights: Tensor, records: Records) -> Floats:
-        """(records, columns) in float64. Unlike `logits`, it keeps no outputs beyond a batch."""
+        """Return a row of float64 for each record, keeping no outputs beyond a batch."""
         return _measured(self.task, measure, self._outputs(weights, records), records)
 
     def _outputs(self, weights: Tensor, records: Records | Array) -> Iterator[tuple[slice, Tensor]]:
@@ -161,6 +161,7 @@ class Undefended:
 
 
 def answers_to(query: Callable[[Array], Floats], records: Records) -> Floats:
+    """Return what a served model answers to each of the records."""
     if isinstance(query, Undefended):
         return query(records)
     return np.concatenate([query(records.features(part)) for part in records.blocks()])
@@ -169,7 +170,7 @@ def answers_to(query: Callable[[Array], Floats], records: Records) -> Floats:
 def measure_answers(
     model: ModelFactory, measure: Measure, query: Callable[[Array], Floats], records: Records
 ) -> Floats:
-    """As `Network.measure`, on what a served model answers."""
+    """Measure a served model's answers, as `Network.measure` does a model's outputs."""
     if isinstance(query, Undefended):
         return query.measure(measure, records)
     # A defence may answer probabilities so near 1 that float32 would round them.
@@ -182,7 +183,7 @@ def measure_answers(
 
 
 def _gathered(batches: Iterator[tuple[slice, Tensor]]) -> Iterator[tuple[slice, Tensor]]:
-    """Batches of few outputs joined, since measuring each alone costs as much as running it."""
+    """Join batches of few outputs, since measuring each alone costs as much as running it."""
     start, waiting = 0, []
     for chunk, outputs in batches:
         waiting.append(outputs)

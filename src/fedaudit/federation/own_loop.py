@@ -141,18 +141,18 @@ def load_loop(reference: str, base: Path) -> UserCode:
     return code
 
 
-def try_loop(code: UserCode, factory: ModelFactory, records: Records) -> list[str]:
-    """Train on some records for two rounds, and return any notes. Raises `InputError`."""
+def try_loop(code: UserCode, factory: ModelFactory, records: Records) -> None:
+    """Train for two rounds on a sample. Raises `InputError` for training that cannot be audited."""
     try:
-        return _try_rounds(code, factory, records.take(slice(_TRIAL_RECORDS)))
+        _try_rounds(code, factory, records.take(slice(_TRIAL_RECORDS)))
     except InputError:
         if len(records) <= _TRIAL_RECORDS:
             raise
         # A loop may need more than a sample, as with a large batch and `drop_last`.
-        return _try_rounds(code, factory, records)
+        _try_rounds(code, factory, records)
 
 
-def _try_rounds(code: UserCode, factory: ModelFactory, records: Records) -> list[str]:
+def _try_rounds(code: UserCode, factory: ModelFactory, records: Records) -> None:
     network, state = Network(factory, 0), dict[str, Any]()
     fixed, calls, broadcasts = _fixed_arrays(network), CallWatcher(), BroadcastWatcher()
     fit = ClientFit(0, network.initial, records, 0, 1, state)
@@ -172,7 +172,6 @@ def _try_rounds(code: UserCode, factory: ModelFactory, records: Records) -> list
     raise_faults(_refusal(code, fault.cause, fault.remedy).faults[0] for fault in faults)
     if len(records) > 3 and not first[trained].equal(network.initial[trained]):
         _require_given_model_and_records(code, factory, records, first)
-    return []
 
 
 def _require_given_model_and_records(

@@ -46,7 +46,7 @@ class InputLayouts:
 
     forms: tuple[InputForm, ...]
     shapes: tuple[tuple[int, ...], ...]
-    """Those of a stored record's inputs."""
+    """The shapes of a stored record's inputs."""
 
     def as_in_items(self, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """Act as a forward pre-hook that gives a model the layout of the items."""
@@ -66,7 +66,7 @@ class InputLayouts:
 
 def _as_in_items(batch: Tensor, form: InputForm, shape: tuple[int, ...]) -> Tensor:
     is_stored = batch.ndim == len(shape) + 1 and batch.shape[1] == shape[0]
-    return form.arrange(batch).contiguous() if is_stored else batch  # type: ignore[no-any-return]
+    return form.arrange(batch).contiguous() if is_stored else batch
 
 
 def _as_stored(batch: Tensor, form: InputForm, shape: tuple[int, ...]) -> Tensor:
@@ -138,6 +138,14 @@ def freeze(model: nn.Module, names: Collection[str]) -> None:
             if all(name in names for name in own):
                 vars(layer)["train"] = partial(_stay_in_eval_mode, layer)
                 layer.eval()
+
+
+def fixed_buffers(model: nn.Module) -> set[str]:
+    """Return the buffers that training leaves alone: those of norms that stay in eval mode."""
+    norms = (
+        (n, x) for n, x in model.named_modules() if isinstance(x, _NormBase) and not x.training
+    )
+    return {name for path, norm in norms for name, _ in norm.named_buffers(path)}
 
 
 def _stay_in_eval_mode(layer: nn.Module, mode: bool = True) -> nn.Module:

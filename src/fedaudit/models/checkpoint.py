@@ -17,7 +17,7 @@ _OF_TRAINING = re.compile(
     r"(^|[._])(loss(es|_?fn|_?func\w*)?|criteri(on|a)|(pos|class)_weights?|metrics?|acc(uracy)?"
     r"|auroc|optim(izer|iser)?s?|opt|(lr_)?schedulers?|(grad_|amp_|loss_)scaler|rng|callbacks"
     r"|loops|epochs?|(global_)?step|n_averaged|num_updates|decay|initted|total_(ops|params))"
-    r"([._]|$)",
+    r"([._]|$)|\.state\.\d+(\.|$)",
     re.IGNORECASE,
 )
 _OF_AVERAGES = re.compile(r"(^|[._])(ema|swa|shadow)([._]|$)", re.IGNORECASE)

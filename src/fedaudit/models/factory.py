@@ -17,14 +17,14 @@ from fedaudit.data.items import ItemForm
 from fedaudit.data.naming import plural
 from fedaudit.data.store import digest_of
 from fedaudit.models import adapt, trial
-from fedaudit.models.built_in import BuiltInNetwork
+from fedaudit.models.builders import Builder, builder_for
 from fedaudit.models.fitted_estimator import FittedEstimator
 from fedaudit.models.lora import Adapters, has_adapters, require_saved_scale
 from fedaudit.models.outputs import as_outputs, find_output_layer, fitting_parts
 from fedaudit.models.own import OwnNetwork
-from fedaudit.models.settings import BACKBONE, BUILT_IN, TIMM_PREFIX, ModelSettings, Normalization
+from fedaudit.models.settings import BACKBONE, BUILT_IN, ModelSettings, Normalization
 from fedaudit.models.timm_network import TimmNetwork
-from fedaudit.models.transformer import Pretrained, TransformerNetwork
+from fedaudit.models.transformer import TransformerNetwork
 from fedaudit.models.weights_file import SavedWeights, fit_weights, read_weights
 from fedaudit.support.arrays import Array
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
@@ -33,11 +33,9 @@ from fedaudit.support.randomness import seeded_globals
 from fedaudit.support.reuse import libraries_digest
 from fedaudit.support.seeding import derive_seed
 from fedaudit.support.settings import InMemory
-from fedaudit.support.usercode import UserCode
 from fedaudit.tasks.classification import Classification
 from fedaudit.tasks.task import Inputs, Task
 
-Builder = BuiltInNetwork | FittedEstimator | OwnNetwork | TimmNetwork | TransformerNetwork
 _TRIAL_BATCH = 4
 
 
@@ -112,8 +110,7 @@ class ModelFactory:
             with collect_into(faults):
                 saved = read_weights(base / Path(settings.weights.replace("\\", "/")).expanduser())
         with collect_into(faults), seeded_globals(0), _within_memory():
-            extra = tuple(part.shape[1:] for part in separated(blanks[0])[1:])
-            network = _network(settings, base, shape, task, extra)
+            network = builder_for(settings, base, shape, task, blanks[0])
             takes_ids = (isinstance(network, TransformerNetwork),)
             factory = trial.with_calling_convention(
                 cls(settings, shape, task, network, blanks, None, takes_ids, item_form=item_form)
@@ -137,15 +134,17 @@ class ModelFactory:
             model = factory.new_model()
             factory = replace(factory, frozen=factory._frozen_tensors(model))
             state = factory._fitted(saved, model)
-        trained = {n for n, p in model.named_parameters() if p.requires_grad} - factory.frozen
-        fixed = {n for n, _ in model.named_parameters()} - trained | factory.frozen
+            built = factory.build(0)
+        parameters = built.named_parameters(remove_duplicate=False)
+        fixed = {name for name, parameter in parameters if not parameter.requires_grad}
+        fixed |= adapt.fixed_buffers(built)
         start = {**factory.start, **{n: _as_array(state[n]) for n in state if n in fixed}}
         factory = replace(factory, start=start, notes=(*self.notes, *saved.notes()))
         return replace(factory, fingerprint=factory._digest(model)), state
 
     @cached_property
     def item_layouts(self) -> adapt.InputLayouts | None:
-        """Where the user's items have their axes in another order than the stored records."""
+        """How the axes of the user's items differ from those of the stored records, if they do."""
         forms = self.item_form.inputs if self.item_form else ()
         if all(form.channels == "as stored" or form.type.holder == "pillow" for form in forms):
             return None
@@ -230,6 +229,14 @@ class ModelFactory:
         if isinstance(self.network, TransformerNetwork):
             return self.network.pretrained.decode(ids)
         return " ".join(map(str, ids.ravel().tolist()))
+
+    def input_faults(self) -> list[Fault]:
+        """Return the fault of a network of ours that would ignore some of a record's inputs."""
+        if self.settings.kind == "own" or len(separated(self.blanks[0])) == 1:
+            return []
+        cause = f"'{self.settings.name}' takes one input, and a record has several"
+        remedy = "Name a model of your own that takes them all, or remove data.features"
+        return [Fault("model.name", cause, remedy)]
 
     def warnings(self) -> list[str]:
         """Return what the user should know about how their model and its weights were read."""
@@ -363,31 +370,6 @@ class ModelFactory:
         for name, array in sorted(arrays.items()):
             digest.update(f"{name}{array.shape}".encode() + array.tobytes())
         return digest.hexdigest()
-
-
-def _network(
-    settings: ModelSettings,
-    base: Path,
-    shape: tuple[int, ...],
-    task: Task,
-    extra: tuple[tuple[int, ...], ...],
-) -> Builder:
-    outputs = task.num_outputs
-    if settings.kind == "hf":
-        classes = None if task.reads == "tokens" else outputs
-        return TransformerNetwork(Pretrained.named(settings.name, base), None, classes)
-    if settings.kind == "own":
-        code = UserCode.read(settings.name, base, "model.name")
-        return OwnNetwork(code, shape, outputs, extra, task.reads)
-    if settings.kind == "timm":
-        name = settings.name.removeprefix(TIMM_PREFIX).strip()
-        return TimmNetwork(name, settings.dropout, shape, outputs)
-    if (settings.kind == "unet") != (task.reads == "mask"):
-        cause = f"'{settings.name}' does not suit the task '{task.name}'"
-        raise InputError.at("model.name", cause, "Use unet for segmentation, and only for that")
-    network = BuiltInNetwork(settings, shape, outputs)
-    network.require_buildable()
-    return network
 
 
 @contextmanager

@@ -88,7 +88,7 @@ class FittedEstimator:
         inputs, task, count = self.inputs(features), self.task, len(features)
         if task.reads == "numbers":
             predicted = np.asarray(estimator.predict(inputs), np.float64).reshape(count, -1)
-            return (predicted - getattr(task, "mean", 0.0)) / getattr(task, "std", 1.0)
+            return np.asarray((predicted - getattr(task, "mean", 0.0)) / getattr(task, "std", 1.0))
         if _has_probabilities(estimator):
             answers = _probabilities(estimator, inputs, task)
             scores = np.log(np.where(answers > 0, answers, self.floor))
@@ -188,7 +188,7 @@ def _clone(estimator: Any) -> Any:
     for prefix, part in [("", estimator), *estimator.get_params().items()]:
         best = getattr(part, "best_iteration", None)
         if rounds := getattr(part, "best_iteration_", 0) if best is None else best + 1:
-            keys = {key: None for key in part.get_params() if key.startswith("early_stopping_r")}
+            keys = dict.fromkeys(k for k in part.get_params() if k.startswith("early_stopping_r"))
             keys |= {"n_estimators": rounds}
             copied.set_params(**{f"{prefix}__{k}".removeprefix("__"): v for k, v in keys.items()})
     return copied

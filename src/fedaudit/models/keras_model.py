@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -24,6 +25,8 @@ from fedaudit.models.foreign import ForeignModule
 from fedaudit.support.errors import InputError
 
 _PLACE = "model.name"
+_MOST_PIXEL_SCALE = 0.01
+"""Pixels are scaled by 1/255 or 1/127.5."""
 _CONVOLUTIONS = {"Conv1D": nn.Conv1d, "Conv2D": nn.Conv2d, "Conv3D": nn.Conv3d}
 _TORCH_NAMES = {
     **dict.fromkeys(["kernel", "gamma", "embeddings"], "weight"),
@@ -104,7 +107,12 @@ class KerasModule(ForeignModule):
     """
 
     def __init__(
-        self, make: Callable[[], Any], model: Any, shape: tuple[int, ...], reads: TargetKind
+        self,
+        make: Callable[[], Any],
+        model: Any,
+        shape: tuple[int, ...],
+        reads: TargetKind,
+        white: int,
     ) -> None:
         super().__init__()
         if (backend := sys.modules["keras"].backend.backend()) != "torch":
@@ -113,7 +121,8 @@ class KerasModule(ForeignModule):
         self._gives_logits, self._shape = reads != "numbers", shape
         self._given = _input_shape(model, shape)
         self._graph = _Graph(self._built(model), make)
-        counts, arrays = Counter[str](), {}
+        self._white = white if _scales_pixels(model) else 1
+        counts, arrays = Counter[str](), dict[int, _Array]()
         for layer in _layers(model):
             counts[kind := type(layer).__name__.lower()] += 1
             arrays |= self._add(layer, f"{kind}{counts[kind]}")
@@ -133,11 +142,10 @@ class KerasModule(ForeignModule):
         given = [self.native_inputs(inputs[0]), *inputs[1:]]
         graph.running, graph.squashed = self, None
         with keras.StatelessScope([*own, *drawn]) as scope, keras.device(str(inputs[0].device)):
+            before = [scope.get_current_value(variable) for variable, _ in own]
             outputs = graph.model(given if len(given) > 1 else given[0], training=self.training)
-        for variable, tensor in own:
-            if not variable.trainable and not (now := scope.get_current_value(variable)).equal(
-                tensor
-            ):
+        for (variable, tensor), value in zip(own, before, strict=True):
+            if (now := scope.get_current_value(variable)) is not value:
                 tensor.copy_(now.detach())
         if graph.squashed and graph.squashed[1] is outputs and self._gives_logits:
             outputs = graph.squashed[0]
@@ -146,6 +154,7 @@ class KerasModule(ForeignModule):
         return outputs.movedim(-1, 1) if is_map else outputs
 
     def native_inputs(self, inputs: Tensor) -> Tensor:
+        inputs = inputs if self._white == 1 else inputs * self._white
         if self._given == self._shape:
             return inputs
         last = inputs.movedim(1, -1) if len(self._shape) > 2 else inputs
@@ -204,7 +213,7 @@ class KerasModule(ForeignModule):
             else None
         )
         if twin is not None or kind in ("Activation", "Softmax"):
-            vars(layer)["call"] = partial(self._graph.call, twin and name, layer)
+            vars(layer)["call"] = partial(self._graph.call, name if twin else None, layer)
         if twin is None and not variables:
             return {}
         self.add_module(name, module := nn.Module() if twin is None else twin)
@@ -253,7 +262,7 @@ def _torch_layer(kind: str, layer: Any) -> nn.Module | None:
     if not layer.built:
         return None
     if kind == "Dense":
-        return nn.Linear(*layer.kernel.shape, bias=layer.use_bias)
+        return nn.Linear(layer.kernel.shape[0], layer.units, bias=layer.use_bias)
     if kind in _CONVOLUTIONS and layer.padding != "causal":
         *size, inputs, outputs = layer.kernel.shape
         options = {"dilation": layer.dilation_rate, "groups": layer.groups, "bias": layer.use_bias}
@@ -291,6 +300,15 @@ def _input_shape(model: Any, stored: tuple[int, ...]) -> tuple[int, ...]:
     shape = tuple(inputs[0].shape[1:]) if inputs else (None,)
     fits = None not in shape and math.prod(shape) == math.prod(stored)
     return shape if fits else keras_shape(stored)
+
+
+def _scales_pixels(model: Any) -> bool:
+    """Return whether the model takes pixels as they are stored, and scales them down itself."""
+    first = next(
+        (x for x in _layers(model) if hasattr(x, "offset") or x._trainable_variables), None
+    )
+    scale = getattr(first, "scale", 1) if type(first).__name__ == "Rescaling" else 1
+    return bool(np.max(scale) < _MOST_PIXEL_SCALE)
 
 
 def _layers(model: Any) -> Iterator[Any]:

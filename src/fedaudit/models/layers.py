@@ -24,7 +24,7 @@ def image_norm(norm: Norm, channels: int, sides: int = 2) -> nn.Module:
 def dense_layers(
     width: int, hidden: Sequence[int], num_classes: int, dropout: float, norm: Norm = "none"
 ) -> NamedLayers:
-    """From `width` features of any shape to logits."""
+    """Yield the layers that lead from `width` features of any shape to logits."""
     yield "flatten", nn.Flatten()
     for number, size in enumerate(hidden, 1):
         yield f"dense{number}", nn.Linear(width, size)
@@ -39,7 +39,7 @@ def dense_layers(
 
 
 def initialise_convolutions(model: nn.Module) -> None:
-    """He initialisation, without which a signal dies out in a deep network."""
+    """Apply He initialisation, without which a signal dies out in a deep network."""
     for layer in model.modules():
         # Drawing for a tensor that only has a size would import the slow compiler.
         if isinstance(layer, nn.Conv2d) and not layer.weight.is_meta:

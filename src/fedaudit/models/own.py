@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -35,6 +36,8 @@ class OwnNetwork:
     extra_shapes: tuple[tuple[int, ...], ...] = ()
     """The shapes of a record's further inputs."""
     reads: TargetKind = "class"
+    white: int = 1
+    """The stored value of a white pixel, which the network is given as 1."""
     layouts: adapt.InputLayouts | None = None
     """Set if the model takes its inputs in the layout of the user's items."""
 
@@ -42,7 +45,9 @@ class OwnNetwork:
         """Build the network, or a PyTorch module that stands for another library's model."""
         model = self.made()
         if keras_model.is_keras(model):
-            return keras_model.KerasModule(self.made, model, self.input_shape, self.reads)
+            return keras_model.KerasModule(
+                self.made, model, self.input_shape, self.reads, self.white
+            )
         if estimators.is_estimator(model):
             sizes = self.input_shape, self.num_classes
             return linear_estimator.LinearEstimatorModule(model, *sizes, self.reads)
@@ -142,14 +147,18 @@ def _is_option(parameter: inspect.Parameter, *types: type) -> bool:
     return is_typed or bool(_OPTION_NAME.search(parameter.name))
 
 
-def inputs_needed(model: nn.Module, offered: int) -> int:
-    """Return how many inputs `forward` asks for. An argument with a default is an option."""
+def input_counts(model: nn.Module, offered: int) -> list[int]:
+    """Return how many of a record's inputs `forward` may take, the most first.
+
+    An argument whose default is None may be an input. One with any other default is an option.
+    """
     parameters = inspect.signature(model.forward).parameters.values()
     if any(each.kind is each.VAR_POSITIONAL for each in parameters):
-        return offered
-    return max(
-        1, sum(each.kind in _POSITIONAL and each.default is each.empty for each in parameters)
-    )
+        return [offered]
+    defaults = [each.default for each in parameters if each.kind in _POSITIONAL]
+    needed = max(1, sum(default is inspect.Parameter.empty for default in defaults))
+    optional = len(list(takewhile(lambda default: default is None, defaults[needed:])))
+    return list(range(max(needed, min(offered, needed + optional)), needed - 1, -1))
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

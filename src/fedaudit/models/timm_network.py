@@ -20,7 +20,7 @@ class TimmNetwork:
     num_classes: int
 
     def __call__(self) -> nn.Module:
-        """The architecture alone: this never opens a connection."""
+        """Build the architecture alone, which never opens a connection."""
         options = self._options()
         try:
             model: nn.Module = _timm().create_model(self.name, pretrained=False, **options)
@@ -41,7 +41,7 @@ class TimmNetwork:
         return str(_timm().__version__)
 
     def download(self) -> tuple[dict[str, Tensor], Normalization]:
-        """The pretrained weights without their classifier, and the inputs that they expect."""
+        """Fetch the weights without their classifier, and the normalisation that they expect."""
         options = self._options()
         try:
             model = _timm().create_model(self.name, pretrained=True, **options)

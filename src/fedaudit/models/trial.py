@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fedaudit.data.dataset import separated
-from fedaudit.models.own import OwnNetwork, inputs_needed
+from fedaudit.models.own import OwnNetwork, input_counts
 from fedaudit.support.arrays import Array
 from fedaudit.support.errors import Fault, InputError
 from fedaudit.support.memory import is_out_of_memory
@@ -36,13 +36,13 @@ def with_calling_convention(factory: "ModelFactory") -> "ModelFactory":
     if not isinstance(network, OwnNetwork) or (is_ids == [False] and not layouts):
         return factory
     is_ids[0] &= not factory.settings.normalize
-    needed = inputs_needed(network(), len(is_ids))
-    if needed > len(is_ids):
+    counts = input_counts(network(), len(is_ids))
+    if (needed := counts[-1]) > len(is_ids):
         cause = f"its forward needs {needed} inputs, and a record has {len(is_ids)}"
         raise InputError.at(_PLACE, cause, "Give the others a default, or add the data")
     ways = [
         replace(factory, takes_ids=tuple(types[:count]), takes_tuple=as_tuple)
-        for count, as_tuple in ((needed, False), (len(is_ids), True))
+        for count, as_tuple in (*((count, False) for count in counts), (len(is_ids), True))
         for types in (is_ids, [False] * len(is_ids))
     ]
     for way in ways:
@@ -54,7 +54,7 @@ def with_calling_convention(factory: "ModelFactory") -> "ModelFactory":
                 return arranged
         if answer is not None:
             return way
-    return ways[0]
+    return ways[2 * len(counts) - 2]
 
 
 def with_training_outputs(factory: "ModelFactory") -> "ModelFactory":

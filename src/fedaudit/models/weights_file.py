@@ -77,8 +77,8 @@ def fit_weights(
     Args:
         saved: Tensors by name, or by their position in a list.
         model: The network that they were saved from.
-        fresh: Those of the model's tensors that are not to be taken from the file.
-        optional: Those that the file may lack.
+        fresh: The model's tensors that are not to be taken from the file.
+        optional: The model's tensors that the file may lack.
 
     Raises:
         InputError: If a tensor is missing, misshapen, or neither the model's nor its training's.
@@ -101,7 +101,10 @@ def fit_weights(
         for cause, names, remedy in problems
         if names
     )
-    return {name: tensor.to(wanted[name].dtype) for name, tensor in given.items()}
+    # A tied tensor is returned under each of its names, whichever the file has.
+    tied = {(wanted[name].data_ptr(), wanted[name].shape): given[name] for name in given}
+    found = {name: tied.get((own.data_ptr(), own.shape)) for name, own in wanted.items()}
+    return {n: t.to(wanted[n].dtype) for n, t in found.items() if t is not None and n not in fresh}
 
 
 def by_position(arrays: Mapping[str, Tensor], model: nn.Module) -> dict[str, Tensor] | None:

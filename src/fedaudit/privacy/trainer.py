@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parallel import DistributedDataParallel
 
+from fedaudit.federation.client_dataset import ClientDataset
 from fedaudit.federation.guarantee import Guarantee
-from fedaudit.federation.own_loop import ClientDataset
 from fedaudit.federation.plain import trainable
 from fedaudit.federation.training import LocalTraining
 from fedaudit.privacy.gradients.clipper import Clipper, Loader

@@ -15,7 +15,6 @@ from fedaudit.jobs.runner import Runner
 from fedaudit.site.recorded_simulation import simulated_site_records
 from fedaudit.site.records import load_site_records, task_and_model
 from fedaudit.site.spec import SiteSpec
-from fedaudit.sources.recipe import Recipe
 from fedaudit.sources.recorded.model import FittedModel
 from fedaudit.sources.recorded.proof import paid_rounds
 from fedaudit.sources.recorded.run import RecordedRun
@@ -48,26 +47,20 @@ def open_site(recording: Recording, spec: SiteSpec, store: Path, name: str | Non
 
 def plan_site(site: Site, spec: SiteSpec, runner: Runner, device: str = "cpu") -> Plan:
     """Inspect the recording, test the spec against it, and plan the site's audit."""
-    notes = _try_loop(site.recipe())
+    if loop := site.recipe().own_loop:
+        try_loop(loop, site.model.factory, Records.of(site.dataset, site.dataset.train))
     spec = spec.model_copy(update={"membership": spec.attacking})
     if site.asked_to_forget and spec.table(UnlearningSettings) is None:
         spec = spec.model_copy(update={"unlearning": UnlearningSettings()})
     with blaming_user_code():
         run = RecordedRun.open(site, runner, device)
     plan = real_run_plan(spec, run, run.defense_name, {"site": site.name})
-    return replace(plan, notes=notes, sites=site.recording.site_count)
+    return replace(plan, sites=site.recording.site_count)
 
 
 def _own_loop(spec: SiteSpec) -> UserCode | None:
     train = spec.federation.train
     return None if train is None else load_loop(train, spec.base)
-
-
-def _try_loop(recipe: Recipe) -> list[str]:
-    if recipe.own_loop is None:
-        return []
-    members = Records.of(recipe.dataset, recipe.dataset.train)
-    return try_loop(recipe.own_loop, recipe.model, members)
 
 
 def _index(recording: Recording, name: str | None, place: str) -> int:

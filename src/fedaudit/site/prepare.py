@@ -17,7 +17,7 @@ from fedaudit.data.settings import path_of
 from fedaudit.data.sources.opening import open_source
 from fedaudit.data.store import Store, digest_of
 from fedaudit.data.tables.inputs_file import INPUTS_FILE, InputsFile, TargetScale
-from fedaudit.federation.own_loop import ClientDataset
+from fedaudit.federation.client_dataset import ClientDataset
 from fedaudit.federation.records import Records
 from fedaudit.jobs.cache import Cache
 from fedaudit.models.factory import ModelFactory

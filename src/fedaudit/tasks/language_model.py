@@ -36,11 +36,11 @@ class LanguageModel(Task):
         return (*input_shape, self.vocabulary)
 
     def targets(self, stored: Array, device: torch.device | str = "cpu") -> Tensor:
-        """Each position's next token."""
+        """Return each position's next token."""
         return functional.pad(super().targets(stored[:, 1:], device), (0, 1), value=_NONE)
 
     def token_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """(records, tokens), with 0 where no token follows."""
+        """Return losses of shape (records, tokens), with 0 where no token follows."""
         flat = outputs.flatten(0, 1), targets.flatten()
         return functional.cross_entropy(*flat, ignore_index=_NONE, reduction="none").view_as(
             targets
@@ -50,11 +50,11 @@ class LanguageModel(Task):
         return self.token_losses(outputs, targets).sum(dim=1) / _lengths(targets).clamp(min=1)
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The mean over the batch's tokens, as transformers has it."""
+        """Return the mean over the batch's tokens, as transformers has it."""
         return self.token_losses(outputs, targets).sum() / _lengths(targets).sum().clamp(min=1)
 
     def signal(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The mean log probability of a record's tokens."""
+        """Return the mean log probability of a record's tokens."""
         return -self.record_losses(outputs, targets)
 
     def outcomes(self, outputs: Tensor, targets: Tensor) -> Tensor:

@@ -144,7 +144,7 @@ class _ItemCollector:
         self._ids: dict[str, list[str]] = {"group": [], "site": []}
         self._is_pillow = self._has_unread_parts = False
         self._types: list[ValueType] = []
-        """Of the first item's inputs, and then of its labels."""
+        """The types of the first item's inputs, and then of its labels."""
         self._label_shapes: list[tuple[int, ...]] = []
         self._outlines: list[bytes] = []
         self._masks: ArrayMasks | None = None
