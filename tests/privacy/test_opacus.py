@@ -111,6 +111,7 @@ def test_a_round_with_less_noise_counts_as_it_was():
     assert claim.epsilon > epsilon_of(Releases(3, 1 / 3), 0.75, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "breach"),
     [

@@ -9,7 +9,7 @@ step. Every history ends under just one of the rules, so their two δ add up.
 import math
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -29,7 +29,6 @@ _ORDERS = np.unique(np.geomspace(2, 512, 48).round())
 _MAIN_SHARE = 0.9
 """Of δ, for the order that suits the first step. The other orders divide the rest."""
 _BUDGETS = np.geomspace(1e-3, 1e5, 12_000)
-_MOST_STEPS = 10**7
 
 
 @dataclass(frozen=True)
@@ -54,9 +53,8 @@ def is_within(charges: Sequence[Charge], budget: float, delta: float) -> bool:
     plan_fits = first.planned_steps is not None and fits(first.planned_steps)
     if _keeps_to_first_plan(charges):
         return plan_fits or fits(sum(charge.steps for charge in charges))
-    most = first.planned_steps or _MOST_STEPS
-    if not plan_fits:
-        most = bisect_right(range(1, most), False, key=lambda steps: not fits(steps))
+    # The exact rule keeps the δ of the most steps that it could have admitted.
+    most = first.planned_steps if first.planned_steps and plan_fits else _most_that(fits)
     budgets = np.array([budget])
     reserved = deltas_of(Releases(most, first.rate), first.noise_multiplier, budgets)[0]
     return reserved < delta and bool(_filter_admits(charges, budgets, delta - reserved, delta)[0])
@@ -83,6 +81,13 @@ def guarantee_for(
     # One mechanism that is no better than any of the steps, for a unit that meets itself in a sum.
     worst = Releases(sum(c.steps for c in charges), max(c.rate for c in charges))
     return replace(claim, mechanisms=((worst, min(c.noise_multiplier for c in charges)),))
+
+
+def _most_that(fits: Callable[[int], bool]) -> int:
+    beyond = 1
+    while fits(beyond):
+        beyond *= 2
+    return bisect_right(range(1, beyond), False, key=lambda steps: not fits(steps))
 
 
 def _keeps_to_first_plan(charges: Sequence[Charge]) -> bool:

@@ -14,6 +14,7 @@ from fedaudit.federation.guarantee import OBSERVERS, Guarantee, NoGuarantee, Obs
 from fedaudit.federation.network import Network
 from fedaudit.federation.own_loop import run_loop
 from fedaudit.federation.training import ClientFit, LocalTraining, Trainer
+from fedaudit.models.foreign import ForeignModule
 from fedaudit.privacy.accounting import weakest
 from fedaudit.privacy.accounting_runs import Charge, guarantee_for
 from fedaudit.privacy.opacus_round import cost_of
@@ -46,6 +47,9 @@ class WatchedLoop(Trainer):
 
     def __call__(self, network: Network, training: LocalTraining, fit: ClientFit) -> Tensor:
         assert training.own_loop
+        if isinstance(network.load(fit.start), ForeignModule):  # Opacus trains PyTorch alone.
+            self.breaches.add(Breach.NO_STEP)
+            return run_loop(training.own_loop, network, fit)
         watch, weights = _watched(OpacusWatch, training.own_loop, network, fit)
         self.breaches |= watch.breaches
         for step in watch.steps:
@@ -157,7 +161,7 @@ def _seeds_on_import(code: UserCode) -> bool:
     """Return whether the function's own file sets a constant seed at its top level."""
     if not isinstance(code, CodeInFile):
         return False
-    statements = ast.parse(code.path.read_bytes()).body
+    statements = ast.parse(code.sources[code.path.name]).body
     calls = (own.value for own in statements if isinstance(own, ast.Expr))
     return any(
         ast.unparse(call.func).endswith(_SEEDING)
