@@ -111,6 +111,20 @@ def test_rows_in_a_legacy_reply_are_recorded_by_size(tmp_path, task, key, name, 
         assert len(extras.unlisted(["train.loss", "eval_loss"])) == 1
 
 
+@pytest.mark.parametrize(
+    "leak",
+    [
+        lambda content: content.update(more=MetricRecord({"rows": ROWS.tolist()})),
+        lambda content: content["fitres.metrics"].update(rows=ROWS.tolist()),
+    ],
+)
+def test_what_a_legacy_strategy_never_gets_to_see_is_recorded_too(tmp_path, leak):
+    grid = LegacyGrid(mods=[site_name_mod, leaking("train", leak)])
+    grid.serve(Recorder(legacy(), tmp_path), 1)
+    extras = Recording.open(tmp_path).manifest.extras
+    assert [extra.largest for extra in extras if extra.name == "rows"] == [len(ROWS)]
+
+
 def test_a_few_numbers_are_named_and_can_be_listed(tmp_path):
     grid = LocalGrid(mods=mods(tmp_path))
     Recorder(FedAvg(), tmp_path / "server").start(grid, initial(), num_rounds=2)

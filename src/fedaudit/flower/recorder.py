@@ -219,7 +219,7 @@ class Recorder(Wrapper):
     def _take(self, replies: Iterable[Reply]) -> None:
         """Keep the replies before the aggregation, since strategies change them in place."""
         try:
-            taken = list(replies)
+            taken = [self._traffic.as_update(reply) for reply in replies]
             named = zip(self._names.of(taken), taken, strict=True)
             updates = []
             for name, reply in named:

@@ -5,6 +5,7 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -18,11 +19,19 @@ from flwr.serverapp import Grid
 from fedaudit.federation.recording.extras import UNSEEN, WEIGHT, could_hold_records
 from fedaudit.federation.recording.writer import RecordingWriter
 from fedaudit.flower.contents import as_error, error_text, status_text, values_in
-from fedaudit.flower.messages import Request, SiteNames, Snapshot, disclosed_by
+from fedaudit.flower.messages import (
+    LEGACY_WEIGHT_KEY,
+    Reply,
+    Request,
+    SiteNames,
+    Snapshot,
+    disclosed_by,
+)
 from fedaudit.flower.signing import is_query, queries_answered, signature_of, task_of
 
 _LISTENER = "_fedaudit_traffic"
 _UNKNOWN_NODE = "unknown"
+_LEGACY_MODEL = "fitres.parameters"
 
 
 class Traffic:
@@ -33,6 +42,8 @@ class Traffic:
         self._lock = threading.RLock()  # A legacy server has a thread for each client.
         self._writer, self._names, self._weight_key = writer, names, weight_key
         self._training: set[str] = set()
+        self._awaited: dict[str, dict[str, object]] = {}
+        """What each node's reply to training held, until the round takes it as an update."""
         self._seen: WeakValueDictionary[int, Message] = WeakValueDictionary()
         self._queries = Counter[str]()
         self._is_listening = False
@@ -54,8 +65,20 @@ class Traffic:
         self.listen_to(next((grid for grid in grids if isinstance(grid, Grid)), None))
 
     def expect_updates(self, nodes: Iterable[object]) -> None:
-        """Leave the next reply to training of each of these nodes to the round."""
-        self._training = set(map(str, nodes))
+        """Leave these nodes' next replies to the round, and note any that the last one dropped."""
+        with self._recording():
+            self._training, dropped, self._awaited = set(map(str, nodes)), self._awaited, {}
+            for node, values in dropped.items():
+                self._add(node, MessageType.TRAIN, values)
+
+    def as_update(self, reply: Reply) -> Reply:
+        """Return a reply for the round, with any values that a legacy strategy was not shown."""
+        values = self._awaited.pop(reply.node, {})
+        if values.pop(_LEGACY_MODEL, None) is None:
+            return reply
+        if values.get(LEGACY_WEIGHT_KEY) == reply.weight:
+            del values[LEGACY_WEIGHT_KEY]
+        return replace(reply, extras=values)
 
     def note_requests(self, messages: Iterable[Message]) -> None:
         with self._recording():
@@ -125,6 +148,7 @@ class Traffic:
             # Secure aggregation takes several replies to deliver one update.
             if RECORD_KEY_CONFIGS not in reply.content:
                 self._training.remove(node)
+            self._awaited.setdefault(node, {}).update(values_in(reply.content))
         elif task == MessageTypeLegacy.GET_PARAMETERS and reply.has_content():
             sent = Request.of_message(reply)
             if sent.model:
