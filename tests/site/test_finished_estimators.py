@@ -63,6 +63,16 @@ def test_the_model_and_its_clones_get_the_columns_that_it_was_fitted_on(make, co
         np.testing.assert_allclose(ours, right, atol=2e-3)
 
 
+def test_an_encoder_gets_its_own_spelling_of_codes_and_gaps():
+    codes = pd.DataFrame({"code": RNG.choice(["250.1", "38", "7"], COUNT), "race": "?"})
+    codes.loc[::2, "race"] = "Asian"
+    model = make_pipeline(OneHotEncoder(handle_unknown="ignore"), LogisticRegression())
+    right = model.fit(codes[TRAIN], Y[TRAIN]).predict_proba(codes)[:, ::-1]
+    np.testing.assert_allclose(
+        answers(model, spec_of(codes.assign(a=X["a"]))).softmax(1), right, 1e-5
+    )
+
+
 def test_gaps_in_an_array_reach_the_model_as_gaps():
     x = MIXED.drop(columns="ward").to_numpy()
     model = DecisionTreeClassifier(max_depth=5).fit(x[TRAIN], np.isnan(x[TRAIN, 2]))

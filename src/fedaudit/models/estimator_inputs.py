@@ -1,14 +1,14 @@
 """Giving an estimator the columns that it was fitted on, from the inputs that the audit stores."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from fedaudit.data.naming import TRUTH, fold, listing, plural
+from fedaudit.data.naming import GAPS, TRUTH, fold, listing, plural
 from fedaudit.data.tables.encoding import ColumnEncoding, TableEncoding
 from fedaudit.support.arrays import Array
 from fedaudit.support.errors import InputError
@@ -23,8 +23,22 @@ class _Column:
     encoding: ColumnEncoding
     span: slice
     dummy: str | None = None
+    spellings: tuple[str, ...] = ()
+    """The column's categories as the estimator's own encoder learnt them, if they are text."""
 
     def values(self, inputs: Array) -> Any:
+        """Return the column for these stored inputs."""
+        values = self._decoded(inputs)
+        if not self.spellings:
+            return values
+        # An encoder that ignores unknown values would drop another spelling without a word.
+        known = {_meaning(text): text for text in self.spellings}
+        known |= {text: text for text in self.spellings}
+        codes, distinct = pd.factorize(values, use_na_sentinel=False)
+        spelt = [known.get(value, known.get(_meaning(value), value)) for value in distinct]
+        return np.array(spelt, dtype=object)[codes]
+
+    def _decoded(self, inputs: Array) -> Any:
         own, categories = inputs[:, self.span], self.encoding.categories
         if self.encoding.kind != "category":
             is_gap = own[:, 1:].any(axis=1)
@@ -33,7 +47,7 @@ class _Column:
         if self.dummy is not None:
             is_meant = [_key(name) == _key(self.dummy) for name in categories]
             return np.array([*is_meant, False], np.float64)[chosen]
-        return _typed(categories)[chosen]
+        return _typed(categories, is_text=bool(self.spellings))[chosen]
 
 
 @dataclass(frozen=True)
@@ -63,7 +77,10 @@ class EstimatorInputs:
             estimator, "booster"
         )
         if names and own:
-            return cls(_named(names, own), names, is_boosted)
+            learnt = dict(_learnt_categories(estimator, ()))
+            named = zip(names, _named(names, own), strict=True)
+            columns = (replace(column, spellings=learnt.get(name, ())) for name, column in named)
+            return cls(tuple(columns), names, is_boosted)
         if count == len(own):
             return cls(tuple(own))
         if count != width:
@@ -111,6 +128,29 @@ def _named(names: Sequence[str], columns: Sequence[_Column]) -> tuple[_Column, .
     return tuple(filter(None, found.values()))
 
 
+def _learnt_categories(part: Any, names: Sequence[str]) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Yield each column that an encoder in a pipeline knows as text, with its categories."""
+    if isinstance(part, list | tuple):
+        for each in part:
+            yield from _learnt_categories(each, names)
+    elif hasattr(part, "get_params") and not isinstance(part, type):
+        names = list(getattr(part, "feature_names_in_", names))
+        if len(categories := getattr(part, "categories_", ())) == len(names):
+            for name, own in zip(names, categories, strict=True):
+                yield name, tuple(value for value in own if isinstance(value, str))
+        yield from _learnt_categories(list(vars(part).values()), names)
+
+
+def _meaning(value: object) -> float | str:
+    """Return what two spellings of one value have in common. Every gap is the empty text."""
+    if (text := fold(str(value))) in GAPS:
+        return ""
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
 def _as_written(numbers: Array) -> Array:
     """Undo the rounding to float32 of short decimals, which may lie on a tree's threshold."""
     exact = numbers.astype(np.float64)
@@ -119,9 +159,11 @@ def _as_written(numbers: Array) -> Array:
     return np.where(short.astype(np.float32) == numbers, short, exact)
 
 
-def _typed(categories: Sequence[str]) -> Array:
+def _typed(categories: Sequence[str], *, is_text: bool) -> Array:
     """Return categories as pandas reads them from a file, with NaN for a gap and at the end."""
     names = np.array([name or np.nan for name in (*categories, "")], dtype=object)
+    if is_text:
+        return names
     if {fold(name) for name in categories} - {""} <= {"true", "false"}:
         return np.array([TRUTH.get(fold(str(name)), np.nan) for name in names], np.float64)
     try:
