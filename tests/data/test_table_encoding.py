@@ -91,8 +91,9 @@ def test_for_a_proof_unlisted_categories_still_reach_the_model_apart(
     assert "Q" not in data.encoding.model_dump_json()
 
 
-def test_only_training_dates_showing_the_order_is_flagged(tmp_path, load):
-    write(tmp_path, {"t.csv": table(["01/02/2024", "03/04/2024"], "21/08/2024")})
+@pytest.mark.parametrize("cells", [["01/02/2024", "03/04/2024"], ["2024-02-01", "2023-01-05"]])
+def test_only_training_dates_showing_the_order_is_flagged(tmp_path, load, cells):
+    write(tmp_path, {"t.csv": table(cells, "21/08/2024")})
     assert "data.date_order" in load("t.csv", for_proof=True).fitted_on_training[0]
     assert not load("t.csv", for_proof=True, date_order="dmy").fitted_on_training
 

@@ -24,6 +24,8 @@ from fedaudit.data.tables.inputs_file import (
 from fedaudit.support.arrays import Bools
 from fedaudit.support.errors import InputError
 
+_FEWEST_HELD_OUT = 20
+
 
 def table_features(catalogue: Catalogue) -> TableFeatures:
     """Return the source's columns, or raise `InputError` if the model is given none."""
@@ -77,8 +79,9 @@ def make_inputs_file(
 def with_fitted_held_out(catalogue: Catalogue, inputs: InputsFile, fraction: float) -> Catalogue:
     """Return the source with a split in which the inputs file's own records are held out.
 
-    A source with no split gets one, in which a person's part follows from their id or their row.
-    So a site that trains now and audits later finds the same split, whatever rows it has added.
+    A source with no split holds out those records. Where they are few, it holds out a `fraction`
+    of the others too, by a hash of their group's id or of their row. No protected record then has
+    a say in another's part, and a site that trains now and audits later finds the same split.
     """
     agreed, rows = table_features(catalogue).agreed, np.arange(len(catalogue))
     assert agreed is not None
@@ -91,10 +94,8 @@ def with_fitted_held_out(catalogue: Catalogue, inputs: InputsFile, fraction: flo
         is_fitted = np.isin(catalogue.groups, catalogue.groups[is_fitted])
     notes = catalogue.notes
     if catalogue.is_test is None or catalogue.parts is None:
-        is_enough = is_fitted.mean() >= fraction / 2
-        parts = np.where(
-            is_fitted if is_enough else is_fitted | _drawn(checksums, fraction), TEST, TRAINING
-        )
+        is_drawn = _drawn(checksums, fraction) & _has_few(catalogue, is_fitted)
+        parts = np.where(is_fitted | is_drawn, TEST, TRAINING)
     else:
         parts = np.where(is_fitted, catalogue.parts.max(), catalogue.parts)
         if moved := int((parts != catalogue.parts).sum()):
@@ -106,6 +107,15 @@ def with_fitted_held_out(catalogue: Catalogue, inputs: InputsFile, fraction: flo
         cause = "under data.inputs, it is left with no training records, or with none held out"
         raise InputError.at("data.source", cause, "Add records, or make the inputs from others")
     return replace(catalogue, parts=parts, notes=notes)
+
+
+def _has_few(catalogue: Catalogue, is_held_out: Bools) -> Bools:
+    """Tell for each record whether its site holds out too few people for an audit."""
+    units = np.arange(len(catalogue)) if catalogue.groups is None else catalogue.groups
+    sites = catalogue.sites.indices if catalogue.sites else np.zeros_like(units)
+    people = np.unique([sites[is_held_out], units[is_held_out]], axis=1)
+    has_few: Bools = np.bincount(people[0], minlength=sites.max() + 1)[sites] < _FEWEST_HELD_OUT
+    return has_few
 
 
 def _drawn(names: list[str], fraction: float) -> Bools:

@@ -77,6 +77,12 @@ def days_of(texts: Collection[str], order: DateOrder | None) -> dict[str, float]
     return {text: days for text, days in whole[0].items() if days is not None}
 
 
+def possible_orders(texts: Collection[str]) -> list[DateOrder]:
+    """Return the orders of day, month and year under which each of these dates is one."""
+    dates = [text for text in texts if looks_like_date(text)]
+    return [order for order in _FORMATS if all(_days(text, order) is not None for text in dates)]
+
+
 def _days(text: str, order: DateOrder) -> float | None:
     with suppress(ValueError):
         moment = datetime.fromisoformat(text)

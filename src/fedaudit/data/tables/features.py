@@ -12,9 +12,10 @@ import numpy as np
 
 from fedaudit.data.coded_rows import CodedRows
 from fedaudit.data.naming import listing
-from fedaudit.data.settings import COLUMN_KEYS, DataSettings
+from fedaudit.data.settings import COLUMN_KEYS, DataSettings, DateOrder
 from fedaudit.data.store import Store
 from fedaudit.data.tables.columns import CATEGORIES, Cells, ColumnReader
+from fedaudit.data.tables.dates import possible_orders
 from fedaudit.data.tables.encoding import (
     ColumnCoder,
     ColumnEncoding,
@@ -170,19 +171,23 @@ class _HeldOut:
             if marked := [h for h in numeric if _differs(reader, h, columns[h])]:
                 yield f"{_decide('the decimal mark of', marked)} Set data.decimal."
         dates = [h for h, cells in columns.items() if cells.notation.kind == "date"]
-        if turned := [h for h in dates if _differs(self.reader, h, columns[h], self.rows)]:
+        turned = [h for h in dates if _orders(self.reader.table, h) != _orders(whole.table, h)]
+        if turned and not whole.settings.date_order:
             yield f"{_decide('the order of day and month in', turned)} Set data.date_order."
 
 
-def _differs(reader: ColumnReader, header: str, cells: Cells, rows: Ints | None = None) -> bool:
+def _orders(table: Table, header: str) -> list[DateOrder]:
+    return possible_orders(table.coded(header).names)
+
+
+def _differs(reader: ColumnReader, header: str, cells: Cells) -> bool:
     try:
         numbers = reader.cells(header, cells.notation).numbers
     except InputError:
         return True
     assert numbers is not None
     assert cells.numbers is not None
-    expected = cells.numbers if rows is None else cells.numbers[rows]
-    return not np.array_equal(numbers, expected, equal_nan=True)
+    return not np.array_equal(numbers, cells.numbers, equal_nan=True)
 
 
 def _are_alike(one: ColumnEncoding, other: ColumnEncoding) -> bool:
