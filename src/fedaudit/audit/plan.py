@@ -76,7 +76,6 @@ class ArmPlan:
 class Plan:
     spec: Spec
     arms: Sequence[ArmPlan]
-    notes: Sequence[str] = ()
     sites: int = 1
     """How many such audits make up the verdict on one run. A failure is corrected for them all."""
 
@@ -94,9 +93,9 @@ class Plan:
         raise InputError.at(option, f"the spec does not ask about {question}", f"Add [{question}]")
 
     def warnings(self) -> list[str]:
-        """Return the remarks on the data and the user's code, which concern every arm."""
+        """Return the remarks on the data, which concern every arm."""
         of_data = (warning for plan in self.arms for warning in plan.arm.dataset.warnings)
-        return list(dict.fromkeys([*of_data, *self.notes]))
+        return list(dict.fromkeys(of_data))
 
 
 def make_plan(source: Spec | SpecSource, store: Path) -> Plan:
@@ -119,7 +118,7 @@ def make_plan(source: Spec | SpecSource, store: Path) -> Plan:
         with collect_into(faults), blaming_user_code():
             plans.append(ArmPlan.of(make_arm(arm_spec, resources), is_deciding))
     raise_faults(faults)
-    return Plan(spec, plans, resources.warnings)
+    return Plan(spec, plans)
 
 
 def real_run_plan(

@@ -29,7 +29,6 @@ class Resources:
     def __init__(self, store: Path) -> None:
         self._store = store
         self._made: dict[tuple[object, ...], Any] = {}
-        self.warnings: list[str] = []
 
     def of(self, spec: Spec) -> tuple[Dataset, ModelFactory, Partition, UserCode | None]:
         # First, as a file that hangs on import often holds the model and the data too.
