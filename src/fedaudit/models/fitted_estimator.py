@@ -100,7 +100,7 @@ class FittedEstimator:
         else:
             predicted = np.asarray(estimator.predict(inputs)).reshape(count, -1)
             said = predicted if self.labels is None else predicted == self.labels
-            return np.where(said, 0.0, np.log(self.floor)) - np.log(self.floor) / 2
+            return np.asarray(np.where(said, 0.0, np.log(self.floor)) - np.log(self.floor) / 2)
         if self.labels is None:
             return np.asarray(scores)
         classes = list(getattr(estimator, "classes_", range(scores.shape[1])))
