@@ -111,7 +111,7 @@ def test_cached_jobs_are_counted_and_cost_nothing(recipe, cache):
 
 
 def test_a_plan_too_large_for_the_memory_is_warned_of(recipe, cache, clock, monkeypatch):
-    monkeypatch.setattr(estimating, "usable_memory", lambda: 600 * 2**20)
+    monkeypatch.setattr(estimating, "usable_memory", lambda: 900 * 2**20)
     crowded = sized(recipe, (1,) * 2000)
     forecast = estimate([Where(crowded, 0), Where(crowded, 1)], cache, workers=2)
     assert forecast.bytes_per_worker > 2 * 2000 * 4 * cost.size_of(recipe.model).trained

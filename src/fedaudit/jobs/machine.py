@@ -10,8 +10,8 @@ from fedaudit.jobs.job import Effort
 from fedaudit.support.errors import InputError
 from fedaudit.support.memory import usable_memory
 
-_IDLE_WORKER_BYTES = 350 * 2**20
-"""With PyTorch and SciPy loaded."""
+_IDLE_WORKER_BYTES = 500 * 2**20
+"""With PyTorch, SciPy and scikit-learn loaded, and the memory that malloc holds back."""
 _FORMS = "Use cpu, cuda for every GPU, or chosen GPUs as in cuda:0 or cuda:0,cuda:2"
 _DEVICE = re.compile(r"cpu|cuda(?::(\d+(?:,(?:cuda:)?\d+)*))?", re.ASCII)
 
@@ -22,7 +22,7 @@ def check_workers(workers: int | None) -> None:
 
 
 def worker_bytes(efforts: Iterable[Effort]) -> int:
-    """Estimate one worker's peak memory, without the data, which the workers share."""
+    """Estimate one worker's peak memory, erring on the high side."""
     peaks = (effort.workload.cost.peak_bytes for effort in efforts)
     return _IDLE_WORKER_BYTES + max(peaks, default=0)
 

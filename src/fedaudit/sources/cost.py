@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedaudit.federation.records import ALL, Positions, Records
+from fedaudit.federation import frozen
+from fedaudit.federation.records import ALL, Positions, Records, chunks
 from fedaudit.federation.simulator import Simulator
 from fedaudit.jobs.job import Rates
 from fedaudit.models.factory import ModelFactory
@@ -27,6 +28,10 @@ if TYPE_CHECKING:
 _PRODUCTS_A_SECOND = 20e9
 _STEP_SECONDS = 1e-4
 _MOST_CLIENTS = 32
+_READ_WEIGHTS, _MOST_GRADIENT_VALUES = 2**15, 2**26
+"""About how much of a record's gradient the attacks read, and how much they hold at once."""
+_MOST_MAPPED_BYTES = 2**28
+"""Workers share the data, and the system can drop its pages, so only this much is counted."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +54,19 @@ class RecipeCost:
         groups = 1 if settings.topology in ("server", "full") else clients
         models = copies * math.ceil(settings.clients_per_round(clients)) + 3 * groups + 6
         batch = min(settings.batch_size, max(self.recipe.client_sizes))
-        return 4 * (models * size.trained + 2 * size.weights + 2 * batch * size.activations)
+        training = models * size.trained + 2 * size.weights + 2 * batch * size.activations
+        mapped = min(self.recipe.dataset.features.nbytes, _MOST_MAPPED_BYTES)
+        return 4 * (training + self._attack_values()) + mapped
+
+    def _attack_values(self) -> int:
+        """Count the numbers that the attacks, and the kept outputs of frozen layers, may hold."""
+        model, records = self.recipe.model, len(self.recipe.dataset.features)
+        size = size_of(model)
+        gradients = min(records * min(size.trained, _READ_WEIGHTS), _MOST_GRADIENT_VALUES)
+        # Attacks take whole chunks of records forward and backward, and not just one batch.
+        chunk = min(records, chunks(1, model.input_shape, math.prod(model.output_shape))[0].stop)
+        kept = min(records * size.activations, frozen.MOST_BYTES // 4) if model.frozen else 0
+        return 2 * gradients + 3 * chunk * size.activations + kept
 
     @cached_property
     def rough_rates(self) -> Rates:
