@@ -19,10 +19,10 @@ _SECONDS_TO_START = 120
 
 
 class Deployment:
-    """`records` holds each site's file by the site's name. Logs go to `folder`."""
+    """`sites` holds the folder in which each site's SuperNode runs. Logs go to `folder`."""
 
-    def __init__(self, folder: Path, records: Mapping[str, Path]) -> None:
-        self._folder, self._records = folder.absolute(), records
+    def __init__(self, folder: Path, sites: Mapping[str, Path]) -> None:
+        self._folder, self._sites = folder.absolute(), sites
         self._processes: list[subprocess.Popen[bytes]] = []
         self.environment = os.environ | {
             "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")]),
@@ -35,31 +35,28 @@ class Deployment:
 
     def __enter__(self) -> Self:
         self._folder.mkdir(parents=True, exist_ok=True)
-        port, *node_ports = _free_ports(1 + len(self._records))
+        port, *node_ports = _free_ports(1 + len(self._sites))
         link = f'[superlink.lab]\naddress = "{_HOST}:{port}"\ninsecure = true\n'
         (self._folder / "config.toml").write_text(f'[superlink]\ndefault = "lab"\n\n{link}')
         with ExitStack() as on_failure:
             on_failure.callback(self.kill)
-            self._start("superlink", "flower-superlink", "--insecure", f"--port={port}")
+            self._start("superlink", self._folder, "flower-superlink", f"--port={port}")
             self._wait_for(port)
-            for (site, file), own_port in zip(self._records.items(), node_ports, strict=True):
-                config = _as_config({"site": site, "records": str(file.absolute())})
+            for (site, folder), own_port in zip(self._sites.items(), node_ports, strict=True):
                 options = [f"--superlink={_HOST}:{port}", f"--port={own_port}"]
-                self._start(
-                    site, "flower-supernode", "--insecure", *options, "--node-config", config
-                )
+                config = ["--node-config", _as_config({"site": site})]
+                self._start(site, folder, "flower-supernode", *options, *config)
             on_failure.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self.kill()
 
-    def submit(
-        self, config: Mapping[str, object], log: Path, app: Path = APP
-    ) -> "subprocess.Popen[bytes]":
-        """Start a run of the app. The process ends when the run does."""
-        options = ["--stream", "--run-config", _as_config(config)]
-        return self._spawn(log, ["flwr", "run", str(app), "lab", *options])
+    def run(self, config: Mapping[str, object]) -> str:
+        """Run the app with this configuration, and return its log."""
+        options, log = ["--stream", "--run-config", _as_config(config)], self._folder / "run.log"
+        self._spawn(log, self._folder, ["flwr", "run", str(APP), "lab", *options]).wait()
+        return log.read_text()
 
     def kill(self) -> None:
         """End the processes that were started here, and those that they started."""
@@ -75,13 +72,14 @@ class Deployment:
         for process in self._processes:
             process.wait()
 
-    def _start(self, name: str, *command: str) -> None:
-        self._spawn(self._folder / f"{name}.log", [*command, f"--host={_HOST}"])
+    def _start(self, name: str, folder: Path, *command: str) -> None:
+        local = ["--insecure", f"--host={_HOST}"]
+        self._spawn(self._folder / f"{name}.log", folder, [*command, *local])
 
-    def _spawn(self, log: Path, command: list[str]) -> "subprocess.Popen[bytes]":
+    def _spawn(self, log: Path, folder: Path, command: list[str]) -> "subprocess.Popen[bytes]":
         with log.open("wb") as file:
             process = subprocess.Popen(
-                command, env=self.environment, cwd=self._folder, stdout=file, stderr=file
+                command, env=self.environment, cwd=folder, stdout=file, stderr=file
             )
         self._processes.append(process)
         return process

@@ -1,20 +1,18 @@
-"""A site's script for NVFlare's Client API. It knows nothing of fedaudit."""
+"""A hospital's script for NVFlare's Client API. The lines that fedaudit adds are marked."""
 
 import sys
 from pathlib import Path
 
 import nvflare.client as flare
-import torch
-from task import Net, load_data, train
+
+import fedaudit  # fedaudit
 
 flare.init()
-dataset, _ = load_data(Path(sys.argv[1]) / flare.get_site_name() / "records.npz")
-model = Net()
-while flare.is_running():
-    received = flare.receive()
-    if received is None:
-        break
-    model.load_state_dict(received.params)
-    torch.manual_seed(received.current_round)
-    steps = train(model, dataset)
-    flare.send(flare.FLModel(params=model.state_dict(), meta={"NUM_STEPS_CURRENT_ROUND": steps}))
+spec = Path(sys.argv[1], flare.get_site_name(), "site.toml")
+site = fedaudit.prepare(spec)  # fedaudit
+trainer = fedaudit.PrivateTrainer(spec, budget=8.0)  # fedaudit
+while flare.is_running() and (received := flare.receive()):
+    site.model.load_state_dict(received.params)
+    weight = trainer.train(site.model, site.train_set, groups=site.groups)  # fedaudit
+    meta = {"NUM_STEPS_CURRENT_ROUND": weight}
+    flare.send(flare.FLModel(params=site.model.state_dict(), meta=meta))

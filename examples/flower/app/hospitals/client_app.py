@@ -1,22 +1,26 @@
-"""A site's training. All that fedaudit adds is the mod."""
+"""A hospital's client. Its SuperNode runs in the folder that holds site.toml and its records.
 
-import torch
-from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
+SecAgg+ needs Flower's legacy `NumPyClient`. The lines that fedaudit adds are marked.
+"""
+
+from flwr.client import NumPyClient
+from flwr.client.mod import secaggplus_mod
 from flwr.clientapp import ClientApp
 
-from fedaudit.flower import site_name_mod
-from hospitals import task
-
-app = ClientApp(mods=[site_name_mod])
+import fedaudit  # fedaudit
+from fedaudit.flower import SiteRecorder  # fedaudit
 
 
-@app.train()
-def train(message: Message, context: Context) -> Message:
-    dataset, _ = task.load_data(context.node_config["records"])
-    model = task.build()
-    model.load_state_dict(message.content["arrays"].to_torch_state_dict())
-    torch.manual_seed(message.content["config"]["server-round"])
-    task.train(model, dataset)
-    metrics = MetricRecord({"num-examples": len(dataset)})
-    content = RecordDict({"arrays": ArrayRecord(model.state_dict()), "metrics": metrics})
-    return Message(content, reply_to=message)
+class Hospital(NumPyClient):
+    def fit(self, parameters, config):
+        site = fedaudit.prepare("site.toml")  # fedaudit
+        arrays = site.model.state_dict().values()
+        for array, values in zip(arrays, parameters, strict=True):
+            array.copy_(array.new_tensor(values))
+        trainer = fedaudit.PrivateTrainer("site.toml", budget=8.0)  # fedaudit
+        weight = trainer.train(site.model, site.train_set, groups=site.groups)  # fedaudit
+        return [array.numpy() for array in arrays], weight, {}
+
+
+recorder = SiteRecorder("recordings", sites=3)  # fedaudit
+app = ClientApp(lambda context: Hospital().to_client(), mods=[secaggplus_mod, recorder])

@@ -1,42 +1,29 @@
-"""The server. fedaudit adds one line for the recording, and one for a defence."""
+"""The server, which sees only the sum of the updates. It takes the first model from fedaudit."""
 
-import torch
-from flwr.app import ArrayRecord, Context
+import numpy as np
+from flwr.app import Context
+from flwr.common import ndarrays_to_parameters
+from flwr.server import LegacyContext, ServerConfig
+from flwr.server.strategy import FedAvg
+from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 from flwr.serverapp import Grid, ServerApp
-from flwr.serverapp.strategy import FedAvg
-from safetensors.torch import save_file
 
-from fedaudit.flower import CentralDP, MetricPrivacy, Recorder
-from hospitals.task import build
+import fedaudit  # fedaudit
 
+SITES = 3
 app = ServerApp()
-
-
-class RepeatableFedAvg(FedAvg):
-    """Sums the replies in one order, however they arrive, so that two runs agree in every bit."""
-
-    def aggregate_train(self, server_round, replies):
-        def digest(reply):
-            return reply.content["arrays"].object_id if reply.has_content() else ""
-
-        return super().aggregate_train(server_round, sorted(replies, key=digest))
 
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
     config = context.run_config
-    sites, noise = config["sites"], config["noise-multiplier"]
-    sampling = {"min_train_nodes": sites, "min_available_nodes": sites, "fraction_evaluate": 0.0}
-    if config["defense"] == "central-dp":
-        strategy = CentralDP(FedAvg(**sampling), clients=sites, noise_multiplier=noise, budget=50)
-    elif config["defense"] == "metric-privacy":
-        strategy = MetricPrivacy(FedAvg(**sampling), noise_multiplier=noise)
-    else:
-        strategy = RepeatableFedAvg(**sampling)
-    if config["recording"]:
-        strategy = Recorder(strategy, config["recording"])
-
-    torch.manual_seed(0)
-    result = strategy.start(grid, ArrayRecord(build().state_dict()), num_rounds=config["rounds"])
-    if config["weights"]:
-        save_file(result.arrays.to_torch_state_dict(), config["weights"])
+    model = fedaudit.prepare_model(config["spec"])  # fedaudit
+    start = ndarrays_to_parameters([array.numpy() for array in model.state_dict().values()])
+    everybody = {"min_fit_clients": SITES, "min_available_clients": SITES}
+    # An evaluation would send each site's loss, which no noise covers.
+    strategy = FedAvg(initial_parameters=start, fraction_evaluate=0.0, **everybody)
+    run = LegacyContext(context, ServerConfig(config["num-server-rounds"]), strategy)
+    # 1.0 means all sites, so no smaller sum can be opened. No site's weight may pass max_weight.
+    masking = SecAggPlusWorkflow(num_shares=1.0, reconstruction_threshold=1.0, max_weight=5000)
+    DefaultWorkflow(masking)(grid, run)
+    np.savez(config["weights"], *run.state.array_records["parameters"].to_numpy_ndarrays())
