@@ -50,6 +50,8 @@ class Attack(Pluggable, ABC):
     """The base of every attack. One instance serves many federations, so keep nothing on it."""
 
     name: ClassVar[str]
+    question: ClassVar[str] = "membership"
+    """Whose game reads its signals, where several questions' attacks watch one federation."""
     needs: ClassVar[Access]
     """What it reads. That decides who can run it, and what its view holds."""
     observer: ClassVar[Observer] = "outsider"

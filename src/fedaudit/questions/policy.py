@@ -59,7 +59,12 @@ class Policy(Settings):
         main = question.main_metric
         if main.limit and main.chance is not None and set(values.values()) == {None}:
             return {main.id: min(round(main.chance + main.margin, 10), 1.0)}
-        return {metric: value for metric, value in values.items() if value is not None}
+        limits = {metric: value for metric, value in values.items() if value is not None}
+        for metric in question.metrics:
+            implied = metric.limit and metric.limit.implied and metric.limit.implied(limits)
+            if implied and metric.id not in limits:
+                limits[metric.id] = implied
+        return limits
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _policy_of, (self.model_dump(exclude_unset=True),)

@@ -1,7 +1,7 @@
 """The description of a question, which drives the spec, the policy, the verdict and the report."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -19,6 +19,8 @@ class Limit:
     description: str
     default: float | None = None
     """If no limit of a question has a value, its main one is chance plus the metric's margin."""
+    implied: Callable[[Mapping[str, float]], float | None] | None = None
+    """Gives its default from the question's other limits, by metric."""
     follows: str | None = None
     """The id of an earlier metric of the question, whose limit is this one's default."""
 

@@ -41,8 +41,17 @@ class Federations:
         return self.recipe.protocol(self.query_defenses)
 
     @cached_property
-    def assignments(self) -> tuple[AttackAssignment, ...]:
+    def placed(self) -> tuple[AttackAssignment, ...]:
+        """The attacks of all questions, each with the places from which it is run."""
         return assign(self.attacks, self.protocol, self.candidate_set.holders)
+
+    @cached_property
+    def assignments(self) -> tuple[AttackAssignment, ...]:
+        """The assignments of the membership attacks."""
+        return self.placed_for("membership")
+
+    def placed_for(self, question: str) -> tuple[AttackAssignment, ...]:
+        return tuple(own for own in self.placed if own.attack.question == question)
 
     @cached_property
     def targets(self) -> tuple[FederationJob, ...]:
@@ -86,7 +95,8 @@ class Federations:
 
     def asked_with(self, assignment: AttackAssignment) -> tuple[AttackAssignment, ...]:
         """The attacks that share a job of queries. Another arm's may ask from other positions."""
-        own = tuple(own for own in self.assignments if isinstance(own.attack, QueryAttack))
+        fellows = self.placed_for(assignment.attack.question)
+        own = tuple(own for own in fellows if isinstance(own.attack, QueryAttack))
         return own if assignment in own else (assignment,)
 
     def job(self, role: Role, index: int) -> FederationJob:
@@ -101,7 +111,7 @@ class Federations:
             derive_seed(self.seed, role, index),
             tuple(
                 own
-                for own in self.assignments
+                for own in self.placed
                 if isinstance(own.attack, RoundAttack) and self._watches(own.attack, role, index)
             ),
             keeps_log=role == "target",
@@ -110,6 +120,8 @@ class Federations:
         )
 
     def _watches(self, attack: Attack, role: Role, index: int) -> bool:
+        if attack.question == "site":
+            return role == "target"  # Its non-members are its control.
         if role != "reference" or attack.min_references:
             return True
         return index < self.calibration_count and attack.threshold is None

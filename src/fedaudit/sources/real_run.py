@@ -94,7 +94,7 @@ class LocalFederations(Federations):
     """An attack that needs no references gets none, so that no approximation touches it."""
 
     @cached_property
-    def assignments(self) -> tuple[AttackAssignment, ...]:
+    def placed(self) -> tuple[AttackAssignment, ...]:
         """Each attack from one position on all candidates, so that all signals line up."""
         holders = tuple(map(int, np.unique(self.candidate_set.holders)))
         return tuple(
@@ -106,7 +106,7 @@ class LocalFederations(Federations):
     @property
     def watching(self) -> tuple[AttackAssignment, ...]:
         """The assignments of the attacks that read rounds."""
-        return tuple(own for own in self.assignments if isinstance(own.attack, RoundAttack))
+        return tuple(own for own in self.placed if isinstance(own.attack, RoundAttack))
 
     @property
     def members(self) -> Bools:
@@ -118,7 +118,8 @@ class LocalFederations(Federations):
         return None
 
     def asked_with(self, assignment: AttackAssignment) -> tuple[AttackAssignment, ...]:
-        return tuple(own for own in self.assignments if isinstance(own.attack, QueryAttack))
+        fellows = self.placed_for(assignment.attack.question)
+        return tuple(own for own in fellows if isinstance(own.attack, QueryAttack))
 
 
 def local_candidates(dataset: Dataset, clients: int, count: int | None, seed: int) -> CandidateSet:

@@ -5,11 +5,11 @@ from torch import Tensor
 
 from fedaudit.attacks.attack import Evidence, Signals
 from fedaudit.attacks.membership.update_reading import UpdateReading
-from fedaudit.attacks.unmixing.suspects import candidates_of
-from fedaudit.attacks.unmixing.unmixer import Replays, Suspects, Unmixer
+from fedaudit.attacks.unmixing.suspects import Suspects, candidates_of
+from fedaudit.attacks.unmixing.unmixer import Replays, Unmixer
 from fedaudit.attacks.views import RoundView
 from fedaudit.federation.view import FederationProtocol
-from fedaudit.support.arrays import Floats, Ints
+from fedaudit.support.arrays import Floats
 
 
 class UpdateUnmixing(UpdateReading):
@@ -21,29 +21,34 @@ class UpdateUnmixing(UpdateReading):
     def reads_holder(self, protocol: FederationProtocol) -> bool:
         return self.needs == "updates" and not protocol.shows_sums_only
 
-    def suspects(self, view: RoundView, holders: list[int]) -> tuple[Suspects, Ints]:
-        """Return the records to regress on, and the roster's places that they are about."""
-        return candidates_of(view.roster, holders, view.population)
+    def suspects(self, view: RoundView, holders: list[int]) -> Suspects:
+        """Return the records to regress on, and note in the state where they are in the roster."""
+        suspects, view.state["places"] = candidates_of(view.roster, holders, view.population)
+        return suspects
+
+    def replay_name(self) -> str:
+        """Return a name that the attacks with the same suspects share, as they do their replays."""
+        return "candidates"
 
     def observe(self, view: RoundView) -> Signals:
         seen, (trained, shares) = view.seen, self._update(view)
         if trained is None or not shares:
             return {}
         if not view.state:
-            suspects, view.state["places"] = self.suspects(view, self._behind(view))
+            suspects = self.suspects(view, self._behind(view))
             view.state["unmixer"] = Unmixer(view.network, view.roster.training, suspects)
         given = seen.before, trained, shares, seen.number, self._replays(view)
         view.state["unmixer"].add(*given, is_last=seen.number == seen.rounds)
         return {}
 
-    def unmixed(self, view: RoundView) -> tuple[Floats, Ints]:
-        """Return the suspects' scores, and where the view's candidates stand among the places."""
+    def unmixed(self, view: RoundView) -> Floats:
+        """Return the suspects' scores, after the last round."""
         view.state["unmixer"].read(view.seen.before, view.seen.number, self._replays(view))
         scores: Floats = view.state.pop("unmixer").scores()
-        return scores, np.searchsorted(view.state["places"], view.places)
+        return scores
 
     def _replays(self, view: RoundView) -> Replays:
-        return view.once(("replays", type(self).suspects.__qualname__), dict)
+        return view.once(("replays", self.replay_name()), dict)
 
     def _behind(self, view: RoundView) -> list[int]:
         """Return the holders whose records can be in the updates that the view is of."""
@@ -71,8 +76,7 @@ class Unmixing(UpdateUnmixing):
     def finish(self, view: RoundView) -> Signals:
         if not view.state:
             return {}
-        scores, rows = self.unmixed(view)
-        return {"score": scores[rows]}
+        return {"score": self.unmixed(view)[np.searchsorted(view.state["places"], view.places)]}
 
     def score(self, evidence: Evidence) -> Floats:
         return evidence.targets["score"]

@@ -1,10 +1,10 @@
 """The records that an attacker regresses on, and the coins of its own replays."""
 
 from collections.abc import Collection
+from dataclasses import dataclass
 
 import numpy as np
 
-from fedaudit.attacks.unmixing.unmixer import Suspects
 from fedaudit.attacks.views import Roster
 from fedaudit.federation.records import Records
 from fedaudit.support.arrays import Bools, Ints
@@ -14,11 +14,33 @@ _ENOUGH_RECORDS = 512
 """For one client's replays, and to learn what its gradients are like."""
 
 
+@dataclass(frozen=True, eq=False)
+class Suspects:
+    """The records that some clients may have trained on."""
+
+    records: Records
+    holders: Ints
+    coins: Bools
+    """(2, records): those that each of the attacker's two replays trains on."""
+    units: Ints
+    """The records of a unit are trained on together or not at all, and get one score."""
+    ranks: Ints
+    """Records of near ranks are solved for together. Those below 0 only fill the replays."""
+
+
 def units_of(records: Records) -> Ints:
     """Return each record's group, numbered from 0, or else a number of its own."""
     if records.groups is None:
         return np.arange(len(records))
     return np.unique(records.groups, return_inverse=True)[1]
+
+
+def sample_of(records: Records, most: int) -> Bools:
+    """Return a fixed random choice of whole units, with about so many records at most."""
+    units = np.unique(records.rows if records.groups is None else records.groups, False, True)[1]
+    sizes = np.bincount(units)
+    order = stream(0, "asked").permutation(len(sizes))
+    return np.isin(units, order[np.cumsum(sizes[order]) - sizes[order] < most])
 
 
 def ranks_of(records: Records, units: Ints) -> Ints:

@@ -13,8 +13,8 @@ from fedaudit.attacks.unmixing.equations import Equation, equation_of
 from fedaudit.attacks.unmixing.gradients import Gradients
 from fedaudit.attacks.unmixing.reader import GradientReader
 from fedaudit.attacks.unmixing.regression import Regression, separation
+from fedaudit.attacks.unmixing.suspects import Suspects
 from fedaudit.federation.network import Network
-from fedaudit.federation.records import Records
 from fedaudit.federation.simulator import train_clients
 from fedaudit.federation.training import ClientFit, LocalTraining
 from fedaudit.privacy.simulated import SimulatedTrainer
@@ -32,25 +32,9 @@ _REPLAYED_VALUES = 2**24
 _SHORTEST_CLIP = 0.1
 _CLEAR_GAIN = 0.3
 """In AUC, times the root of the number of records."""
-_READ_SINGLY = 5
-"""Updates. After so many, each reading takes half as many as came before it."""
 
 Replays = dict[int, list[Tensor]]
 """For each client, the patches of its two replayed updates from one starting model."""
-
-
-@dataclass(frozen=True, eq=False)
-class Suspects:
-    """The records that some clients may have trained on."""
-
-    records: Records
-    holders: Ints
-    coins: Bools
-    """(2, records): those that each of the attacker's two replays trains on."""
-    units: Ints
-    """The records of a unit are trained on together or not at all, and get one score."""
-    ranks: Ints
-    """Records of near ranks are solved for together. Those below 0 only fill the replays."""
 
 
 @dataclass(eq=False)
@@ -91,9 +75,13 @@ class Unmixer:
         network: The model.
         training: How the clients train, as far as the attacker knows.
         suspects: The records in question.
+        singly: How many updates are read one by one. After them, each reading takes half as many
+            as came before it, so that the cost grows with the logarithm of the rounds.
     """
 
-    def __init__(self, network: Network, training: LocalTraining, suspects: Suspects) -> None:
+    def __init__(
+        self, network: Network, training: LocalTraining, suspects: Suspects, singly: int = 5
+    ) -> None:
         self._network, self._suspects = network, suspects
         self._training = replace(training, before_sending=())
         size = max(1, min(_SLAB_RECORDS, _SLAB_VALUES // max(self._reader.values, 1)))
@@ -104,7 +92,7 @@ class Unmixer:
             (slab, self._regression(slab)) for slab in np.array_split(order, -(-len(order) // size))
         ]
         self._window: _Window | None = None
-        self._seen, self._next_reading = 0, 1
+        self._singly, self._seen, self._next_reading = singly, 0, 1
         self._is_heard = np.zeros(len(order), np.bool_)
         self._noise = torch.Generator().manual_seed(derive_seed(0, "replay noise"))
         self._optimisers = _possible_optimisers(training)
@@ -128,7 +116,7 @@ class Unmixer:
         *,
         is_last: bool = False,
     ) -> None:
-        """Add one update. Later ones are read several at once, so the cost grows slowly with them.
+        """Add one update.
 
         Args:
             start: The model that the clients received.
@@ -148,7 +136,7 @@ class Unmixer:
         self._seen += 1
         if is_last or self._seen >= self._next_reading:
             self._next_reading = self._seen + (
-                1 if self._seen < _READ_SINGLY else self._seen // 2 + 1
+                1 if self._seen < self._singly else self._seen // 2 + 1
             )
             point = start.lerp(trained, _POINT)
             self.read(start, number, {} if replays is None else replays, point)

@@ -9,6 +9,7 @@ from fedaudit.attacks.attack import fitting
 from fedaudit.attacks.membership.quantile import Quantile
 from fedaudit.attacks.membership.registry import ATTACKS
 from fedaudit.attacks.membership.spread import LossSpread
+from fedaudit.attacks.membership.unmixing import Unmixing
 from fedaudit.attacks.membership.update_reading import UpdateReading
 from fedaudit.data.copies import has_copies
 from fedaudit.data.naming import listing, plural
@@ -23,6 +24,7 @@ from fedaudit.questions.membership.controls import PositiveControl, decoy_contro
 from fedaudit.questions.membership.findings import Scored, Truth, judge_attack
 from fedaudit.questions.membership.sample import CandidateSample
 from fedaudit.questions.membership.settings import MembershipSettings
+from fedaudit.questions.membership.sites import with_site_gain
 from fedaudit.questions.membership.split import SplitControl
 from fedaudit.sources.positions import AttackAssignment, AttackerPosition
 from fedaudit.sources.scoring import ScoreJob
@@ -156,7 +158,10 @@ class MembershipGame(Game):
         exposure = next(iter(self._exposures(outputs, truth)), None)
         for assignment, results in scored:
             more = self._unaware_metrics(assignment, outputs, truth)
-            judgement.extend(judge_attack(assignment, results, truth, more, exposure=exposure))
+            own = judge_attack(assignment, results, truth, more, exposure=exposure)
+            if type(assignment.attack) is Unmixing:
+                own = with_site_gain(own, self.federations, outputs, truth)
+            judgement.extend(own)
         for job in self._replays:
             # Only the server can tell the other sites' steps from this one's.
             assignment = self._credited(replace(job.assignment, observer="server"))

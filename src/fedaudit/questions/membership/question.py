@@ -1,5 +1,7 @@
 """The description of the membership question."""
 
+from collections.abc import Mapping
+
 from fedaudit.federation.guarantee import HONEST
 from fedaudit.questions.membership.settings import MembershipSettings
 from fedaudit.questions.question import EPSILON_BOUND, Limit, Metric, Phrases, Question, auc_of
@@ -55,6 +57,36 @@ MOST_EXPOSED = Metric(
     ),
 )
 
+
+def _most_site_gain(limits: Mapping[str, float]) -> float | None:
+    """Return the gain that the AUC's limit allows, since naming a site is a membership test."""
+    return round(2 * limits["auc"] - 1, 10) if "auc" in limits else None
+
+
+SITE_GAIN = Metric(
+    "site_gain",
+    "Site gain",
+    chance=0.0,
+    limit=Limit(
+        "max_site_gain",
+        "For naming the site that holds a record. By default, 2 × max_auc − 1.",
+        implied=_most_site_gain,
+    ),
+    phrases=Phrases(
+        statement=(
+            "Of 100 records that were trained on, {who} names the right site for {count} more than "
+            "of 100 that were not."
+        ),
+        result="names the right site for {count} more",
+        full_result="names the right site for {count} more of 100 records",
+        allowed="name the right site for {limit_count} more in 100",
+        definition=(
+            "The site gain is the share of members whose site is named, less that share of the "
+            "records that were not trained on."
+        ),
+    ),
+)
+
 MEMBERSHIP = Question(
     name="membership",
     wording="Was this {unit} trained on?",
@@ -64,6 +96,7 @@ MEMBERSHIP = Question(
         auc_of("{units} was trained on"),
         TPR,
         MOST_EXPOSED,
+        SITE_GAIN,
         Metric(
             "tpr_at_0.1pct_fpr", "TPR at 0.1% FPR", chance=0.001, decimals=1, is_percentage=True
         ),

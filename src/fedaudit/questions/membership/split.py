@@ -36,7 +36,7 @@ class SplitControl:
 
     def __init__(self, local: Federations) -> None:
         self._local = local
-        asking = [own for own in local.assignments if isinstance(own.attack, QueryAttack)]
+        asking = [own for own in local.placed if isinstance(own.attack, QueryAttack)]
         self.jobs = local.signals(asking[0], local.references) if asking else ()
 
     def judge(self, truth: Truth, outputs: Outputs) -> Control:

@@ -1,0 +1,1 @@
+"""Attacks on a hidden column of a record that is otherwise known."""

@@ -1,0 +1,87 @@
+"""Which site holds a record: unmix it against each site's updates, and take the best."""
+
+from typing import ClassVar
+
+import numpy as np
+
+from fedaudit.attacks.attack import Evidence, RoundAttack, Signals
+from fedaudit.attacks.unmixing.suspects import (
+    Suspects,
+    opposite_coins,
+    ranks_of,
+    sample_of,
+    units_of,
+)
+from fedaudit.attacks.unmixing.unmixer import Unmixer
+from fedaudit.attacks.views import RoundView
+from fedaudit.federation.guarantee import Observer
+from fedaudit.federation.view import Access, FederationProtocol
+from fedaudit.support.arrays import Bools, Floats
+from fedaudit.support.seeding import stream
+
+_PAIRS, _FEWEST_ASKED = 2000, 100
+"""Of an asked record and a site."""
+_MOST_KNOWN = 1500
+"""A site's other candidates that are regressed on."""
+
+
+class WhichSite(RoundAttack):
+    """Its signal `site` is the guess for some of the candidates, and NaN for the others.
+
+    It is told the holders of the others, and treats an asked record alike at every site.
+    """
+
+    name = "which-site"
+    question: ClassVar[str] = "site"
+    needs: ClassVar[Access] = "updates"
+    threshold = 0.0
+
+    def observer_in(self, protocol: FederationProtocol) -> Observer | None:
+        can_compare = protocol.clients > 1 and not protocol.shows_sums_only
+        return super().observer_in(protocol) if can_compare else None
+
+    def reads_holder(self, protocol: FederationProtocol) -> bool:
+        return False
+
+    def observe(self, view: RoundView) -> Signals:
+        seen, sites = view.seen, np.unique(view.roster.holders[view.places]).tolist()
+        for site in sites if len(sites) > 1 else ():
+            if site not in seen.sent:
+                continue
+            if site not in view.state:
+                suspects = _suspects(view, site, len(sites))
+                view.state[site] = Unmixer(view.network, view.roster.training, suspects, singly=1)
+            view.state[site].add(seen.before, seen.sent[site], {site: 1.0}, seen.number)
+        return {}
+
+    def finish(self, view: RoundView) -> Signals:
+        if not view.state:
+            return {}
+        is_asked = _asked(view, len(np.unique(view.roster.holders[view.places])))
+        sites, count = np.array(list(view.state)), int(is_asked.sum())
+        scores = np.array([view.state.pop(site).scores()[:count] for site in sites.tolist()])
+        guesses = np.full(len(is_asked), np.nan)
+        guesses[is_asked] = sites[scores.argmax(axis=0)]
+        return {"site": guesses}
+
+    def score(self, evidence: Evidence) -> Floats:
+        return evidence.targets["site"]
+
+
+def _asked(view: RoundView, sites: int) -> Bools:
+    return sample_of(view.candidates, max(_PAIRS // sites, _FEWEST_ASKED))
+
+
+def _suspects(view: RoundView, site: int, sites: int) -> Suspects:
+    """Return all the asked records, and after them the site's other candidates."""
+    is_asked = _asked(view, sites)
+    asked = np.flatnonzero(is_asked)
+    known = np.flatnonzero(~is_asked & (view.roster.holders[view.places] == site))[:_MOST_KNOWN]
+    records = view.candidates.take(np.concatenate([asked, known]))
+    units = units_of(records)
+    coins = opposite_coins(units)
+    # A site holds only its share of the asked records, and so does a replay.
+    coins[:, : len(asked)] &= (
+        stream(0, "replayed sites").integers(sites, size=len(units))[units[: len(asked)]] == 0
+    )
+    return Suspects(records, np.full(len(records), site), coins, units, ranks_of(records, units))
