@@ -154,6 +154,10 @@ class RoundAttack(Attack):
         """If not, one view holds the candidates of all holders, which is much faster."""
         return True
 
+    def on_decoy(self) -> "RoundAttack | None":
+        """Return the attack that runs on the decoy, where a cheaper form tests the game as well."""
+        return self
+
     def finish(self, view: RoundView) -> Signals:
         """Further signals after the last round, from `view.state`. `seen.sent` is empty now."""
         return {}

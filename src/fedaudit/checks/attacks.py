@@ -90,7 +90,7 @@ CHECKS = (
         "weak-attacks",
         "Some attack reads every part of the model that can hold records.",
         "proof",
-        about=("membership",),
+        about=("membership", "attribute"),
     ),
     Check(
         "reconstruction-works",

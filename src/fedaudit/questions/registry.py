@@ -1,5 +1,6 @@
 """The questions, in the order of a report, and the games that are played beside theirs."""
 
+from fedaudit.questions.attribute.question import ATTRIBUTE
 from fedaudit.questions.membership.question import MEMBERSHIP
 from fedaudit.questions.participation.question import PARTICIPATION
 from fedaudit.questions.question import Question
@@ -7,7 +8,8 @@ from fedaudit.questions.reconstruction.question import RECONSTRUCTION
 from fedaudit.questions.unlearning.question import UNLEARNING
 
 QUESTIONS: dict[str, Question] = {
-    question.name: question for question in (MEMBERSHIP, PARTICIPATION, UNLEARNING, RECONSTRUCTION)
+    question.name: question
+    for question in (MEMBERSHIP, PARTICIPATION, UNLEARNING, RECONSTRUCTION, ATTRIBUTE)
 }
 
 DEFENSE_GAMES = {"augmixcloak": "fedaudit.questions.cloak.game:CloakGame"}

@@ -1,6 +1,7 @@
 """The federations of one membership game, and the jobs that attack them."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, Literal
 
@@ -109,19 +110,21 @@ class Federations:
             self.candidate_set,
             ~mask if is_reference and index % 2 else mask,
             derive_seed(self.seed, role, index),
-            tuple(
-                own
-                for own in self.placed
-                if isinstance(own.attack, RoundAttack) and self._watches(own.attack, role, index)
-            ),
+            tuple(self._watching(role, index)),
             keeps_log=role == "target",
             # An observer may know who was sampled when, and would train its references alike.
             sampling_seed=derive_seed(self.seed, "schedule"),
         )
 
-    def _watches(self, attack: Attack, role: Role, index: int) -> bool:
-        if attack.question == "site":
-            return role == "target"  # Its non-members are its control.
-        if role != "reference" or attack.min_references:
-            return True
-        return index < self.calibration_count and attack.threshold is None
+    def _watching(self, role: Role, index: int) -> Iterator[AttackAssignment]:
+        """Yield the attacks that follow the rounds of one federation."""
+        for own in self.placed:
+            if not isinstance(attack := own.attack, RoundAttack):
+                continue
+            calibrates = index < self.calibration_count and attack.threshold is None
+            if role == "decoy" and (brief := attack.on_decoy()):
+                yield replace(own, attack=brief)
+            elif role == "target" or (
+                role == "reference" and (attack.min_references or calibrates)
+            ):
+                yield own

@@ -67,11 +67,12 @@ class FinishedModel(RealRun):
 
     @property
     def has_known_start(self) -> bool:
-        """Whether the weights from which the training began are known."""
+        """Whether some of the weights from which the training began are known.
+
+        Of an adapter, the matrix that starts at zero is.
+        """
         model = self.recipe.model
-        is_pretrained = (
-            isinstance(network := model.network, TransformerNetwork) and not network.adapters
-        )
+        is_pretrained = isinstance(model.network, TransformerNetwork)
         return is_pretrained or bool(Network(model, 0).layout.by_name.keys() & model.start.keys())
 
     @property
@@ -99,7 +100,14 @@ class FinishedJob(FederationJob):
 
     def play(self, network: Network, show: Callable[[Round], None]) -> Tensor:
         final = torch.tensor(self.weights, device=network.device)[None]
-        show(Round(1, Topology("server", 1), network.initial[None], final, (), final[:0], (), 1))
+        start = network.initial[None].clone()
+        if self.assignments:
+            # An array that depends on the seed has an unknown start, so it shows no step.
+            other = Network(network.factory, 0, str(network.device)).initial
+            for span in (slot.span for slot in network.layout.slots):
+                if not torch.equal(other[span], network.initial[span]):
+                    start[:, span] = final[:, span]
+        show(Round(1, Topology("server", 1), start, final, (), final[:0], (), 1))
         return final
 
     @property

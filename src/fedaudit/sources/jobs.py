@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
@@ -84,6 +84,8 @@ class FederationJob(Job):
     assignments: tuple[AttackAssignment, ...] = ()
     keeps_log: bool = False
     """Whether to record learning curves and the defences' notes too."""
+    trained_as: Recipe | None = field(default=None, kw_only=True)
+    """How a client trains, where the rounds are read and `recipe` therefore has no defences."""
 
     @abstractmethod
     def play(self, network: Network, show: Callable[[Round], None]) -> Tensor:
@@ -128,12 +130,13 @@ class FederationJob(Job):
 
     def attacker_knowledge(self, query_defenses: tuple[Defense, ...] = ()) -> AttackerKnowledge:
         recipe, drawn = self.recipe, self.candidate_set
+        trained = self.trained_as or recipe
         counts = np.bincount(drawn.holders, minlength=len(drawn.always))
         roster = Roster(
             drawn.candidates(recipe.dataset),
             drawn.holders,
             tuple(int(n) + len(rows) for n, rows in zip(counts, drawn.always, strict=True)),
-            recipe.setup.training(recipe.defenses),
+            trained.setup.training(trained.defenses),
         )
         population = recipe.population.take(slice(_POPULATION))
         return AttackerKnowledge(self.protocol(query_defenses), roster, population)

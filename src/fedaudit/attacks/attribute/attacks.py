@@ -31,7 +31,7 @@ class AttributeAttack(Attack):
 
     @property
     def fingerprint(self) -> str:
-        return type(self).__qualname__ + self.hidden.fingerprint
+        return f"{super().fingerprint} {self.hidden.fingerprint}"
 
     def score(self, evidence: Evidence) -> Floats:
         """Return the score of each candidate's best version, which says if any was trained on."""

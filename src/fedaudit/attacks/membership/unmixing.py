@@ -1,12 +1,14 @@
 """Which candidates' gradients an update is made of. It suits any model, task and optimiser."""
 
+from copy import copy
+
 import numpy as np
 from torch import Tensor
 
-from fedaudit.attacks.attack import Evidence, Signals
+from fedaudit.attacks.attack import Evidence, RoundAttack, Signals
 from fedaudit.attacks.membership.update_reading import UpdateReading
 from fedaudit.attacks.unmixing.suspects import Suspects, candidates_of
-from fedaudit.attacks.unmixing.unmixer import Replays, Unmixer
+from fedaudit.attacks.unmixing.unmixer import Replays, Unmixer, readings_for
 from fedaudit.attacks.views import RoundView
 from fedaudit.federation.view import FederationProtocol
 from fedaudit.support.arrays import Floats
@@ -17,6 +19,17 @@ class UpdateUnmixing(UpdateReading):
 
     name = "unmixing"
     threshold = 0.0
+    readings = 6
+    """How often the gradients are taken in a run."""
+
+    def on_decoy(self) -> RoundAttack:
+        brief = copy(self)
+        brief.readings = 2
+        return brief
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{super().fingerprint} {self.readings}"
 
     def reads_holder(self, protocol: FederationProtocol) -> bool:
         return self.needs == "updates" and not protocol.shows_sums_only
@@ -36,7 +49,9 @@ class UpdateUnmixing(UpdateReading):
             return {}
         if not view.state:
             suspects = self.suspects(view, self._behind(view))
-            view.state["unmixer"] = Unmixer(view.network, view.roster.training, suspects)
+            is_single = self.reads_holder(view.protocol)
+            readings = readings_for(view.protocol.settings, self.readings, of_one_client=is_single)
+            view.state["unmixer"] = Unmixer(view.network, view.roster.training, suspects, readings)
         given = seen.before, trained, shares, seen.number, self._replays(view)
         view.state["unmixer"].add(*given, is_last=seen.number == seen.rounds)
         return {}

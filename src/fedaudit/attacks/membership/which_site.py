@@ -12,7 +12,7 @@ from fedaudit.attacks.unmixing.suspects import (
     sample_of,
     units_of,
 )
-from fedaudit.attacks.unmixing.unmixer import Unmixer
+from fedaudit.attacks.unmixing.unmixer import Unmixer, readings_for
 from fedaudit.attacks.views import RoundView
 from fedaudit.federation.guarantee import Observer
 from fedaudit.federation.view import Access, FederationProtocol
@@ -21,6 +21,7 @@ from fedaudit.support.seeding import stream
 
 _PAIRS, _FEWEST_ASKED = 2000, 100
 """Of an asked record and a site."""
+_READINGS = 4
 _MOST_KNOWN = 1500
 """A site's other candidates that are regressed on."""
 
@@ -40,6 +41,9 @@ class WhichSite(RoundAttack):
         can_compare = protocol.clients > 1 and not protocol.shows_sums_only
         return super().observer_in(protocol) if can_compare else None
 
+    def on_decoy(self) -> None:
+        """Return nothing, since the non-members are its control."""
+
     def reads_holder(self, protocol: FederationProtocol) -> bool:
         return False
 
@@ -50,8 +54,15 @@ class WhichSite(RoundAttack):
                 continue
             if site not in view.state:
                 suspects = _suspects(view, site, len(sites))
-                view.state[site] = Unmixer(view.network, view.roster.training, suspects, singly=1)
-            view.state[site].add(seen.before, seen.sent[site], {site: 1.0}, seen.number)
+                readings = readings_for(view.protocol.settings, _READINGS, of_one_client=True)
+                view.state[site] = Unmixer(view.network, view.roster.training, suspects, readings)
+            view.state[site].add(
+                seen.before,
+                seen.sent[site],
+                {site: 1.0},
+                seen.number,
+                is_last=seen.number == seen.rounds,
+            )
         return {}
 
     def finish(self, view: RoundView) -> Signals:
@@ -59,6 +70,8 @@ class WhichSite(RoundAttack):
             return {}
         is_asked = _asked(view, len(np.unique(view.roster.holders[view.places])))
         sites, count = np.array(list(view.state)), int(is_asked.sum())
+        for unmixer in view.state.values():
+            unmixer.read(view.seen.before, view.seen.number, {})
         scores = np.array([view.state.pop(site).scores()[:count] for site in sites.tolist()])
         guesses = np.full(len(is_asked), np.nan)
         guesses[is_asked] = sites[scores.argmax(axis=0)]

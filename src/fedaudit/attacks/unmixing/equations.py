@@ -14,6 +14,8 @@ _FEWEST_NOISE_COLUMNS, _MOST_NOISE_COLUMNS = 48, 160
 _SAMPLE = 2048
 """The records that the optimiser's scales and the whitening are estimated on."""
 _SCALE_FLOOR = 1e-3
+_LEAST_ERROR = 0.7
+"""Of a patch's signal. A small patch that fits its replays exactly would drown the others."""
 _TINY = 1e-30
 
 
@@ -149,7 +151,7 @@ def _calibrated(
     deviation = (own + noise).square().mean().sqrt()
     # A gain too small to measure may still add up over the rounds, and none is taken as exact.
     larger = gain.clamp(min=deviation / spread)
-    deviation = deviation.clamp(min=1e-3 * larger * spread / contrast.numel() ** 0.5)
+    deviation = deviation.clamp(min=_LEAST_ERROR * larger * spread / contrast.numel() ** 0.5)
     replay = larger * predicted[:1] + errors[:1] + noise
     updates = torch.cat([_unit(real) * _lengths(replay), replay, errors]) / deviation
     if not updates.isfinite().all():

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,8 +49,7 @@ class RankOne:
     def input_moments(self, rows: Tensor) -> Tensor:
         """Return the sum of GᵀG over the records' gradients G, with their rows scaled."""
         weighted = self.inputs * (self.outputs * rows).norm(dim=1, keepdim=True)
-        moments: Tensor = weighted.T @ weighted
-        return moments
+        return _inner(weighted.T)
 
     def dot(self, matrices: Tensor) -> Tensor:
         """Return each gradient's inner product with each matrix: (matrices, records)."""
@@ -58,7 +58,7 @@ class RankOne:
 
     def gram(self) -> Tensor:
         """Return the inner products of all pairs of gradients."""
-        return (self.inputs @ self.inputs.T).mul_(self.outputs @ self.outputs.T)
+        return _inner(self.inputs).mul_(_inner(self.outputs))
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,17 +95,25 @@ class FullRank:
 
     def input_moments(self, rows: Tensor) -> Tensor:
         weighted = (self.values * rows[:, None]).flatten(0, 1)
-        return weighted.T @ weighted
+        return _inner(weighted.T)
 
     def dot(self, matrices: Tensor) -> Tensor:
         return matrices.flatten(1) @ self.values.flatten(1).T
 
     def gram(self) -> Tensor:
-        flat = self.values.flatten(1)
-        return flat @ flat.T
+        return _inner(self.values.flatten(1))
 
 
 Gradients = RankOne | FullRank
+
+
+def _inner(rows: Tensor) -> Tensor:
+    """Return the inner products of all pairs of rows. NumPy computes only half of them."""
+    if rows.device.type != "cpu":
+        return rows @ rows.T
+    array = rows.numpy()
+    with np.errstate(all="ignore"):
+        return torch.from_numpy(array @ array.T)
 
 
 def times(values: Tensor, matrix: Tensor) -> Tensor:

@@ -136,15 +136,21 @@ class Regression:
         real, _, *errors = np.hstack(
             [tried[best] if b is trial else b.scores(best * scale) for b in self._blocks]
         )
-        scores[np.concatenate([b.records for b in self._blocks])] = _cleaned(real, sum(errors))
+        scores[np.concatenate([b.records for b in self._blocks])] = _cleaned(
+            real, np.mean(errors, 0)
+        )
         return scores
 
 
 def _cleaned(scores: Floats, errors: Floats) -> Floats:
     """Return the scores less the part that they share with a replay's errors."""
-    if len(scores) < _FEWEST_TO_CLEAN or not (size := errors @ errors):
+    if len(scores) < _FEWEST_TO_CLEAN:
         return scores
-    return np.asarray(scores - errors * max(scores @ errors, 0) / size)
+    # A few large groups have most of the variance, and must not decide this for all.
+    bounded, known = (own.clip(*np.quantile(own, [0.1, 0.9])) for own in (scores, errors))
+    if not (size := known @ known):
+        return scores
+    return np.asarray(scores - errors * np.clip(bounded @ known / size, 0, 1))
 
 
 def _products(equations: Sequence[Equation], updates: Sequence[Tensor]) -> Tensor:

@@ -1,7 +1,7 @@
 """An update is close to a sum of its members' gradients, so regress it on all suspects'."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -15,6 +15,7 @@ from fedaudit.attacks.unmixing.reader import GradientReader
 from fedaudit.attacks.unmixing.regression import Regression, separation
 from fedaudit.attacks.unmixing.suspects import Suspects
 from fedaudit.federation.network import Network
+from fedaudit.federation.settings import FederationSettings
 from fedaudit.federation.simulator import train_clients
 from fedaudit.federation.training import ClientFit, LocalTraining
 from fedaudit.privacy.simulated import SimulatedTrainer
@@ -29,6 +30,7 @@ _SLAB_VALUES, _SLAB_RECORDS = 2**26, 2**14
 _ROUNDING = 1e-6
 """Of the weights' size. A smaller update may be the rounding of a mean."""
 _REPLAYED_VALUES = 2**24
+_SHORT_RUN = 16
 _SHORTEST_CLIP = 0.1
 _CLEAR_GAIN = 0.3
 """In AUC, times the root of the number of records."""
@@ -66,6 +68,16 @@ def _possible_optimisers(training: LocalTraining) -> list[_Optimiser]:
     return [_Optimiser(is_adaptive)]
 
 
+def readings_for(settings: FederationSettings, count: int, *, of_one_client: bool) -> set[int]:
+    """Return about `count` numbers of updates, ever further apart, as the model settles.
+
+    A long run gets one more for each doubling, so the cost grows with the logarithm of the rounds.
+    """
+    updates = max(1, round(settings.rounds * (settings.client_fraction if of_one_client else 1)))
+    count = min(updates, count + max(0, int(math.log2(updates / _SHORT_RUN))))
+    return {max(n, round(at)) for n, at in enumerate(np.geomspace(1, updates, count).tolist(), 1)}
+
+
 class Unmixer:
     """Scores how surely each of some records is in a series of updates. Call `add`, then `scores`.
 
@@ -75,12 +87,16 @@ class Unmixer:
         network: The model.
         training: How the clients train, as far as the attacker knows.
         suspects: The records in question.
-        singly: How many updates are read one by one. After them, each reading takes half as many
-            as came before it, so that the cost grows with the logarithm of the rounds.
+        readings: After which updates the gradients are taken, as `readings_for` gives them. Those
+            in between are summed. By default, after each.
     """
 
     def __init__(
-        self, network: Network, training: LocalTraining, suspects: Suspects, singly: int = 5
+        self,
+        network: Network,
+        training: LocalTraining,
+        suspects: Suspects,
+        readings: Collection[int] | None = None,
     ) -> None:
         self._network, self._suspects = network, suspects
         self._training = replace(training, before_sending=())
@@ -92,7 +108,7 @@ class Unmixer:
             (slab, self._regression(slab)) for slab in np.array_split(order, -(-len(order) // size))
         ]
         self._window: _Window | None = None
-        self._singly, self._seen, self._next_reading = singly, 0, 1
+        self._readings, self._seen = readings, 0
         self._is_heard = np.zeros(len(order), np.bool_)
         self._noise = torch.Generator().manual_seed(derive_seed(0, "replay noise"))
         self._optimisers = _possible_optimisers(training)
@@ -134,10 +150,7 @@ class Unmixer:
         window.total = [total + patch for total, patch in zip(window.total, step, strict=True)]
         window.shares |= {h: window.shares.get(h, 0) + share for h, share in shares.items()}
         self._seen += 1
-        if is_last or self._seen >= self._next_reading:
-            self._next_reading = self._seen + (
-                1 if self._seen < self._singly else self._seen // 2 + 1
-            )
+        if is_last or self._readings is None or self._seen in self._readings:
             point = start.lerp(trained, _POINT)
             self.read(start, number, {} if replays is None else replays, point)
 
@@ -255,7 +268,7 @@ class Unmixer:
         for slab, regression in self._slabs:
             scores[slab] = regression.scores(self._suspects.coins[0, slab])
         solved = self._is_heard & (self._suspects.ranks >= 0)
-        size = np.sqrt(np.mean(scores[solved] ** 2)) if solved.any() else 0
+        size = np.quantile(np.abs(scores[solved]), 0.75) if solved.any() else 0
         return np.where(self._is_heard, scores / (size or 1), np.nan)
 
 

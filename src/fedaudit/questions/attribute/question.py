@@ -22,7 +22,7 @@ class AttributeSettings(Settings):
 
 ATTRIBUTE_GAIN = Metric(
     "attribute_gain",
-    "Attribute gain",
+    "attribute gain",
     chance=0.0,
     limit=Limit(
         "max_attribute_gain",
@@ -52,9 +52,9 @@ ATTRIBUTE = Question(
     observers=HONEST,
     metrics=(
         ATTRIBUTE_GAIN,
-        Metric("right_for_members", "Right for members", decimals=1, is_percentage=True),
-        Metric("right_for_non_members", "Right for non-members", decimals=1, is_percentage=True),
-        Metric("imputation", "Right by imputation", decimals=1, is_percentage=True),
+        Metric("right_for_members", "right for members", decimals=1, is_percentage=True),
+        Metric("right_for_non_members", "right for non-members", decimals=1, is_percentage=True),
+        Metric("imputation", "right by imputation", decimals=1, is_percentage=True),
     ),
     game="fedaudit.questions.attribute.game:AttributeGame",
     secret="record",

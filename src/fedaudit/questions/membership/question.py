@@ -65,7 +65,7 @@ def _most_site_gain(limits: Mapping[str, float]) -> float | None:
 
 SITE_GAIN = Metric(
     "site_gain",
-    "Site gain",
+    "site gain",
     chance=0.0,
     limit=Limit(
         "max_site_gain",

@@ -85,7 +85,15 @@ class RecordedRun(RealRun):
         recipe = sized_for(replace(self.recipe, defenses=()), held)
         is_exact = self.inspection.all_means or site.recording.manifest.secure_aggregation
         return RecordedFederations(
-            recipe, held, self.seed, 1, 0, attacks, site=site, is_exact=is_exact
+            recipe,
+            held,
+            self.seed,
+            1,
+            0,
+            attacks,
+            site=site,
+            is_exact=is_exact,
+            trained_as=self.recipe,
         )
 
     @cached_property
@@ -178,6 +186,7 @@ class RecordedFederations(LocalFederations):
 
     site: Site = field(kw_only=True)
     is_exact: bool = field(kw_only=True)
+    trained_as: Recipe = field(kw_only=True)
     passed: tuple[File, ...] = field(default=(), kw_only=True)
     """Models of the site that the observer holds in place of its updates."""
 
@@ -202,5 +211,11 @@ class RecordedFederations(LocalFederations):
         given = self.recipe, self.candidate_set, self.members, self.seed, self.watching
         source = SiteRounds.of(self.site)
         if self.passed:
-            return PassedJob(*given, source=source, rules=self.protocol, models=self.passed)
-        return RecordedJob(*given, source=source, rules=self.protocol)
+            return PassedJob(
+                *given,
+                source=source,
+                rules=self.protocol,
+                models=self.passed,
+                trained_as=self.trained_as,
+            )
+        return RecordedJob(*given, source=source, rules=self.protocol, trained_as=self.trained_as)
