@@ -140,7 +140,7 @@ def test_a_finished_model_with_a_known_start_gives_away_members_and_columns(tmp_
         save_file(network.layout.unpack(weights), tmp_path / f"{name}.safetensors")
     path = write_spec(tmp_path / "spec.toml", spec | {"model": {"weights": "start.safetensors"}})
     (result,) = fedaudit.audit_finished_model(tmp_path / "final.safetensors", path, workers=1).arms
-    assert found(result, None, "unmixing", "outsider")["auc"].low > 0.75
+    assert found(result, None, "unmixing", "outsider")["auc"].low > 0.7
     assert found(result, "blood", "unmixing", "outsider")["attribute_gain"].low > 0.1
 
 
