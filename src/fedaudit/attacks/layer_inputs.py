@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from fedaudit.attacks.weight_uses import Kind, Survey, Use, Watcher
+from fedaudit.attacks.weight_uses import Kind, Use, UseFinder, Watcher
 from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
 from fedaudit.models.factory import ModelFactory
@@ -36,7 +36,7 @@ class Layer:
     """Which of its uses in a forward pass give the positions, as where two fields share it."""
 
     def matrix(self, arrays: Mapping[str, Tensor]) -> Tensor:
-        """(outputs, inputs), from the arrays of a model or of an update."""
+        """Return its (outputs, inputs) matrix from the arrays of a model or of an update."""
         array = arrays[self.name]
         if self.kind == "channels":
             return array.movedim(1, -1).reshape(-1, self.inputs)
@@ -49,12 +49,12 @@ _found: WeakKeyDictionary[ModelFactory, tuple[tuple[Layer, ...], tuple[str, ...]
 
 
 def layers_of(model: ModelFactory) -> tuple[Layer, ...]:
-    """In the order in which the model runs them."""
+    """Return the model's readable layers, in the order in which it runs them."""
     return _surveyed(model)[0]
 
 
 def unread_matrices(model: ModelFactory) -> tuple[str, ...]:
-    """The trained matrices that meet a record's own inputs, and yet are no `Layer`."""
+    """Name the trained matrices that meet a record's own inputs, and yet are no `Layer`."""
     return _surveyed(model)[1]
 
 
@@ -62,7 +62,7 @@ def _surveyed(model: ModelFactory) -> tuple[tuple[Layer, ...], tuple[str, ...]]:
     if model not in _found:
         network = Network(model, 0)
         with seeded_globals(0), torch.enable_grad():
-            survey = Survey(network, model.example(_PROBE_RECORDS)[0])
+            survey = UseFinder(network, model.example(_PROBE_RECORDS)[0])
         layers = {name: _layer(name, uses, survey.names) for name, uses in survey.uses.items()}
         unread = dict.fromkeys(survey.unread + [n for n in survey.on_records if not layers[n]])
         _found[model] = tuple(filter(None, layers.values())), tuple(unread)
@@ -70,7 +70,7 @@ def _surveyed(model: ModelFactory) -> tuple[tuple[Layer, ...], tuple[str, ...]]:
 
 
 def _layer(name: str, uses: Sequence[Use], names: Mapping[int, str]) -> Layer | None:
-    """From the uses that are alike. Those on fixed inputs show most, and so are preferred."""
+    """Make a layer of an array's like uses. Those on fixed inputs show most, so come first."""
     given = {
         call: found
         for call, use in enumerate(uses)
@@ -103,7 +103,9 @@ def layer_inputs(
     layers: Collection[Layer],
     reduce: Callable[[Layer, Tensor], Tensor] = lambda _, given: given,
 ) -> dict[Layer, Tensor]:
-    """Each layer's inputs under these weights: (records, positions, inputs), or ids for a lookup.
+    """Return each layer's inputs under these weights.
+
+    They are (records, positions, inputs), or ids for a lookup.
 
     `reduce` cuts each batch down, before the next is run.
     """
@@ -120,7 +122,7 @@ def layer_inputs(
 
 
 def _positions(layer: Layer, uses: Sequence[Use], count: int) -> Tensor:
-    """A model may skip a layer for some records, and their inputs are then taken to be zero."""
+    """Return a layer's inputs by position, which are zero where the model skipped the layer."""
     found = (_by_record(uses[call], count) for call in layer.calls if call < len(uses))
     if given := [inputs for inputs in found if inputs is not None]:
         return torch.cat(given, dim=1) if len(given) > 1 else given[0]
@@ -130,7 +132,7 @@ def _positions(layer: Layer, uses: Sequence[Use], count: int) -> Tensor:
 
 
 def _joined(batches: list[Tensor]) -> Tensor:
-    """A model may cut each batch to its longest text, so the last position is repeated."""
+    """Join batches of unequal length, by repeating the last position of the shorter ones."""
     most = torch.arange(max(batch.shape[1] for batch in batches))
     return torch.cat([batch[:, most.clamp(max=batch.shape[1] - 1)] for batch in batches])
 

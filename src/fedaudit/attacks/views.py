@@ -57,7 +57,7 @@ class QueryView:
         return signal.reshape(len(signal), -1).double().numpy()
 
     def measure(self, measure: Measure, records: Records) -> Floats:
-        """A function of the served outputs and the targets, a batch at a time: a row a record."""
+        """Apply a function to the served outputs and the targets, and return a row a record."""
         return measure_answers(self.model, measure, self.query, records)
 
     @property
@@ -115,22 +115,22 @@ class RoundView:
         return self.candidates if self.others is None else self.others
 
     def once(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
-        """What is the same for all holders in this round, from this observer's place."""
+        """Compute once what is the same for all holders in this round, for this observer."""
         if key not in self.common:
             self.common[key] = make()
         made: _Value = self.common[key]
         return made
 
     def logits(self, weights: Tensor) -> Floats:
-        """The candidates' outputs under any weights. `signal` needs far less memory."""
+        """Return the candidates' outputs under any weights. `signal` needs far less memory."""
         return self._once("logits", weights, self.network.logits)
 
     def signal(self, weights: Tensor) -> Floats:
-        """The task's membership signal for the candidates under any weights: (records, columns)."""
+        """Return the candidates' membership signal under any weights, as (records, columns)."""
         return self._once("signal", weights, partial(self.network.measure, self.task.signal))
 
     def losses(self, weights: Tensor) -> Floats:
-        """Each candidate's loss under any weights."""
+        """Return each candidate's loss under any weights."""
         read = partial(self.network.measure, self.task.attack_losses)
         return self._once("losses", weights, read)[:, 0]
 

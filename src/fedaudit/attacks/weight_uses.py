@@ -79,7 +79,7 @@ class Watcher(TorchFunctionMode):
         return use
 
 
-class Survey(Watcher):
+class UseFinder(Watcher):
     """Also finds the matrices that meet a record's own inputs in a way that no reader knows.
 
     It needs gradients on, since they tell a record's own inputs from what trained weights made.
@@ -123,7 +123,7 @@ class Survey(Watcher):
         return result
 
     def _origin(self, tensor: Tensor) -> str | None:
-        """The trained array that this one is, or is made from without any record."""
+        """Name the trained array that this one is, or is made from without any record."""
         if not tensor.requires_grad:
             return None
         if isinstance(tensor, torch.nn.Parameter):
@@ -150,7 +150,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Use | 
 
 
 def _scaling(one: Any, other: Any, **_: Any) -> Use | None:
-    """Each input times a weight of its own or, as in a tokeniser of columns, times a vector."""
+    """Recognise each input times a weight of its own or, in a column tokeniser, times a vector."""
     input, weight = (other, one) if isinstance(one, torch.nn.Parameter) else (one, other)
     if not isinstance(weight, torch.nn.Parameter) or getattr(input, "ndim", 0) < 2:
         return None
@@ -221,7 +221,7 @@ def _lookup(input: Tensor, weight: Tensor, *_: Any, **__: Any) -> Use:
 def _bags(
     input: Tensor, weight: Tensor, offsets: Tensor | None = None, *_: Any, **options: Any
 ) -> Use:
-    """Bags that follow one another become rows, each filled up with its last id."""
+    """Recognise a lookup of bags, which become rows that are padded with their last id."""
     if offsets is None or input.ndim > 1:
         return _lookup(input, weight)
     if not options.get("include_last_offset"):
@@ -244,7 +244,7 @@ def _selection(input: Tensor, dim: int, index: Tensor) -> Use | None:
 
 
 def _contraction(equation: Any, *operands: Any) -> Use | None:
-    """An einsum of a matrix with the last axis of one other operand."""
+    """Recognise an einsum of a matrix with the last axis of one other operand."""
     terms = str(equation).replace(" ", "").partition("->")[0].split(",")
     for first, second in ((0, 1), (1, 0)) if len(terms) == len(operands) == 2 else ():
         input, weight, axis = operands[first], operands[second], terms[first][-1:]
@@ -255,7 +255,7 @@ def _contraction(equation: Any, *operands: Any) -> Use | None:
 
 
 def _attention(query: Tensor, key: Tensor, *others: Any, **_: Any) -> Use | None:
-    """The joint matrix of queries, keys and values. A query may be learnt, and a key is not."""
+    """Recognise attention's joint matrix, by its keys, since a query may be learnt."""
     weight = others[3]
     return None if weight is None else Use("dense", weight, key)
 
@@ -265,7 +265,7 @@ def _cell(input: Tensor, state: Any, weight: Tensor, *_: Any) -> Use:
 
 
 def _recurrence(input: Tensor, state: Any, weights: Any, *_: Any) -> Use | None:
-    """The first layer's input matrix. A packed sequence has other arguments, and is left out."""
+    """Recognise a recurrent network's first input matrix, unless the sequence is packed."""
     is_padded = input.ndim == 3 and isinstance(weights[0], torch.nn.Parameter)
     return Use("dense", weights[0], input) if is_padded else None
 

@@ -16,7 +16,7 @@ _PREFIX = "defenses."
 
 
 @dataclass(frozen=True)
-class _Layer:
+class _StackedDefense:
     kind: type[Defense]
     values: Mapping[str, Any]
     place: str
@@ -28,7 +28,7 @@ class DefenseStack:
 
     name: str = UNDEFENDED
     place: str = ""
-    layers: tuple[_Layer, ...] = ()
+    layers: tuple[_StackedDefense, ...] = ()
 
     @classmethod
     def read(cls, table: Mapping[str, Any], base: Path, place: str) -> Self:
@@ -73,8 +73,11 @@ class DefenseStack:
         raise_faults(faults)
         return tuple(defenses)
 
-    def _key_of(self, layer: _Layer, swept_key: str) -> str | None:
-        """`defenses.KEY` is for every defence that has the key, `defenses.NAME.KEY` for one."""
+    def _key_of(self, layer: _StackedDefense, swept_key: str) -> str | None:
+        """Return the layer's own key that a swept key sets, if any.
+
+        `defenses.KEY` is for every defence that has the key, and `defenses.NAME.KEY` for one.
+        """
         scope, _, key = swept_key.removeprefix(_PREFIX).rpartition(".")
         is_meant = is_defense_key(swept_key) and scope in ("", layer.kind.name, self.name)
         return key if is_meant and key in layer.kind.model_fields else None
@@ -84,15 +87,15 @@ def is_defense_key(swept_key: str) -> bool:
     return swept_key.startswith(_PREFIX)
 
 
-def _layer(table: Mapping[str, Any], base: Path, place: str) -> _Layer:
+def _layer(table: Mapping[str, Any], base: Path, place: str) -> _StackedDefense:
     values = dict(table)
     name, at = values.pop("name", None), f"{place}.name"
     if not isinstance(name, str):
         raise InputError.at(at, "it is missing, or is not text", suggest("", DEFENSES))
     if is_code_reference(name):
-        return _Layer(load_subclass(UserCode.read(name, base, at), Defense), values, place)
+        return _StackedDefense(load_subclass(UserCode.read(name, base, at), Defense), values, place)
     if name == UNDEFENDED:
         raise InputError.at(at, "the undefended arm is always audited", "Remove this table")
     if name not in DEFENSES:
         raise InputError.at(at, f"there is no defence '{name}'", suggest(name, DEFENSES))
-    return _Layer(DEFENSES[name], values, place)
+    return _StackedDefense(DEFENSES[name], values, place)

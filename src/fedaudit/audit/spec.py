@@ -58,7 +58,7 @@ class Spec(Settings):
         return spec
 
     def table(self, kind: type[_Table]) -> _Table | None:
-        """The table of this type, if the spec has it."""
+        """Return the table of this type, if the spec has it."""
         return next((table for table in vars(self).values() if type(table) is kind), None)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -66,7 +66,7 @@ class Spec(Settings):
 
 
 def spec_model(base: type[_Spec]) -> type[_Spec]:
-    """`base`, with the tables and the policy keys of the registered questions."""
+    """Return `base` extended by the tables and policy keys of the registered questions."""
     tables = tuple((question.name, question.settings) for question in QUESTIONS.values())
     return cast(type[_Spec], _with_tables(base, (*tables, ("policy", policy_model()))))
 

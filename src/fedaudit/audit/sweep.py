@@ -26,7 +26,7 @@ class ArmSpec:
 
 
 def arm_specs(spec: Spec) -> list[ArmSpec]:
-    """At each point of the sweep, the undefended arm and then the defences."""
+    """Return the arms: at each point of the sweep, the undefended one and then the defences."""
     stacks = read_stacks(spec)
     _check_sweep(spec, stacks)
     written = spec.model_dump(exclude_unset=True)

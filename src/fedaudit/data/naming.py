@@ -92,7 +92,7 @@ def category_keys(
 
 
 def name_categories(values: Sequence[str]) -> Named:
-    """Number the values in the natural order of their names, each under its commonest spelling."""
+    """Assign numbers to the values, in the natural order of their commonest spellings."""
     counts = Counter(values)
     keys = category_keys(counts)
     names: dict[float | str, str] = {}
@@ -155,7 +155,7 @@ def count_look_alikes(names: Iterable[str]) -> int:
 
 
 def name_values(values: Array) -> Named:
-    """Number the values of an array of numbers, booleans or text, as `name_categories` does."""
+    """Assign numbers to an array of numbers, booleans or text, as `name_categories` does."""
     distinct, indices = np.unique(values, return_inverse=True)
     named = name_categories([as_text(value) for value in distinct.tolist()])
     return Named(named.indices[indices], named.names)
@@ -170,7 +170,7 @@ def as_text(value: object) -> str:
 
 
 def number_ids(ids: Iterable[str], notes: list[str]) -> Named:
-    """Number ids in the order of their first appearance. Ids are text, so `007` is not `7`.
+    """Assign numbers to ids in the order of their first appearance. As text, `007` is not `7`.
 
     But `7.0` is, as that is how pandas writes the ids of a column that once had a gap.
     """

@@ -89,7 +89,7 @@ class Aggregator:
         """Under secure aggregation, the last round's mean before any noise."""
 
     def __call__(self, updates: Updates) -> Tensor:
-        """The next model. Hooks run in a round with no update too, or its silence would show."""
+        """Return the next model. Hooks run even with no update, or the silence would show."""
         if not updates.clients and not self._hooks:
             return updates.start
         for hook in self._hooks:
@@ -113,7 +113,7 @@ class Aggregator:
 
 
 def finite_rows(models: Tensor) -> list[bool]:
-    """Which models hold no NaN and no infinity."""
+    """Tell for each model whether it holds no NaN and no infinity."""
     # A sum is quick and cannot hide either, but it can overflow, so a suspect is looked at in full.
     plausible: list[bool] = models.sum(dim=1).isfinite().tolist()
     return [ok or bool(models[row].isfinite().all()) for row, ok in enumerate(plausible)]

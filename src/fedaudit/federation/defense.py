@@ -45,7 +45,7 @@ class Setup:
         return self.largest_group is not None
 
     def training(self, defenses: Sequence["Defense"] = ()) -> LocalTraining:
-        """How the clients train under these defences."""
+        """Return how the clients train under these defences."""
         training = replace(LocalTraining.of(self.federation), own_loop=self.own_loop)
         for defense in defenses:
             training = defense.in_training(training, self)
@@ -73,19 +73,19 @@ class Defense(Pluggable, Settings):
     """Whether its part in aggregation can do without single updates at the server."""
 
     def faults(self, setup: Setup) -> list[Fault]:
-        """Why it cannot work in this federation. Places are its own keys, or else empty."""
+        """Return why it cannot work in this federation. Places are its own keys, or else empty."""
         return []
 
     def guarantees(self, setup: Setup) -> Sequence[Guarantee] | NoGuarantee:
-        """What is proven of it in this federation, the main claim first."""
+        """Return what is proven of it in this federation, the main claim first."""
         return NoGuarantee("It is a heuristic, with no formal guarantee.")
 
     def exhibits(self, setup: Setup) -> Sequence[Exhibit]:
-        """What a report should show of it that needs no training."""
+        """Return what a report should show of it that needs no training."""
         return ()
 
     def caveats(self, setup: Setup) -> Sequence[str]:
-        """What `check` and a report should say of it beside the verdict."""
+        """Return what `check` and a report should say of it beside the verdict."""
         return ()
 
     def in_training(self, training: LocalTraining, setup: Setup) -> LocalTraining:
@@ -93,7 +93,7 @@ class Defense(Pluggable, Settings):
         return training
 
     def in_aggregation(self, setup: Setup, rng: np.random.Generator) -> AggregationHook | None:
-        """A new hook for one federation's aggregator, drawing its noise from `rng`."""
+        """Return a new hook for one federation's aggregator, drawing its noise from `rng`."""
         return None
 
     def at_query(self, query: Query, host: Host) -> Query:

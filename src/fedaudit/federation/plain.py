@@ -61,7 +61,7 @@ def _shuffled(training: LocalTraining, fit: ClientFit) -> Iterator[Ints]:
 def batches(
     network: Network, training: LocalTraining, fit: ClientFit, chosen: Iterable[Ints] | None = None
 ) -> Iterator[tuple[Inputs, Tensor]]:
-    """Augmented inputs and their targets, for shuffled epochs or for the `chosen` positions."""
+    """Yield augmented inputs and their targets, for shuffled epochs or the `chosen` positions."""
     rng = stream(fit.seed, "augment")
     for positions in _shuffled(training, fit) if chosen is None else chosen:
         inputs, targets = network.batch(fit.records, positions)
@@ -85,7 +85,7 @@ def augmented_batch(
 
 
 def augmented(images: Tensor, kinds: Collection[Augmentation], rng: np.random.Generator) -> Tensor:
-    """Each image mirrored, shifted by whole pixels and turned on its own, with black edges."""
+    """Mirror, shift by whole pixels and turn each image on its own, with black edges."""
     if not kinds or not len(images):
         return images
     return functional.grid_sample(images, _random_grid(images, kinds, rng), align_corners=False)
@@ -94,7 +94,7 @@ def augmented(images: Tensor, kinds: Collection[Augmentation], rng: np.random.Ge
 def augmented_with_masks(
     images: Tensor, masks: Tensor, kinds: Collection[Augmentation], rng: np.random.Generator
 ) -> tuple[Tensor, Tensor]:
-    """As `augmented`, with each mask moved along with its image."""
+    """Augment the images as `augmented` does, and move each mask along with its image."""
     if not kinds or not len(images):
         return images, masks
     grid = _random_grid(images, kinds, rng)
@@ -122,7 +122,7 @@ def _random_grid(
 
 
 def trainable(module: nn.Module) -> list[nn.Parameter]:
-    """The parameters in the order of the layout."""
+    """Return the parameters in the order of the layout."""
     return [parameter for parameter in module.parameters() if parameter.requires_grad]
 
 
@@ -156,7 +156,7 @@ def add_proximal_gradient(
 
 @contextmanager
 def seeded_layers(seed: int, device: torch.device) -> Iterator[None]:
-    """Dropout draws from PyTorch's global generator, so seed it, and put it back afterwards."""
+    """Seed PyTorch's global generator, from which dropout draws, and put it back afterwards."""
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         layers_seed = derive_seed(seed, "layers")
         torch.default_generator.manual_seed(layers_seed)

@@ -25,7 +25,7 @@ from fedaudit.support.seeding import derive_seed, stream
 
 
 def choose_trainer(network: Network, training: LocalTraining) -> Trainer:
-    """The one place where a trainer is chosen: a defence's, the user's, or the fastest."""
+    """Choose the trainer: a defence's, the user's, or the fastest."""
     if training.procedure:
         return training.procedure
     if training.own_loop:
@@ -34,7 +34,7 @@ def choose_trainer(network: Network, training: LocalTraining) -> Trainer:
 
 
 def train_clients(network: Network, training: LocalTraining, fits: Sequence[ClientFit]) -> Tensor:
-    """The clients' models as they send them after training, a row for each."""
+    """Train the clients, and return their models as they send them, a row for each."""
     return training.as_sent(network.layout, fits, _trained(network, training, fits))
 
 
@@ -44,7 +44,7 @@ def _trained(network: Network, training: LocalTraining, fits: Sequence[ClientFit
 
 
 def drawn_clients(settings: FederationSettings, clients: int, seed: int, number: int) -> list[int]:
-    """Those who are asked to train in a round."""
+    """Return the clients that are asked to train in a round."""
     rng = stream(seed, "sampling", number)
     if settings.client_sampling == "poisson":
         return np.flatnonzero(rng.random(clients) < settings.client_fraction).tolist()
@@ -104,7 +104,7 @@ class Simulator:
         return [client for client in drawn if shares_noise or len(self.clients[client])]
 
     def fit_of(self, number: int, client: int) -> ClientFit:
-        """This client's part in the round, starting from its current model."""
+        """Return this client's part in the round, starting from its current model."""
         start = self.models[self.topology.model_of[client]]
         start = self._local.fill(start, client) if self._local else start
         seed = derive_seed(self._seed, "local", number, client)
@@ -170,7 +170,7 @@ class Simulator:
             self._averaged = earlier.lerp(self.models, 1 / count)
 
     def _with_observers_layers(self, round_: Round, local: LocalLayers) -> Round:
-        """Nobody else gets a client's local layers, so an observer trains some of its own."""
+        """Fill in local layers that an observer trains itself, as it gets no client's."""
         self.models = local.fill(self.models)  # A server's noise falls on them too.
         if self._population is not None:
             start, seed = local.fill(self.models[0], OBSERVER), derive_seed(self._seed, "observer")
@@ -202,5 +202,5 @@ def _hooks(defenses: Sequence[Defense], setup: Setup, seed: int) -> list[Aggrega
 
 
 def _rows(models: Tensor, rows: list[int]) -> Tensor:
-    """These rows, in order, without a copy when they are all of them."""
+    """Return these rows, in order, without a copy when they are all of them."""
     return models if len(rows) == len(models) else models[rows]

@@ -45,7 +45,7 @@ class ClientFit:
     """What the client keeps between rounds. A trainer changes it in place."""
 
     def epoch_orders(self, epochs: int) -> Ints:
-        """The records' positions in each epoch, a row an epoch. Batches are consecutive runs."""
+        """Return the records' positions, a row for each epoch. Batches are consecutive runs."""
         positions = np.tile(np.arange(len(self.records)), (epochs, 1))
         return stream(self.seed, "order").permuted(positions, axis=1)
 
@@ -101,7 +101,7 @@ class LocalTraining:
         )
 
     def in_round(self, number: int) -> Self:
-        """With the learning rate of this round, as `CosineAnnealingLR` gives it."""
+        """Return the training with this round's rate, as `CosineAnnealingLR` gives it."""
         if not self.cosine_rounds:
             return self
         share = (1 + math.cos(math.pi * (number - 1) / self.cosine_rounds)) / 2
@@ -112,7 +112,7 @@ class LocalTraining:
         return self.own_loop is not None and self.procedure is None
 
     def as_sent(self, layout: Layout, fits: Sequence[ClientFit], models: Tensor) -> Tensor:
-        """These trained models after `before_sending`, which changes them in place."""
+        """Apply `before_sending` to these trained models, in place, and return them."""
         for place, step in enumerate(self.before_sending):
             for model, fit in zip(models, fits, strict=True):
                 batches = self.epochs * math.ceil(len(fit.records) / self.batch_size)
@@ -121,12 +121,12 @@ class LocalTraining:
         return models
 
     def task_of(self, network: Network, records: Records) -> Task:
-        """The network's task, with the loss of the client that holds these records."""
+        """Return the network's task, with the loss of the client that holds these records."""
         task = network.task.weighted(self.class_weights, records.targets)
         return task.smoothed(self.label_smoothing)
 
     def loss_weights(self, records: Records, network: Network) -> Tensor | None:
-        """Each class's weight in this client's loss, for a loop that writes out its own."""
+        """Return each class's weight in this client's loss, for a loop with its own loss."""
         if self.class_weights is None:
             return None
         classes = network.task.targets(np.arange(network.task.num_outputs), network.device)
@@ -138,10 +138,10 @@ class Trainer(ABC):
 
     @abstractmethod
     def __call__(self, network: Network, training: LocalTraining, fit: ClientFit) -> Tensor:
-        """One client's weights after training, as a flat vector."""
+        """Train one client, and return its weights as a flat vector."""
 
     def train(self, network: Network, training: LocalTraining, fits: Sequence[ClientFit]) -> Tensor:
-        """A row of weights for each client. Override it to train several at once."""
+        """Return a row of trained weights for each client. Override it to train several at once."""
         trained = network.initial.new_empty((len(fits), network.layout.size))
         for row, fit in zip(trained, fits, strict=True):
             row.copy_(self(network, training, fit))

@@ -22,13 +22,13 @@ class Unstepper:
         self._state: State = {}
 
     def of(self, round_: Round) -> Tensor | None:
-        """The round's aggregate; None where the global model is the aggregate, or there is none."""
+        """Return the round's aggregate, or None if it is the global model or there is none."""
         if self._rule is adopt or not round_.topology.has_server:
             return None
         return self(round_.number, round_.before[0], round_.after[0])
 
     def __call__(self, number: int, before: Tensor, after: Tensor) -> Tensor:
-        """The aggregate that leads from `before` to `after`.
+        """Return the aggregate that leads from `before` to `after`.
 
         Every rule acts on each coordinate alone. Newton's method, started from no change, finds the
         smaller solution where an adaptive rule has two.

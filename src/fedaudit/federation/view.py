@@ -47,7 +47,7 @@ class FederationProtocol:
         return self.settings.has_server
 
     def recipient(self, access: Access) -> Observer:
-        """The weakest observer to whom this is sent."""
+        """Return the weakest observer to whom this is sent."""
         if access == "answers":
             return "outsider"
         return "server" if access == "updates" and self.has_server else "participant"
@@ -83,7 +83,10 @@ class FederationProtocol:
         return list(range(self.clients))
 
     def updates_shown(self, observer: Observer, node: int | None) -> tuple[int, ...]:
-        """The clients whose models reach an observer, if only within a sum. `node` is its own."""
+        """Return the clients whose models reach an observer, if only within a sum.
+
+        `node` is the observer's own client, if it is one.
+        """
         if observer == "server":
             return tuple(range(self.clients))
         if observer == "outsider" or node is None:
@@ -91,7 +94,7 @@ class FederationProtocol:
         return (node,) if self.has_server else self.topology.aggregation_group(node)
 
     def credited(self, observer: Observer) -> Observer:
-        """The weakest observer who can work out all that this one is shown.
+        """Return the weakest observer who can work out all that this one is shown.
 
         Whoever knows all updates but one takes them out of the mean and has the last. Where one
         client sends in a round, the global model is that client's model. And it is all that
@@ -154,11 +157,14 @@ class ObservedRound:
         return self.mean if self.node is None else self.mean_without(self.node)
 
     def arrays(self, weights: Tensor) -> dict[str, Tensor]:
-        """A model, or a difference of models, by layer: named and shaped as in a state dict."""
+        """Split a model, or a difference of models, into arrays as in a state dict."""
         return self.layout.views(weights)
 
     def mean_without(self, client: int) -> Tensor:
-        """The mean of the other clients' models. If none was seen, it comes from the step."""
+        """Return the mean of the other clients' models.
+
+        If none was seen, it comes from the step.
+        """
         if client not in self.sent:
             return self.mean
         if self.is_summed:
@@ -174,7 +180,7 @@ class ObservedRound:
         return (self.mean - share * own) / (1 - share)
 
     def holds(self, weights: Tensor) -> bool:
-        """Whether this is one of the round's own tensors, and not one computed from them."""
+        """Tell whether this is one of the round's own tensors, and not one computed from them."""
         return id(weights) in self._ids
 
     @cached_property

@@ -52,7 +52,7 @@ class Snapshot(Mapping[str, Array]):
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """Its size in bytes."""
         return sum(map(len, self.serialised.values()))
 
     def is_part_of(self, model: "Snapshot") -> bool:

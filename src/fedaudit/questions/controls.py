@@ -31,7 +31,7 @@ _STAND_IN_CLASSES = ("a", "b", "c", "d")
 def negative_control(
     question: str, decoys: Sequence[tuple[str, Ranking | None]], feat: str
 ) -> Control:
-    """From each attack's ranking where there is nothing to find. `feat` is what none may do."""
+    """Judge each attack's ranking where there is nothing to find. `feat` is what none may do."""
     confidence = corrected(1 - _FALSE_ALARM, len(decoys))
     aucs = [(attack, ranking.auc(confidence)) for attack, ranking in decoys if ranking]
     alarms = [
@@ -47,7 +47,7 @@ def negative_control(
 
 
 def positive_control(question: str, found: Mapping[Observer, bool], plant: str) -> Control:
-    """From whether each observer found what was planted.
+    """Judge whether each observer found what was planted.
 
     A plant is never put into the user's own federation, since one that hides it is no fault.
     """
@@ -58,7 +58,7 @@ def positive_control(question: str, found: Mapping[Observer, bool], plant: str) 
 
 
 def memorising_model(dataset: Dataset, rows: Ints, task: Task | None = None) -> ModelFactory:
-    """A small network that can learn any targets for these records: by default, any classes."""
+    """Return a small network that can learn any targets for these records."""
     inputs = dataset.inputs(rows)
     axes = (0, *range(2, inputs.ndim))
     spread = inputs.std(axis=axes, dtype=np.float64)
@@ -77,7 +77,7 @@ def memorising_model(dataset: Dataset, rows: Ints, task: Task | None = None) -> 
 def planted_records(
     dataset: Dataset, task: Task, seed: int, rng: np.random.Generator
 ) -> tuple[Dataset, Task]:
-    """Some of the user's records with random targets, and the task that memorises them.
+    """Return some of the user's records with random targets, and the task that memorises them.
 
     It is the user's own, so that a signal that shows nothing fails the control. A task with
     outputs for every pixel or token does not fit the small network, and classes stand in for it.
@@ -95,7 +95,7 @@ def planted_records(
 
 
 def with_classes(dataset: Dataset, task: Task, seed: int) -> Dataset:
-    """For a control that plants a class: the data itself, or some of it under random classes."""
+    """Return data in which a class can be planted: itself, or some under random classes."""
     if task.has_classes:
         return dataset
     sample = _whitened_sample(dataset, seed)
@@ -112,7 +112,7 @@ def with_classes(dataset: Dataset, task: Task, seed: int) -> Dataset:
 
 @lru_cache(maxsize=1)
 def _whitened_sample(dataset: Dataset, seed: int) -> Dataset:
-    """Some records by their principal components, each at one scale.
+    """Return some records by their principal components, each at one scale.
 
     Records that are as alike as brain scans would otherwise take far longer to memorise.
     """

@@ -20,7 +20,7 @@ def with_own_attacks(
     base: Path,
     kinds: Sequence[type[_Attack]],
 ) -> tuple[_Attack, ...]:
-    """`extra_attacks` are as in `file.py:Name`, and each has to extend one of the `kinds`."""
+    """Return the built-in attacks and the user's, each of which must extend one of `kinds`."""
     faults: list[Fault] = []
     attacks = list(built_in)
     for index, reference in enumerate(extra_attacks):

@@ -33,7 +33,7 @@ COPIES = (1, 4)
 
 
 def with_secrets(dataset: Dataset, pretrained: Pretrained, count: int, seed: int) -> Dataset:
-    """With `count` secrets as its `planted` records, and then as many that nobody trains on."""
+    """Return the data with `count` planted secrets, and as many that nobody trains on."""
     rng, (length,) = stream(seed, "secrets"), dataset.input_shape
     digits = [pretrained.encode(f" {digit}")[-1] for digit in range(10)]
     if len(set(digits)) < len(digits):

@@ -42,7 +42,7 @@ _SPELLED_OUT = str.maketrans({"ε": "epsilon", "δ": "delta", "σ": "sigma", "�
 
 
 def print_summary(report: AuditResult, console: Console, *, details: bool = False) -> None:
-    """One screen, unless `details` are wanted. The verdict comes last, where the eye rests."""
+    """Print one screen, unless `details` are wanted, with the verdict last."""
     arms = summarise_arms(report)
     overview = overview_of(report, arms)
     first, screen = first_screen_of(report, arms, overview), _Screen(console)
@@ -108,7 +108,7 @@ class _Screen:
         return Text(line.encode(encoding, "replace").decode(encoding), style)
 
     def line(self, text: str, style: str = "", *, before: bool = False) -> None:
-        """`before` leaves an empty line above it."""
+        """Print a line, with an empty one above it if `before`."""
         if before:
             self._console.print()
         if text:
@@ -122,7 +122,7 @@ class _Screen:
                 self._console.print(Text("    " if position else "  - ") + line)
 
     def table(self, content: TextTable) -> None:
-        """Without the small print, and without the intervals too if the console is narrow."""
+        """Print a table without its small print, and on a narrow console without intervals."""
         room = self._console.width - _GUTTER * len(content.columns)
         for has_intervals in (True, False):
             cells = [[self._cell(entry, has_intervals) for entry in row] for row in content.rows]
@@ -139,7 +139,7 @@ class _Screen:
         self.line("" if has_intervals else "The intervals are in report.html.", "dim")
 
     def grid(self, content: TextTable) -> None:
-        """A table of short phrases, whose columns wrap alike."""
+        """Print a table of short phrases, whose columns wrap alike."""
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
         for heading in content.columns:
             table.add_column(self.text(heading), overflow="fold")
@@ -159,7 +159,7 @@ class _Screen:
 
 
 def _widths(headings: Sequence[Text], rows: Sequence[Sequence[Text]], room: int) -> list[int]:
-    """Enough to split no word; then, as far as there is room, to keep cells on one line."""
+    """Return widths that split no word and, as far as there is room, keep cells on one line."""
     columns = [[cell.plain for cell in column] for column in zip(headings, *rows, strict=True)]
     longest = (max(map(cell_len, " ".join(column).split()), default=1) for column in columns)
     widths = [min(length, _LONGEST_WORD) for length in longest]
@@ -196,7 +196,7 @@ def _print_figures(screen: _Screen, report: AuditResult, arms: Arms) -> None:
 
 
 def _narrowed(arms: TextTable, report: AuditResult) -> TextTable:
-    """With the swept keys named once, and without the last column, of guarantees."""
+    """Return the table with the swept keys named once, and without its column of guarantees."""
     swept = dict.fromkeys(key for arm in report.arms for key in arm.settings)
     rows = [list(row[:-1]) for row in arms.rows]
     if report.source == "recording" or not swept or not has_defenses(report):

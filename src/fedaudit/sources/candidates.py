@@ -28,7 +28,7 @@ class CandidateSet:
     def draw(
         cls, dataset: Dataset, partition: Partition, count: int | None, rng: np.random.Generator
     ) -> Self:
-        """With `count` candidates, to the nearest whole group; with all the records if None."""
+        """Draw `count` candidates, to the nearest whole group, or take all records if None."""
         rows = np.concatenate(partition.records)
         holders = np.repeat(np.arange(len(partition.records)), list(map(len, partition.records)))
         units = Units.of(
@@ -49,14 +49,14 @@ class CandidateSet:
         return int(self.units.max(initial=-1)) + 1
 
     def draw_mask(self, rng: np.random.Generator) -> Bools:
-        """A fair coin for each unit, independent of all others."""
+        """Toss a fair coin for each unit, independently of all others."""
         return (rng.random(self.unit_count) < 0.5)[self.units]
 
     def candidates(self, dataset: Dataset) -> Records:
         return Records.of(dataset, self.rows, self.labels)
 
     def clients(self, dataset: Dataset, mask: Bools) -> list[Records]:
-        """What each client trains on."""
+        """Return what each client trains on."""
         clients = []
         for client, fixed in enumerate(self.always):
             chosen = mask & (self.holders == client)

@@ -161,7 +161,7 @@ class _Trial:
         return self._seconds(self._new_simulator)
 
     def round(self) -> float:
-        """A line through two short rounds, for what each client costs and what each step does."""
+        """Estimate a round's seconds from two short ones, as a cost per client and per step."""
         settings, everyone = self._recipe.federation, len(self._recipe.client_sizes)
         per_round = settings.clients_per_round(everyone) * len(self._sizes) / everyone
         if self._simulator.training.runs_own_loop:
@@ -188,7 +188,7 @@ class _Trial:
         ) / len(records)
 
     def _own_loop(self, records: float) -> float:
-        """The user's loop cannot be broken off, so it gets more and more records."""
+        """Time the user's loop on more and more records, since it cannot be broken off."""
         count, simulator = 16, self._simulator
         while True:
             count = min(4 * count, math.ceil(records))
@@ -201,7 +201,7 @@ class _Trial:
                 return 0.0
 
     def _visit(self) -> float:
-        """A record's time in a defence's own loop, which cannot be shortened, only broken off."""
+        """Time one record in a defence's own loop, which cannot be shortened, only broken off."""
         client = int(np.argmax(self._recipe.client_sizes))
         whole = self._records(self._recipe.client_sizes[client])
         records = _Stopwatch(**vars(whole), budget=2 * self._budget)
@@ -225,7 +225,7 @@ class _Trial:
         return Records.of(self._recipe.dataset, np.resize(self._recipe.dataset.train, count))
 
     def _seconds(self, work: Callable[[], object]) -> float:
-        """The best of a few tries, or one that is long enough to trust."""
+        """Return the best time of a few tries, or of one that is long enough to trust."""
         tries: list[float] = []
         while len(tries) < 3 and sum(tries) < self._budget / 2:
             started = time.perf_counter()

@@ -60,7 +60,7 @@ def log_of(output: Output) -> dict[str, Array]:
 
 
 def learning_exhibits(logs: Sequence[Output], utility: Utility) -> list[Exhibit]:
-    """From the logs of an arm's target federations."""
+    """Return the learning curves and the defences' notes, from the targets' logs."""
     means = {
         name.removeprefix(_CURVE): np.mean([log[name] for log in logs if name in log], axis=0)
         for name in logs[0]
@@ -71,17 +71,19 @@ def learning_exhibits(logs: Sequence[Output], utility: Utility) -> list[Exhibit]
         for name, values in means.items()
         if len(known := np.flatnonzero(np.isfinite(values)))
     ]
-    exhibits: list[Exhibit] = [
-        Plot(
-            id="learning",
-            title="Learning curves",
-            caption=f"On up to {_SAMPLE} records of each kind. A gap between the curves means "
-            "that the model has memorised, though it can leak without one.",
-            x_label="Round",
-            y_label=utility.heading,
-            series=curves,
+    exhibits: list[Exhibit] = []
+    if curves:
+        exhibits.append(
+            Plot(
+                id="learning",
+                title="Learning curves",
+                caption=f"On up to {_SAMPLE} records of each kind. A gap between the curves means "
+                "that the model has memorised, though it can leak without one.",
+                x_label="Round",
+                y_label=utility.heading,
+                series=curves,
+            )
         )
-    ] * bool(curves)
     if notes := sorted(name for name in logs[0] if name.startswith(_NOTE)):
         values = np.column_stack([logs[0][name] for name in notes])
         exhibits.append(

@@ -67,7 +67,7 @@ class Recipe:
         )
 
     def network(self, seed: int, device: str) -> Network:
-        """The network whose initial weights start the federation with this seed."""
+        """Return the network whose initial weights start the federation with this seed."""
         return Network(self.model, derive_seed(seed, "initial model"), device)
 
     def simulator(

@@ -4,7 +4,7 @@ import pytest
 from fedaudit.jobs.cache import Cache
 from fedaudit.jobs.runner import Runner
 from fedaudit.questions.unlearning.federation import TrainedFederation
-from fedaudit.questions.unlearning.plan import Plan
+from fedaudit.questions.unlearning.plan import TrialPlan
 from fedaudit.questions.unlearning.positive_control import PositiveControl
 from fedaudit.unlearning.requests import Request
 from tests.helpers import audit, command, faults_of, finding, plan, tiny_spec, write_spec
@@ -169,7 +169,7 @@ def test_two_models_give_away_memorised_records_that_the_last_does_not(tmp_path)
 def test_the_attacker_never_holds_a_record_of_the_federation():
     arm = plan(spec({"partition": "dirichlet"}, trials=30, trials_per_federation=None)).arms[0].arm
     planned, held = (
-        Plan(arm.recipe, arm.partition, arm.spec.unlearning, 0),
+        TrialPlan(arm.recipe, arm.partition, arm.spec.unlearning, 0),
         np.concatenate(arm.partition.records),
     )
     for job in planned.simulated:
@@ -182,7 +182,7 @@ def test_the_attacker_never_holds_a_record_of_the_federation():
 
 def test_only_the_time_differs_between_two_runs_of_a_job():
     arm = plan(spec(method="federaser", trials=2)).arms[0].arm
-    (job,) = Plan(arm.recipe, arm.partition, arm.spec.unlearning, 0).judged
+    (job,) = TrialPlan(arm.recipe, arm.partition, arm.spec.unlearning, 0).judged
     one, other = job.run([], "cpu"), job.run([], "cpu")
     differing = [name for name in one if one[name].tobytes() != other[name].tobytes()]
     assert differing == ["yardstick/seconds"]

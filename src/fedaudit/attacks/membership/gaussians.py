@@ -36,7 +36,10 @@ class Gaussians:
 
     @classmethod
     def fit(cls, references: Floats, mask: Bools, curves: "Curves", *, rises: bool) -> Self:
-        """`rises` says that training raises the signal, unless the references show otherwise."""
+        """Fit each record's Gaussians to the references.
+
+        `rises` says that training raises the signal, unless the references show otherwise.
+        """
         inside, outside = side_means(references, mask)
         gaps, is_measured = inside - outside, np.asarray(mask.any(axis=0) & ~mask.all(axis=0))
         if is_measured.any():
@@ -63,11 +66,11 @@ class Gaussians:
         return self.gap / self.deviation
 
     def noise(self, references: Floats, mask: Bools) -> Floats:
-        """What is left of the references' signals, in standard deviations."""
+        """Return what the fit leaves of the references' signals, in standard deviations."""
         return (references - self.middle - self.gap * (mask - 0.5)) / self.deviation
 
     def spread_ratio(self, targets: Floats, references: Floats, mask: Bools) -> Floats:
-        """What the log likelihood ratio gains if one side is clearly noisier than the other.
+        """Return what the log likelihood ratio gains if one side is clearly the noisier.
 
         A defence that disturbs the answers to members alone makes it so.
         """
@@ -120,13 +123,13 @@ class Curves:
         return fitted
 
     def error(self, weights: Floats) -> Floats:
-        """The standard error of `fit`, if the weights are the values' inverse variances."""
+        """Return the standard error of `fit`, if the weights are the values' inverse variances."""
         inverse = np.linalg.inv(self._normal(weights / weights.mean())) / weights.mean()
         variances: Floats = ((self._terms @ inverse) * self._terms).sum(axis=1) + 1 / weights.sum()
         return np.sqrt(variances)
 
     def positive(self, squares: Floats) -> Floats:
-        """A curve for variances: a few scoring steps of a gamma regression with a log link."""
+        """Fit a curve for variances, by a few steps of a gamma regression with a log link."""
         logs = np.full(len(squares), np.log(squares.mean() + _LEAST_VARIANCE))
         for _ in range(4):
             logs = self.fit(logs + np.minimum(squares / np.exp(logs) - 1, 8))
@@ -138,7 +141,10 @@ class Curves:
 
 
 def side_means(references: Floats, mask: Bools) -> tuple[Floats, Floats]:
-    """Each record's mean when in and when out. A missing one lies the usual gap from the other."""
+    """Return each record's mean when in and when out.
+
+    A missing mean is taken to lie the usual gap from the other.
+    """
     ins, outs = mask.sum(axis=0), (~mask).sum(axis=0)
     inside = np.where(mask, references, 0.0).sum(axis=0) / np.maximum(ins, 1)
     outside = np.where(mask, 0.0, references).sum(axis=0) / np.maximum(outs, 1)
@@ -149,7 +155,7 @@ def side_means(references: Floats, mask: Bools) -> tuple[Floats, Floats]:
 def _pooled_gaps(
     gaps: Floats, is_measured: Bools, references: Floats, mask: Bools, curves: Curves
 ) -> tuple[Floats, Floats]:
-    """Empirical Bayes estimates of the gaps, and their standard errors."""
+    """Return empirical Bayes estimates of the gaps, and their standard errors."""
     scatter = curves.positive((gaps - curves.fit(gaps, is_measured.astype(float))) ** 2)
     weights = is_measured / scatter
     usual, share = curves.fit(gaps, weights), 0.0

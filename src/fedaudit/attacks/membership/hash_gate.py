@@ -49,7 +49,7 @@ class HashGate(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Copies:
-    """Of one block of candidates, as they are stored."""
+    """The changed copies of one block of candidates, as they are stored."""
 
     inside: Array
     """Sets the gate off if the candidate is a member, and no other candidate's hash does."""
@@ -69,7 +69,7 @@ class GateAttack(QueryAttack):
 
     @abstractmethod
     def ask(self, query: Query, copies: Copies, labels: Ints) -> Floats:
-        """One number for each candidate of a block."""
+        """Return one number for each candidate of a block."""
 
     def observe(self, view: QueryView) -> Signals:
         blocks = [
@@ -118,7 +118,7 @@ _copies: Memo[list[Copies]] = Memo(1 << 28)
 
 
 def copies_of(view: QueryView) -> Iterable[Copies]:
-    """For each block of candidates. They are the same for every federation, so some are kept."""
+    """Return the copies of each block of candidates, which are the same for every federation."""
     gate, candidates = _gates(view.protocol)[0], view.candidates
     copies = map(_Copier(gate, view.suspects).copy, _blocks(candidates))
     if (size := 2 * len(candidates) * candidates.source[0].nbytes) > _copies.most_bytes:
@@ -157,7 +157,7 @@ class _Copier:
         return Copies(inside, from_8bit(outside.copies, stored.dtype), effort)
 
     def _beyond(self, images: Pixels, reach: int) -> Search:
-        """Out of reach of every candidate's hash, since any of them may be listed."""
+        """Search for copies out of reach of every candidate's hash, as any may be listed."""
         search = Search(images, lambda hashes, _: ~self._maybe_listed.near(hashes), self._rng)
         if not reach:
             search.add_noise(_NOISE_LEVELS)
@@ -165,7 +165,7 @@ class _Copier:
         return search
 
     def _alone(self, images: Pixels, reach: int) -> Search:
-        """Within reach of its own hash alone, so that a look-alike raises no false alarm."""
+        """Search for copies near their own hash alone, so that a look-alike raises no alarm."""
         own = phash(images)
 
         def suits(hashes: Hashes, rows: Ints) -> Bools:
@@ -177,7 +177,7 @@ class _Copier:
         return search
 
     def _least_disturbed(self, images: Pixels) -> Search:
-        """Every query is changed, but its hash chooses how, and the fusion can be allowed for."""
+        """Search for copies whose hashes select mild operations, and allow for the fusion."""
         alpha, disturbance = self._gate.alpha, self._gate.disturbance(images[:_SAMPLE])
         any_hashes = self._rng.integers(0, 1 << 64, 1000, dtype=np.uint64)
         mild = np.quantile(disturbance(any_hashes), _MILDEST_SHARE)

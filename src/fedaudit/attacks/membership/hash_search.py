@@ -56,7 +56,7 @@ class Search:
                 self._push(rows[batch], unpack(targets[batch]))
 
     def _targets(self, swaps: Sequence[int]) -> tuple[Ints, Hashes]:
-        """The cheapest swaps first, and then ones that are more and more left to chance."""
+        """Choose hashes to aim at: the cheapest swaps first, and then ever more random ones."""
         rows = np.flatnonzero(~self.found)
         order = np.argsort(self._spectra[rows], axis=1, kind="stable")
         ranked = np.take_along_axis(self._spectra[rows], order, axis=1)
@@ -74,7 +74,7 @@ class Search:
         return rows[~lacking], targets[~lacking]
 
     def _push(self, rows: Ints, bits: Bools) -> None:
-        """Each step makes up for what rounding, and clipping at black and white, took away."""
+        """Move the images towards these bits, in steps that make up for rounding and clipping."""
         height, width = self._images.shape[2:]
         down, across = _waves(height), _waves(width)
         # Dithered, since a change of less than half a level would otherwise round to nothing.
@@ -105,7 +105,7 @@ class Search:
 
 
 def _waves(length: int) -> Floats:
-    """For each frequency, a column: the least change to the pixels that raises it alone by 1."""
+    """Return a column for each frequency: the least change of pixels that raises it alone by 1."""
     return np.linalg.pinv(frequency_map(length), rtol=0.01).astype(np.float32)
 
 

@@ -36,7 +36,7 @@ class _Column:
 
 
 def joined_ratio(targets: Floats, references: Floats, evidence: Evidence) -> Floats:
-    """The log ratio of a signal's likelihood if each record is in, to that if it is out.
+    """Return each record's log likelihood ratio of being in to being out.
 
     Each column is calibrated alone, as it is and less what its neighbours predict. The columns are
     then joined as one Gaussian, so that those which repeat each other count once.
@@ -62,7 +62,7 @@ def joined_ratio(targets: Floats, references: Floats, evidence: Evidence) -> Flo
 
 
 def joined_separation(references: Floats, evidence: Evidence) -> Floats | None:
-    """How many standard deviations part each record's signal when in from that when out."""
+    """Return how many standard deviations lie between each record's signal in and out."""
     if len(references) < 2 or not np.isfinite(references).all():
         return None
     columns = list(_columns(references[:0], references, evidence))
@@ -90,7 +90,7 @@ def _columns(targets: Floats, references: Floats, evidence: Evidence) -> Iterato
 
 
 def _bounded(signals: Floats, references: Floats) -> Floats:
-    """So that a few extreme answers cannot swamp what is fitted across records."""
+    """Bound the signals, so that a few extreme ones cannot swamp a fit across records."""
     usual = np.where(np.abs(references) < _UNBOUNDED, references, 0.0)
     low, high = usual.min(axis=(0, 1)), usual.max(axis=(0, 1))
     reach = np.where(high > low, high - low, 1.0)
@@ -99,7 +99,7 @@ def _bounded(signals: Floats, references: Floats) -> Floats:
 
 
 def _departures(column: _Column) -> Floats:
-    """How far each target lies above a record's middle, in standard deviations.
+    """Return how far each target lies above a record's middle, in standard deviations.
 
     The middles are noisy, and a target may be surer or less sure than the references throughout.
     A line through all the records allows for both, and needs nobody's membership.
@@ -113,7 +113,7 @@ def _departures(column: _Column) -> Floats:
 
 
 def _weights(columns: list[_Column], mask: Bools) -> Floats:
-    """Fisher's discriminant for each record, with one correlation of the columns for all."""
+    """Return Fisher's discriminant for each record, with one correlation of columns for all."""
     noise = np.array([own.gaussians.noise(own.references, mask).ravel() for own in columns])
     noise /= np.maximum(np.linalg.norm(noise, axis=1, keepdims=True), 1e-12)
     correlation = (1 - _RIDGE) * (noise @ noise.T)

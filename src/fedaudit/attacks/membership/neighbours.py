@@ -25,7 +25,7 @@ _LEVEL_WEIGHT = 0.5
 def neighbour_residuals(
     signals: Floats, levels: Floats, records: Records, units: Ints
 ) -> tuple[Floats, Floats]:
-    """Each signal less its prediction from the other units of the record's class.
+    """Return each signal less its prediction from the other units of the record's class.
 
     Args:
         signals: (federations, records, columns).
@@ -51,13 +51,13 @@ def neighbour_residuals(
 
 
 def points_of(records: Records) -> Floats:
-    """The records as points, in which each of a model's inputs has a total variance of 1."""
+    """Return the records as points, in which each of a model's inputs has a total variance of 1."""
     blocks = [map(_sampled, separated(records.features(block))) for block in records.blocks()]
     return np.hstack([_scaled(np.concatenate(parts)) for parts in zip(*blocks, strict=True)])
 
 
 def kernel(points: Floats, others: Floats) -> Floats:
-    """Exponential, at the scale of the `others`, with a constant for a model's overall shift."""
+    """Return an exponential kernel at the scale of `others`, plus a constant for any shift."""
     lengths = [(each**2).sum(axis=1) for each in (points, others)]
     squares = np.maximum(lengths[0][:, None] + lengths[1] - 2 * points @ others.T, 0)
     return np.asarray(1 + np.exp(-np.sqrt(squares / (2 * others.var(axis=0).sum() or 1))))
@@ -77,7 +77,7 @@ def _scaled(values: Floats) -> Floats:
 
 
 def _neighbourhoods(points: Floats, among: Ints) -> Iterator[Ints]:
-    """Halves the points across their widest direction, so that the cost is linear in them."""
+    """Yield small sets of nearby points, by halving them across their widest direction."""
     if len(among) <= _MOST_NEIGHBOURS:
         yield among
         return
@@ -94,7 +94,7 @@ def _precision(points: Floats) -> Floats:
 
 
 def _leaving_out(precision: Floats, units: Ints) -> tuple[Floats, Floats]:
-    """The matrix that turns signals into residuals, and the variance of each residual."""
+    """Return the matrix that turns signals into residuals, and the variance of each residual."""
     variances = 1 / np.diag(precision)
     weights = precision * variances[:, None]
     names, sizes = np.unique(units, return_counts=True)

@@ -19,7 +19,7 @@ def log_probabilities(logits: Floats) -> Floats:
 
 
 def log_probability(odds: Floats) -> Floats:
-    """ln p, from ln(p / (1 − p))."""
+    """Return ln p, given ln(p / (1 − p))."""
     return -np.logaddexp(0.0, -odds)
 
 

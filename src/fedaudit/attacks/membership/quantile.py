@@ -27,7 +27,7 @@ class Quantile(QueryAttack):
     name = "quantile"
 
     def observe(self, view: QueryView) -> Signals:
-        """The known non-members may be candidates too, so no fold is scored by its own records."""
+        """Score each fold by a fit to the others, as known non-members may be candidates too."""
         known, records = view.population, Records.joined([view.population, view.candidates])
         signal = np.concatenate([view.measure(view.model.task.signal, known), view.signal])[:, 0]
         signal = np.nan_to_num(signal).clip(*np.nanquantile(signal, [0.001, 0.999]))
@@ -49,7 +49,7 @@ class Quantile(QueryAttack):
 
 
 def _excess(points: Floats, labels: Ints, signal: Floats, fitted: Ints, asked: Ints) -> Floats:
-    """How many standard deviations each asked record lies above what the fitted ones predict."""
+    """Return how many standard deviations each asked record lies above its prediction."""
     if len(fitted) < 2:
         return signal[asked]
 

@@ -27,7 +27,7 @@ class RunningStatistics(LayerReading):
     lacking = "the model shares no running statistics"
 
     def layers(self, model: ModelFactory) -> Sequence[Layer]:
-        """The first: a later one's inputs differ between training and evaluation."""
+        """Return the first norm alone, as a later one's inputs differ in evaluation."""
         return [layer for layer in layers_of(model) if layer.kind == "norm"][:1]
 
     def observe(self, view: RoundView) -> Signals:
@@ -64,7 +64,7 @@ def _inputs(view: RoundView, layer: Layer, weights: Tensor, *, own: bool) -> Ten
 
 
 def _spread(view: RoundView, layer: Layer) -> tuple[Tensor, Tensor]:
-    """The mean of such records' inputs to the norm, and the inverse of their covariance."""
+    """Return the mean of such records' inputs to the norm, and the inverse of their covariance."""
     inputs = _inputs(view, layer, view.seen.before, own=False)
     centred = inputs - inputs.mean(dim=0)
     covariance = centred.T @ centred / len(inputs)

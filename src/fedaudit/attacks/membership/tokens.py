@@ -24,7 +24,7 @@ class TokenAttack(QueryAttack):
         return "tokens"
 
     def observe(self, view: QueryView) -> Signals:
-        """Each has a column for each token, and NaN where there is none."""
+        """Return signals with a column for each token, and NaN where there is none."""
         logs, surprises, is_top = np.hsplit(view.measure(_by_token, view.candidates), 3)
         start = Network(view.model, 0, view.device)
         before = np.hsplit(start.measure(_by_token, start.initial, view.candidates), 3)[0]
@@ -66,7 +66,7 @@ class ErrorZone(TokenAttack):
 
 
 def _by_token(outputs: Tensor, targets: Tensor) -> Tensor:
-    """Each true token's log probability, the same standardised, and whether it is the top one."""
+    """Return each true token's log probability, the same standardised, and if it is the top."""
     logs, true = outputs.log_softmax(dim=-1), targets.clamp(min=0)[..., None]
     own, weighted = logs.gather(-1, true)[..., 0], logs.exp().mul_(logs)
     mean = weighted.sum(dim=-1)

@@ -93,7 +93,7 @@ class TouchedInputs(LayerReading):
         return evidence.targets["evidence"]
 
     def exposure(self, evidence: Evidence) -> Floats | None:
-        """A record is certain to be found if a weight of its own moves just when it is in."""
+        """Rate each record. It is sure to be found if a weight moves just when it is in."""
         if len(evidence.mask) < 2:
             return None
         is_telling = (np.nan_to_num(evidence.references["alone"]) == evidence.mask).all(axis=0)
@@ -105,7 +105,7 @@ class PeerTouchedInputs(TouchedInputs):
 
 
 def _with_sources(model: ModelFactory) -> list[tuple[Layer, Layer]]:
-    """The layers to read, each with the layer whose inputs say who has which value.
+    """Return the layers to read, each with the layer whose inputs say who has which value.
 
     A norm or a scale keeps the columns apart, so it speaks for the dense layer behind it too.
     """
@@ -134,7 +134,7 @@ def _rare_values(view: RoundView, layer: Layer, source: Layer) -> _RareValues:
 
 
 def _people_with(held: sparse.csr_array, groups: Ints | None) -> Floats:
-    """For each value. A group is in or out as one, and so are the copies of a record."""
+    """Count the people who have each value. A group counts once, as do a record's copies."""
     owners = held @ stream(0, "copies").random(held.shape[1]) if groups is None else groups
     people = np.unique(owners, return_inverse=True)[1]
     owned = sparse.csr_array((np.ones(len(people)), (people, np.arange(len(people)))))
@@ -146,7 +146,7 @@ def _sample(view: RoundView) -> Records:
 
 
 def _usual_inputs(view: RoundView, layer: Layer) -> Tensor:
-    """Not always 0: the inputs may have been normalised."""
+    """Return the median of each input, which is not 0 if the inputs were normalised."""
     given = layer_inputs(view.network, view.seen.before, _sample(view), [layer], _thinned)[layer]
     return given.flatten(0, 1).median(dim=0).values.cpu()
 
@@ -162,7 +162,7 @@ def _commonness(view: RoundView, layer: Layer, usual: Tensor | None) -> Floats:
 def _values_held(
     view: RoundView, records: Records, layer: Layer, usual: Tensor | None
 ) -> sparse.csr_array:
-    """(records, inputs): the ids that each record has, or the columns in which it is unusual."""
+    """Return, as (records, inputs), the ids that each record has, or its unusual columns."""
 
     def unusual(_: Layer, given: Tensor) -> Tensor:
         return given.cpu() if usual is None else (given.cpu() != usual).any(dim=1, keepdim=True)
@@ -181,7 +181,7 @@ def _values_held(
 
 
 def _unexplained(start: Tensor, step: Tensor, bias: Tensor | None, usual: Tensor | None) -> Tensor:
-    """A step of (units, columns), less what weight decay and the other records account for."""
+    """Return a (units, columns) step, less what weight decay and the other records explain."""
     if usual is not None and usual.any():
         # A constant input gets the bias's gradient, scaled, whatever the optimiser makes of it.
         common = (step * usual.sign()).median(dim=1).values if bias is None else bias[: len(step)]

@@ -92,7 +92,7 @@ class LocalTrajectory(_OverRounds):
 
 
 def _weighted_periods(evidence: Evidence) -> tuple[Floats, Floats]:
-    """The signals of the targets and of the references, each summed over the periods."""
+    """Return the signals of the targets and of the references, each summed over the periods."""
     names = sorted(evidence.targets)
     targets = np.stack([evidence.targets[name] for name in names], axis=-1)
     references = np.stack([evidence.references[name] for name in names], axis=-1)
@@ -103,7 +103,7 @@ def _weighted_periods(evidence: Evidence) -> tuple[Floats, Floats]:
 
 
 def _usual(references: Floats) -> Floats:
-    """What stands in for a period in which the holder was not heard: the nearest known mean."""
+    """Return the nearest known mean, to stand in for a period in which the holder was silent."""
     known = ~np.isnan(references)
     values = np.where(known, references, 0.0)
     usual = np.zeros(references.shape[1:])
@@ -115,7 +115,7 @@ def _usual(references: Floats) -> Floats:
 
 
 def _discriminant(references: Floats, mask: Bools) -> Floats:
-    """Fisher's direction, in which being trained on moves a record most against its noise."""
+    """Return Fisher's direction, in which training moves a record most against its noise."""
     gaps, residuals = [], []
     for signal in np.moveaxis(references, -1, 0):
         inside, outside = side_means(signal, mask)

@@ -30,7 +30,7 @@ class UpdateAlignment(RoundAttack):
 
 
 def _loss_slope(view: RoundView, direction: Tensor) -> Floats:
-    """Each candidate's gradient times the direction, from two forward passes through any module."""
+    """Return each candidate's gradient times the direction, by two forward passes."""
     start, length = view.seen.before, float(direction.norm())
     if not length:
         return np.zeros(len(view.candidates))

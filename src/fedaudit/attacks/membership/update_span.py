@@ -67,7 +67,7 @@ class UpdateSpan(LayerReading):
         return [*fixed, *[layer for layer in dense if not layer.is_fixed][:_MOST_MOVING_LAYERS]]
 
     def observe(self, view: RoundView) -> Signals:
-        """A layer whose inputs move with the training is judged at the end of each period."""
+        """Measure nearness to the updates' span, for a moving layer at each period's end."""
         seen, layers = view.seen, self.layers(view.network.factory)
         if (trained := self.trained(view)) is not None:
             holders = view.protocol.clients if self.needs == "updates" else 1
@@ -82,7 +82,7 @@ class UpdateSpan(LayerReading):
         return _nearness(view, [x for x in self.layers(view.network.factory) if x.is_fixed])
 
     def score(self, evidence: Evidence) -> Floats:
-        """The layers' and ridges' figures, each weighed by what the references show of it."""
+        """Sum the layers' and ridges' figures, weighted by what the references show of each."""
         names = sorted(evidence.targets)
         targets, references = (
             np.stack([signals[name] for name in names], axis=-1).reshape(
@@ -121,7 +121,7 @@ def _keep(view: RoundView, layer: Layer, trained: Tensor, most_values: int) -> N
 
 
 def _nearness(view: RoundView, layers: Sequence[Layer]) -> dict[str, Floats]:
-    """For each layer, (candidates, figures). It forgets the rows that it has used."""
+    """Return (candidates, figures) for each layer, and forget the rows that were used."""
     kept = {layer: view.state.pop(layer) for layer in layers if layer in view.state}
     shape = len(view.candidates), _FIGURES
     signals: dict[str, Floats] = {layer.name: np.zeros(shape) for layer in kept}
@@ -166,7 +166,7 @@ def _sampled(layer: Layer, given: Tensor) -> Tensor:
 
 
 def _whiteners(view: RoundView, layers: Sequence[Layer]) -> dict[Layer, Tensor]:
-    """For each layer, the matrix after which such records spread alike in every direction."""
+    """Return each layer's matrix after which such records spread alike in every direction."""
     positions = min(max(layer.positions for layer in layers), _MOST_POSITIONS)
     widest = max(layer.inputs for layer in layers)
     most = min(4 * widest, 4096 if layers[0].is_fixed else 1024)
@@ -191,7 +191,7 @@ def _cholesky(moments: Tensor, ridge: float) -> Tensor:
 
 
 def _without_decay(updates: Tensor, starts: Tensor, whitener: Tensor) -> Tensor:
-    """The whitened updates, less the multiple of the weights that weight decay adds.
+    """Return the whitened updates, less the multiple of the weights that weight decay adds.
 
     Whitening makes that multiple stand out, however small it is.
     """
@@ -204,7 +204,10 @@ def _without_decay(updates: Tensor, starts: Tensor, whitener: Tensor) -> Tensor:
 
 
 def _log_nearness(span: Tensor) -> Callable[[Tensor], Tensor]:
-    """ln ‖x‖² − ln xᵀ(DᵀD + bI)⁻¹x for each vector x and each ridge b, with D at unit scale."""
+    """Return a function of x that gives ln ‖x‖² − ln xᵀ(DᵀD + bI)⁻¹x for each ridge b.
+
+    D is the span, at unit scale.
+    """
     rows, width = span.shape
     if not (size := float(span.norm())) or not np.isfinite(size):
         return lambda vectors: vectors.new_zeros((len(vectors), len(_RIDGES)))
@@ -232,7 +235,7 @@ def _log_nearness(span: Tensor) -> Callable[[Tensor], Tensor]:
 
 
 def _weights(references: Floats, mask: Bools) -> Floats:
-    """Fisher's direction among the figures that clearly part the references' members from the rest.
+    """Return Fisher's direction among the figures that clearly tell the references' members.
 
     With no references each counts as it is: one that shows a span has by far the widest range.
     """

@@ -38,7 +38,7 @@ class ClientAssignment:
         return bool(self._stand_in_mixes(target))
 
     def draw(self, rng: np.random.Generator, stand_in_for: int | None = None) -> list[Ints]:
-        """Each client's records. With the same `rng`, a stand-in changes nobody else's."""
+        """Draw each client's records. With the same `rng`, a stand-in changes nobody else's."""
         owners = self._owners.copy()
         if not self.real_sites:
             for kind in range(len(self._spare)):
@@ -60,7 +60,7 @@ class ClientAssignment:
         )
 
     def _stand_in_mixes(self, target: int) -> list[Ints]:
-        """The other clients' mixes at the target's size, where the spare records can fill them."""
+        """Return the other clients' class mixes at the target's size, if spare records allow."""
         size = self._mixes[target].sum()
         others = np.delete(self._mixes, target, axis=0)
         ends = np.round(others.cumsum(axis=1) * size / others.sum(axis=1, keepdims=True))

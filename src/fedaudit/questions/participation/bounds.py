@@ -12,7 +12,7 @@ from fedaudit.stats.epsilon import epsilon_from_trials
 
 
 def challenge(arm: Arm, played: Played, attacks: int) -> Challenge:
-    """`attacks` counts all that are tried on the arm, over all targets."""
+    """Test the arm's claim against a game. `attacks` counts all that are tried on the arm."""
     claim = matching(arm_guarantees(arm), "client", relations(arm, played.pair), played.observer)
     bound = epsilon_from_trials(
         played.calibration_scores,
@@ -27,7 +27,7 @@ def challenge(arm: Arm, played: Played, attacks: int) -> Challenge:
 
 
 def relations(arm: Arm, pair: TargetPair) -> list[Relation]:
-    """The relations under which the game's two federations are neighbours."""
+    """Return the relations under which the game's two federations are neighbours."""
     if pair.stand_in:
         return ["replace"]
     # Its mean is over those who answer, so an absent client is not a zeroed one.

@@ -31,7 +31,7 @@ _TRIALS = 10
 
 
 def decoy_control(games: Sequence[Played]) -> Control:
-    """The same fitting and judging, where the target is in none of the federations."""
+    """Repeat the fitting and judging where the target is in none of the federations."""
     decoys = (
         replace(p, judged=_absent_only(p.judged), calibration=_absent_only(p.calibration))
         for p in games

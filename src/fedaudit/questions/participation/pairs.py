@@ -28,7 +28,7 @@ def target_pairs(
     topology: Topology,
     assignment: ClientAssignment,
 ) -> list[TargetPair]:
-    """A pair for each target. Raises `InputError` if the game cannot be played."""
+    """Return a pair for each target, or raise `InputError` if the game cannot be played."""
     names = partition.names
     if len(names) < 2:
         raise InputError.at(

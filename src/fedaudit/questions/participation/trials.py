@@ -145,7 +145,7 @@ class ParticipationTrials(Job):
         return Records.of(dataset, rows, np.full(len(rows), rarest))
 
     def _shadow_set(self, targets_rows: Ints, seed: int) -> Records:
-        """The target's records that the attacker holds, whether or not the target takes part."""
+        """Return the target's records that the attacker holds, whether or not it takes part."""
         count = math.ceil(self.shadow_fraction * len(targets_rows))
         return self._targets_records(stream(seed, "shadow set").permutation(targets_rows)[:count])
 
@@ -155,7 +155,7 @@ def signal_prefix(pair: TargetPair, attack: Attack) -> str:
 
 
 def _trained_aside(simulator: Simulator, round_: Round, client: int, seed: int) -> Tensor:
-    """What a client that sent nothing would have sent."""
+    """Return what a client that sent nothing would have sent."""
     local_seed = derive_seed(seed, "aside", round_.number)
     start, records = round_.received_by(client), simulator.clients[client]
     fit = ClientFit(client, start, records, local_seed, round_.number)

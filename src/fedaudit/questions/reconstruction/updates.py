@@ -146,7 +146,7 @@ class SentUpdates(Job):
         return Effort(self.source.recipe, self.source.trained_share)
 
     def _released(self, start: Tensor, models: Tensor) -> SeenUpdate:
-        """Where the clients end with different models, that of the smallest is taken."""
+        """Return the released model as an update: the smallest client's, if they differ."""
         sizes = {client: len(own) for client, own in enumerate(self.source.clients) if len(own)}
         smallest = min(sizes, key=sizes.__getitem__, default=0)
         row = 0

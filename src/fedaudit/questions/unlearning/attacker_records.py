@@ -44,7 +44,7 @@ class AttackerRecords:
         return cls(dataset, np.concatenate(probe), pool, np.concatenate(strangers), enough)
 
     def like(self, clients: Sequence[Ints], rng: np.random.Generator) -> tuple[Ints, ...]:
-        """Clients with the same numbers of each class. A pool that runs out is used again."""
+        """Draw clients with the same class counts. A pool that runs out is used again."""
         labels, groups = self.dataset.labels, self.dataset.units
         counts = np.array([np.bincount(labels[own], minlength=len(self.pool)) for own in clients])
         parts = []

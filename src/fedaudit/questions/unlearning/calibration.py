@@ -56,7 +56,7 @@ class Calibration(Job):
         return output
 
     def _scores(self, attack: UnlearningAttack, tables: Mapping[str, Columns]) -> dict[str, Floats]:
-        """For all the tables at once, so that the attack is fitted once."""
+        """Score all the tables at once, so that the attack is fitted only once."""
         if not tables:
             return {}
         prefix, classes = f"{attack.column}/", len(self.odds)
@@ -74,7 +74,7 @@ class Calibration(Job):
 
 
 def best_threshold(scores: Floats, truth: Bools) -> float:
-    """The λ with the highest ASR on these trials: the middle one, if several are as good."""
+    """Return the λ with the highest ASR on these trials, or the middle one of several."""
     if not scores.any():
         return PAPER_THRESHOLD
     rates = np.array([overlap(standing_out(scores, t), truth).mean() for t in _THRESHOLDS])
@@ -83,7 +83,7 @@ def best_threshold(scores: Floats, truth: Bools) -> float:
 
 
 def _membership_aucs(simulated: Floats, judged: Floats) -> Columns:
-    """Each trial's own AUC, since scores differ more between labels than between members."""
+    """Return each trial's own AUC, as scores differ more between labels than between members."""
     usable = simulated[np.isfinite(simulated).all(axis=(1, 2))]
     if not len(usable):
         return {}

@@ -81,7 +81,7 @@ def threshold_plot(trials: Outcomes, used: float, fitted: float | None) -> Plot:
 
 
 def example_plot(trials: Outcomes, attacks: Sequence[Attempt], class_names: Sequence[str]) -> Plot:
-    """The first trial, so that nobody picks a flattering one."""
+    """Plot the first trial, so that nobody picks a flattering one."""
     truth = trials["truth"][0]
     scores = {
         attack.title: z_scores(trials[attack.column][0])
@@ -130,7 +130,10 @@ def control_table(trials: Outcomes, control: Outcomes, attacks: Sequence[Attempt
 def negative_control(
     control: Outcomes, attacks: Sequence[Attempt], odds: Sequence[Floats]
 ) -> Control:
-    """`odds` are for each trial's own requester, whose mix of labels any of its models shows."""
+    """Judge the attacks with nothing to forget.
+
+    `odds` are for each trial's own requester, whose mix of labels any of its models shows.
+    """
     chance = np.array(list(map(top_overlap, odds, control["truth"])))
     tested = [a for a in attacks if not a.attack.is_baseline and a.column in control]
     confidence = corrected(0.95, len(tested))

@@ -25,7 +25,7 @@ _MEMBERSHIP_ATTACKS = {
 
 
 def shortfalls(yardstick: Mapping[str, Array], settings: UnlearningSettings) -> Iterator[str]:
-    """How the method falls short of `retrain`, each as a clause that follows its name."""
+    """Yield how the method falls short of `retrain`, as clauses that follow its name."""
     if settings.method == "retrain":
         return
     if (yardstick["moved"][:, _METHOD] < _ROUNDING).all():

@@ -17,7 +17,7 @@ from fedaudit.questions.own_attacks import with_own_attacks
 from fedaudit.questions.results import Finding
 from fedaudit.questions.unlearning import checks, forgetting
 from fedaudit.questions.unlearning.outcomes import Attempt, Outcomes
-from fedaudit.questions.unlearning.plan import Plan
+from fedaudit.questions.unlearning.plan import TrialPlan
 from fedaudit.questions.unlearning.positive_control import PositiveControl
 from fedaudit.questions.unlearning.recorded import RecordedRequests
 from fedaudit.questions.unlearning.trials import table
@@ -47,7 +47,9 @@ class UnlearningGame(Game):
         self._arm, self._settings = arm, settings
         spec, kinds = arm.spec, [UnlearningAttack]
         attacks = with_own_attacks("unlearning", ATTACKS, settings.extra_attacks, spec.base, kinds)
-        self._plan = Plan(arm.recipe, arm.partition, settings, spec.seed, spec.repeats, attacks)
+        self._plan = TrialPlan(
+            arm.recipe, arm.partition, settings, spec.seed, spec.repeats, attacks
+        )
         self._limit = arm.limits("unlearning").get("asr_over_prior")
         self._chance = self._planned_prior()
         self._control = PositiveControl(arm.dataset, arm.spec.seed)

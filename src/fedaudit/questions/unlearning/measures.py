@@ -16,7 +16,7 @@ DIVERGED_LOSS = 10
 
 
 def true_gradient(network: Network, weights: Tensor, records: Records) -> Tensor:
-    """The gradient of these records' mean loss, over all the parameters."""
+    """Return the gradient of these records' mean loss, over all the parameters."""
     module = network.load(weights)
     total = weights.new_zeros(network.layout.parameters)
     for chunk in network.chunks(len(records)):
@@ -36,19 +36,19 @@ def ratio(above: float, below: float) -> float:
 
 
 def cosine(one: Tensor, other: Tensor) -> float:
-    """NaN if either is zero."""
+    """Return the cosine of two vectors, or NaN if either is zero."""
     return ratio(float(one.double() @ other.double()), size(one) * size(other))
 
 
 def accuracy(network: Network, weights: Tensor, records: Records) -> float:
-    """NaN without records. An answer that is not a number is wrong."""
+    """Return the accuracy, or NaN without records. An answer that is not a number is wrong."""
     if not len(records):
         return math.nan
     return float(is_right(network.measure(network.task.outcomes, weights, records)).mean())
 
 
 def loss_growth(view: RequesterView, kept: Records) -> float:
-    """The loss on kept records after unlearning, over that before or that of guessing."""
+    """Return the kept records' loss after unlearning, over that before or that of guessing."""
     before, after = (_loss(view.network, m, kept) for m in (view.shared.before, view.shared.after))
     return after / max(before, math.log(view.network.factory.num_classes))
 

@@ -57,7 +57,7 @@ class Outcomes:
         return self.columns[column]
 
     def known_count(self, column: str) -> Floats:
-        """Each trial's ASR when the attacker is told the number of labels."""
+        """Return each trial's ASR when the attacker is told the number of labels."""
         return np.array(list(map(top_overlap, self[column], self["truth"])))
 
     def unknown_count(self, column: str, threshold: float) -> Floats:
@@ -72,6 +72,6 @@ class Outcomes:
         return self.known_count("prior")
 
     def mean(self, values: Floats, least: float = 0.0, confidence: float = 0.95) -> Estimate:
-        """Of a value from `least` to 1 for each trial, or NaN. A federation is a cluster."""
+        """Estimate the mean of a value from `least` to 1, with each federation as a cluster."""
         known = np.isfinite(values)
         return bounded_mean(values[known], (least, 1.0), self["federation"][known], confidence)

@@ -22,7 +22,7 @@ FEWEST_FEDERATIONS = 10
 """With fewer clusters, an interval is wide and yet may miss how much federations differ."""
 
 
-class Plan:
+class TrialPlan:
     """Every arm, whatever its defence and method, gets the same requests."""
 
     def __init__(
@@ -58,7 +58,7 @@ class Plan:
         self.calibration = Calibration(self.judged, self.simulated, self.requests.odds())
 
     def _simulated(self) -> list[UnlearningTrials]:
-        """Empty if the attacker lacks records of the classes that a request needs."""
+        """Return the attacker's own trials, or none if it lacks the classes of a request."""
         settings, jobs = self._settings, []
         each = max(TRIALS_PER_FEDERATION, settings.trials_per_federation or 0)
         for number, count in enumerate(blocks(settings.calibration_trials, each)):

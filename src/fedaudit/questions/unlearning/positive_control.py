@@ -13,7 +13,7 @@ from fedaudit.jobs.job import Job, Outputs
 from fedaudit.questions.controls import memorising_model, positive_control
 from fedaudit.questions.results import Control
 from fedaudit.questions.unlearning.outcomes import Outcomes
-from fedaudit.questions.unlearning.plan import Plan
+from fedaudit.questions.unlearning.plan import TrialPlan
 from fedaudit.sources.recipe import Recipe
 from fedaudit.stats.rates import bounded_mean
 from fedaudit.support.seeding import stream
@@ -46,7 +46,7 @@ class PositiveControl:
         shares = partition(dataset, federation, rng, pool)
         sizes = tuple(map(len, shares.records))
         recipe = Recipe(dataset, memorising_model(dataset, pool), federation, sizes)
-        self._plan = Plan(recipe, shares, _REQUESTS, seed)
+        self._plan = TrialPlan(recipe, shares, _REQUESTS, seed)
 
     def jobs(self) -> list[Job]:
         return [*self._plan.judged, self._plan.calibration]

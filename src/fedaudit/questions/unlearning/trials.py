@@ -108,7 +108,7 @@ class UnlearningTrials(Job):
         answer: Answer,
         rng: np.random.Generator,
     ) -> Row | None:
-        """The true labels and what each attack makes of the answer, unless that is not finite."""
+        """Return the true labels and each attack's signals, unless the answer is not finite."""
         view = federation.view(request.requester, answer, rng)
         observed = {
             f"{attack.column}/{name}": np.asarray(signal)
@@ -131,7 +131,7 @@ class UnlearningTrials(Job):
         }
 
     def _control(self, federation: TrainedFederation) -> list[Row]:
-        """One run with nothing to forget, scored against the labels of each request in turn."""
+        """Run once with nothing to forget, and score that against each request's labels."""
         nothing = Request(self.requests[0].requester)
         answer = federation.answer(nothing, self.method, derive_seed(self.seed, "control"))
         rng = stream(self.seed, "control measures")
@@ -141,7 +141,7 @@ class UnlearningTrials(Job):
     def _membership(
         self, view: RequesterView, forgotten: Records, rng: np.random.Generator
     ) -> Floats:
-        """Signals of forgotten records, then of strangers with the same labels; NaN without any."""
+        """Return the signals of forgotten records, and then of strangers with their labels."""
         strangers = self._records(self.strangers)
         matched = np.flatnonzero(np.isin(forgotten.labels, strangers.labels))
         if not len(matched):
@@ -194,7 +194,7 @@ class UnlearningTrials(Job):
 
 
 def _checks(view: RequesterView, forgotten: Records) -> Row:
-    """How well G estimates the forgotten records' gradient at the global model before."""
+    """Measure how well G estimates the forgotten records' gradient at the global model before."""
     true = measures.true_gradient(view.network, view.shared.before, forgotten)
     estimate, end = magnitudes.gradient(view), len(true)
     return {
@@ -211,7 +211,7 @@ def _at_most(records: Records, count: int, rng: np.random.Generator) -> Records:
 
 
 def table(outputs: Sequence[Output], name: str) -> dict[str, Array]:
-    """One table of several jobs, with each row's job as its `federation`. Empty without rows."""
+    """Join several jobs' tables, with each row's job as its `federation`."""
     columns = defaultdict(list)
     for number, output in enumerate(outputs):
         keys = [key for key in output if key.startswith(f"{name}/")]

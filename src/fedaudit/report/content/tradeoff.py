@@ -70,7 +70,7 @@ class Panel:
 
 
 def tradeoffs(result: AuditResult, arms: Arms) -> dict[str, list[Panel]]:
-    """The panels for each setting of the federation, or for all at once if there are no curves."""
+    """Return the panels for each setting of the federation, or for all if there are no curves."""
     if result.source == "recording" or all(one.arm.defense == UNDEFENDED for one in arms):
         return {}
     contexts = _grouped(arms, lambda one: settings_label(context_of(one.arm)))
@@ -81,7 +81,7 @@ def tradeoffs(result: AuditResult, arms: Arms) -> dict[str, list[Panel]]:
 
 
 def at_equal_utility(panel: Panel) -> TextTable | None:
-    """Each curve read off at utilities that at least two of them reach with a usable model."""
+    """Read each curve off at utilities that two or more of them reach with a usable model."""
     curves = [curve for curve in panel.curves if len(curve.points) > 1]
     if not panel.is_joined or len(curves) < 2:
         return None
@@ -114,7 +114,7 @@ def at_equal_utility(panel: Panel) -> TextTable | None:
 
 
 def leak_at(curve: Curve, utility: float) -> Estimate | None:
-    """Where a curve passes this utility more than once, the largest of its leaks there."""
+    """Return a curve's leak at this utility: the largest, if it passes there more than once."""
     crossings = [
         _between(one.leak, other.leak, (utility - one.utility) / (other.utility - one.utility))
         for one, other in pairwise(curve.points)
@@ -160,7 +160,7 @@ def _points(family: Arms, question: Question, observer: Observer, is_joined: boo
 
 
 def varied_keys(panels: Iterable[Panel]) -> list[str]:
-    """The keys whose values label the points."""
+    """Return the keys whose values label the points."""
     curves = (curve for panel in panels if panel.is_joined for curve in panel.curves)
     varied = (
         key.rpartition(".")[2]
@@ -171,7 +171,7 @@ def varied_keys(panels: Iterable[Panel]) -> list[str]:
 
 
 def _families(arms: Arms) -> list[list[ArmSummary]]:
-    """Arms are on one curve if their defences differ in numbers alone."""
+    """Group the arms whose defences differ in numbers alone, and so lie on one curve."""
     return list(_grouped(arms, lambda one: setting(_keys(one.arm, numeric=False))).values())
 
 

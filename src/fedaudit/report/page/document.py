@@ -85,7 +85,7 @@ def render(template: str, **values: object) -> str:
 
 
 def _detail(result: AuditResult, one: ArmSummary) -> dict[str, object]:
-    """The tables and pictures of one arm."""
+    """Return the tables and pictures of one arm."""
     arm, questions = one.arm, questions_asked([one])
     wide = [attack_tables.attacks_table(result, arm, question) for question in questions]
     if len(result.arms) > 1:
@@ -102,10 +102,11 @@ def _detail(result: AuditResult, one: ArmSummary) -> dict[str, object]:
 
 
 def _titled(found: Mapping[Question, Iterable[TextTable | None]]) -> list[TextTable]:
-    """With the question in each title, if the tables are of more than one."""
+    """Return the tables, with the question in each title if they are of more than one."""
     pairs = [(question.name, table) for question, own in found.items() for table in own if table]
-    is_mixed = len({name for name, _ in pairs}) > 1
-    return [replace(table, title=table.title + f" ({name})" * is_mixed) for name, table in pairs]
+    if len({name for name, _ in pairs}) < 2:
+        return [table for _, table in pairs]
+    return [replace(table, title=f"{table.title} ({name})") for name, table in pairs]
 
 
 def _definitions(metrics: Iterable[Metric]) -> str:

@@ -160,7 +160,7 @@ def _require_frozen(
     layout: Layout,
     state: Mapping[str, Tensor],
 ) -> None:
-    """What the site's model freezes is read once, so it must not have moved in the run."""
+    """Refuse frozen weights that moved in the run, since they are read only once."""
     followed = {state[name].data_ptr() for name in layout.by_name}
     moved = [
         name

@@ -63,7 +63,7 @@ class SiteRounds:
         return is_mean(played, end) if self.sees_others else bool(entry.is_mean)
 
     def as_simulated(self, entry: RoundEntry, played: Round) -> Round:
-        """Number the round from 1, and give it the published clip norm and trustworthy counts."""
+        """Return the round numbered from 1, with the published clip norm and trusted counts."""
         if self.site in played.senders:
             if not self.sees_others and not self._shows_the_others(entry, played):
                 # The step would give a false mean of the others: take the update alone.
