@@ -62,7 +62,9 @@ def write_report_folder(folder: Path, contents: Mapping[str, str]) -> None:
 
 def _is_report_file(has_form: Callable[[Path], bool], path: Path) -> bool:
     page = path.with_name(PAGE)
-    listed = dict(_LISTED.findall(_text(page).rpartition("<!--")[2])) if page.is_file() else {}
+    listed: dict[str, str] = (
+        dict(_LISTED.findall(_text(page).rpartition("<!--")[2])) if page.is_file() else {}
+    )
     if path.name in listed:
         return listed[path.name] == content_digest(read_limited(path, MAX_RESULT_BYTES))
     return has_form(path) and not is_edited_after(path, map(path.with_name, FILE_NAMES))
