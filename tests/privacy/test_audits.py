@@ -58,7 +58,7 @@ def patients_spec(folder):
         "data": {"source": "stays.csv", "label": "sick", "group": "patient", "split": "split"},
         "model": {"hidden": [8]},
         "federation": {"rounds": 3, "optimizer": "sgd", "learning_rate": 0.5},
-        "defenses": [{"name": "dp-sgd", "epsilon": 1.0}],
+        "defenses": [{"name": "dp-sgd", "epsilon": 1.0, "planned_size": 100}],
         "membership": {"reference_models": 0},
         "policy": {"max_auc": 0.6},
         "site": {"name": "north", "ledger": "north.ledger"},
@@ -71,8 +71,8 @@ def test_a_small_site_passes_by_its_ledger_unless_it_slipped(tmp_path, slip):
     spec = patients_spec(tmp_path)
     site, trainer = fedaudit.prepare(spec), fedaudit.PrivateTrainer(spec, budget=1.0)
     records, groups = site.train_set, site.groups
-    if slip == "more groups":
-        records, groups = list(records), range(len(records))
+    if slip == "more groups":  # A few stays have ids of their own, under a size that is stated.
+        records, groups = list(records), [*range(-9, 0), *groups[9:]]
 
     def train(number):
         weight = trainer.train(site.model, records, groups=groups)
@@ -108,6 +108,7 @@ def test_a_simulated_opacus_loop_gets_the_epsilon_of_its_whole_run(tmp_path):
     federation = {"clients": 2, "rounds": 3, "train": f"{tmp_path / 'loop.py'}:train"}
     spec = tiny_spec(data={"limit": 350, "test_fraction": 0.2}, federation=federation)
     (arm,) = audit(spec).arms
+    assert arm.defense == "opacus"
     assert arm.guarantee.epsilon == pytest.approx(epsilon_of(Releases(9, 1 / 3), 3.0, 1e-5))
 
 

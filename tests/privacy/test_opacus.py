@@ -33,7 +33,7 @@ LABELS = (np.arange(48) % 4 == 0).astype(np.int64)
 ROUNDS = 2
 
 
-def train(model, dataset, context=None, quirk="", **options):
+def train(model, dataset, context=None, quirk="", inner=None, **options):
     """Train as Flower's example does: a new engine each round, for one epoch."""
     x, y = next(iter(DataLoader(dataset, len(dataset))))
     dataset = TensorDataset((x - x.mean(0)) if quirk == "centres on the records" else x, y)
@@ -46,9 +46,10 @@ def train(model, dataset, context=None, quirk="", **options):
     seeded = torch.Generator().manual_seed(1) if quirk == "seeds the batches" else None
     plain = DataLoader(dataset, 16, shuffle=True, generator=seeded)
     rate = 0.1 * (float(y.float().mean()) if quirk == "takes its rate from the labels" else 1)
-    inner = torch.optim.SGD(model.parameters(), lr=rate, momentum=0.9)
+    inner = inner or torch.optim.SGD(model.parameters(), lr=rate, momentum=0.9)
     weights = torch.tensor([1.0, 3.0]) if quirk == "weighs a mean" else None
     criterion = nn.CrossEntropyLoss(weights, reduction="sum" if quirk == "sums" else "mean")
+    criterion.ignore_index = 1 if quirk == "ignores padding" else -100
     settings = {"noise_multiplier": 1.5, "max_grad_norm": 1.0, "criterion": criterion} | options
     with warnings.catch_warnings(action="ignore"):
         private, optimizer, *ghost, loader = PrivacyEngine().make_private(
@@ -65,6 +66,8 @@ def train(model, dataset, context=None, quirk="", **options):
         for inputs, labels in 2 * list(loader) if quirk == "reuses its batches" else batches:
             optimizer.zero_grad()
             inputs = torch.dropout(inputs, 0.2, quirk == "drops out")
+            if quirk == "normalises the batch":
+                inputs = nn.BatchNorm1d(6, affine=False, track_running_stats=False)(inputs)
             criterion(private(inputs), labels).backward()
             if quirk == "divides by the true size":
                 optimizer.expected_batch_size = len(labels)
@@ -172,11 +175,38 @@ def test_at_a_site_each_round_is_paid_for_and_no_seed_repeats_it(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("quirk", "said"), [("steps once more", "changed outside"), ("weighs a mean", "no weights")]
+    ("quirk", "said"),
+    [
+        ("steps once more", "changed outside"),
+        ("weighs a mean", "no weights"),
+        ("ignores padding", "ignored targets"),
+        ("normalises the batch", "BatchNorm"),
+    ],
 )
 def test_at_a_site_a_broken_round_is_undone(tmp_path, quirk, said):
     model = new_model()
+    inner = torch.optim.Adam(model.parameters())
     with pytest.raises(InputError, match=said):
-        site_round(model, tmp_path / "ledger", quirk=quirk)
+        site_round(model, tmp_path / "ledger", quirk=quirk, inner=inner)
+    assert not inner.state
     assert model.weight.equal(new_model().weight)
     assert Ledger(tmp_path / "ledger").rounds_paid() == 0
+
+
+def test_at_a_site_momentum_from_before_the_ledger_is_refused(tmp_path):
+    model = new_model()
+    inner = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    model(torch.from_numpy(FEATURES)).sum().backward()
+    inner.step()
+    with pytest.raises(InputError, match="remembers gradients"):
+        site_round(model, tmp_path / "ledger", inner=inner)
+
+
+def test_an_audit_watches_a_sites_own_function_and_spends_nothing(tmp_path):
+    def paying(model, dataset, context):
+        with opacus_round(model, ledger=tmp_path / "ledger", rounds=1):
+            train(model, dataset)
+
+    claim = loop_guarantee([watched(file=InMemory(paying)).arrays()])
+    assert claim.epsilon == pytest.approx(epsilon_of(Releases(ROUNDS * 3, 1 / 3), 1.5, 1e-5))
+    assert not list(tmp_path.iterdir())

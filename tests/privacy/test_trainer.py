@@ -9,14 +9,16 @@ import pytest
 import torch
 from scipy import stats
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import fedaudit
 from fedaudit.defenses.dp_sgd import DPSGD
 from fedaudit.federation.network import Network
-from fedaudit.federation.own_loop import ClientDataset
+from fedaudit.federation.own_loop import ClientDataset, try_loop
 from fedaudit.privacy.ledger import Ledger
 from fedaudit.privacy.randomness import SecretRandomness, SeededRandomness
+from fedaudit.support.settings import InMemory
+from fedaudit.support.usercode import UserCode
 from tests.defenses.noise.support import setup_of
 from tests.defenses.noise.test_dp_sgd import SGD, records, update
 
@@ -128,8 +130,47 @@ def test_copies_of_a_record_are_one_unit(trainer, kind):
 def test_groups_that_split_a_patient_of_the_audits_records_are_refused(trainer):
     setup, held = setup_of((12,), batch_size=12, **SGD), records(12)
     dataset = ClientDataset(setup.model, replace(held, groups=np.arange(12) // 3))
-    with pytest.raises(fedaudit.InputError, match="split a group"):
-        trainer().train(setup.model.build(0), dataset, groups=np.arange(12) % 4)
+    shuffled = Subset(dataset, [*range(0, 12, 2), *range(1, 12, 2)])
+    for own, groups in ((dataset, np.arange(12) % 4), (shuffled, np.arange(12) // 3)):
+        with pytest.raises(fedaudit.InputError, match="split a group"):
+            trainer().train(setup.model.build(0), own, groups=groups)
+
+
+def test_an_encoding_from_the_records_is_told_at_once(trainer, caplog):
+    setup, own = setup_of((12,), batch_size=12, **SGD), trainer()
+    dataset = ClientDataset(setup.model, records(12), fitted_on_training=("List the wards.",))
+    own.train(setup.model.build(0), dataset)
+    assert "List the wards." in caplog.text
+    assert any("not proven" in assumption for assumption in own.spent.assumptions)
+
+
+def test_a_bad_record_is_not_quoted_and_cannot_stop_a_run_that_has_begun(trainer, caplog):
+    bad = TensorDataset(X, Y.where(torch.arange(12) != 6, 4711))
+    with pytest.raises(fedaudit.InputError, match="a record cannot") as refusal:
+        step(trainer(), dataset=bad, groups=PATIENTS)
+    assert "4711" not in str(refusal.value)
+    assert refusal.value.__context__ is None
+    assert "items [6]" in caplog.text
+    step(trainer(), groups=PATIENTS)
+    others = [row for row in range(12) if row != 6]
+    without = step(trainer(), dataset=Subset(DATA, others), groups=[PATIENTS[r] for r in others])
+    torch.testing.assert_close(step(trainer(), dataset=bad, groups=PATIENTS), without)
+
+
+def test_an_audit_that_runs_the_trainer_spends_nothing(trainer, tmp_path):
+    setup, held = setup_of((12,), batch_size=12, **SGD), records(12)
+    made_on_import = trainer({"epsilon": 1.0}, budget=1.0)
+    before = (tmp_path / "site.ledger").read_bytes()
+
+    def train(model, dataset, context):
+        made_on_import.train(model, dataset)
+        trainer({"epsilon": 1.0}, ledger="new.ledger").train(model, dataset)
+
+    try_loop(UserCode.read(InMemory(train), tmp_path, "federation.train"), setup.model, held)
+    assert (tmp_path / "site.ledger").read_bytes() == before
+    assert not (tmp_path / "new.ledger").exists()
+    step(made_on_import)
+    assert made_on_import.spent.epsilon > 0
 
 
 def test_it_takes_the_step_that_the_simulator_audits(trainer):
@@ -162,6 +203,7 @@ def test_shared_noise_is_a_share_and_the_ledger_knows_both_epsilons(trainer, tmp
     federation = {"clients": 6, "colluders": 2, "secure_aggregation": True, "rounds": 1}
     own = trainer({"noise_multiplier": 50.0, "shared_noise": True}, federation)
     assert step(own, nn.Linear(5, 4000)).std() == pytest.approx(50 / 4**0.5 / 12, rel=0.04)
+    assert Ledger(tmp_path / "site.ledger").planned().noise_in_sum == pytest.approx(50 / 4**0.5)
     shared, alone = Ledger(tmp_path / "site.ledger").guarantees
     assert alone.epsilon > 2 * shared.epsilon == 2 * own.spent.epsilon
 

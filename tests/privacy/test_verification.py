@@ -23,7 +23,7 @@ COST = RoundCost(
     planned_size=50,
     weight=50,
 )
-SHARED = COST.model_copy(update={"honest_sites": 3, "sites_in_sum": 4})
+SHARED = COST.model_copy(update={"honest_sites": 3, "sites_in_sum": 4, "noise_in_sum": 5.0})
 
 
 def epsilon(steps, sites=1):
@@ -59,22 +59,23 @@ class Run:
         writer.close()
         return self.verified(released)
 
-    def masked(self, masking, weight=50, times=1):
+    def masked(self, masking, weight=50, times=1, kind=torch.float32, colluders=0, rounds=2):
         writer, model = (
-            SiteWriter(self.folder / "recording", "other", "1", "north", 4, 2),
+            SiteWriter(self.folder / "recording", "other", "1", "north", 4, rounds),
             self.first,
         )
         for number in (1, 2):
             end = model
             for _ in range(times):
                 end = self.train(end)
+            end = end | {"w": end["w"].to(kind).float()}
             writer.add_training(number, model, Update("north", end, weight), masking)
             model = model | {"w": model["w"] + self.noise(20, 20)}
-        return self.verified()
+        return self.verified(colluders=colluders)
 
-    def verified(self, released=()):
+    def verified(self, released=(), **options):
         recording = Recording.open(self.folder / "recording")
-        return verify(read_ledger(self.ledger.path).entries, recording, 0, released)
+        return verify(read_ledger(self.ledger.path).entries, recording, 0, released, **options)
 
 
 FORMS = {
@@ -191,6 +192,7 @@ def test_a_recording_that_lacks_updates_proves_nothing(tmp_path, options):
         (Masking(4, 8.0, 0.2), {}, 1),
         (Masking(4, 8.0, 1e-4), {"weight": 120}, 1),
         (Masking(4, 8.0, 1e-4), {"times": 2}, 1),
+        (Masking(4, 8.0, 1e-4), {"colluders": 2}, 2),
     ],
 )
 def test_shared_noise_counts_only_as_far_as_the_recording_shows_it(
@@ -218,6 +220,35 @@ def test_a_model_that_goes_to_other_sites_must_be_one_that_was_paid_for(tmp_path
         writer.add_site_model("north", "submit_model", best)
         writer.add_sent_out("evaluate", best, ["north", "south"])
 
-    found = Run(tmp_path).played(site, finish=evaluate_across_sites)
+    found = Run(tmp_path).played(site, ["submit_model"], evaluate_across_sites)
     assert bool(found.guarantees) == is_paid
     assert is_paid or "submit_model" in found.faults[0]
+
+
+@pytest.mark.parametrize(("kind", "sites"), [(torch.float32, 3), (torch.bfloat16, 1)])
+def test_a_narrow_type_rounds_a_small_share_of_the_noise_away(tmp_path, kind, sites):
+    run = Run(tmp_path, SHARED.model_copy(update={"noise_in_sum": 0.05}))
+    found = run.masked(Masking(4, 8.0, 1e-4), kind=kind)
+    assert found.guarantees[0].epsilon == epsilon(2, sites)
+    assert found.noise_in_sum == ((0.05, 0.05) if sites > 1 else None)
+
+
+@pytest.mark.parametrize(
+    ("in_ledger", "in_recording", "is_over"), [(2, None, True), (9, 2, True), (9, 9, False)]
+)
+def test_a_run_is_over_only_once_no_round_can_follow(tmp_path, in_ledger, in_recording, is_over):
+    run = Run(tmp_path, COST.model_copy(update={"rounds": in_ledger}))
+    assert run.masked(None, rounds=in_recording).is_over == is_over
+
+
+def test_a_recording_that_begins_late_proves_nothing(tmp_path):
+    run = Run(tmp_path)
+    with RecordingWriter(tmp_path / "recording") as writer:
+        end = run.train(run.first)
+        writer.add_round(5, run.first, end, [Update("north", end, 50)])
+    assert "lacks 4 rounds" in run.verified().faults[0]
+
+
+def test_an_encoding_from_the_records_voids_the_ledger_whatever_the_spec_says_now(tmp_path):
+    run = Run(tmp_path, COST.model_copy(update={"encoding_is_fitted": True}))
+    assert "their own encoding" in run.played().faults[0]

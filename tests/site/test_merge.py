@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from fedaudit.federation.guarantee import HONEST, OBSERVERS, Guarantee
 from fedaudit.site.merge import merge
 from fedaudit.site.result import SiteResult
 from fedaudit.support.errors import InputError
@@ -45,6 +46,38 @@ def test_sites_that_differ_in_their_settings_or_their_models_are_pointed_out():
     assert merged.verdict == "inconclusive"
     assert merged.reasons[0].startswith("In round 2, west received another model")
     assert "8 at west" in merged.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("west", "unproven"),
+    [((2, 2), []), ((1, 2), ["north", "south"]), (None, ["north", "south"]), ((3, 3), ["west"])],
+)
+def test_shared_noise_counts_only_if_the_other_sites_added_as_much(west, unproven):
+    given = results(north="pass", south="pass", west="pass")
+    shared = Guarantee(1.0, 1e-5, "group", "add-or-remove", HONEST)
+    own = Guarantee(1.5, 1e-5, "group", "add-or-remove", OBSERVERS)
+    for path, result in given.items():
+        proven = {"verdict": "pass", "rests_on_proof": True, "is_bounded": True}
+        cells = [cell.model_copy(update=proven) for cell in result.audit.cells]
+        arm = {"cells": cells, "guarantee": shared, "other_guarantees": [own]}
+        noise = west if result.site == "west" else (2, 2)
+        changes = {"audit": result.audit.model_copy(update=arm), "noise_in_sum": noise}
+        given[path] = result.model_copy(update=changes)
+    merged = merge(given)
+    assert merged.verdict == ("inconclusive" if unproven else "pass")
+    for name, arm in zip(NAMES, merged.arms, strict=True):
+        assert arm.guarantee == (own if name in unproven else shared)
+        assert {cell.answer == "proven" for cell in arm.cells} == {name not in unproven}
+
+
+def test_a_verdict_is_for_patients_only_if_it_is_so_at_every_site():
+    given = results(north="pass", south="pass", west="pass")
+    for name in NAMES:
+        assert merge(given).group_name is None
+        given[Path(name)] = given[Path(name)].model_copy(update={"group_name": "patient"})
+        if name == "south":
+            assert "no data.group at west" in merge(given).warnings[0]
+    assert merge(given).group_name == "patient"
 
 
 @pytest.mark.parametrize("west", ["pass", "inconclusive", "fail"])

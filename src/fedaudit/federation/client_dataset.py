@@ -27,6 +27,8 @@ class ClientDataset(Dataset[Any]):
     records: Records
     _arrange: Callable[[Tensor], Tensor] | None = None
     _gives_pairs: bool = False
+    fitted_on_training: tuple[str, ...] = ()
+    """What these very records decided about their encoding, which voids an ε, and the remedy."""
 
     def __len__(self) -> int:
         return len(self.records)

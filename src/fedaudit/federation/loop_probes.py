@@ -59,6 +59,13 @@ class CallWatcher:
         if len(self._calls) < _MOST_CALLS and args and isinstance(args[0], Tensor):
             self._calls.append(((args[0].detach().clone(), *args[1:]), dict(named)))
 
+    @classmethod
+    def remove_from(cls, model: nn.Module) -> None:
+        """Stop watching a copy of the model, for a caller that feeds it made-up records."""
+        hooks = model._forward_pre_hooks
+        for key in [key for key, hook in hooks.items() if isinstance(hook, cls)]:
+            del hooks[key]
+
     def faults(
         self, place: str, network: Network, weights: Tensor, records: Records
     ) -> list[Fault]:

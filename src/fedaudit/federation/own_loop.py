@@ -5,6 +5,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,8 @@ from fedaudit.support.settings import InMemory
 from fedaudit.support.usercode import UserCode
 
 PLACE = "federation.train"
+AUDITED_ROUND = ContextVar[int | None]("audited_round", default=None)
+"""The round's number while an audit runs the user's function, whose updates then go nowhere."""
 MOST_IMPORT_SECONDS = 60.0
 _TRIAL_RECORDS = 256
 _NAMES_SHOWN = 3
@@ -84,6 +87,7 @@ def run_loop(
         seeded_globals(derive_seed(fit.seed, "own loop")),
         seeded_layers(fit.seed, network.device),
         torch.enable_grad(),
+        _audited(fit.number),
     ):
         foreign = module if isinstance(module, ForeignModule) else None
         arrange = foreign.native_inputs if foreign else None
@@ -98,6 +102,15 @@ def run_loop(
         except (Exception, SystemExit) as error:
             raise code.blame(error, f"running {code.name}") from None
         return _trained_weights(code, network, fit.start, module, model, returned)
+
+
+@contextmanager
+def _audited(number: int) -> Iterator[None]:
+    token = AUDITED_ROUND.set(number)
+    try:
+        yield
+    finally:
+        AUDITED_ROUND.reset(token)
 
 
 def _prepared(

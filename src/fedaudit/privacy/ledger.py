@@ -12,6 +12,7 @@ from filelock import FileLock
 from torch import Tensor
 
 from fedaudit.federation.guarantee import HONEST, OBSERVERS, Guarantee, Observer, rounded_up
+from fedaudit.federation.own_loop import AUDITED_ROUND
 from fedaudit.privacy.accounting_runs import Charge, guarantee_for, is_within
 from fedaudit.privacy.ledger_digests import paid_arrays
 from fedaudit.privacy.ledger_format import LedgerContent, PaidRound, read_ledger, write_ledger
@@ -24,6 +25,9 @@ _UNITS = {"record": "single records", "group": "whole groups, such as patients"}
 
 _OWN_LEDGER = "All training on these records was paid for in this ledger."
 _NOTHING_FITTED = "No encoding, class weight or other setting was computed from these records."
+_FITTED = "The encoding was not made from these records. But it was, so this ε is not proven."
+_OWN_GRADIENT = "The Opacus loop uses a record for nothing but that record's own gradient."
+_TRUE_GROUPS = "The trainer was told the right group of each record."
 _PUBLIC_SIZE = "The site's size, from which its sampling rate and weight come, is public."
 _ADAPTIVE = "It adds up all runs in the ledger, by a rule that lets each depend on those before."
 _SHARED = (
@@ -39,6 +43,8 @@ class BudgetSpent(RuntimeError):  # noqa: N818
 
 class Ledger:
     """The privacy that a site has spent. All state is in the file, which several jobs may share.
+
+    While an audit runs `federation.train`, a ledger is empty and free, and its file is left alone.
 
     Args:
         path: The file, which is made if it is missing.
@@ -58,6 +64,8 @@ class Ledger:
         # A link is followed, so that every way to the file leads to one lock.
         self.path = Path(path).expanduser().resolve()
         self._site, self._budget = site, None if budget is None else float(budget)
+        if is_audited():
+            return
         with self._locked():
             stored = read_ledger(self.path) if self.path.exists() else None
             if (content := self._as_ours(stored or LedgerContent())) != stored:
@@ -83,7 +91,8 @@ class Ledger:
 
     def require(self, cost: RoundCost, run: str = DEFAULT_RUN) -> None:
         """Raise `BudgetSpent` if `pay` would refuse this round now. It spends nothing."""
-        self._require(self._read(), cost, run)
+        if not is_audited():
+            self._require(self._read(), cost, run)
 
     def pay(
         self,
@@ -104,6 +113,8 @@ class Ledger:
             BudgetSpent: If the round would pass the budget or the run's planned rounds.
             InputError: If the ledger is damaged or cannot be written.
         """
+        if is_audited():
+            return
         now = datetime.now(UTC).replace(microsecond=0)
         entry = PaidRound(run=run, time=now, cost=cost, arrays=paid_arrays(before, after))
         with self._locked():
@@ -133,7 +144,7 @@ class Ledger:
             )
 
     def _read(self) -> LedgerContent:
-        return self._as_ours(read_ledger(self.path))
+        return LedgerContent() if is_audited() else self._as_ours(read_ledger(self.path))
 
     def _as_ours(self, content: LedgerContent) -> LedgerContent:
         require_site(content, self._site, self.path)
@@ -155,6 +166,11 @@ class Ledger:
             raise InputError.at(self.path, cause, remedy) from None
 
 
+def is_audited() -> bool:
+    """Return whether an audit is running the caller, so that its training releases nothing."""
+    return AUDITED_ROUND.get() is not None
+
+
 def require_site(content: LedgerContent, site: str | None, path: Path) -> None:
     """Raise `InputError` if the ledger bears another site's name."""
     if site and content.site and site != content.site:
@@ -165,9 +181,15 @@ def require_site(content: LedgerContent, site: str | None, path: Path) -> None:
 def guarantees_of(entries: Sequence[PaidRound]) -> tuple[Guarantee, ...]:
     """Return what holds of these rounds together, for each set of observers, the main one first."""
     costs = [entry.cost for entry in entries]
-    assumptions = [_OWN_LEDGER, _PUBLIC_SIZE, _NOTHING_FITTED]
-    if len({entry.run for entry in entries}) > 1:
-        assumptions.append(_ADAPTIVE)
+    applying = {
+        _OWN_LEDGER: True,
+        _PUBLIC_SIZE: any(cost.size_is_counted for cost in costs),
+        _FITTED if any(cost.encoding_is_fitted for cost in costs) else _NOTHING_FITTED: True,
+        _TRUE_GROUPS: any(cost.unit == "group" for cost in costs),
+        _OWN_GRADIENT: any(cost.trained_by == "opacus" for cost in costs),
+        _ADAPTIVE: len({entry.run for entry in entries}) > 1,
+    }
+    assumptions = [assumption for assumption, applies in applying.items() if applies]
 
     def claim(observers: tuple[Observer, ...], *trust: str) -> Guarantee:
         charges = [_charge(cost, is_shared=bool(trust)) for cost in costs]

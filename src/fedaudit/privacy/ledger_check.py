@@ -1,5 +1,6 @@
 """A site's proof: its ledger paid for every update in its recording, and nothing else left it."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from fedaudit.data.naming import listing, plural
 from fedaudit.federation.guarantee import Guarantee
 from fedaudit.federation.recording.extras import describe
-from fedaudit.federation.recording.format import RoundEntry
+from fedaudit.federation.recording.format import PassedModel, RoundEntry
 from fedaudit.federation.recording.reader import Recording
 from fedaudit.privacy.ledger import guarantees_of
 from fedaudit.privacy.ledger_digests import digests_as_loaded, digests_as_sent, is_as_received
@@ -18,6 +19,8 @@ from fedaudit.privacy.ledger_format import PaidArray, PaidRound
 Arrays = Mapping[str, Tensor]
 
 _NAMES_SHOWN = 5
+_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_TELLING_NUMBERS = 4
 _NOISE_IN_STEPS = 2
 """Rounding to steps this much smaller than the noise is as good as independent of the update."""
 _UNPAID = (
@@ -28,7 +31,10 @@ _OTHER_START = (
     "the training of {rounds} did not start from the model that the site received. Change no "
     "weight between loading the server's model and training it"
 )
-_OWN_GRADIENT = "The Opacus loop uses a record for nothing but that record's own gradient."
+_FITTED = (
+    "the ledger paid for training on records that had decided their own encoding. Train on inputs "
+    "from `fedaudit inputs`"
+)
 _CLEAN_START = "The starting model, with any frozen layers, was made without these records."
 
 
@@ -42,10 +48,18 @@ class Verification:
     """Each reason why nothing is proven, as a clause and then its remedy."""
     matched: tuple[PaidRound, ...] = ()
     """The ledger's entries that paid for the recorded updates."""
+    is_over: bool = False
+    """Whether the recording reaches the last round that the site can train in."""
+    noise_in_sum: tuple[float, float] | None = None
+    """The least and the most shared noise that the site is shown to have put into a round's sum."""
 
 
 def verify(
-    entries: Sequence[PaidRound], recording: Recording, site: int, released: Collection[str] = ()
+    entries: Sequence[PaidRound],
+    recording: Recording,
+    site: int,
+    released: Collection[str] = (),
+    colluders: int = 0,
 ) -> Verification:
     """Return what is proven of a site, or every reason why nothing is.
 
@@ -56,9 +70,13 @@ def verify(
         recording: The server's recording, the site's share of it, or the site's own.
         site: The site's position in the recording.
         released: The names of the metrics that the site sends on purpose.
+        colluders: The sites that pool what they know, which may be more than the trainer expected.
     """
-    matcher = _Matcher(entries, recording, site)
-    if faults := [*matcher.faults(), *sending_faults(recording, site, released)]:
+    matcher = _Matcher(entries, recording, site, colluders)
+    faults = [*matcher.faults(), *sending_faults(recording, site, released)]
+    if any(entry.cost.encoding_is_fitted for entry in entries):
+        faults.append(_FITTED)
+    if faults:
         return Verification((), tuple(faults))
     # Shared noise counts only in the rounds that this recording shows to have been summed.
     credited = [
@@ -67,10 +85,18 @@ def verify(
     ]
     matched = tuple(entries[place] for place in matcher.honest_sites)
     more = tuple(assumptions_on_sending(recording, site, matched[0].cost.weight))
-    if any(entry.cost.trained_by == "opacus" for entry in entries):
-        more += (_OWN_GRADIENT,)
     claims = (replace(c, assumptions=(*c.assumptions, *more)) for c in guarantees_of(credited))
-    return Verification(tuple(claims), (), matched)
+    noises = min(matcher.noises_in_sum), max(matcher.noises_in_sum)
+    is_over = _is_over(recording, entries[: max(matcher.honest_sites) + 1])
+    return Verification(tuple(claims), (), matched, is_over, noises if any(noises) else None)
+
+
+def _is_over(recording: Recording, paid: Sequence[PaidRound]) -> bool:
+    """Return whether the run has ended, or the last of these entries used up its planned rounds."""
+    manifest, last = recording.manifest, paid[-1]
+    is_used_up = sum(entry.run == last.run for entry in paid) == last.cost.rounds
+    is_at_end = manifest.rounds_run == manifest.rounds_planned
+    return manifest.finished or is_at_end or is_used_up
 
 
 def sending_faults(recording: Recording, site: int, released: Collection[str]) -> list[str]:
@@ -84,8 +110,12 @@ def sending_faults(recording: Recording, site: int, released: Collection[str]) -
 class _Matcher:
     """Finds the entry that paid for each recorded update. An entry pays for one update only."""
 
-    def __init__(self, entries: Sequence[PaidRound], recording: Recording, site: int) -> None:
+    def __init__(
+        self, entries: Sequence[PaidRound], recording: Recording, site: int, colluders: int
+    ) -> None:
         self._entries, self._recording, self._site = entries, recording, site
+        self._colluders = colluders
+        self.noises_in_sum: list[float] = []
         self.honest_sites: dict[int, int] = {}
         """For the place of each entry that was matched, the sites whose noise hid its update."""
         self._known: set[str] = set()
@@ -134,12 +164,15 @@ class _Matcher:
                 # Shared noise covers one step from the server's model, and sent as a whole.
                 trained = [array.start for array in arrays if array.forms]
                 changed = {name: sent[name] for name in sent.keys() - same}
+                cost = self._entries[place].cost
                 is_summed = (
-                    len(trained) == len(changed)
+                    self._recording.manifest.secure_aggregation
+                    and len(trained) == len(changed)
                     and set(trained) <= set().union(*starts.values())
-                    and weight == self._entries[place].cost.weight
-                    and _survives_masking(round_, changed, received)
+                    and weight == cost.weight
+                    and _survives_rounding(round_, changed, cost.noise_in_sum / weight)
                 )
+                self.noises_in_sum.append(cost.noise_in_sum if is_summed else 0.0)
                 self.honest_sites[place] = self._hiding(place, round_) if is_summed else 1
                 return None
         return _OTHER_START if paying else _UNPAID
@@ -164,21 +197,22 @@ class _Matcher:
     def _hiding(self, place: int, round_: RoundEntry) -> int:
         """Return how many sites' noise can be counted on to have hidden an update in its sum."""
         cost, recording = self._entries[place].cost, self._recording
-        if not recording.manifest.secure_aggregation:
-            return 1
         summed = round_.summed_sites or recording.site_count - round_.failed
-        return max(1, cost.honest_sites - max(0, cost.sites_in_sum - summed))
+        planned = cost.honest_sites - max(0, cost.sites_in_sum - summed)
+        return max(1, min(planned, summed - self._colluders))
 
 
-def _survives_masking(round_: RoundEntry, sent: Arrays, received: Arrays) -> bool:
-    """Return whether secure aggregation cut no weight, and rounded far below the noise."""
-    limit, step = round_.notes.get("mask_limit"), round_.notes.get("mask_step")
-    if limit is None or step is None or not sent:
-        return True
-    values = torch.cat([array.double().flatten() for array in sent.values()])
-    change = values - torch.cat([received[name].double().flatten() for name in sent])
-    noise = min(float(own.square().mean().sqrt()) for own in (values, change))
-    return float(values.abs().max()) <= limit and noise >= _NOISE_IN_STEPS * step
+def _survives_rounding(round_: RoundEntry, sent: Arrays, noise: float) -> bool:
+    """Return whether no weight was cut before the sum, and all were rounded far below the noise."""
+    limit, step = round_.notes.get("mask_limit", math.inf), round_.notes.get("mask_step", 0.0)
+    for array in sent.values():
+        largest = float(array.abs().max())
+        exact = (kind for kind in _TYPES if array.to(kind).to(array.dtype).equal(array))
+        # A few numbers may fit a narrower type by chance.
+        kind = next(exact, array.dtype) if array.numel() >= _TELLING_NUMBERS else array.dtype
+        if largest > limit or noise < _NOISE_IN_STEPS * max(step, torch.finfo(kind).eps * largest):
+            return False
+    return True
 
 
 def _with_honest_sites(entry: PaidRound, sites: int) -> PaidRound:
@@ -194,7 +228,7 @@ def _blind_spots(recording: Recording) -> Iterator[str]:
             "the recording holds no site's updates, so the ledger cannot be held against them. "
             "Have the site record itself, and audit that recording"
         )
-    missing = manifest.rounds_run - recording.initial.round - len(recording.entries)
+    missing = manifest.rounds_run - len(recording.entries)
     if manifest.recorded_by == "server" and missing:
         yield f"the recording lacks {plural(missing, 'round')}. Record every round"
     elif manifest.lost_messages:
@@ -213,7 +247,9 @@ def _sent_beside(recording: Recording, site: int, released: Collection[str]) -> 
             f"the site also sent {describe(unlisted)}, which no noise covers. Stop sending that, "
             "or list it in site.released_metrics"
         )
-    if tasks := [task for task in _tasks_with_models(recording, site) if task not in released]:
+    # A model from after training began can hold any record, so listing it does not help.
+    unpaid = _unpaid_models(recording, site)
+    if tasks := sorted({own.task for own in unpaid if own.round or own.task not in released}):
         yield (
             f"the site sent a model outside any round, for {listing(tasks)}. Send only the "
             "model that the trainer left, and give the server a starting model of its own"
@@ -225,11 +261,11 @@ def _sent_beside(recording: Recording, site: int, released: Collection[str]) -> 
         )
 
 
-def _tasks_with_models(recording: Recording, site: int) -> list[str]:
-    """Return the tasks for which the site sent a model that no round accounts for."""
+def _unpaid_models(recording: Recording, site: int) -> list[PassedModel]:
+    """Return the models that the site sent, and that no round accounts for."""
     # Behind secure aggregation even a paid model may hold only a share of the noise.
     is_masked, passed = recording.manifest.secure_aggregation, recording.passed_models(site)
-    return sorted({own.task for own in passed if is_masked or not recording.repeats_a_round(own)})
+    return [own for own in passed if is_masked or not recording.repeats_a_round(own)]
 
 
 def _weights(recording: Recording, site: int) -> set[float]:
@@ -245,7 +281,9 @@ def assumptions_on_sending(recording: Recording, site: int, planned: int | None)
         yield f"The weight that the site sent, {weight:,.10g}, is public."
     if released := [extra for extra in recording.extras(site).items if extra.kind != "weight"]:
         yield f"The site also sent {describe(released)} on purpose, outside this guarantee."
-    if tasks := _tasks_with_models(recording, site):
+    if tasks := sorted({own.task for own in _unpaid_models(recording, site)}):
         yield f"The site also sent a model for {listing(tasks)} on purpose, outside this guarantee."
+    if len(recording.entries) < recording.manifest.rounds_run:
+        yield "The site sent nothing in the rounds that its recording lacks."
     if not recording.manifest.finished:
         yield f"Nothing unaccounted left the site after round {recording.manifest.rounds_run}."

@@ -39,12 +39,18 @@ class RoundCost(Document):
     """The number of units from which the rate and the steps come."""
     size_is_counted: bool = False
     """Whether that number was counted on the records, and not stated beforehand."""
+    units_held: Annotated[int, Field(ge=0)] = 0
+    """The units that the round really drew from. This number never leaves the site."""
+    encoding_is_fitted: bool = False
+    """Whether the records are known to have decided their own encoding, which voids the ε."""
     weight: AtLeastOne | None = None
     """The weight that the site is to send with its update."""
     honest_sites: AtLeastOne = 1
     """Under shared noise, how many sites' noise a sum is counted on to hold."""
     sites_in_sum: AtLeastOne = 1
     """Under shared noise, the fewest sites in any sum that may be opened."""
+    noise_in_sum: Annotated[float, Field(ge=0)] = 0.0
+    """Under shared noise, the standard deviation of the noise on each weight, times `weight`."""
     trained_by: Literal["fedaudit", "opacus"] = "fedaudit"
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedaudit.privacy.ledger import DEFAULT_RUN, Ledger, RoundCost
+from fedaudit.privacy.ledger import DEFAULT_RUN, Ledger, RoundCost, is_audited
 from fedaudit.privacy.opacus_watch import Breach, NoisyStep, OpacusWatch, explain, is_unchanged
 from fedaudit.privacy.plan import DEFAULT_DELTA
 from fedaudit.privacy.randomness import SecretRandomness
@@ -30,7 +30,8 @@ def opacus_round(
 
     Load the server's weights before the block. Inside it, Opacus's noise and batches come from the
     operating system, so no seed repeats them. If the block fails or is refused, the model gets its
-    old weights back.
+    old weights back, and its optimiser is reset. While an audit runs `federation.train`, the block
+    runs as it is, and spends nothing.
 
     Args:
         model: The model that the block trains in place.
@@ -52,18 +53,26 @@ def opacus_round(
         raise InputError.at("rounds", f"it is {rounds!r}", "Give a whole number from 1 up")
     if not (isinstance(delta, float) and 0 < delta < 1):
         raise InputError.at("delta", f"it is {delta!r}", "Give a number between 0 and 1")
-    opened, watch = Ledger(ledger, site=site, budget=budget), _SecretWatch(model)
+    opened = Ledger(ledger, site=site, budget=budget)
+    if is_audited():
+        yield opened
+        return
+    watch = _SecretWatch(model)
     try:
         with watch.watching():
             yield opened
         if watch.steps and not is_unchanged(model, watch.end):
             watch.breaches.add(Breach.OTHER_CHANGE)
+        if watch.began_with_momentum and not opened.spent.epsilon:
+            watch.breaches.add(Breach.OLD_MOMENTUM)
         if watch.breaches:
             cause, _, remedy = explain(watch.breaches).partition(". ")
             raise InputError.at("opacus_round", f"the training has no ε: {cause}", remedy)
         opened.pay(cost_of(watch.steps, rounds, delta), watch.start, watch.end, run)
     except BaseException:
         model.load_state_dict(watch.start, strict=False)
+        for optimizer in watch.optimizers:  # Its momentum would carry the unpaid steps onwards.
+            optimizer.state.clear()
         raise
 
 
@@ -80,6 +89,7 @@ def cost_of(steps: Sequence[NoisyStep], rounds: int | None, delta: float) -> Rou
         clip_norm=max(step.clip_norm for step in steps),
         planned_size=size,
         size_is_counted=True,
+        units_held=size,
         weight=size,
         trained_by="opacus",
     )

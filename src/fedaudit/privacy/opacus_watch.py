@@ -21,6 +21,7 @@ from torch import Tensor, nn
 _PATCHING = threading.RLock()
 _OWN_METHODS = {"clip_and_accumulate", "accumulate", "add_noise", "scale_grad", "pre_step"}
 _NOISE_VALUES = 8
+_IGNORED_TARGET = -100
 
 
 class Breach(Enum):
@@ -51,8 +52,12 @@ class Breach(Enum):
     )
     RECORDS_MIX = (
         "one record changes the gradient of others, or the course of training. Compute no "
-        "statistic, class weight, schedule or resampling from the records, and give the loss no "
-        "weights unless it is a sum"
+        "statistic, class weight, schedule or resampling from the records, use no BatchNorm, and "
+        "give the loss no weights or ignored targets unless it is a sum"
+    )
+    OLD_MOMENTUM = (
+        "its optimiser remembers gradients of steps that the ledger did not pay for. Begin with a "
+        "new optimiser"
     )
     WRONG_REDUCTION = (
         "each record's gradient is scaled by the size of its batch. Make the reduction of the loss "
@@ -98,6 +103,9 @@ class OpacusWatch:
         self.breaches: set[Breach] = set()
         self.last_seed: int | None = None
         """The seed that PyTorch's generator was left with, from which the next round would draw."""
+        self.optimizers: set[Any] = set()
+        self.began_with_momentum = False
+        """Whether an optimiser came to its first step with gradients of earlier ones."""
         self._model = model
         self.start = self.end = _copied_state(model)
         """The model's arrays before the first step, and after the last."""
@@ -135,6 +143,7 @@ class OpacusWatch:
                 (DPTensorFastGradientClipping, "backward", self._ghost_backward),
                 (nn.functional, "cross_entropy", self._class_loss),
                 (nn.functional, "nll_loss", self._class_loss),
+                (nn.functional, "batch_norm", self._batch_norm),
                 (flat, "_generate_noise", self._generate_noise),
                 (ghost, "_generate_noise", self._generate_noise),
             ):
@@ -167,16 +176,22 @@ class OpacusWatch:
         return noise
 
     def _class_loss(self, usual: Callable[..., Tensor], *given: Any, **named: Any) -> Tensor:
-        # A weighted mean divides by the batch's weights, so each label scales all the gradients.
+        # A mean divides by the weights of the targets that count, so each scales all gradients.
         options = inspect.signature(usual).bind(*given, **named).arguments
-        is_weighted = options.get("weight") is not None and options.get("reduction") in (
-            None,
-            "mean",
-        )
-        loss = usual(*given, **named)
-        if is_weighted and loss.requires_grad and not options["target"].is_floating_point():
-            self.breaches.add(Breach.RECORDS_MIX)
+        loss, targets = usual(*given, **named), options["target"]
+        is_mean = options.get("reduction", "mean") == "mean" and not targets.is_floating_point()
+        if is_mean and loss.requires_grad:
+            has_ignored = (targets == options.get("ignore_index", _IGNORED_TARGET)).any()
+            if has_ignored or options.get("weight") is not None:
+                self.breaches.add(Breach.RECORDS_MIX)
         return loss
+
+    def _batch_norm(self, usual: Callable[..., Tensor], *given: Any, **named: Any) -> Tensor:
+        # Opacus refuses only a BatchNorm that has weights to train.
+        options = inspect.signature(usual).bind(*given, **named).arguments
+        if options.get("training") and torch.is_grad_enabled():
+            self.breaches.add(Breach.RECORDS_MIX)
+        return usual(*given, **named)
 
     def _ghost_backward(self, usual: Callable[..., None], loss: Any) -> None:
         usual(loss)
@@ -189,6 +204,9 @@ class OpacusWatch:
             with torch.enable_grad():
                 closure()
         self._require_same_weights()
+        if optimizer not in self.optimizers and not self.steps:
+            self.began_with_momentum |= _has_momentum(optimizer)
+        self.optimizers.add(optimizer)
         count, result = len(self.steps), usual(optimizer)
         if len(self.steps) > count:
             self.end = _copied_state(self._model)
@@ -276,6 +294,12 @@ def explain(breaches: Collection[Breach]) -> str:
 
 def _state(model: nn.Module) -> dict[str, Tensor]:
     return {name: own for name, own in model.state_dict().items() if isinstance(own, Tensor)}
+
+
+def _has_momentum(optimizer: Any) -> bool:
+    """Return whether an optimiser's state holds more than the constants that it starts with."""
+    kept = (value for own in optimizer.state.values() for value in own.values())
+    return any(isinstance(own, Tensor) and own.min() < own.max() for own in kept)
 
 
 def _gradients(optimizer: Any) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from fedaudit.data.copies import record_digests
+from fedaudit.federation.client_dataset import ClientDataset
 from fedaudit.federation.plain import augmented_batch
 from fedaudit.federation.training import LocalTraining
 from fedaudit.models.outputs import as_outputs
@@ -35,6 +37,14 @@ def require_indexable(dataset: object) -> None:
     if not can_draw or isinstance(dataset, IterableDataset | Mapping | Tensor | np.ndarray):
         cause = f"it is a {type(dataset).__name__}, whose records cannot be drawn one by one"
         raise InputError.at("dataset", cause, "Pass a Dataset, such as TensorDataset(x, y)")
+
+
+def unwrapped(dataset: Any) -> Any:
+    """Return a `Subset` of prepared records as prepared records, which know their groups."""
+    if type(dataset) is Subset and isinstance(whole := unwrapped(dataset.dataset), ClientDataset):
+        positions = np.array([int(at) for at in dataset.indices], dtype=np.int64)
+        return replace(whole, records=whole.records.take(positions))
+    return dataset
 
 
 def group_keys(groups: Any, records: int) -> list[Hashable]:

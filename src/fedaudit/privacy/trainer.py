@@ -1,6 +1,7 @@
 """Private training for a real site, paid for in its ledger."""
 
 import copy
+import logging
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from os import PathLike
 from typing import Any
@@ -13,8 +14,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fedaudit.federation.client_dataset import ClientDataset
 from fedaudit.federation.guarantee import Guarantee
+from fedaudit.federation.loop_probes import CallWatcher
+from fedaudit.federation.own_loop import AUDITED_ROUND
 from fedaudit.federation.plain import trainable
 from fedaudit.federation.training import LocalTraining
+from fedaudit.privacy.bad_records import ForgivingClipper
 from fedaudit.privacy.gradients.clipper import Clipper, Loader
 from fedaudit.privacy.gradients.model_check import layer_faults
 from fedaudit.privacy.ledger import DEFAULT_RUN, Ledger, RoundCost
@@ -37,11 +41,13 @@ from fedaudit.privacy.site_data import (
     require_indexable,
     returned_loss,
     task_loss,
+    unwrapped,
 )
 from fedaudit.privacy.site_spec import TrainerSpec
 from fedaudit.privacy.units import UnitIndex
 from fedaudit.support.errors import InputError, raise_faults
 
+_LOG = logging.getLogger("fedaudit")
 _FIRST = np.zeros(1, dtype=np.int64)
 
 
@@ -89,6 +95,8 @@ class PrivateTrainer:
         """Train the model in place for one round, on the device that it is on.
 
         The model changes only once the ledger has the round on disk. Its buffers never change.
+        A record that cannot be trained on is an error in a run's first round. Later, its unit adds
+        nothing, and only the site's log says so.
 
         Args:
             model: The model as the server sent it.
@@ -107,7 +115,7 @@ class PrivateTrainer:
             InputError: If the model cannot be trained privately, or the ledger cannot be written.
         """
         working = _working_copy(model)
-        require_indexable(dataset)
+        require_indexable(dataset := unwrapped(dataset))
         known = dataset.records.groups if isinstance(dataset, ClientDataset) else None
         groups = known if groups is None else groups
         unit = self._unit(groups is not None)
@@ -119,7 +127,11 @@ class PrivateTrainer:
         plan, cost = self._planned(unit, len(dataset) if keys is None else len(set(keys)))
         self._ledger.require(cost, self._run)
 
-        number = self._ledger.rounds_paid(self._run) + 1
+        fitted = dataset.fitted_on_training if isinstance(dataset, ClientDataset) else ()
+        if fitted:
+            _LOG.warning("The ε of this round cannot be proven. %s", " ".join(fitted))
+
+        number = AUDITED_ROUND.get() or self._ledger.rounds_paid(self._run) + 1
         training = LocalTraining.of(self._spec.federation).in_round(number)
         device = trainable(working)[0].device
         draws = SecretRandomness(device)
@@ -127,8 +139,12 @@ class PrivateTrainer:
             loss = self._loss if loss is None else loss
             clipper, load, by_content = self._prepared(working, dataset, loss, training, draws)
             units = UnitIndex.of(by_content() if keys is None else keys)
+            clipper = ForgivingClipper(clipper, has_begun=number > 1)
             train_round(clipper, load, units, plan, training, draws)
-        self._pay_and_hand_over(cost, model, working)
+        seen: dict[str, Any] = {"units_held": len(units), "encoding_is_fitted": bool(fitted)}
+        if self._spec.privacy.shared_noise:
+            seen["noise_in_sum"] = training.learning_rate * plan.gradient_noise * plan.size
+        self._pay_and_hand_over(cost.model_copy(update=seen), model, working)
         return plan.size
 
     def _unit(self, has_groups: bool) -> ClippedUnit:
@@ -229,6 +245,7 @@ def _working_copy(model: nn.Module) -> nn.Module:
         if isinstance(layer, _NormBase) and not layer.training and is_set_apart:
             copied.eval()
     raise_faults(layer_faults(working))
+    CallWatcher.remove_from(working)
     return working
 
 

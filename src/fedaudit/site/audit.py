@@ -14,6 +14,7 @@ from fedaudit.site.opening import plan_site
 from fedaudit.site.result import SiteResult
 from fedaudit.site.spec import SiteSpec
 from fedaudit.site.suppression import for_sending
+from fedaudit.sources.recorded.run import RecordedRun
 from fedaudit.sources.recorded.site import Site
 from fedaudit.support.exhibits import Table
 from fedaudit.support.paths import without_folders
@@ -64,6 +65,7 @@ def audit_site(site: Site, spec: SiteSpec, runner: Runner, device: str = "cpu") 
         versions=audited.provenance.versions,
         settings=_settings(spec) | _agreed_inputs(spec, site),
         received=_received(site),
+        noise_in_sum=_noise_in_sum(plan),
         audit=for_sending(arm, hides_chance=_has_few_outside_the_largest_class(site)),
     )
     notes = audited.warnings
@@ -71,6 +73,11 @@ def audit_site(site: Site, spec: SiteSpec, runner: Runner, device: str = "cpu") 
         unused = sorted(spec.model_fields_set & _UNUSED_TABLES)
         notes = [*notes, *(f"The audit of a recording has no use for '{key}'." for key in unused)]
     return SiteAudit(plan, without_folders(result, spec, spec.base), notes, tables)
+
+
+def _noise_in_sum(plan: Plan) -> tuple[float, float] | None:
+    run = plan.arms[0].arm.real_run
+    return run.proof.noise_in_sum if isinstance(run, RecordedRun) and run.proof else None
 
 
 def _limits_unlearning(spec: SiteSpec) -> bool:

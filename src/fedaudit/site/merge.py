@@ -13,6 +13,7 @@ from fedaudit.data.naming import listing, plural
 from fedaudit.federation.recording.reader import Recording
 from fedaudit.questions.results import ArmResult, AuditResult, CheckResult, Provenance, Verdict
 from fedaudit.site.result import SiteResult
+from fedaudit.site.shared_noise import with_noise_compared
 from fedaudit.support.errors import Fault, raise_faults
 from fedaudit.support.estimate import Estimate
 
@@ -26,7 +27,7 @@ def merge(results: Mapping[Path, SiteResult], recording: Recording | None = None
     """Join the results. The worst site decides, and a missing one keeps the run from a pass."""
     raise_faults(_disagreements(results, recording))
     first = next(iter(results.values()))
-    by_site = {result.site: result for result in results.values()}
+    by_site = {result.site: result for result in with_noise_compared(list(results.values()))}
     listed = [name for result in results.values() for name in result.sites]
     names = dict.fromkeys([*(recording.manifest.sites if recording else listed), *by_site])
     unsettled: Verdict | None = "inconclusive" if first.policy else None
@@ -47,14 +48,18 @@ def merge(results: Mapping[Path, SiteResult], recording: Recording | None = None
         if name in by_site and arm.verdict == verdict
         for reason in arm.reasons[:_REASONS_A_SITE]
     ]
-    groups = {result.group_name for result in results.values()} - {None}
+    groups = {result.group_name for result in results.values()}
     merged = AuditResult(
         source="recording",
         verdict=verdict,
         reasons=[*missing, *reasons] if verdict == "inconclusive" else reasons,
         policy=_joint_policy(list(results.values())),
         group_name=groups.pop() if len(groups) == 1 else None,
-        warnings=[*([] if verdict == "inconclusive" else missing), *_differences(by_site)],
+        warnings=[
+            *([] if verdict == "inconclusive" else missing),
+            *_ungrouped(by_site),
+            *_differences(by_site),
+        ],
         arms=arms,
         provenance=_provenance(list(results.values())),
     )
@@ -107,6 +112,16 @@ def _unequal_models(results: Mapping[str, SiteResult]) -> list[str]:
                 "server can single out a site in that way, even behind secure aggregation."
             ]
     return []
+
+
+def _ungrouped(results: Mapping[str, SiteResult]) -> Iterator[str]:
+    """Name the sites that were judged on records, where others were judged on whole groups."""
+    sites = [site for site, result in results.items() if result.group_name is None]
+    if 0 < len(sites) < len(results):
+        yield (
+            f"There is no data.group at {listing(sites)}, so the verdict is for single records. "
+            "It does not cover a person who has several there."
+        )
 
 
 def _differences(results: Mapping[str, SiteResult]) -> Iterator[str]:

@@ -68,7 +68,7 @@ def prepare(spec: SpecSource, name: str | None = None) -> PreparedSite:
         train, test = (Records.of(dataset, rows) for rows in (dataset.train, dataset.test))
         return PreparedSite(
             factory.build(loaded.seed),
-            ClientDataset(factory, train),
+            ClientDataset(factory, train, fitted_on_training=dataset.fitted_on_training),
             ClientDataset(factory, test),
             train.groups,
         )

@@ -42,6 +42,8 @@ class SiteResult(Plain):
     """How the site prepared its records and trained. Version 1 has none."""
     received: dict[int, str] = {}
     """Where the site recorded itself: a digest of the model that it was sent, by round."""
+    noise_in_sum: tuple[float, float] | None = None
+    """Under shared noise: the least and the most that the site put into a round's weighted sum."""
     audit: ArmResult
 
     @classmethod

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedaudit.federation.guarantee import BEYOND_SERVER, OBSERVERS
+from fedaudit.federation.guarantee import BEYOND_SERVER, OBSERVERS, Guarantee
 from fedaudit.federation.records import Records
 from fedaudit.federation.simulator import Simulator
 from fedaudit.jobs.job import Effort, Job, Output, Outputs
@@ -68,4 +68,5 @@ class LoopWatching:
     def settle(self, outputs: Outputs) -> tuple[Arm, Judgement]:
         observers = OBSERVERS if self._arm.spec.federation.has_server else BEYOND_SERVER
         found = loop_guarantee([outputs[job] for job in self._jobs], observers)
-        return replace(self._arm, loop_guarantee=found), Judgement()
+        name = "opacus" if isinstance(found, Guarantee) and not self._arm.defenses else None
+        return replace(self._arm, name=name or self._arm.name, loop_guarantee=found), Judgement()

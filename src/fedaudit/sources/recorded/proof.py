@@ -34,6 +34,10 @@ class SiteProof:
     guarantees: Sequence[Guarantee] = ()
     faults: Sequence[str] = ()
     """Each is a clause, and then a sentence with the remedy."""
+    is_over: bool = True
+    """Whether the guarantees are those of the whole run, and not only of its rounds so far."""
+    noise_in_sum: tuple[float, float] | None = None
+    """As in `Verification`."""
 
     @property
     def reasons(self) -> list[str]:
@@ -57,11 +61,12 @@ def paid_rounds(base: Path, ledger: str, site: str) -> Sequence[PaidRound]:
 
 
 def _from_ledger(site: Site, entries: Sequence[PaidRound]) -> SiteProof:
-    found = verify(entries, site.recording, site.index, site.settings.released_metrics)
+    colluders = site.training.colluders if site.training else 0
+    found = verify(entries, site.recording, site.index, site.settings.released_metrics, colluders)
     is_opacus = any(entry.cost.trained_by == "opacus" for entry in entries)
     faults = [*found.faults, *_too_many_units(site, found.matched)]
     proof = SiteProof("opacus" if is_opacus else "dp-sgd", True, found.guarantees, faults)
-    return _for_people(site, proof)
+    return _for_people(site, replace(proof, is_over=found.is_over, noise_in_sum=found.noise_in_sum))
 
 
 def _from_watching(site: Site, runner: Runner) -> SiteProof | None:
@@ -80,14 +85,15 @@ def _from_watching(site: Site, runner: Runner) -> SiteProof | None:
 
 
 def _too_many_units(site: Site, matched: Sequence[PaidRound]) -> list[str]:
-    """Tell of a trainer that was given smaller units than the site's data has."""
-    costs, dataset = [entry.cost for entry in matched if entry.cost.size_is_counted], site.dataset
-    for cost in costs:
-        held = len(np.unique(dataset.units)) if cost.unit == "group" else len(dataset)
-        if cost.planned_size > held:
+    """Return a fault if any round drew from more units than the site's training records make."""
+    train = site.dataset.train
+    held = {"group": len(np.unique(site.dataset.units[train])), "record": len(train)}
+    for cost in (entry.cost for entry in matched):
+        if cost.units_held > held[cost.unit]:
             return [
-                f"the training counted more {cost.unit}s than the site's data holds, so some were "
-                "split or repeated. Train on the records and groups that `prepare` gives"
+                f"the training counted more {cost.unit}s than the site has for training, so some "
+                "were split or repeated, or are held out. Train on the records and groups that "
+                "`prepare` gives"
             ]
     return []
 
