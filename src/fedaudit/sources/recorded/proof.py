@@ -18,6 +18,7 @@ from fedaudit.sources.recorded.rounds import SiteRounds
 from fedaudit.sources.recorded.site import Site
 from fedaudit.sources.recorded.watched import WatchedRounds, disagreements
 
+_ONLY_HERE = "The group is at this site alone. For one at several, only the larger ε holds."
 _ELSEWHERE = "Each other site that holds the group has a guarantee at least as strong."
 _SAME_LOOP = (
     "The site trained by federation.train and nothing else. Its recorded noise agrees with that, "
@@ -111,5 +112,6 @@ def _for_people(site: Site, proof: SiteProof) -> SiteProof:
     if people.has_groups:
         everywhere = replace(people, most_sites=site.recording.site_count)
         joint = everywhere.with_all_sites(claims, shares_noise=True)[len(claims) :]
+        claims = [replace(own, assumptions=(*own.assumptions, _ONLY_HERE)) for own in claims]
         claims += [replace(own, assumptions=(*own.assumptions, _ELSEWHERE)) for own in joint]
     return replace(proof, guarantees=claims)
