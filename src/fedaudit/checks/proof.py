@@ -21,7 +21,7 @@ CHECKS = (
     Check(
         "ledger-borne-out",
         "not-what-ran",
-        "If the site names a ledger, it paid for the whole run, and nothing unlisted was sent.",
+        "If the site names a ledger, it paid for every update, and nothing unlisted left the site.",
         before=on_recording(_unproven),
         not_for=NOT_RECORDED,
     ),
