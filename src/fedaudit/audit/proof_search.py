@@ -189,7 +189,8 @@ class ProofSearch:
                 value = max(1, round(value * step)) if isinstance(value, int) else value * step
                 value = value if isinstance(value, int) else float(f"{value:.2g}")
                 tried = self._at_needed_noise(replace(start.knobs, **{knob: value}))
-                if tried.merit > best.merit + _WORTHWHILE * self._scale:
+                is_shorter = _rounds(tried) < _rounds(best)  # It is then quicker to deploy.
+                if tried.merit > best.merit + (0 if is_shorter else _WORTHWHILE * self._scale):
                     best = tried
                 # Far too large a rate looks the same at several sizes, so that search goes on.
                 elif knob != "reach" or step > 1 or self._is_of_use(best):
@@ -304,6 +305,10 @@ class ProofSearch:
         tables = change.applied_to(self._spec, self._spec.seed + seed_number)
         spec = validated(type(self._spec), tables).relative_to(self._spec.base)
         return make_arm(arm_specs(spec)[-1], self._resources)
+
+
+def _rounds(tuned: Tuned) -> int:
+    return int(tuned.change.federation["rounds"])
 
 
 def _is_alike(tuned: Tuned, best: Tuned) -> bool:
