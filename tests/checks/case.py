@@ -35,6 +35,16 @@ def trained(state, records, steps=STEPS):
     return state | copy.deepcopy(model.state_dict())
 
 
+def simple_records():
+    """Digits cut down to three components, in which a small model finds little to memorise."""
+    records = site_records(mislabelled=0.1)
+    directions = np.linalg.svd(records["north"]["x_train"], full_matrices=False)[2][:3]
+    for own in records.values():
+        for part in ("x_train", "x_test"):
+            own[part] = own[part] @ directions.T @ directions
+    return records
+
+
 def _tables():
     return {
         "model": {"name": "model.py:build"},
@@ -56,7 +66,7 @@ class Case:
 
     source: str
     folder: Path
-    records: dict = field(default_factory=lambda: site_records(mislabelled=0.1))
+    records: dict = field(default_factory=simple_records)
     tables: dict = field(default_factory=_tables)
     start: dict = field(default_factory=lambda: dict(network().state_dict()))
     listed: dict | None = None

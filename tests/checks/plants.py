@@ -13,7 +13,7 @@ from fedaudit.questions.reconstruction.jobs import AttackJob, RehearsalJob
 from fedaudit.sources.recorded.claims import ClaimCheck
 from fedaudit.sources.scoring import ScoreJob
 from tests.checks.case import WIDTH, shuffled, trained
-from tests.site.sites import mean
+from tests.site.sites import mean, site_records
 from tests.tasks.test_text import WORDS, save_small_gpt
 
 PLANTS = {}
@@ -83,18 +83,32 @@ def _(case, patch):
 
 @plant("untrained-start")
 def _(case, patch):
-    for own in case.records.values():
-        own["y_train"], own["y_test"] = shuffled(own["y_train"]), shuffled(own["y_test"])
+    case.records = site_records(mislabelled=1)
     case.start = trained(case.start, case.north, 300)
     if case.source != "recording":
         case.tables["model"]["weights"] = case.save("start.pt", case.start)
 
 
+@plant("one-prediction")
+def _(case, patch):
+    case.model_code = f"""
+from torch import nn
+
+class TwoHeads(nn.Sequential):
+    def forward(self, inputs):
+        logits = super().forward(inputs)
+        return logits, 2 * logits
+
+def build(input_shape, num_classes):
+    return TwoHeads(nn.Linear(64, {WIDTH}), nn.ReLU(), nn.Linear({WIDTH}, num_classes))
+"""
+
+
 @plant("own-inputs")
 def _(case, patch):
     rng = np.random.default_rng(0)
-    codes = [f"Q{row}" if row % 3 == 0 else "E11" for row in range(900)]
-    table = pd.DataFrame({"age": rng.normal(size=900), "icd": codes})
+    codes = [f"Q{row}" if row % 3 == 0 else "E11" for row in range(300)]
+    table = pd.DataFrame({"age": rng.normal(size=300), "icd": codes})
     case.folder.mkdir(parents=True)
     table.assign(label=(table.age > 0) * 1).to_csv(case.folder / "stays.csv", index=False)
     case.tables |= {"data": {"source": "stays.csv"}, "model": {"hidden": [WIDTH]}}
@@ -104,6 +118,7 @@ def _(case, patch):
 
 @plant("no-near-twins")
 def _(case, patch):
+    case.records = site_records()
     noise = np.random.default_rng(0).normal(0, 0.01, case.north["x_train"].shape)
     case.north["x_test"] = (case.north["x_train"] + noise).astype(np.float32)
     case.north["y_test"] = case.north["y_train"]
@@ -211,6 +226,12 @@ def _(case, patch):
     case.tables["policy"]["max_auc_most_exposed"] = 0.99
 
 
+@plant("colluders-seen")
+def _(case, patch):
+    case.writer["sites"], case.is_shared = [*case.records, "east"], True
+    case.tables["federation"] |= {"clients": 4, "colluders": 2}
+
+
 @plant("positive-control")
 def _(case, patch):
     def blind(target, scores, members):
@@ -296,7 +317,7 @@ def _(case, patch):
 def _(case, patch):
     save_small_gpt(case.folder / "gpt")
     rng = np.random.default_rng(0)
-    notes = [" ".join(rng.choice(WORDS[10:], 9)) for _ in range(30)]
+    notes = [" ".join(rng.choice(WORDS[10:], rng.integers(6, 12))) for _ in range(30)]
     pd.DataFrame({"note": notes}).to_csv(case.folder / "notes.csv", index=False)
     case.tables |= {
         "task": {"name": "language-model", "secrets": 1},
@@ -310,14 +331,19 @@ def _(case, patch):
 @plant("best-placed-attacker")
 def _(case, patch):
     case.tables["federation"] |= {"topology": "ring", "clients": 5, "records_per_client": 20}
-    case.tables["participation"] = {"trials": 10, "calibration": 10, "target": 0, "attacker": 2}
+    case.tables["participation"] = {
+        "trials": 10,
+        "calibration_trials": 10,
+        "target": 0,
+        "attacker": 2,
+    }
     del case.tables["membership"], case.tables["policy"]["max_tpr_at_1pct_fpr"]
 
 
 @plant("site-not-given-away")
 def _(case, patch):
     case.tables["federation"] |= {"topology": "ring", "clients": 4}
-    case.tables["participation"] = {"trials": 10, "calibration": 10, "stand_in": False}
+    case.tables["participation"] = {"trials": 10, "calibration_trials": 10, "stand_in": False}
     del case.tables["membership"], case.tables["policy"]["max_tpr_at_1pct_fpr"]
 
 
@@ -338,8 +364,10 @@ def _(case, patch):
 
 @plant("records-forgotten")
 def _(case, patch):
-    case.north["y_train"] = shuffled(case.north["y_train"])
+    case.records = site_records(mislabelled=1)
     case.tables["federation"] |= {"local_epochs": 100}
+    del case.tables["membership"], case.tables["policy"]["max_auc"]
+    case.tables["policy"].pop("max_tpr_at_1pct_fpr")
     case.tables["unlearning"] = {"trials": 12, "learning_rate": 1e-6}
     case.tables["policy"]["max_asr_over_prior"] = 0.9
 
@@ -442,7 +470,7 @@ def _(case, patch):
     (case.folder / "loop.py").write_text(
         "def train(model, dataset, context):\n"
         "    for array in model.parameters():\n"
-        "        array.data += 0.01\n"
+        "        array.data += 0.01 * sum(float(x.sum()) for x, _ in dataset) / len(dataset)\n"
     )
     case.tables["federation"]["train"] = "loop.py:train"
     case.tables["defenses"] = [{"name": "dp-sgd", "epsilon": 5.0}]

@@ -209,4 +209,4 @@ def test_the_head_is_trained_and_a_rival_output_is_named(tmp_path, create, retur
     model = factory.build(0)
     factory.forward(model, torch.ones(3, 4)).sum().backward()
     assert (model.head.weight.grad is not None, model.other.weight.grad) == (True, None)
-    assert any("2 tensors" in warning for warning in factory.warnings()) == is_doubtful
+    assert (factory.rival_outputs == 2) == is_doubtful

@@ -69,6 +69,14 @@ def _short_of_utility(arm: Arm, judgement: Judgement) -> Iterator[str]:
             )
 
 
+def _rival_outputs(arm: Arm) -> Iterator[str]:
+    if (count := arm.model.rival_outputs) > 1:
+        yield (
+            f"The model returns {count} tensors that could be its predictions, and the attacks "
+            'read only the first. Return the one that is served in a dict under "logits".'
+        )
+
+
 def _trained_start(arm: Arm) -> Iterator[str]:
     if not arm.model.start:
         return
@@ -103,6 +111,14 @@ CHECKS = (
         "not-what-ran",
         "The model reaches `policy.min_utility`, which a finished model must have.",
         after=_short_of_utility,
+    ),
+    Check(
+        "one-prediction",
+        "weak-attacks",
+        "The model returns only one tensor that could be its predictions, or names it.",
+        "proof",
+        before=_rival_outputs,
+        always_shown=True,
     ),
     Check(
         "untrained-start",

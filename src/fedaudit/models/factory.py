@@ -240,22 +240,18 @@ class ModelFactory:
 
     def warnings(self) -> list[str]:
         """Return what the user should know about how their model and its weights were read."""
-        return [*self.notes, *self._unused_inputs(), *self._rival_outputs]
+        return [*self.notes, *self._unused_inputs()]
 
     @cached_property
-    def _rival_outputs(self) -> list[str]:
+    def rival_outputs(self) -> int:
+        """How many of the tensors that the model returns could be its predictions."""
         parts = []
         if isinstance(self.network, OwnNetwork):
             # A model may reject made-up records; it has been tried on real ones.
             with suppress(Exception), seeded_globals(0), torch.no_grad():
                 returned, count = self._returned(self.build(0), self.example(3)[0])
                 parts = fitting_parts(returned, (count, *self.output_shape), self._has_classes)
-        if len(parts) < 2:
-            return []
-        return [
-            f"The model returns {len(parts)} tensors that could be its predictions, and the audit "
-            'trains and reads the first. To name another, return it in a dict under "logits".'
-        ]
+        return len(parts)
 
     def _unused_inputs(self) -> list[str]:
         unused = separated(self.blanks[0])[len(self.takes_ids) :]

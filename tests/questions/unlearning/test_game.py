@@ -140,10 +140,11 @@ def test_noise_at_the_server_stops_the_participant_alone():
         "defenses": [{"name": "central-dp", "clip_norm": 1.0, "noise_multiplier": 0.02}]
     }
     arm = audit(noisy).arms[1]
-    assert {cell.observer: cell.verdict for cell in arm.cells} == {
-        "participant": "pass",
-        "server": "fail",
+    assert {cell.observer: cell.evidence == "leak-found" for cell in arm.cells} == {
+        "participant": False,
+        "server": True,
     }
+    assert arm.verdict == "fail"
     assert arm.guarantee is None
     assert "Fisher" in arm.no_guarantee
 
