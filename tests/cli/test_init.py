@@ -176,3 +176,17 @@ def test_the_remedy_for_a_gap_can_be_given_to_init(init):
     files = {"t.csv": visits(crp=crp).replace("ill", "", 1)}
     spec, _ = init("t.csv", files, "--missing", "<0.5", "--blank-labels", "skip")
     assert (spec["data"]["missing"], spec["data"]["blank_labels"]) == (["<0.5"], "skip")
+
+
+@pytest.mark.parametrize(
+    ("others", "hidden"),
+    [
+        ({"Sex": ROWS % 2, "hiv_status": ROWS == 0, "race": ROWS % 3}, ["race", "Sex"]),
+        ({}, ["dose"]),
+    ],
+)
+def test_it_proposes_columns_to_hide_that_cannot_simply_be_guessed(init, others, hidden):
+    columns = {"dose": np.sin(np.arange(240)), "label": np.arange(240) // 5 % 2}
+    columns |= {name: np.tile(values, 2) for name, values in others.items()}
+    spec, _ = init("t.csv", {"t.csv": table(**columns)})
+    assert (spec["attribute"]["columns"], spec["policy"]["max_attribute_gain"]) == (hidden, 0.1)

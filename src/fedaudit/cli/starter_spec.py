@@ -3,12 +3,14 @@
 import json
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from fedaudit.data.dataset import Dataset
 from fedaudit.data.settings import DataSettings
 from fedaudit.data.survey import SourceSummary
+from fedaudit.data.versions import columns_worth_hiding
 
 _IMAGE_SIZE = 32
 _LEAST_CNN_SIDE = 16
@@ -70,6 +72,7 @@ _SLICES = 6
 
 _FEWEST_HELD_OUT = 20
 """An attacker who rebuilds records is given some of these to compare its guesses with."""
+_FEWEST_ASKED_ABOUT = 100
 
 _MEANINGS = {
     "table": "the file with the records",
@@ -132,7 +135,7 @@ def starter_spec(
     if data.text:
         starter = _LANGUAGE_MODEL if task == "language-model" else _TEXT
         others = 'any "hf:NAME", or "hf:FOLDER" for a model on your disk. It needs the text extra'
-    further = list(_further_questions(dataset))
+    further = list(_further_questions(data, dataset))
     lines = [
         "# A first audit, small enough to finish in minutes. It speaks only of the federation that",
         "# is described here, so make the model and the training those that you will really use.",
@@ -173,13 +176,27 @@ def starter_spec(
     return "\n".join(lines) + "\n"
 
 
-def _further_questions(dataset: Dataset) -> Iterator[tuple[list[str], str]]:
+def _further_questions(data: DataSettings, dataset: Dataset) -> Iterator[tuple[list[str], str]]:
     """Yield the table and the limit of each question beside membership that the data allows."""
     if len(dataset.test) >= _FEWEST_HELD_OUT:
         updates = _line("updates", 2, "the clients that are attacked in a round")
         yield (
             ["# Can they rebuild the records?", "[reconstruction]", updates],
             _line("max_rebuilt", _GAIN_LIMIT, "the share of records that may be rebuilt"),
+        )
+    has_enough = len(np.unique(dataset.units[dataset.train])) >= _FEWEST_ASKED_ABOUT
+    is_modelled_text = data.text and not data.label
+    if (
+        has_enough
+        and not is_modelled_text
+        and (hidden := columns_worth_hiding(dataset, data, Path()))
+    ):
+        columns = _line("columns", hidden, "guessed; name those that are sensitive")
+        yield (
+            ["# Can they read a hidden column of a record that they know?", "[attribute]", columns],
+            _line(
+                "max_attribute_gain", _GAIN_LIMIT, "more often right for members than for others"
+            ),
         )
 
 

@@ -1,6 +1,8 @@
 """Each possible version of a record, where one of its columns is hidden from an attacker."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ from fedaudit.data.settings import DataSettings
 from fedaudit.data.sources.opening import open_contents, open_frame
 from fedaudit.data.tables.columns import ColumnReader
 from fedaudit.data.tables.encoding import ColumnCoder, fit_column
+from fedaudit.data.tables.headers import header_words
 from fedaudit.data.tables.table import header_key
 from fedaudit.support.arrays import Array, Ints
 from fedaudit.support.errors import InputError, suggest
@@ -19,6 +22,11 @@ MOST_VERSIONS = 32
 _MOST_EXACT_NUMBERS = 12
 _BANDS = 8
 _BLOCK_VALUES = 1 << 22
+_SENSITIVE = (
+    *("hiv", "aids", "psychiatric", "mental", "pregnant", "pregnancy", "genotype", "alcohol"),
+    *("religion", "orientation", "race", "ethnicity", "sex", "gender", "smoker", "smoking", "age"),
+)
+_MOST_ALIKE, _MOST_TRIED = 0.95, 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +103,25 @@ def hidden_column(
     if column.count < 2:
         raise InputError.at(key, f"every record has the same '{name}'", "Name another column")
     return column
+
+
+def columns_worth_hiding(dataset: Dataset, settings: DataSettings, base: Path) -> list[str]:
+    """Return up to two inputs whose names sound sensitive, or else one other input, or the label.
+
+    A column in which nearly all records agree is passed over, since anybody can guess it.
+    """
+    inputs = list(dataset.encoding.spans) if dataset.encoding and not dataset.extra_features else []
+    sensitive = [name for word in _SENSITIVE for name in inputs if word in header_words(name)]
+    labels = [] if dataset.target_names else settings.labels or ["label"]
+
+    def varies(name: str) -> bool:
+        with suppress(InputError):
+            truth = hidden_column(dataset, name, settings, base).truth
+            return bool(np.bincount(truth[truth >= 0]).max() < _MOST_ALIKE * len(truth))
+        return False
+
+    found = list(islice(filter(varies, dict.fromkeys(sensitive)), 2))
+    return found or list(islice(filter(varies, [*inputs[:_MOST_TRIED], *labels]), 1))
 
 
 def _of_inputs(dataset: Dataset, span: slice) -> HiddenColumn:
