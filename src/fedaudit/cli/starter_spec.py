@@ -194,9 +194,7 @@ def _further_questions(data: DataSettings, dataset: Dataset) -> Iterator[tuple[l
         columns = _line("columns", hidden, "guessed; name those that are sensitive")
         yield (
             ["# Can they read a hidden column of a record that they know?", "[attribute]", columns],
-            _line(
-                "max_attribute_gain", _GAIN_LIMIT, "more often right for members than for others"
-            ),
+            _line("max_attribute_gain", _GAIN_LIMIT, "the gain from being a member"),
         )
 
 
