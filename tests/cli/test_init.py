@@ -85,6 +85,11 @@ def test_columns_that_would_spoil_the_audit_are_ignored(init):
     assert data["ignore"] == ["remark", "is_ill", "city"]
 
 
+def test_an_outcome_is_the_label_wherever_it_stands(init):
+    text = table(readmitted=ROWS % 2, dose=ROWS / 7, referral=[f"R{row % 5}" for row in ROWS])
+    assert init("t.csv", {"t.csv": text})[0]["data"]["label"] == "readmitted"
+
+
 def test_the_user_can_overrule_a_guess(init):
     spec, printed = init("t.csv", {"t.csv": visits(died=ROWS % 2)}, "--label", "died", "--site", "")
     assert (spec["data"]["label"], spec["data"]["group"]) == ("died", "patient")

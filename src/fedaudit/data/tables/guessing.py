@@ -42,6 +42,10 @@ SITE_WORDS = (
 )
 _CLEAR_LABEL_WORDS = ("label", "labels", "target", "class", "diagnosis", "outcome", "dx")
 _LABEL_WORDS = (*_CLEAR_LABEL_WORDS, "y", "category", "finding", "findings", "tags", "result")
+_OUTCOME_WORDS = frozenset(
+    {"readmitted", "readmission", "readmit", "mortality", "died", "death", "deceased", "expired"}
+    | {"survived", "relapse", "recurrence", "fraud", "churn", "churned", "defaulted"}
+)
 _NUMBERED_LABEL = re.compile(r"(label|class|target|outcome|finding|y)s?[\W_]*\d+")
 _NAMED_LABEL = re.compile(r"(label|target|finding)s?[\W_].+")
 _TEXT_WORDS = {"text", "note", "notes", "report", "narrative", "sentence", "document", "body"}
@@ -164,6 +168,8 @@ def _guess_label_by_values(roles: _Roles, *, is_manifest: bool) -> None:
         flags = [h for h in roles.free() if is_flag(table, h) and distinct(table, h) != {""}]
         if len(flags) >= _LEAST_FINDINGS and not roles.has("label"):
             roles.assign("label", flags, "as the columns of yes and no")
+    outcomes = [h for h in roles.free()[::-1] if _OUTCOME_WORDS.intersection(roles.words[h])]
+    roles.take("label", outcomes, lambda h: 2 <= roles.count(h) <= 3, "as an outcome, by its name")
     last = [h for h in roles.free()[-1:] if OUTCOME_MEASURES.intersection(roles.words[h])]
     roles.take("label", last, lambda h: is_measurement(table, h), "as the last column, an outcome")
 
