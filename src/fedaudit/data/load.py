@@ -92,7 +92,7 @@ def dataset_of(
     """Decode the selected records of an open source. `notes` join the data set's warnings."""
     records, is_test = selection.records, selection.is_test
     units = records if catalogue.groups is None else catalogue.groups[records]
-    decoded, table = [], None
+    decoded, table = list[Stored](), None
     for source in (catalogue.features, *catalogue.extra_features):
         if isinstance(source, TableFeatures):
             table = source.fit(records, is_test, units if settings.for_proof else None)

@@ -133,10 +133,10 @@ def _of_inputs(dataset: Dataset, span: slice) -> HiddenColumn:
         block, rows = dataset.features[start : start + step, span], slice(start, start + step)
         places[rows], values[rows] = np.abs(block).argmax(axis=1), block.sum(axis=1)
     kind = dataset.encoding.columns[list(dataset.encoding.spans.values()).index(span)].kind
-    truth, places, values = _versions(places, values, has_numbers=kind != "category")
-    inputs = np.zeros((len(places), span.stop - span.start), np.float32)
-    inputs[np.arange(len(places)), places] = values
-    return HiddenColumn(dataset, truth, len(places), (span, inputs))
+    truth, where, what = _versions(places, values, has_numbers=kind != "category")
+    inputs = np.zeros((len(where), span.stop - span.start), np.float32)
+    inputs[np.arange(len(where)), where] = what
+    return HiddenColumn(dataset, truth, len(where), (span, inputs))
 
 
 def _not_given(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, TiffImagePlugin, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 
 from fedaudit.data.images.pixels import OpenImage, windowed
@@ -111,6 +111,7 @@ def values_of(image: Image.Image, window: Sequence[float] | None) -> Array:
 def _stored_values(image: Image.Image) -> Array:
     """Return the numbers in a 16-bit PGM, which Pillow stretches from the file's white to 65535."""
     # Pillow forgets the decoder's arguments, which have the white, once it has decoded.
+    assert isinstance(image, ImageFile.ImageFile)
     arguments = image.info.setdefault("decoding", image.tile and image.tile[0].args)
     white = arguments[-1] if isinstance(arguments, tuple) else _WHITE
     values: Array = np.rint(np.asarray(image) * (white / _WHITE)).astype(np.int32)

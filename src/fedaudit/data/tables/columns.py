@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
@@ -188,7 +188,7 @@ class ColumnReader:
         values = values * factors[column.indices] + offsets[column.indices]
         return values, any(own.is_bound for own in found.values())
 
-    def _moments(self, header: str, texts: list[str], notation: Notation) -> Mapping[str, float]:
+    def _moments(self, header: str, texts: list[str], notation: Notation) -> dict[str, float]:
         if notation.kind == "time":
             return {text: hours for text in texts if (hours := hours_of(text)) is not None}
         try:
