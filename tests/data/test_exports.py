@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from fedaudit.data.load import load_dataset
 from fedaudit.data.settings import DataSettings
+from fedaudit.data.tables.reading import read_table
 from tests.data.samples import as_csv, as_excel, as_parquet, as_zip, label_names, warned, write
 
 CODES = ["250.1", "250.10", "038.9", "38.9", "428", "428.0", "V45", "E11.9", "401.9"]
@@ -274,3 +275,11 @@ def test_labels_that_parquet_holds_as_lists(read):
     rows = [[n, [["AF", "MI"], ["MI"], []][n % 3]] for n in range(30)]
     data = read(as_parquet([["age", "label"], *rows]), "t.parquet", reads="flags")
     assert data.targets[:3].tolist() == [[1, 1], [0, 1], [0, 0]]
+
+
+@pytest.mark.parametrize("wanted", [[], ["note"]])
+@pytest.mark.parametrize("odd", ["no pain", "no pain; no fever", "no pain, no fever"])
+def test_a_single_column_of_texts_is_not_split_at_its_spaces_or_marks(wanted, odd):
+    texts = [odd, *(f"seen on day {day} with a cough" for day in range(30))]
+    table = read_table(as_csv([["note"], *zip(texts, strict=True)]).encode(), "t.csv", wanted)
+    assert table["note"].tolist() == texts

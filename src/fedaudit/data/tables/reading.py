@@ -126,6 +126,10 @@ def _separator(head: str, wanted: Collection[str]) -> str:
         fits[mark] = max((count_wanted(cells, wanted) for cells in split), default=0), even
     # Spaces are everywhere, so they count only where they alone make a table, as in R's files.
     _, even = fits.pop(" ")
+    # One word above lines that no mark parts alike is the header of a single column of texts.
+    has_one_name = re.match(r"\s*[^\s,;|]+\n", head)
+    if has_one_name and all(not named and own * 2 < len(rows) for named, own in fits.values()):
+        return ","
     if width > 2 and even >= len(rows) - 2 and all(own * 2 < even for _, own in fits.values()):
         return " "
     return max(fits, key=fits.__getitem__)
