@@ -1,3 +1,3 @@
 """The product version, which reports record and cache keys include."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
