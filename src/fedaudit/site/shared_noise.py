@@ -45,7 +45,7 @@ def _on_own_noise(arm: ArmResult, message: str) -> ArmResult:
         questions=list(dict.fromkeys(cell.question for cell in barred)),
         observers=[who for who in OBSERVERS if any(cell.observer == who for cell in barred)],
     )
-    changes = {
+    changes: dict[str, object] = {
         "guarantee": next(iter(own), None),
         "other_guarantees": own[1:],
         "no_guarantee": None if own else message,
