@@ -64,15 +64,15 @@ class Attack(Pluggable, ABC):
     """Whether it reads the outputs as the logits of one class."""
 
     def suits(self, task: Task) -> bool:
-        """Whether it has a meaning for this task. If not, it is left out."""
+        """Tell whether the attack has a meaning for this task. If not, it is left out."""
         return task.has_classes or not self.needs_classes
 
     def why_unfit(self, model: ModelFactory) -> str | None:
-        """Why it does not apply to this model, if so. It is left out, and the report says why."""
+        """Say why it does not apply to this model, or return None. The report gives the reason."""
         return None
 
     def observer_in(self, protocol: FederationProtocol) -> Observer | None:
-        """The weakest observer who can run it in this federation, if anybody can."""
+        """Return the weakest observer who can run it in this federation, if anybody can."""
         observer = max(protocol.recipient(self.needs), self.observer, key=OBSERVERS.index)
         return observer if protocol.has_server or observer != "server" else None
 
@@ -82,17 +82,17 @@ class Attack(Pluggable, ABC):
 
     @abstractmethod
     def score(self, evidence: Evidence) -> Floats:
-        """A row for each target and a column for each candidate. Higher means "it was in"."""
+        """Return scores as (targets, candidates). Higher means "it was in"."""
 
     def exposure(self, evidence: Evidence) -> Floats | None:
-        """For membership: by how many standard deviations training moves each candidate's score.
+        """Return by how many standard deviations training moves each candidate's score.
 
         It may read the references only. Without it, the most exposed are those of `lira`.
         """
         return None
 
     def details(self, evidence: Evidence) -> Mapping[str, float]:
-        """Further figures for the report."""
+        """Return further figures for the report."""
         return {}
 
     @property
@@ -111,7 +111,7 @@ class QueryAttack(Attack):
     needs: ClassVar[Access] = "answers"
 
     def observe(self, view: QueryView) -> Signals:
-        """By default the plain `answers`, which are asked for once and shared among attacks."""
+        """Return the plain `answers`, which are asked for once and shared among attacks."""
         return {"answers": view.answers}
 
     @property
@@ -123,7 +123,7 @@ class SignalAttack(QueryAttack):
     """An attack on the task's membership signal, which suits every task."""
 
     def observe(self, view: QueryView) -> Signals:
-        """The `signal`, with a row for each candidate. Its first column rises with a better fit."""
+        """Return each candidate's `signal`, whose first column rises with a better fit."""
         return {"signal": view.signal}
 
     @property
@@ -136,6 +136,8 @@ class RoundAttack(Attack):
 
     needs: ClassVar[Access] = "global-models"
     observer: ClassVar[Observer] = "participant"
+    readings: int = 0
+    """How often in a run it replays the training and takes every candidate's gradient."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -145,13 +147,13 @@ class RoundAttack(Attack):
 
     @abstractmethod
     def observe(self, view: RoundView) -> Signals:
-        """The signals of one round; none, if the round shows nothing.
+        """Return the signals of one round; none, if the round shows nothing.
 
         `score` gets each name's mean over the rounds, with NaN where there never was a number.
         """
 
     def reads_holder(self, protocol: FederationProtocol) -> bool:
-        """If not, one view holds the candidates of all holders, which is much faster."""
+        """Tell whether it needs a view for each holder. One view of them all is much faster."""
         return True
 
     def on_decoy(self) -> "RoundAttack | None":
@@ -159,7 +161,7 @@ class RoundAttack(Attack):
         return self
 
     def finish(self, view: RoundView) -> Signals:
-        """Further signals after the last round, from `view.state`. `seen.sent` is empty now."""
+        """Return further signals after the last round, from `view.state`. `seen.sent` is empty."""
         return {}
 
 
@@ -198,12 +200,12 @@ class AttackRun:
 
 
 def fitting(attacks: Iterable[_Attack], model: ModelFactory) -> tuple[_Attack, ...]:
-    """Those that apply to this model."""
+    """Return the attacks that apply to this model."""
     return tuple(attack for attack in attacks if not attack.why_unfit(model))
 
 
 def scores_of(attack: Attack, evidence: Evidence, targets: int) -> Floats:
-    """The attack's scores for so many targets, with their shape checked."""
+    """Return the attack's scores for so many targets, with their shape checked."""
     scores = np.array(attack.score(evidence), dtype=np.float64)
     if scores.shape != (expected := (targets, len(evidence.labels))):
         raise InputError.at(
@@ -215,7 +217,7 @@ def scores_of(attack: Attack, evidence: Evidence, targets: int) -> Floats:
 
 
 def stacked(federations: Sequence[Signals], prefix: str = "") -> dict[str, Array]:
-    """The signals under one prefix, a row for each federation; NaN where one lacks a signal."""
+    """Stack the federations' signals under one prefix, with NaN where one lacks a signal."""
     own = [
         {name.removeprefix(prefix): signals[name] for name in signals if name.startswith(prefix)}
         for signals in federations
@@ -228,5 +230,5 @@ def stacked(federations: Sequence[Signals], prefix: str = "") -> dict[str, Array
 
 
 def place_of(attack: Attack) -> str:
-    """Where the spec names an attack, for an error message."""
+    """Return where the spec names an attack, for an error message."""
     return attack.origin.place if attack.origin else attack.name

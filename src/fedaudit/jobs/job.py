@@ -61,6 +61,8 @@ class Effort:
     """Records that are passed forward through its model, outside training."""
     seconds: float = 0.0
     """Other work, on one ordinary core."""
+    further_bytes: int = 0
+    """Memory beside that of the workload's training."""
 
     def duration(self, rates: Rates) -> float:
         work = self.federations * rates.training + self.queries * rates.query + self.seconds

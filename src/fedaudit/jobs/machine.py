@@ -23,7 +23,7 @@ def check_workers(workers: int | None) -> None:
 
 def worker_bytes(efforts: Iterable[Effort]) -> int:
     """Estimate one worker's peak memory, erring on the high side."""
-    peaks = (effort.workload.cost.peak_bytes for effort in efforts)
+    peaks = (effort.workload.cost.peak_bytes + effort.further_bytes for effort in efforts)
     return _IDLE_WORKER_BYTES + max(peaks, default=0)
 
 

@@ -70,7 +70,7 @@ class Federations:
     def score_job(
         self, assignment: AttackAssignment, calibrated_on: "Federations | None" = None
     ) -> ScoreJob:
-        """Scores for the targets and then the decoy, with the references of `calibrated_on`."""
+        """Return the job that scores the targets and the decoy on `calibrated_on`'s references."""
         source = calibrated_on or self
         references = source.references
         if assignment.attack.threshold is not None:
@@ -87,7 +87,7 @@ class Federations:
     def signals(
         self, assignment: AttackAssignment, jobs: tuple[FederationJob, ...]
     ) -> tuple[FederationJob | QueryJob, ...]:
-        """The jobs whose outputs hold an attack's signals on these federations."""
+        """Return the jobs whose outputs hold an attack's signals on these federations."""
         if isinstance(assignment.attack, RoundAttack):
             return jobs
         return tuple(
@@ -95,7 +95,7 @@ class Federations:
         )
 
     def asked_with(self, assignment: AttackAssignment) -> tuple[AttackAssignment, ...]:
-        """The attacks that share a job of queries. Another arm's may ask from other positions."""
+        """Return the attacks that share a job of queries with this one."""
         fellows = self.placed_for(assignment.attack.question)
         own = tuple(own for own in fellows if isinstance(own.attack, QueryAttack))
         return own if assignment in own else (assignment,)

@@ -38,6 +38,7 @@ _CONSTANTS = (Dataset, Layout, ModelFactory, Network, Pluggable, Settings, Setup
 """What stays the same while a federation trains, and so is no part of a checkpoint."""
 _POPULATION = 1000
 _SECONDS_A_DEFENDED_QUERY = 1e-4
+_QUERIES_A_GRADIENT, _SECONDS_A_SOLVE = 3, 1e-4
 _SECONDS_A_VIEW, _SECONDS_A_WEIGHT, _SECONDS_A_CANDIDATE = 1.5e-3, 8e-9, 2e-5
 
 
@@ -98,23 +99,28 @@ class FederationJob(Job):
         return {"models": self.play(network, audience).cpu().numpy(), **audience.arrays()}
 
     def effort(self) -> Effort:
-        observed = sum(
-            len(position.select(self.candidate_set.holders))
-            for assignment in self.assignments
-            for position in assignment.positions
-        )
+        protocol, holders = self.protocol(), self.candidate_set.holders
+        rounds = self.recipe.federation.rounds
+        observed = views = unmixed = 0
+        replays: dict[str, int] = {}
+        for assignment in self.assignments:
+            assert isinstance(attack := assignment.attack, RoundAttack)
+            readings, is_by_holder = min(attack.readings, rounds), attack.reads_holder(protocol)
+            replays[attack.question] = max(replays.get(attack.question, 0), readings)
+            for position in assignment.positions:
+                own = len(position.select(holders))
+                unmixed += readings * (own if is_by_holder else len(holders))
+                observed += 0 if readings else own
+                views += len(position.holders) if is_by_holder else 1
         logged = LearningLog.queries(self.recipe.dataset) if self.keeps_log else 0
-        queries = self.recipe.federation.rounds * (observed + logged)
-        protocol = self.protocol()
-        views = sum(
-            len(position.holders) if attack.reads_holder(protocol) else 1
-            for assignment in self.assignments
-            if isinstance(attack := assignment.attack, RoundAttack)
-            for position in assignment.positions
-        )
         each = _SECONDS_A_VIEW + _SECONDS_A_WEIGHT * size_of(self.recipe.model).trained
-        seconds = self.recipe.federation.rounds * views * each + observed * _SECONDS_A_CANDIDATE
-        return Effort(self.recipe, self.trained_share, queries, seconds)
+        return Effort(
+            self.recipe,
+            self.trained_share + sum(replays.values()) / rounds,
+            rounds * (observed + logged) + _QUERIES_A_GRADIENT * unmixed,
+            rounds * views * each + observed * _SECONDS_A_CANDIDATE + unmixed * _SECONDS_A_SOLVE,
+            _unmixing_bytes(len(holders), size_of(self.recipe.model).trained) if unmixed else 0,
+        )
 
     @property
     def trained_share(self) -> float:
@@ -147,7 +153,7 @@ class FederationJob(Job):
         return Served(self.recipe, network, models, self.clients, defenses)
 
     def judged(self, heard: Ints) -> Bools:
-        """The candidates that had a chance to be trained on, from its output `heard`."""
+        """Return the candidates that had a chance to be trained on, given the output `heard`."""
         # A client with every candidate left out is silent too, and that is a leak to judge.
         is_emptied = np.array([not len(own) for own in self.clients])
         judged: Bools = ((heard > 0) | is_emptied)[self.candidate_set.holders]
@@ -197,3 +203,8 @@ class QueryJob(Job):
         queries = sum(asked.values())
         seconds = queries * _SECONDS_A_DEFENDED_QUERY if self.defenses else 0.0
         return Effort(self.training.recipe, queries=queries, seconds=seconds)
+
+
+def _unmixing_bytes(candidates: int, weights: int) -> int:
+    """Estimate the memory of the gradients that are held at once, and of the Gram matrices."""
+    return min(24 * candidates * min(weights, 2**15), 2**30) + 2**14 * candidates

@@ -68,7 +68,7 @@ class RoundObserver:
         self._candidates = {own: known.candidates.take(at) for own, at in self._places.items()}
 
     def _viewed(self, attack: RoundAttack, position: AttackerPosition) -> list[tuple[int, ...]]:
-        """The holders of each view."""
+        """Return the holders of each view."""
         if attack.reads_holder(self._known.protocol):
             return [(holder,) for holder in position.holders]
         return [position.holders]
@@ -100,7 +100,7 @@ class RoundObserver:
                 )
 
     def signals(self) -> dict[str, Array]:
-        """Each has a row for each candidate of its position, in the candidates' order."""
+        """Return the signals, each with a row for each candidate of its position."""
         signals: dict[str, Array] = {}
         for assignment, index, runs in self._runs:
             judged = assignment.positions[index].select(self._known.holders)
@@ -125,7 +125,7 @@ def query_signals(
     known: AttackerKnowledge,
     assignments: Sequence[AttackAssignment],
 ) -> dict[str, Array]:
-    """The signals of the query attacks. `served` gives the model that a node answers with."""
+    """Return the query attacks' signals. `served` gives the model that a node answers with."""
     views: dict[AttackerPosition, QueryView] = {}
     observed: dict[str, dict[str, Array]] = {}
     for assignment in assignments:

@@ -22,7 +22,7 @@ class AttackerPosition:
     holders: tuple[int, ...]
 
     def select(self, holders: Ints) -> Ints:
-        """Which of the candidates with these holders it is judged on."""
+        """Return the places of the candidates that it is judged on, given each one's holder."""
         return np.flatnonzero(np.isin(holders, self.holders))
 
 
@@ -35,14 +35,14 @@ class AttackAssignment:
     positions: tuple[AttackerPosition, ...]
 
     def prefix(self, position: int) -> str:
-        """How the names of its signals begin, among those of all attacks in a job's output."""
+        """Return the prefix of its signals' names in a job's output."""
         return f"{self.attack.signal_set}/{position}/"
 
 
 def assign(
     attacks: Sequence[Attack], protocol: FederationProtocol, holders: Ints
 ) -> tuple[AttackAssignment, ...]:
-    """Those attacks that somebody can run against some of the candidates with these holders."""
+    """Place each attack that somebody can run against the candidates of these holders."""
     sizes = np.bincount(holders, minlength=protocol.clients)
     found = []
     for attack in attacks:
@@ -98,7 +98,7 @@ def _served_by(node: int | None, protocol: FederationProtocol, holders: Holders)
 
 
 def _near(node: int, protocol: FederationProtocol, holders: Holders) -> Holders:
-    """Its neighbours. Whoever is further off learns less of a holder than the holder's do."""
+    """Return the holders that a node attacks: among many clients, only its neighbours."""
     if protocol.clients <= _FEW_CLIENTS:
         return holders
     return tuple(holder for holder in holders if protocol.topology.distance(node, holder) <= 1)

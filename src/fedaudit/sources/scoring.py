@@ -27,7 +27,7 @@ def score(
     candidates: Records,
     candidate_set: CandidateSet,
 ) -> dict[str, Array]:
-    """One attack's results, for each position `p`. `mask` has a row for each reference.
+    """Return one attack's results for each position `p`. `mask` has a row for each reference.
 
     `p/scores` has a row for each target and a column for each candidate of the position. Where the
     references allow, `p/guesses` are the attack's yes and no, and `p/calibration` is its AUC on the
@@ -72,7 +72,7 @@ def score(
 
 
 def _clear_the_silent(scores: Floats, is_silent: Bools) -> None:
-    """A client that never sent anything leaves nothing to read, and has trained on nothing."""
+    """Give the lowest score to the candidates of a client that never sent anything."""
     if not is_silent.all():
         scores[is_silent & np.isnan(scores)] = np.nanmin(scores, initial=0) - 1
 

@@ -102,6 +102,15 @@ def test_what_is_kept_of_a_record_does_not_grow_with_the_model():
     assert values(100_000) == values(1000) <= 2**15 + 2**12
 
 
+def test_a_model_that_gives_no_gradient_is_not_taken_for_safe():
+    network, units = network_of(), np.arange(COUNT)
+    network.load(network.initial).register_forward_hook(lambda *given: given[2].detach())
+    suspects = Suspects(RECORDS, 0 * units, opposite_coins(units), units, units)
+    attack = Unmixer(network, replace(SGD, epochs=0), suspects)
+    attack.add(network.initial, network.initial + 0.1, {0: 1.0})
+    assert np.isnan(attack.scores()).all()
+
+
 def auc(training, told=None, records=RECORDS, members=MEMBERS, sent=lambda model: model):
     network, units = network_of(), units_of(records)
     holders, ranks = np.zeros(COUNT, int), ranks_of(records, units)

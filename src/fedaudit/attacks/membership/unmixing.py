@@ -20,7 +20,6 @@ class UpdateUnmixing(UpdateReading):
     name = "unmixing"
     threshold = 0.0
     readings = 6
-    """How often the gradients are taken in a run."""
 
     def on_decoy(self) -> RoundAttack:
         brief = copy(self)

@@ -21,7 +21,6 @@ from fedaudit.support.seeding import stream
 
 _PAIRS, _FEWEST_ASKED = 2000, 100
 """Of an asked record and a site."""
-_READINGS = 4
 _MOST_KNOWN = 1500
 """A site's other candidates that are regressed on."""
 
@@ -36,6 +35,7 @@ class WhichSite(RoundAttack):
     question: ClassVar[str] = "site"
     needs: ClassVar[Access] = "updates"
     threshold = 0.0
+    readings = 4
 
     def observer_in(self, protocol: FederationProtocol) -> Observer | None:
         can_compare = protocol.clients > 1 and not protocol.shows_sums_only
@@ -54,7 +54,7 @@ class WhichSite(RoundAttack):
                 continue
             if site not in view.state:
                 suspects = _suspects(view, site, len(sites))
-                readings = readings_for(view.protocol.settings, _READINGS, of_one_client=True)
+                readings = readings_for(view.protocol.settings, self.readings, of_one_client=True)
                 view.state[site] = Unmixer(view.network, view.roster.training, suspects, readings)
             view.state[site].add(
                 seen.before,

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
 
-from fedaudit.attacks.layer_inputs import unread_matrices
+from fedaudit.attacks.layer_inputs import layers_of, unread_matrices
 from fedaudit.attacks.unmixing.gradients import (
     FullRank,
     Gradients,
@@ -31,7 +31,7 @@ from fedaudit.tasks.task import Inputs, Task
 
 _TRIAL_RECORDS = 5
 _MOST_MATRICES = 12
-_MOST_AUTOGRAD_WEIGHTS = 2**21
+_MOST_AUTOGRAD_WEIGHTS, _MOST_TABLE_WEIGHTS = 2**21, 2**14
 _AUTOGRAD_VALUES = 2**24
 """The most that one pass of `vmap` writes out."""
 _TOLERANCE = 0.02
@@ -228,7 +228,11 @@ def _worth_autograd(network: Network, slots: Sequence[Slot], taped_weights: int)
     layers = set(map(_layer_of, unread_matrices(network.factory)))
     first = [m for m in matrices if _layer_of(m.name) in layers and min(m.rows, m.channels) > 1]
     rest = sorted((m for m in matrices if m not in first), key=lambda matrix: -matrix.size)
-    rest = [m for m in rest if m.size <= _MOST_AUTOGRAD_WEIGHTS or not taped_weights]
+    if taped_weights:
+        # A record touches few rows of a large table, and `touched-inputs` reads those.
+        tables = {layer.name for layer in layers_of(network.factory) if layer.kind == "lookup"}
+        most = {True: _MOST_TABLE_WEIGHTS, False: _MOST_AUTOGRAD_WEIGHTS}
+        rest = [matrix for matrix in rest if matrix.size <= most[matrix.name in tables]]
     if 3 * sum(matrix.size for matrix in rest) < taped_weights:
         rest = []
     totals = np.cumsum([0, *(matrix.size for matrix in rest)])

@@ -25,7 +25,7 @@ from fedaudit.support.seeding import derive_seed
 
 _POINT = 0.25
 """How far along an update the gradients are taken."""
-_SLAB_VALUES, _SLAB_RECORDS = 2**26, 2**14
+_SLAB_VALUES, _SLAB_RECORDS = 2**25, 2**14
 """The most gradients that are held at once."""
 _ROUNDING = 1e-6
 """Of the weights' size. A smaller update may be the rounding of a mean."""
@@ -111,6 +111,7 @@ class Unmixer:
         self._readings, self._seen = readings, 0
         self._is_heard = np.zeros(len(order), np.bool_)
         self._noise = torch.Generator().manual_seed(derive_seed(0, "replay noise"))
+        self._has_gradients: bool | None = None
         self._optimisers = _possible_optimisers(training)
 
     @property
@@ -171,6 +172,8 @@ class Unmixer:
         shares = np.zeros(len(holders), np.float32)
         for holder, share in window.shares.items():
             shares[holders == holder] = share
+        if not self._reader.patches:
+            self._has_gradients = False
         if not moved or not shares.any():
             return
         heard = np.unique(holders[shares > 0]).tolist()
@@ -227,6 +230,9 @@ class Unmixer:
             network, point, own, self._training.task_of(network, own)
         )
         coins = torch.from_numpy(suspects.coins[:, records]).to(point)
+        self._has_gradients = self._has_gradients or any(
+            bool((gradients[index].squared_norms() > 0).any()) for index in updates
+        )
 
         def equations(optimiser: _Optimiser) -> list[Equation]:
             factors = torch.from_numpy(shares).to(point)
@@ -263,7 +269,13 @@ class Unmixer:
         return (optimiser.clip_norm / torch.from_numpy(norms).to(squares)).clamp(max=1)
 
     def scores(self) -> Floats:
-        """Return each record's score, on a common scale. It is NaN if its holder never sent."""
+        """Return each record's score, on a common scale.
+
+        It is NaN if the record's holder never sent, or if the weights moved and yet no gradient could
+        be taken, since that is no sign of safety.
+        """
+        if self._has_gradients is False:
+            return np.full(len(self._is_heard), np.nan)
         scores = np.zeros(len(self._is_heard))
         for slab, regression in self._slabs:
             scores[slab] = regression.scores(self._suspects.coins[0, slab])

@@ -74,6 +74,7 @@ class MembershipGame(Game):
     def jobs(self) -> Sequence[Job]:
         return [
             *(job for _, job in self.scores),
+            *self.federations.targets,
             *self._positive.jobs(),
             *self._unaware.values(),
             *self._replays,
