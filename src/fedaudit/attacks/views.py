@@ -99,11 +99,8 @@ class RoundView:
     """See `acquaintances`."""
     common: dict[Hashable, Any] = field(default_factory=dict, repr=False)
     """See `once`."""
-    roster: Roster = field(kw_only=True, repr=False)
-    places: Ints = field(kw_only=True, repr=False)
-    """Where the candidates stand among the roster's."""
-    senders: tuple[int, ...] = field(kw_only=True)
-    """The clients that trained in this round, which is taken to be public."""
+    among: tuple[Records, Ints] | None = field(default=None, repr=False)
+    """Where all holders share the global models: all their candidates, and these ones' places."""
 
     @property
     def acquaintances(self) -> Records:
@@ -142,13 +139,23 @@ class RoundView:
         self, name: str, weights: Tensor, read: Callable[[Tensor, Records], Floats]
     ) -> Floats:
         key, valid = (name, id(weights)), self.seen.layout.made_valid
-        is_shared = len(self.seen.topology.aggregation_groups) == 1
-        if is_shared and (weights is self.seen.before or weights is self.seen.after):
-            everybody = self.roster.candidates
-            return self.once(key, lambda: read(valid(weights), everybody))[self.places]
+        if self.among and (weights is self.seen.before or weights is self.seen.after):
+            everybody, places = self.among
+            return self.once(key, lambda: read(valid(weights), everybody))[places]
         if key in self.known:
             return self.known[key].copy()
         values = read(valid(weights), self.candidates)
         if self.seen.holds(weights):
             self.known[key] = values.copy()
         return values
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RosterView(RoundView):
+    """The view for the questions about records, in which it is no secret who takes part."""
+
+    roster: Roster = field(repr=False)
+    places: Ints = field(repr=False)
+    """Where the candidates stand among the roster's."""
+    senders: tuple[int, ...]
+    """The clients that trained in this round."""

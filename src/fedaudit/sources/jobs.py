@@ -104,7 +104,8 @@ class FederationJob(Job):
         observed = views = unmixed = 0
         replays: dict[str, int] = {}
         for assignment in self.assignments:
-            assert isinstance(attack := assignment.attack, RoundAttack)
+            attack = assignment.attack
+            assert isinstance(attack, RoundAttack)
             readings, is_by_holder = min(attack.readings, rounds), attack.reads_holder(protocol)
             replays[attack.question] = max(replays.get(attack.question, 0), readings)
             for position in assignment.positions:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedaudit.attacks.attack import AttackRun, QueryAttack, RoundAttack, place_of
-from fedaudit.attacks.views import QueryView, Roster, RoundView
+from fedaudit.attacks.views import QueryView, Roster, RosterView
 from fedaudit.federation.defense import Query
 from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
@@ -86,18 +86,19 @@ class RoundObserver:
             for holders, run in runs.items():
                 given = self._candidates[holders], known.population, known.protocol, network
                 kept = run.state, measured[holders], known.acquaintances, common[id(seen.before)]
-                roster, places, senders = known.roster, self._places[holders], round_.senders
-                run.observe(
-                    RoundView(
-                        seen,
-                        holders[0],
-                        *given,
-                        *kept,
-                        roster=roster,
-                        places=places,
-                        senders=senders,
-                    )
+                places = self._places[holders]
+                among = (known.candidates, places) if len(round_.after) == 1 else None
+                view = RosterView(
+                    seen,
+                    holders[0],
+                    *given,
+                    *kept,
+                    among,
+                    roster=known.roster,
+                    places=places,
+                    senders=round_.senders,
                 )
+                run.observe(view)
 
     def signals(self) -> dict[str, Array]:
         """Return the signals, each with a row for each candidate of its position."""

@@ -11,7 +11,7 @@ from fedaudit.attacks.attack import Attack, Evidence, QueryAttack, Signals
 from fedaudit.attacks.attribute.versions import ColumnVersions
 from fedaudit.attacks.membership.unmixing import UpdateUnmixing
 from fedaudit.attacks.unmixing.suspects import Suspects, candidates_of
-from fedaudit.attacks.views import QueryView, RoundView
+from fedaudit.attacks.views import QueryView, RosterView, RoundView
 from fedaudit.support.arrays import Floats
 
 SIGNAL = "versions"
@@ -57,7 +57,7 @@ class VersionAnswers(AttributeAttack, QueryAttack):
 class VersionUnmixing(AttributeAttack, UpdateUnmixing):
     """Regresses each holder's updates, or their secure sums, on the gradients of every version."""
 
-    def suspects(self, view: RoundView, holders: list[int]) -> Suspects:
+    def suspects(self, view: RosterView, holders: list[int]) -> Suspects:
         roster = view.roster
         known, places = candidates_of(roster, holders, view.population)
         is_asked = np.zeros(len(known.holders), np.bool_)
@@ -71,6 +71,7 @@ class VersionUnmixing(AttributeAttack, UpdateUnmixing):
         return self.hidden.fingerprint
 
     def finish(self, view: RoundView) -> Signals:
+        assert isinstance(view, RosterView)
         if not view.state:
             return {}
         signal = np.full((len(view.roster.holders), self.hidden.column.count), np.nan)

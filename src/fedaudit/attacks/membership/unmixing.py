@@ -9,7 +9,7 @@ from fedaudit.attacks.attack import Evidence, RoundAttack, Signals
 from fedaudit.attacks.membership.update_reading import UpdateReading
 from fedaudit.attacks.unmixing.suspects import Suspects, candidates_of
 from fedaudit.attacks.unmixing.unmixer import Replays, Unmixer, readings_for
-from fedaudit.attacks.views import RoundView
+from fedaudit.attacks.views import RosterView, RoundView
 from fedaudit.federation.view import FederationProtocol
 from fedaudit.support.arrays import Floats
 
@@ -33,7 +33,7 @@ class UpdateUnmixing(UpdateReading):
     def reads_holder(self, protocol: FederationProtocol) -> bool:
         return self.needs == "updates" and not protocol.shows_sums_only
 
-    def suspects(self, view: RoundView, holders: list[int]) -> Suspects:
+    def suspects(self, view: RosterView, holders: list[int]) -> Suspects:
         """Return the records to regress on, and note in the state where they are in the roster."""
         suspects, view.state["places"] = candidates_of(view.roster, holders, view.population)
         return suspects
@@ -43,6 +43,7 @@ class UpdateUnmixing(UpdateReading):
         return "candidates"
 
     def observe(self, view: RoundView) -> Signals:
+        assert isinstance(view, RosterView)
         seen, (trained, shares) = view.seen, self._update(view)
         if trained is None or not shares:
             return {}
@@ -55,22 +56,22 @@ class UpdateUnmixing(UpdateReading):
         view.state["unmixer"].add(*given, is_last=seen.number == seen.rounds)
         return {}
 
-    def unmixed(self, view: RoundView) -> Floats:
+    def unmixed(self, view: RosterView) -> Floats:
         """Return the suspects' scores, after the last round."""
         view.state["unmixer"].read(view.seen.before, view.seen.number, self._replays(view))
         scores: Floats = view.state.pop("unmixer").scores()
         return scores
 
-    def _replays(self, view: RoundView) -> Replays:
+    def _replays(self, view: RosterView) -> Replays:
         return view.once(("replays", self.replay_name()), dict)
 
-    def _behind(self, view: RoundView) -> list[int]:
+    def _behind(self, view: RosterView) -> list[int]:
         """Return the holders whose records can be in the updates that the view is of."""
         if self.reads_holder(view.protocol):
             return list(np.unique(view.roster.holders[view.places]).tolist())
         return list(np.setdiff1d(view.roster.holders, view.seen.colluders).tolist())
 
-    def _update(self, view: RoundView) -> tuple[Tensor | None, dict[int, float]]:
+    def _update(self, view: RosterView) -> tuple[Tensor | None, dict[int, float]]:
         """Return the model after this round's training, and each holder's share in it."""
         seen, behind = view.seen, self._behind(view)
         if self.needs == "updates":
@@ -88,6 +89,7 @@ class Unmixing(UpdateUnmixing):
     """Reads each holder's own updates, or their secure sums."""
 
     def finish(self, view: RoundView) -> Signals:
+        assert isinstance(view, RosterView)
         if not view.state:
             return {}
         return {"score": self.unmixed(view)[np.searchsorted(view.state["places"], view.places)]}

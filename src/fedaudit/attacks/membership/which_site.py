@@ -13,7 +13,7 @@ from fedaudit.attacks.unmixing.suspects import (
     units_of,
 )
 from fedaudit.attacks.unmixing.unmixer import Unmixer, readings_for
-from fedaudit.attacks.views import RoundView
+from fedaudit.attacks.views import RosterView, RoundView
 from fedaudit.federation.guarantee import Observer
 from fedaudit.federation.view import Access, FederationProtocol
 from fedaudit.support.arrays import Bools, Floats
@@ -48,6 +48,7 @@ class WhichSite(RoundAttack):
         return False
 
     def observe(self, view: RoundView) -> Signals:
+        assert isinstance(view, RosterView)
         seen, sites = view.seen, np.unique(view.roster.holders[view.places]).tolist()
         for site in sites if len(sites) > 1 else ():
             if site not in seen.sent:
@@ -66,6 +67,7 @@ class WhichSite(RoundAttack):
         return {}
 
     def finish(self, view: RoundView) -> Signals:
+        assert isinstance(view, RosterView)
         if not view.state:
             return {}
         is_asked = _asked(view, len(np.unique(view.roster.holders[view.places])))
@@ -81,11 +83,11 @@ class WhichSite(RoundAttack):
         return evidence.targets["site"]
 
 
-def _asked(view: RoundView, sites: int) -> Bools:
+def _asked(view: RosterView, sites: int) -> Bools:
     return sample_of(view.candidates, max(_PAIRS // sites, _FEWEST_ASKED))
 
 
-def _suspects(view: RoundView, site: int, sites: int) -> Suspects:
+def _suspects(view: RosterView, site: int, sites: int) -> Suspects:
     """Return all the asked records, and after them the site's other candidates."""
     is_asked = _asked(view, sites)
     asked = np.flatnonzero(is_asked)
