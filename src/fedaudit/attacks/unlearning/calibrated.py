@@ -62,7 +62,7 @@ class _Meter:
         self._losses: dict[int, Floats] = {}
 
     def __call__(self, change: Change) -> Floats:
-        """Return each label's change in bias, in its row's mean and size, and in loss."""
+        """A row for each label: the change in bias, in its row's mean and size, and in loss."""
         output, delta = self._view.output, change.delta
         rows = output.rows(delta).double()
         signed = (output.biases(delta).numpy(force=True), rows.mean(dim=1).numpy(force=True))
@@ -88,7 +88,7 @@ def _all_changes(view: RequesterView) -> Iterator[Change]:
 
 
 def _fit(signals: Floats, truth: Bools, odds: Floats) -> Callable[[Floats], Floats]:
-    """Fit on simulated requests a function from any requests' signals to log-odds.
+    """From simulated requests' signals, a function from any requests' signals to log-odds.
 
     Signals are (requests, labels, columns). `odds` is what `prior` knows of each label.
     """

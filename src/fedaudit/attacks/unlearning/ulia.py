@@ -12,7 +12,7 @@ PAPER_THRESHOLD = 0.9
 
 
 def step_ratio(received: Tensor, sent: Tensor, aggregated: Tensor) -> float | None:
-    """Return ‖local change‖ / ‖global change‖ in one round, unless either model stood still."""
+    """‖local change‖ / ‖global change‖ in one round, unless either model stood still."""
     local, shared = float(torch.dist(sent, received)), float(torch.dist(aggregated, received))
     return local / shared if 0 < local < np.inf and 0 < shared < np.inf else None
 
@@ -37,7 +37,7 @@ def label_scores(rows: Tensor) -> Floats:
 
 
 def z_scores(values: Floats, axis: int = -1) -> Floats:
-    """Return each value's z-score along the axis, or 0 where they differ by rounding alone."""
+    """How far each value stands out along the axis; 0 where they differ by rounding alone."""
     centred = values - values.mean(axis, keepdims=True)
     spread = centred.std(axis, keepdims=True)
     differ = spread > 1e-9 * np.abs(values).max(axis, keepdims=True)

@@ -49,7 +49,7 @@ class OutputLayer:
 
 
 def _paired(rows: Tensor) -> Tensor:
-    """Turn a single logit z into the pair (−z/2, z/2), which gives the same probabilities."""
+    """One logit z gives the probabilities of the pair (−z/2, z/2)."""
     return torch.cat([-rows, rows]) / 2 if len(rows) == 1 else rows
 
 
@@ -91,7 +91,7 @@ class RequesterView(UnlearningView):
     """ULIA's η, from the earlier rounds."""
 
     def cut_to(self, access: Access) -> UnlearningView:
-        """Return the part of the view that an attack with this access is handed."""
+        """What an attack that needs this is handed."""
         if access == "updates":
             return self
         return UnlearningView(*(getattr(self, own.name) for own in fields(UnlearningView)))
@@ -110,7 +110,7 @@ class UnlearningAttack(Attack):
     """Whether it only shows the chance level, and so is neither ranked nor gated."""
 
     def score(self, evidence: Evidence) -> Floats:
-        """Return the signal `scores`, which has a number for each class."""
+        """By default the signal `scores`, which has a number for each class."""
         return evidence.targets["scores"]
 
     @property
