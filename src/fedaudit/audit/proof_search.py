@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -188,7 +189,8 @@ class ProofSearch:
             for _ in range(_MOST_MOVES):
                 value = max(1, round(value * step)) if isinstance(value, int) else value * step
                 value = value if isinstance(value, int) else float(f"{value:.2g}")
-                tried = self._at_needed_noise(replace(start.knobs, **{knob: value}))
+                moved: dict[str, Any] = {knob: value}
+                tried = self._at_needed_noise(replace(start.knobs, **moved))
                 is_shorter = _rounds(tried) < _rounds(best)  # It is then quicker to deploy.
                 if tried.merit > best.merit + (0 if is_shorter else _WORTHWHILE * self._scale):
                     best = tried
@@ -199,9 +201,9 @@ class ProofSearch:
                 break
         return best
 
-    def _switch(self, best: Tuned, gain: float, **knobs: object) -> Tuned:
+    def _switch(self, best: Tuned, gain: float, **knobs: Any) -> Tuned:
         """Take these knobs if they gain enough, at the learning rate that suits them."""
-        tried = self._at_needed_noise(replace(best.knobs, **knobs))  # type: ignore[arg-type]
+        tried = self._at_needed_noise(replace(best.knobs, **knobs))
         with suppress(OutOfTimeError):
             tried = self._climb(tried, "reach", 1.6)
         return tried if tried.merit > best.merit + gain * self._scale else best

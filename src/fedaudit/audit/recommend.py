@@ -262,7 +262,8 @@ class Search:
         return slowest * (references + others) / (SCREENING_REFERENCES + others)
 
     def _try(self, change: SpecChange, seed: int, *, is_full: bool = False) -> Trial:
-        tables = change.applied_to(self._spec, seed) | {"repeats": repeats_for(self._spec)}
+        tables = change.applied_to(self._spec, seed)
+        tables["repeats"] = repeats_for(self._spec)
         if not is_full:
             tables.pop("epsilon_audit", None)
             if change not in (UNCHANGED, SECURE_AGGREGATION):

@@ -183,7 +183,7 @@ class Recorder(Wrapper):
         self._close_after(server_round)
         return released, metrics
 
-    def configure_evaluate(self, *args: Any, **by_name: Any) -> Any:  # type: ignore[override]
+    def configure_evaluate(self, *args: Any, **by_name: Any) -> Any:
         requests = list(super().configure_evaluate(*args, **by_name))
         if self._is_current:
             self._traffic.note_requests(requests)

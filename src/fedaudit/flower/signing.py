@@ -44,7 +44,8 @@ def site_name_mod(message: Message, context: Context, call_next: ClientAppCallab
             status["message"] = f"{status['message']!s}{SIGNATURE}{name}"
         else:
             signature = ConfigRecord({_KEY: name})
-            if answered := context.state.config_records.get(SIGNATURE_RECORD, {}).get(_QUERIES_KEY):
+            kept = context.state.config_records.get(SIGNATURE_RECORD, ConfigRecord())
+            if answered := kept.get(_QUERIES_KEY):
                 signature[_QUERIES_KEY] = answered
             reply.content[SIGNATURE_RECORD] = signature
     return reply

@@ -121,7 +121,8 @@ def _name(context: Context) -> str:
 
 
 def _losses(context: Context) -> int:
-    return cast(int, context.state.config_records.get(_LOSSES_RECORD, {}).get("messages", 0))
+    losses = context.state.config_records.get(_LOSSES_RECORD, ConfigRecord())
+    return cast(int, losses.get("messages", 0))
 
 
 def _round_of(message: Message) -> int:

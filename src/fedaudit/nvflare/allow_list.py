@@ -45,7 +45,9 @@ def allow_recorder(job: Any) -> None:
 def _add_to_workspace(workspace: Path) -> None:
     own = workspace / "local" / "resources.json"
     file = own if own.exists() else own.with_suffix(".json.default")
-    resources = json.loads(file.read_text()) if file.exists() else {"format_version": 2}
+    resources: dict[str, Any] = {"format_version": 2}
+    if file.exists():
+        resources = json.loads(file.read_text())
     allowed = resources.setdefault(_KEY, list(DEFAULT_CLASS_ALLOW_LIST))
     if PACKAGE not in allowed:
         allowed.append(PACKAGE)

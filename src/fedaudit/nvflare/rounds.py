@@ -116,7 +116,7 @@ class Rounds:
     def finish(self, after: Arrays | None = None) -> None:
         """Write the open round. Without `after`, its result is the one released, if any."""
         current, self._open = self._open, None
-        after = after or (current and current.released)
+        after = after or (current.released if current else None)
         if current is None or not (current.updates or after):
             return
         updates = [current.updates[site] for site in sorted(current.updates)]

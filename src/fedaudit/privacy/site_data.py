@@ -61,7 +61,7 @@ def group_keys(groups: Any, records: int) -> list[Hashable]:
     if len(keys) != records:
         raise InputError.at("groups", f"it has {len(keys):,} ids for {records:,} records", remedy)
     parts = (part for key in keys for part in (key if isinstance(key, tuple) else [key]))
-    if any(not isinstance(part, Hashable) or pd.isna(part) for part in parts):  # type: ignore[call-overload]
+    if any(not isinstance(part, Hashable) or pd.isna(part) for part in parts):
         raise InputError.at("groups", "the id of some record is missing", remedy)
     return [tuple(map(_spelt, key)) if isinstance(key, tuple) else _spelt(key) for key in keys]
 

@@ -208,7 +208,7 @@ class PrivateTrainer:
 
     @torch.no_grad()
     def _pay_and_hand_over(self, cost: RoundCost, model: nn.Module, working: nn.Module) -> None:
-        trained = dict[Tensor, Tensor](zip(trainable(model), trainable(working), strict=True))
+        trained: dict[Tensor, Tensor] = dict(zip(trainable(model), trainable(working), strict=True))
         arrays = {n: t for n, t in model.state_dict(keep_vars=True).items() if torch.is_tensor(t)}
         before = {name: array.detach() for name, array in arrays.items()}
         after = {name: trained.get(array, array).detach() for name, array in arrays.items()}

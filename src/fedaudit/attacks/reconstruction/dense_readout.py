@@ -169,7 +169,7 @@ def _with_features(view: ReconstructionView, layer: Layer, wanted: Tensor) -> Te
     def mismatch(_: float) -> Tensor:
         alike = torch.cosine_similarity(found := features(guesses.records()), wanted)
         lengths = (found.norm(dim=1) / wanted.norm(dim=1) - 1).square()
-        return (1 - alike + 0.1 * lengths).mean() + weight * guesses.variation()
+        return torch.add((1 - alike + 0.1 * lengths).mean(), weight * guesses.variation())
 
     minimise(mismatch, [guesses], max(1, view.steps // 2))
     return guesses.records().detach()

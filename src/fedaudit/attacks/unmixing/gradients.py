@@ -37,7 +37,7 @@ class RankOne:
     def weighted_sums(self, factors: Tensor) -> Tensor:
         """Return (sums, rows, columns), for factors of (sums, records)."""
         rows = (self.outputs[:, None] * factors.T[..., None]).flatten(1)
-        return (rows.T @ self.inputs).unflatten(0, (len(factors), -1))
+        return torch.unflatten(rows.T @ self.inputs, 0, (len(factors), -1))
 
     def sum_of_squares(self) -> Tensor:
         """Return the sum over the records of each coordinate's square."""
@@ -53,7 +53,7 @@ class RankOne:
 
     def dot(self, matrices: Tensor) -> Tensor:
         """Return each gradient's inner product with each matrix: (matrices, records)."""
-        products = (self.inputs @ matrices.flatten(0, 1).T).unflatten(1, matrices.shape[:2])
+        products = torch.unflatten(self.inputs @ matrices.flatten(0, 1).T, 1, matrices.shape[:2])
         return (products * self.outputs[:, None]).sum(2).T
 
     def gram(self) -> Tensor:

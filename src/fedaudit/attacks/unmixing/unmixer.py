@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import reduce
 
 import numpy as np
 import torch
@@ -182,7 +183,7 @@ class Unmixer:
             index: torch.cat(
                 [
                     window.total[index][None],
-                    sum(window.shares[h] * replays[h][index] for h in heard),
+                    reduce(torch.add, (window.shares[h] * replays[h][index] for h in heard)),
                 ]
             )
             for index in moved

@@ -137,11 +137,13 @@ class ExtrasTally:
             named = self._tasks.setdefault((extra.sender, extra.task), {})
             earlier = named.get((extra.name, extra.kind))
             has_grown |= earlier is None or extra.largest > earlier.largest
-            sums = earlier and {
-                "messages": earlier.messages + extra.messages,
-                "largest": max(earlier.largest, extra.largest),
-                "bytes": earlier.bytes + extra.bytes,
-            }
+            sums = {}
+            if earlier is not None:
+                sums = {
+                    "messages": earlier.messages + extra.messages,
+                    "largest": max(earlier.largest, extra.largest),
+                    "bytes": earlier.bytes + extra.bytes,
+                }
             named[extra.name, extra.kind] = extra.model_copy(update=sums)
         return has_grown
 

@@ -49,7 +49,7 @@ class Isolation:
         """Replace these parameters until the block of `fresh` ends."""
         for layer in self._layers if stand_ins else ():
             for name, parameter in layer._parameters.items():
-                if parameter in stand_ins:
+                if parameter is not None and parameter in stand_ins:
                     layer._parameters[name] = stand_ins[parameter]  # type: ignore[assignment]
 
     def _needs_copy(self, key: str, value: object) -> bool:

@@ -114,7 +114,7 @@ class Guessing:
         heard = [outputs[target]["heard"] for target in targets]
         judged = np.array([job.judged(own) for job, own in zip(targets, heard, strict=True)])
         judged &= covered & self.is_asked
-        is_unknown = np.isnan(scores).any(axis=-1)
+        is_unknown = np.asarray(np.isnan(scores).any(axis=-1))
         # A client with no member sends nothing, which leaves the attacker to impute.
         is_silent = np.array([own[drawn.holders] == 0 for own in heard])
         if (judged & is_unknown & ~is_silent).any() or is_unknown[judged].all():
