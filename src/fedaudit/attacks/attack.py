@@ -68,11 +68,14 @@ class Attack(Pluggable, ABC):
         return task.has_classes or not self.needs_classes
 
     def why_unfit(self, model: ModelFactory) -> str | None:
-        """Say why it does not apply to this model, or return None. The report gives the reason."""
+        """Say why the attack does not apply to this model, or return None if it does.
+
+        An attack that does not apply is left out, and the report gives the reason.
+        """
         return None
 
     def observer_in(self, protocol: FederationProtocol) -> Observer | None:
-        """Return the weakest observer who can run it in this federation, if anybody can."""
+        """Return the weakest observer who can run this attack here, or None if nobody can."""
         observer = max(protocol.recipient(self.needs), self.observer, key=OBSERVERS.index)
         return observer if protocol.has_server or observer != "server" else None
 
@@ -82,12 +85,16 @@ class Attack(Pluggable, ABC):
 
     @abstractmethod
     def score(self, evidence: Evidence) -> Floats:
-        """Return scores as (targets, candidates). Higher means "it was in"."""
+        """Return scores with a row for each target and a column for each candidate.
+
+        A higher score means that the candidate is likelier to have been trained on.
+        """
 
     def exposure(self, evidence: Evidence) -> Floats | None:
         """Return by how many standard deviations training moves each candidate's score.
 
-        It may read the references only. Without it, the most exposed are those of `lira`.
+        It is used for membership, and may read the references only. Where an attack gives none,
+        `lira` decides which records are the most exposed.
         """
         return None
 
@@ -111,7 +118,7 @@ class QueryAttack(Attack):
     needs: ClassVar[Access] = "answers"
 
     def observe(self, view: QueryView) -> Signals:
-        """Return the plain `answers`, which are asked for once and shared among attacks."""
+        """Return the model's `answers`, which are asked for once and shared among attacks."""
         return {"answers": view.answers}
 
     @property
@@ -147,13 +154,13 @@ class RoundAttack(Attack):
 
     @abstractmethod
     def observe(self, view: RoundView) -> Signals:
-        """Return the signals of one round; none, if the round shows nothing.
+        """Return the signals of one round, or an empty dict if the round shows nothing.
 
         `score` gets each name's mean over the rounds, with NaN where there never was a number.
         """
 
     def reads_holder(self, protocol: FederationProtocol) -> bool:
-        """Tell whether it needs a view for each holder. One view of them all is much faster."""
+        """Tell whether each holder needs a view of its own. One view for all is much faster."""
         return True
 
     def on_decoy(self) -> "RoundAttack | None":
@@ -161,7 +168,7 @@ class RoundAttack(Attack):
         return self
 
     def finish(self, view: RoundView) -> Signals:
-        """Return further signals after the last round, from `view.state`. `seen.sent` is empty."""
+        """Return further signals from `view.state` after the last round. `seen.sent` is empty."""
         return {}
 
 
@@ -205,7 +212,7 @@ def fitting(attacks: Iterable[_Attack], model: ModelFactory) -> tuple[_Attack, .
 
 
 def scores_of(attack: Attack, evidence: Evidence, targets: int) -> Floats:
-    """Return the attack's scores for so many targets, with their shape checked."""
+    """Return the attack's scores for so many targets, after checking their shape."""
     scores = np.array(attack.score(evidence), dtype=np.float64)
     if scores.shape != (expected := (targets, len(evidence.labels))):
         raise InputError.at(
@@ -217,7 +224,7 @@ def scores_of(attack: Attack, evidence: Evidence, targets: int) -> Floats:
 
 
 def stacked(federations: Sequence[Signals], prefix: str = "") -> dict[str, Array]:
-    """Stack the federations' signals under one prefix, with NaN where one lacks a signal."""
+    """Stack the signals under one prefix, with a row for each federation and NaN for a gap."""
     own = [
         {name.removeprefix(prefix): signals[name] for name in signals if name.startswith(prefix)}
         for signals in federations
@@ -230,5 +237,5 @@ def stacked(federations: Sequence[Signals], prefix: str = "") -> dict[str, Array
 
 
 def place_of(attack: Attack) -> str:
-    """Return where the spec names an attack, for an error message."""
+    """Return the key at which the spec names an attack, for an error message."""
     return attack.origin.place if attack.origin else attack.name

@@ -242,7 +242,7 @@ class ProofSearch:
         return list(np.mean([outputs[job]["utility"] for job in jobs], axis=0).tolist())
 
     def _is_of_use(self, tuned: Tuned) -> bool:
-        """Tell whether it keeps at least half of the unchanged model's lead over guessing."""
+        """Tell whether a training keeps half of the unchanged model's lead over guessing."""
         halfway = replace(tuned, value=(self._unchanged.value + self._chance) / 2)
         return tuned.merit > -math.inf and tuned.merit >= halfway.merit
 
@@ -287,7 +287,7 @@ class ProofSearch:
         return self._space.change(Knobs(batches=1, is_shared=is_shared), epsilon)
 
     def _proven(self, tuned: Tuned) -> Tuned:
-        """Return it with a little more noise, if its sampling leaves a bound just over a limit."""
+        """Add a little noise to a training whose sampling leaves a bound just over a limit."""
         epsilon = tuned.epsilon
         while self._standing(change := self._space.change(tuned.knobs, epsilon)) != self._aim:
             if (epsilon := float(f"{0.97 * epsilon:.3g}")) < tuned.epsilon / 2:

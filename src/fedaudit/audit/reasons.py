@@ -106,7 +106,7 @@ def _result(
 
 
 def _told(readings: Sequence[Reading], verdict: Verdict, total: int) -> list[str]:
-    """Tell of the weightiest readings, one for each question, observer and metric."""
+    """Describe the weightiest readings, one for each question, observer and metric."""
     distinct = {id(reading): reading for reading in readings}.values()
     chosen = sorted((r for r in distinct if r.verdict == verdict), key=lambda r: -_weight(r))
     first: dict[tuple[str, ...], Reading] = {}

@@ -185,7 +185,10 @@ class Search:
                 self._passes(replace(best, words=best.words[:-1], federation=keys))
 
     def _mildest(self, steps: Sequence[SpecChange], base: SpecChange) -> None:
-        """Bisect the steps. One that is no better than the best so far rules out all stronger."""
+        """Bisect a remedy's steps for the mildest that passes.
+
+        A step that is no better than the best so far rules out all stronger ones.
+        """
         low, high = 0, len(steps)
         while low < high:
             middle = (low + high) // 2

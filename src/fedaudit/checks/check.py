@@ -19,7 +19,7 @@ Failures = Iterable[str | Flag]
 
 @dataclass(frozen=True)
 class Check:
-    """A check with neither `before` nor `after` is flagged by the games that meet its fault."""
+    """One condition of a verdict. With neither `before` nor `after`, the games flag its fault."""
 
     id: str
     kind: CheckKind

@@ -25,7 +25,7 @@ unknown. numbers: (N, columns) float32. mask: (N, ...) class indices. tokens: (N
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """Records are addressed by their index. `train` and `test` share no record and no group."""
+    """An audit's records, by their index. `train` and `test` share no record and no group."""
 
     features: Array
     """(N, ...). Unsigned integers are pixels, signed ones are ids or codes, the rest is float32.

@@ -133,7 +133,7 @@ def dataset_of(
 
 
 def _fitted_outputs(catalogue: Catalogue, dataset: Dataset) -> list[str]:
-    """Say so if a class that no test record has gives the model an output, and so shows itself."""
+    """Return a note if a class that no test record has shows itself by an output of the model."""
     if catalogue.masks:
         return []
     tested = dataset.targets_of(dataset.test)

@@ -17,7 +17,7 @@ from fedaudit.support.errors import Fault
 
 
 class MetricPrivacy(Defense):
-    """As `global-dp`, with σ = zC / (n·d), where d is the largest distance between two clients."""
+    """`global-dp` with σ = zC / (n·d), where d is the largest distance between two clients."""
 
     name: ClassVar[str] = "metric-privacy"
 

@@ -121,7 +121,7 @@ _kept: OrderedDict[Hashable, _Kept] = OrderedDict()
 
 
 class FrozenCache:
-    """Records are run in fixed blocks, so that no figure depends on who asked first."""
+    """The frozen layers' outputs, run in fixed blocks so that they do not depend on who asks."""
 
     def __init__(
         self, key: Hashable, run: Callable[[Records], FrozenOutputs], example: FrozenOutputs

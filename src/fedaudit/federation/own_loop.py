@@ -264,7 +264,7 @@ def _refusal(code: UserCode, cause: str, remedy: str) -> InputError:
 
 
 class ImportTimeout(SystemExit):
-    """No `except Exception` in the user's file can swallow it."""
+    """An import that took too long. No `except Exception` in the user's file can swallow it."""
 
 
 @contextmanager

@@ -81,6 +81,6 @@ class VersionUnmixing(AttributeAttack, UpdateUnmixing):
 
 
 class PeerVersionUnmixing(VersionUnmixing):
-    """The same on the global steps, less the observer's own part in them."""
+    """Regresses the global steps, less the observer's own part, on every version's gradient."""
 
     needs = "global-models"

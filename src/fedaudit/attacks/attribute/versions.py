@@ -82,7 +82,7 @@ class ColumnVersions:
         return Records(features, np.arange(len(records)), labels, records.groups, own, extra)
 
     def suspects(self, known: Suspects, is_asked: Bools) -> tuple[Suspects, Ints]:
-        """Return these suspects with each asked one as all its versions, and each one's original.
+        """Replace each asked suspect by all its versions, and give each version's original.
 
         Args:
             known: The records as they are.

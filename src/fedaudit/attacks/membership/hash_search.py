@@ -49,7 +49,7 @@ class Search:
                 self._keep(rows, tried, phash(tried))
 
     def aim(self, swaps: Sequence[int]) -> None:
-        """Try hashes in which so many pairs of bits have changed sides, and push towards one."""
+        """Push each image towards a hash in which so many pairs of bits have changed sides."""
         for _ in range(_ROUNDS):
             rows, targets = self._targets(swaps)
             for batch in self._in_batches(np.arange(len(rows))):

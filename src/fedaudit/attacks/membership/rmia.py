@@ -9,7 +9,7 @@ from fedaudit.support.arrays import Floats
 
 
 class Rmia(QueryAttack):
-    """The share of the population whose probability exceeds the references' by less."""
+    """Scores a record by the share of the population that gains less over the references."""
 
     name = "rmia"
     min_references = 1

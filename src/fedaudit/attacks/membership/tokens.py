@@ -14,7 +14,7 @@ _LOWEST_SHARE = 0.2
 
 
 class TokenAttack(QueryAttack):
-    """The starting model is public, and is the attacker's reference."""
+    """An attack on single tokens, whose reference is the public starting model."""
 
     def suits(self, task: Task) -> bool:
         return task.reads == "tokens"

@@ -93,7 +93,7 @@ class TouchedInputs(LayerReading):
         return evidence.targets["evidence"]
 
     def exposure(self, evidence: Evidence) -> Floats | None:
-        """Rate each record. It is sure to be found if a weight moves just when it is in."""
+        """Rate each record's exposure, which is highest if a weight moves only when it is in."""
         if len(evidence.mask) < 2:
             return None
         is_telling = (np.nan_to_num(evidence.references["alone"]) == evidence.mask).all(axis=0)

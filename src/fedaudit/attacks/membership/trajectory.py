@@ -18,7 +18,7 @@ _RIDGE = 1e-3
 
 
 class _OverRounds(RoundAttack):
-    """The references show how to weigh the periods, and the weighted sum is judged as by LiRA."""
+    """An attack that sums a signal over periods, weighted by the references, and runs LiRA."""
 
     min_references = 1
 
@@ -41,7 +41,7 @@ class _OverRounds(RoundAttack):
 
 
 class Trajectory(_OverRounds):
-    """The global models; without a server, those of the neighbour nearest to the holder."""
+    """Follows the global models or, with no server, those of the holder's nearest neighbour."""
 
     name = "trajectory"
 
@@ -63,7 +63,7 @@ class Trajectory(_OverRounds):
 
 
 class PeerTrajectory(_OverRounds):
-    """The global models less the observer's own part. Of two clients, that leaves the other's."""
+    """Follows the global models less the observer's own part, which of two leaves the other's."""
 
     name = "peer-trajectory"
 
@@ -78,7 +78,7 @@ class PeerTrajectory(_OverRounds):
 
 
 class LocalTrajectory(_OverRounds):
-    """The holder's own models, beside the global ones."""
+    """Follows the holder's own models, beside the global ones."""
 
     name = "local-trajectory"
     needs = "updates"

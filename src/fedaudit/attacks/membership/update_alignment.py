@@ -12,7 +12,7 @@ _RELATIVE_STEP = 3e-4
 
 
 class UpdateAlignment(RoundAttack):
-    """g · (x − holder's model), less the others' mean of that, is g · (their mean − holder's)."""
+    """Scores a record's gradient times the others' mean model less the holder's model."""
 
     name = "update-alignment"
     needs = "updates"

@@ -15,7 +15,7 @@ from fedaudit.models.factory import ModelFactory
 
 
 class UpdateReading(RoundAttack):
-    """With `needs = "updates"` it reads the holder's update.
+    """An attack on an update, which with `needs = "updates"` is the holder's own.
 
     Otherwise it reads what a participant gets: the global step, less its own part in it.
     """

@@ -26,7 +26,7 @@ _MOST_KNOWN = 1500
 
 
 class WhichSite(RoundAttack):
-    """Its signal `site` is the guess for some of the candidates, and NaN for the others.
+    """Guesses the site of some candidates, as the signal `site`, which is NaN for the others.
 
     It is told the holders of the others, and treats an asked record alike at every site.
     """

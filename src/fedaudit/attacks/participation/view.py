@@ -9,7 +9,10 @@ from fedaudit.attacks.views import RoundView
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ParticipationView(RoundView):
-    """`holder` is the target's place, and the counts in `seen` are the planned ones."""
+    """One round as a participant saw it.
+
+    `holder` is the target's place, and the counts in `seen` are the planned ones.
+    """
 
     own: Tensor
     """The attacker's model after training. It trains even in a round that it sits out."""

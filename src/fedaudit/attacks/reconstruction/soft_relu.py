@@ -17,7 +17,7 @@ _SHARPNESS = 6.0
 
 
 class SoftRelu(TorchFunctionMode):
-    """Run a model inside this context."""
+    """A context in which a dense layer's ReLU has the second derivative of a smooth step."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -96,7 +96,7 @@ def _binned(view: ReconstructionView, own: Tensor, units: int) -> tuple[Tensor, 
 
 
 def _rare(view: ReconstructionView, own: Tensor, units: int) -> tuple[Tensor, Tensor, float]:
-    """Return the same for units that fire rarely, and whose gradients are faint."""
+    """Return what `_binned` does, for units that fire rarely and whose gradients are faint."""
     directions = torch.tensor(view.rng.standard_normal((units, own.shape[1]))).to(own)
     # The main directions are left out, or the same few outliers would fire every unit.
     main = torch.linalg.svd(own, full_matrices=False).Vh[: min(own.shape) // 8]

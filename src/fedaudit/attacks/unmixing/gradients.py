@@ -35,7 +35,7 @@ class RankOne:
         return RankOne(self.outputs, self.inputs[:, chosen])
 
     def weighted_sums(self, factors: Tensor) -> Tensor:
-        """Return (sums, rows, columns), for factors of (sums, records)."""
+        """Return weighted sums of the gradients as (sums, rows, columns), given (sums, records)."""
         rows = (self.outputs[:, None] * factors.T[..., None]).flatten(1)
         return torch.unflatten(rows.T @ self.inputs, 0, (len(factors), -1))
 

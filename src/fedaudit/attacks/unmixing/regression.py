@@ -109,7 +109,7 @@ class Regression:
                 yield block, units, [equation.take(own) for equation in equations]
 
     def _mean_diagonal(self) -> float:
-        """Return its mean over the units whose holders have been heard."""
+        """Return the mean of the equations' diagonal, over the units whose holders were heard."""
         diagonal = torch.cat([block.gram.diagonal() for block in self._blocks])
         return float(diagonal.sum() / diagonal.count_nonzero().clamp(min=1))
 

@@ -100,7 +100,7 @@ def _is_whole(block: Array) -> Bools:
 
 @dataclass(frozen=True)
 class PixelScale:
-    """Whole numbers are pixels of 8 or 16 bits. Other numbers are a model's inputs already."""
+    """The scale of an array: whole numbers are pixels of 8 or 16 bits, and others are inputs."""
 
     dtype: type[np.generic]
     largest: float = 0

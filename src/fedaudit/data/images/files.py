@@ -42,7 +42,7 @@ _COMMON_VALUES, _COMMON_SHARE = 16, 0.8
 
 
 def is_image(tree: Tree, name: str) -> bool:
-    """Judge by the extension. A file with none, as scanners write, must have DICOM's mark."""
+    """Tell whether a file is an image, by its extension or, if it has none, by DICOM's mark."""
     if name.lower().endswith(IMAGE_SUFFIXES):
         return True
     suffix = posixpath.splitext(name)[1]
@@ -121,7 +121,7 @@ class ImageFiles:
         return faults
 
     def fitted_on_training(self, records: Ints, is_test: Bools, features: Array) -> list[str]:
-        """Say so if only training images have colour, which gives every image three channels."""
+        """Return a note if only training images have colour, which gives all three channels."""
         if self.settings.channels or features.shape[1] != 3:
             return []
         if any((features[row] != features[row, :1]).any() for row in np.flatnonzero(is_test)):

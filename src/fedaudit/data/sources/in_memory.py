@@ -19,7 +19,7 @@ PLACE = "data.source"
 
 
 def is_frame(value: object) -> bool:
-    """Tell whether it is a table of pandas, Polars, PyArrow or the like."""
+    """Tell whether the source is a table of pandas, Polars, PyArrow or the like."""
     return hasattr(value, "__arrow_c_stream__") and hasattr(value, "columns")
 
 

@@ -45,7 +45,7 @@ Key = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Pairs:
-    """`images` has, for each mask that has any, its image or the files of its modalities."""
+    """Masks with their images. For each mask, `images` has one file, or one for each modality."""
 
     images: dict[str, list[str]]
     lone_masks: list[str]

@@ -49,7 +49,7 @@ def is_clutter(part: str) -> bool:
 
 
 class Tree(ABC):
-    """Names are relative, with forward slashes."""
+    """The files of a folder or an archive, by relative names with forward slashes."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

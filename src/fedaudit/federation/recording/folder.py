@@ -90,7 +90,7 @@ class Folder:
         return self.write("rounds", entry.model_dump_json(indent=1).encode())
 
     def write_manifest(self, manifest: Manifest) -> None:
-        """Make everything that it lists part of the recording, in one step."""
+        """Write the manifest, which makes all that it lists part of the recording in one step."""
         content = manifest.model_dump(mode="json")
         sealed = {"format": FORMAT, "version": VERSION, "sha256": _seal(content), **content}
         _write_durably(self.root / MANIFEST, json.dumps(sealed, indent=1).encode() + b"\n")

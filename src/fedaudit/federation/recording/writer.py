@@ -113,7 +113,7 @@ class RecordingWriter:
             self._raise_alarm("the start of the run", error)
 
     def start_from(self, model: Arrays) -> Manifest | None:
-        """Go on with an interrupted recording that released this model, and return its manifest.
+        """Continue an interrupted recording that released this model, and return its manifest.
 
         The first round does that too. Return None for a new run, and on every later call.
         """

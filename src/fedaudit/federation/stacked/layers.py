@@ -34,7 +34,10 @@ def through_relu(error: Tensor, outputs: Tensor, into: Tensor) -> Tensor:
 
 
 class Dense:
-    """`weight` is (clients, outputs, inputs), and `bias` is (clients, outputs, 1)."""
+    """A dense layer.
+
+    `weight` is (clients, outputs, inputs), and `bias` is (clients, outputs, 1).
+    """
 
     def __init__(self, weight: Parameter, bias: Parameter, *, relu: bool, first: bool) -> None:
         self._weight, self._bias = weight, bias
@@ -186,7 +189,7 @@ def _to_winner(error: Tensor, first: Tensor, second: Tensor) -> None:
 
 
 class Flatten:
-    """From convolutions to dense layers, with features ordered by height, width and channel."""
+    """Joins convolutions to dense layers, with features ordered by height, width and channel."""
 
     def forward(self, inputs: Tensor, sizes: Sequence[int]) -> Tensor:
         by_client = torch.unflatten(inputs, 1, (len(sizes), -1)).permute(1, 0, 3, 4, 2)

@@ -32,7 +32,7 @@ class Step:
 
 
 class Schedule:
-    """Iterate over it for the steps. Clients come largest first, so the last ones finish first."""
+    """The steps of several clients. They come largest first, so the last ones finish first."""
 
     def __init__(self, network: Network, training: LocalTraining, fits: Sequence[ClientFit]):
         self._device = network.device

@@ -28,7 +28,7 @@ _unused: weakref.WeakKeyDictionary[Network, list[Array]] = weakref.WeakKeyDictio
 class StackedTrainer(Trainer):
     @staticmethod
     def accepts(network: Network, training: LocalTraining) -> bool:
-        """Return whether it would take exactly the steps of the plain trainer."""
+        """Tell whether a stack would take exactly the steps of the plain trainer."""
         # The stack writes out the gradient of this loss, which a subclass may change.
         if type(network.task) is not Classification or (chain := chain_of(network.factory)) is None:
             return False
