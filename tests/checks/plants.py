@@ -300,6 +300,14 @@ def _(case, patch):
     changing_outputs(patch, miss)
 
 
+@plant("colluders-seen")
+def _(case, patch):
+    """A share holds no other site's update, and two of four sites collude."""
+    patch.setattr("tests.checks.case.NAMES", (*case.records, "east"))
+    case.records["east"], case.is_shared = case.records["south"], True
+    case.tables["federation"] |= {"clients": 4, "colluders": 2}
+
+
 @plant("guesses-discriminate")
 def _(case, patch):
     changing_guesses(case, patch, lambda output, members: output["ratio"].fill(0.5))

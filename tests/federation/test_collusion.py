@@ -1,5 +1,7 @@
 """What colluders see, against means worked out by hand."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,7 @@ from fedaudit.federation.settings import FederationSettings
 from fedaudit.federation.topology import Topology
 from fedaudit.federation.view import FederationProtocol, RoundViews
 from fedaudit.sources.positions import assign
+from fedaudit.unlearning.trained import sight_in
 from tests.helpers import audit, finding, tiny_spec
 
 SIZES = (10, 50, 20, 40, 30)
@@ -28,11 +31,14 @@ def mean(clients, models=SENT, weights=SIZES):
     return own @ models[list(clients)] / own.sum()
 
 
-def views(rules, senders=(0, 1, 2, 3, 4), summed=None, notes=()):
+def summed_round(senders=(0, 1, 2, 3, 4), summed=None, notes=()):
     summed, counts = mean(senders) if summed is None else summed, [SIZES[c] for c in senders]
     given = START, summed[None], senders, SENT[list(senders)], tuple(counts), sum(counts)
-    round_ = Round(1, Topology("server", 5), *given, notes=dict(notes), summed=summed)
-    return RoundViews(round_, rules, Layout.of_arrays({"w": START[0]}))
+    return Round(1, Topology("server", 5), *given, notes=dict(notes), summed=summed)
+
+
+def views(rules, **keys):
+    return RoundViews(summed_round(**keys), rules, Layout.of_arrays({"w": START[0]}))
 
 
 @pytest.mark.parametrize(("colluders", "honest"), [(2, [0, 2, 3]), (3, [0, 3])])
@@ -64,6 +70,12 @@ def test_all_but_one_have_the_last_update():
     assert rules.credited("server") == "participant"
     assert torch.equal(views(rules).shown_to("server", None, [2]).sent[2], SENT[2])
     assert protocol(4, is_exact=False).credited("server") == "server"
+
+
+def test_unlearning_is_watched_through_the_colluders_too():
+    setup = SimpleNamespace(federation=protocol(3).settings, client_sizes=SIZES)
+    round_, layout = summed_round(), Layout.of_arrays({"w": START[0]})
+    assert torch.allclose(sight_in(setup, layout)(round_, 2), mean([0, 2]), atol=1e-5)
 
 
 @pytest.mark.parametrize("colluders", range(5))

@@ -11,15 +11,17 @@ from fedaudit.federation.layout import Layout
 from fedaudit.federation.round import Round
 from fedaudit.unlearning.requests import Request
 from fedaudit.unlearning.settings import MethodSettings
-from fedaudit.unlearning.trained import Run, Trained, Unlearned, array_norms
+from fedaudit.unlearning.trained import Trained, Unlearned, array_norms
 
 
 def federaser(trained: Trained, request: Request, settings: MethodSettings, seed: int) -> Unlearned:
+    """Forget by replaying the kept rounds on the remaining records."""
     rounds = replay(trained, request, seed)
-    return Unlearned(trained.run, Run.of(rounds, trained.watched))
+    return Unlearned(trained.run, trained.run_of(rounds))
 
 
 def replay(trained: Trained, request: Request, seed: int) -> Iterator[Round]:
+    """Yield each kept round, trained for half the epochs and scaled to the stored norms."""
     remaining, network = request.remaining(trained.clients), trained.network
     simulator = trained.simulator(remaining, seed)
     simulator.training = replace(

@@ -19,6 +19,7 @@ Parameters = Mapping[str, Tensor]
 
 
 def fisher_of(network: Network, weights: Tensor, records: Records) -> dict[str, Tensor]:
+    """Return each trainable parameter's mean squared gradient over the records."""
     module = network.load(weights)
     total: dict[str, Tensor] = {}
     for chunk in network.chunks(len(records)):

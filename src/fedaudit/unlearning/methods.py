@@ -8,7 +8,7 @@ from fedaudit.unlearning.rapid_retrain import rapid_retrain
 from fedaudit.unlearning.requests import Request
 from fedaudit.unlearning.settings import MethodName, MethodSettings
 from fedaudit.unlearning.sga_ewc import sga_ewc
-from fedaudit.unlearning.trained import Run, Trained, Unlearned
+from fedaudit.unlearning.trained import Trained, Unlearned
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Method:
 def retrain(trained: Trained, request: Request, settings: MethodSettings, seed: int) -> Unlearned:
     """Train again from the same start without the data: the yardstick for the others."""
     rounds = trained.simulator(request.remaining(trained.clients), seed)
-    return Unlearned(trained.run, Run.of(rounds, trained.watched))
+    return Unlearned(trained.run, trained.run_of(rounds))
 
 
 METHODS: Mapping[MethodName, Method] = {

@@ -19,7 +19,7 @@ from fedaudit.support.seeding import derive_seed
 from fedaudit.unlearning.fisher import squared_gradients
 from fedaudit.unlearning.requests import Request
 from fedaudit.unlearning.settings import MethodSettings
-from fedaudit.unlearning.trained import Run, Trained, Unlearned
+from fedaudit.unlearning.trained import Trained, Unlearned
 
 MOMENTUM, FISHER_DECAY, EPSILON = 0.9, 0.999, 1e-8
 
@@ -27,13 +27,14 @@ MOMENTUM, FISHER_DECAY, EPSILON = 0.9, 0.999, 1e-8
 def rapid_retrain(
     trained: Trained, request: Request, settings: MethodSettings, seed: int
 ) -> Unlearned:
+    """Forget by training again on the remaining records, with preconditioned steps."""
     simulator = trained.simulator(request.remaining(trained.clients), seed)
     simulator.training = replace(
         simulator.training, optimizer="adam", learning_rate=settings.learning_rate
     )
     # Under DP-SGD only noised gradients may be read, and with their squares the step is Adam's.
     rounds = simulator if simulator.training.procedure else _preconditioned(simulator, seed)
-    return Unlearned(trained.run, Run.of(rounds, trained.watched))
+    return Unlearned(trained.run, trained.run_of(rounds))
 
 
 def _preconditioned(simulator: Simulator, seed: int) -> Iterator[Round]:

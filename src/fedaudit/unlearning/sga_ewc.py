@@ -96,7 +96,7 @@ def _average(trained: Trained, sent: Mapping[int, Tensor], seed: int) -> Run:
     merger = _merger(trained, list(sent), trained.setup.federation.topology, seed)
     merger.models = trained.run.last.shared
     merged = merger.aggregate(1, list(sent), torch.stack(list(sent.values())))
-    return Run.of([merged], trained.watched)
+    return trained.run_of([merged])
 
 
 def _replace(trained: Trained, sent: Mapping[int, Tensor], seed: int) -> Run:

@@ -2,7 +2,7 @@
 
 import tempfile
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -15,9 +15,27 @@ from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
 from fedaudit.federation.round import Round
 from fedaudit.federation.simulator import Simulator
+from fedaudit.federation.view import FederationProtocol, RoundViews
 
 INTERVAL = 2
 MOST_BYTES_IN_MEMORY = 2**26
+Sight = Callable[[Round, int], Tensor | None]
+"""Gives the nearest to a client's model that its recipient gets in a round, if it sent one."""
+
+
+def sight_in(setup: Setup, layout: Layout) -> Sight:
+    """Return what the server makes of a client's model, with the help of any colluders."""
+    federation, sizes = setup.federation, setup.client_sizes
+    if not (federation.secure_aggregation and federation.colluders):
+        return Round.unmasked
+    protocol = FederationProtocol(federation, len(sizes), sizes=sizes)
+
+    def seen(round_: Round, client: int) -> Tensor | None:
+        return (
+            RoundViews(round_, protocol, layout).shown_to("server", None, [client]).sent.get(client)
+        )
+
+    return seen
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +59,10 @@ class Run:
     """Whether no model on the way held a NaN or an infinity."""
 
     @classmethod
-    def of(cls, rounds: Iterable[Round], watched: Collection[int]) -> Self:
+    def of(
+        cls, rounds: Iterable[Round], watched: Collection[int], seen: Sight = Round.unmasked
+    ) -> Self:
+        """Play the rounds, and keep the global models and what is `seen` of the watched clients."""
         first: dict[int, Tensor] = {}
         last, finite = {}, True
         for each in rounds:
@@ -49,7 +70,7 @@ class Run:
                 opening = each.after
             finite &= not each.left_out
             for client in watched:
-                if (model := each.unmasked(client)) is not None:
+                if (model := seen(each, client)) is not None:
                     last[client] = model.clone()
                     first.setdefault(client, last[client])
         finite &= bool(each.after.isfinite().all())
@@ -109,6 +130,10 @@ class Trained:
     """Filled only for `federaser`."""
     watched: Collection[int]
     """The clients whose own models are kept."""
+
+    def run_of(self, rounds: Iterable[Round]) -> Run:
+        """Play further rounds of this federation, and keep what its observers see of them."""
+        return Run.of(rounds, self.watched, sight_in(self.setup, self.network.layout))
 
     def simulator(self, clients: Sequence[Records], seed: int) -> Simulator:
         """Return the same training from the same initial model, with new batches and noise."""

@@ -25,14 +25,16 @@ class FittedAttack(Attack):
         return Discriminant.fit(known, evidence.mask[:, 0])(judged)[:, None]
 
     def features(self, signals: Floats) -> Floats:
+        """Return the columns that the discriminant is fitted on: by default, all the signals."""
         return signals
 
 
 class FittedRoundAttack(FittedAttack, RoundAttack):
-    """Its signals are those of all the rounds, end to end."""
+    """A fitted attack that joins the signals of all rounds into one row."""
 
     @abstractmethod
-    def measure(self, view: ParticipationView) -> Sequence[float]: ...
+    def measure(self, view: ParticipationView) -> Sequence[float]:
+        """Return this round's signals."""
 
     def observe(self, view: RoundView) -> Signals:
         assert isinstance(view, ParticipationView)
@@ -55,6 +57,7 @@ class Discriminant:
 
     @classmethod
     def fit(cls, signals: Floats, truth: Bools) -> Self:
+        """Fit it on a row of signals for each federation, and whether the target took part."""
         finite = (column[np.isfinite(column)] for column in signals.T)
         centre = np.array([np.median(values) if len(values) else 0.0 for values in finite])
         centred = _centred(signals, centre)

@@ -56,7 +56,7 @@ class Trajectory(FittedRoundAttack):
 
 
 def others_model(view: ParticipationView) -> Tensor:
-    """The round's result with the attacker's own update taken out, or else the target's model."""
+    """Return the target's model if it is seen, or the round's result less the attacker's part."""
     if view.holder in view.seen.sent:
         return view.seen.sent[view.holder]
     step, own = view.step, view.own_update
@@ -80,6 +80,7 @@ class Losses:
 
     @classmethod
     def of(cls, losses: Callable[[Records], Floats], shadow: Records, test: Records) -> Self:
+        """Measure both sets with a function that gives each record's loss."""
         on_shadow, on_test = (np.minimum(losses(own)[:, 0], _MOST_LOSS) for own in (shadow, test))
         classes = int(max(shadow.labels.max(), test.labels.max())) + 1
         wanted = np.bincount(shadow.labels, minlength=classes)

@@ -14,7 +14,12 @@ from torch import Tensor
 from fedaudit.attacks.attack import Evidence, Signals
 from fedaudit.attacks.unlearning.regression import fit_scorer
 from fedaudit.attacks.unlearning.ulia import label_scores, z_scores
-from fedaudit.attacks.unlearning.view import Change, RequesterView, UnlearningAttack, UnlearningView
+from fedaudit.attacks.unlearning.view import (
+    ModelChange,
+    RequesterView,
+    UnlearningAttack,
+    UnlearningView,
+)
 from fedaudit.federation.guarantee import Observer
 from fedaudit.federation.view import Access, FederationProtocol
 from fedaudit.support.arrays import Bools, Floats
@@ -43,7 +48,7 @@ class Calibrated(UnlearningAttack):
 
 
 class CalibratedOnGlobalModels(Calibrated):
-    """What is left to a participant, where only the server receives the requester's models."""
+    """A participant's form of the attack, where only the server gets the requester's models."""
 
     needs = "global-models"
 
@@ -61,8 +66,8 @@ class _Meter:
         self._view = view
         self._losses: dict[int, Floats] = {}
 
-    def __call__(self, change: Change) -> Floats:
-        """A row for each label: the change in bias, in its row's mean and size, and in loss."""
+    def __call__(self, change: ModelChange) -> Floats:
+        """Return for each label the change in its bias, its row's mean and size, and its loss."""
         output, delta = self._view.output, change.delta
         rows = output.rows(delta).double()
         signed = (output.biases(delta).numpy(force=True), rows.mean(dim=1).numpy(force=True))
@@ -79,16 +84,19 @@ class _Meter:
         return self._losses[weights.data_ptr()]
 
 
-def _all_changes(view: RequesterView) -> Iterator[Change]:
+def _all_changes(view: RequesterView) -> Iterator[ModelChange]:
     # Both runs start from one model, so their first rounds differ by little but the request.
     for shared, local in ((view.shared, view.local), (view.first_shared, view.first_local)):
         yield from (shared, local)
         # What sets the requester apart from the others cancels a change of optimiser.
-        yield from (Change(shared.before, local.before), Change(shared.after, local.after))
+        yield from (
+            ModelChange(shared.before, local.before),
+            ModelChange(shared.after, local.after),
+        )
 
 
 def _fit(signals: Floats, truth: Bools, odds: Floats) -> Callable[[Floats], Floats]:
-    """From simulated requests' signals, a function from any requests' signals to log-odds.
+    """Fit a function from signals to each label's log-odds, on simulated requests.
 
     Signals are (requests, labels, columns). `odds` is what `prior` knows of each label.
     """

@@ -13,7 +13,7 @@ from fedaudit.support.arrays import Floats
 
 
 def gradient(view: RequesterView, *, history: bool = True) -> Tensor:
-    """ULIA's estimate G of the forgotten records' gradient, over all the parameters."""
+    """Return ULIA's estimate G of the forgotten records' gradient, over all the parameters."""
     rate = view.rate if history else 1.0
     estimate = estimate_gradient(view.local.delta, view.shared.delta, view.weight, rate)
     return estimate[: view.network.layout.parameters]
@@ -50,7 +50,7 @@ class RandomDirection(UnlearningAttack):
     is_baseline = True
 
     def observer_in(self, protocol: FederationProtocol) -> Observer:
-        """Anybody can guess at random. The norm changes no ranking, unless it is 0."""
+        """Return the weakest observer, since anybody can guess at random."""
         return self.observer
 
     def observe(self, view: RequesterView) -> Signals:

@@ -27,6 +27,7 @@ class OutputLayer:
 
     @classmethod
     def of(cls, network: Network, example: Records) -> Self:
+        """Find the network's output layer. Raises `InputError` if it has no trained matrix."""
         inputs, _ = network.batch(example, slice(2))
         name = find_output_layer(network.load(network.initial), inputs, network.factory.forward)
         slots = network.layout.by_name
@@ -40,21 +41,25 @@ class OutputLayer:
         return cls(weight, bias)
 
     def rows(self, weights: Tensor) -> Tensor:
+        """Return the layer's matrix in a model or an update, with a row for each label."""
         return _paired(weights[self.weight.span].view(self.weight.shape))
 
     def biases(self, weights: Tensor) -> Tensor:
+        """Return each label's bias, or zeros if the layer has none."""
         if self.bias is None:
             return torch.zeros_like(self.rows(weights)[:, 0])
         return _paired(weights[self.bias.span])
 
 
 def _paired(rows: Tensor) -> Tensor:
-    """One logit z gives the probabilities of the pair (−z/2, z/2)."""
+    """Turn a single logit z into the pair (−z/2, z/2), which gives the same probabilities."""
     return torch.cat([-rows, rows]) / 2 if len(rows) == 1 else rows
 
 
 @dataclass(frozen=True, eq=False)
-class Change:
+class ModelChange:
+    """One model before and after unlearning."""
+
     before: Tensor
     after: Tensor
 
@@ -72,26 +77,26 @@ class UnlearningView:
     population: Records
     """The attacker's own records, which the federation never trained on."""
     rng: np.random.Generator
-    shared: Change
+    shared: ModelChange
     """The global model before and after."""
-    first_shared: Change
+    first_shared: ModelChange
     """The same after the first round of each run, where unlearning trains again."""
 
 
 @dataclass(frozen=True, eq=False)
 class RequesterView(UnlearningView):
-    """The same, for an observer who also receives the requester's own models."""
+    """One request to forget, for an observer who also receives the requester's own models."""
 
-    local: Change
+    local: ModelChange
     """The requester's model. It stands still if the requester sent no new one."""
-    first_local: Change
+    first_local: ModelChange
     weight: float
     """The requester's share in aggregation."""
     rate: float
     """ULIA's η, from the earlier rounds."""
 
     def cut_to(self, access: Access) -> UnlearningView:
-        """What an attack that needs this is handed."""
+        """Return the part of the view that an attack with this access may see."""
         if access == "updates":
             return self
         return UnlearningView(*(getattr(self, own.name) for own in fields(UnlearningView)))
@@ -110,7 +115,7 @@ class UnlearningAttack(Attack):
     """Whether it only shows the chance level, and so is neither ranked nor gated."""
 
     def score(self, evidence: Evidence) -> Floats:
-        """By default the signal `scores`, which has a number for each class."""
+        """Return the signal `scores`, which has a number for each class."""
         return evidence.targets["scores"]
 
     @property

@@ -160,4 +160,10 @@ def judge_counts(name: str, observer: Observer, outputs: Sequence[Output]) -> Ju
         members=len(right),
         details={"labels_counted_by_guessing": float(np.mean(prior))},
     )
-    return Judgement([finding])
+    if not (finding.metrics["labels_counted"].low or 0) > np.mean(prior):
+        return Judgement([finding])
+    warning = (
+        "The updates show how many records of each class a site trained on, such as its rate of an "
+        "outcome. No ε for records or patients hides that. To hold it to a limit, simulate [mix]."
+    )
+    return Judgement([finding], warnings=[warning])

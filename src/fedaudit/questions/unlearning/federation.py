@@ -9,14 +9,14 @@ from functools import cached_property
 import numpy as np
 
 from fedaudit.attacks.unlearning.ulia import estimate_rate, step_ratio
-from fedaudit.attacks.unlearning.view import Change, OutputLayer, RequesterView
+from fedaudit.attacks.unlearning.view import ModelChange, OutputLayer, RequesterView
 from fedaudit.federation.records import Records
 from fedaudit.federation.round import Round
 from fedaudit.sources.recipe import Recipe
 from fedaudit.unlearning.methods import METHODS
 from fedaudit.unlearning.requests import Request
 from fedaudit.unlearning.settings import MethodSettings
-from fedaudit.unlearning.trained import Models, Run, StoredUpdates, Trained, Unlearned
+from fedaudit.unlearning.trained import Models, Run, StoredUpdates, Trained, Unlearned, sight_in
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,12 +41,12 @@ class TrainedFederation:
     ) -> None:
         simulator = recipe.simulator(clients, seed, device)
         self.clients, self.network, self._probe = clients, simulator.network, probe
-        self._topology = simulator.topology
+        self._topology, self._seen = simulator.topology, sight_in(recipe.setup, self.network.layout)
         self._observers = {client: self._observer_of(client) for client in requesters}
         self._ratios: dict[int, list[float | None]] = defaultdict(list)
         stored = StoredUpdates(self.network.layout)
         rounds = self._watching(stored.keeping(simulator) if stores_updates else simulator)
-        run = Run.of(rounds, requesters)
+        run = Run.of(rounds, requesters, self._seen)
         self._trained = Trained(
             self.network, recipe.setup, recipe.defenses, clients, run, stored, requesters
         )
@@ -56,10 +56,10 @@ class TrainedFederation:
         unlearned = METHODS[settings.method].unlearn(self._trained, request, settings, seed)
         return Answer(unlearned, time.perf_counter() - start)
 
-    def shared(self, requester: int, answer: Answer) -> Change:
-        """The global model before and after."""
+    def shared(self, requester: int, answer: Answer) -> ModelChange:
+        """Return the global model before and after."""
         row, runs = self._topology.model_of[self._observers[requester]], answer.unlearned
-        return Change(runs.before.last.shared[row], runs.after.last.shared[row])
+        return ModelChange(runs.before.last.shared[row], runs.after.last.shared[row])
 
     @cached_property
     def _output(self) -> OutputLayer:
@@ -94,16 +94,18 @@ class TrainedFederation:
         end = self.network.layout.parameters
         for each in rounds:
             for requester, observer in self._observers.items():
-                if (sent := each.unmasked(requester)) is not None:
+                if (sent := self._seen(each, requester)) is not None:
                     aggregated = each.after[self._topology.model_of[observer]]
                     models = each.received_by(observer), sent, aggregated
                     self._ratios[requester].append(step_ratio(*(m[:end] for m in models)))
             yield each
 
 
-def _changes(before: Models, after: Models, row: int, requester: int) -> tuple[Change, Change]:
-    """The global model's and the requester's. One that has left, or was not drawn, stands still."""
+def _changes(
+    before: Models, after: Models, row: int, requester: int
+) -> tuple[ModelChange, ModelChange]:
+    """Return the global and the requester's change, which is none if it sent no model."""
     sent = before.sent.get(requester, before.shared[row])
-    return Change(before.shared[row], after.shared[row]), Change(
+    return ModelChange(before.shared[row], after.shared[row]), ModelChange(
         sent, after.sent.get(requester, sent)
     )
