@@ -37,7 +37,7 @@ def label_scores(rows: Tensor) -> Floats:
 
 
 def z_scores(values: Floats, axis: int = -1) -> Floats:
-    """Return how far each value stands out along the axis; 0 where they differ by rounding alone."""
+    """Return how far each value stands out along the axis, or 0 if only rounding differs."""
     centred = values - values.mean(axis, keepdims=True)
     spread = centred.std(axis, keepdims=True)
     differ = spread > 1e-9 * np.abs(values).max(axis, keepdims=True)

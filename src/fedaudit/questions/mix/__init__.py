@@ -1,0 +1,1 @@
+"""Can an observer read a site's mix of classes, such as its rate of an outcome?"""
