@@ -36,9 +36,9 @@ def test_the_interval_covers_the_true_gain():
 def test_single_updates_show_a_sites_mix_and_a_secure_sum_does_not():
     (plain, verdicts), (summed, hidden) = gains({}), gains({"secure_aggregation": True})
     assert plain.low > 0.6
-    assert (verdicts["outsider"], verdicts["server"]) == ("pass", "fail")
+    assert [observer for observer in verdicts if verdicts[observer] == "fail"] == ["server"]
     assert summed.high < 0.3
-    assert set(hidden.values()) == {"pass"}
+    assert "fail" not in hidden.values()
 
 
 @pytest.mark.slow

@@ -1,0 +1,44 @@
+"""The table of docs/reconstruction.md: `python -m benchmarks.reconstruction FASHION_MNIST`."""
+
+import sys
+from typing import Any
+
+import fedaudit
+
+SGD = {"optimizer": "sgd", "learning_rate": 0.05, "batch_size": 512}
+ROWS: dict[str, tuple[dict[str, Any], list[dict[str, Any]]]] = {
+    "16 records": ({}, []),
+    "64 records": ({"records_per_client": 128}, []),
+    "256 records": ({"records_per_client": 512}, []),
+    "50 local steps": ({"local_epochs": 50}, []),
+    "1 step of Adam": ({"optimizer": "adam", "learning_rate": 0.001}, []),
+    "50 steps of Adam": ({"optimizer": "adam", "learning_rate": 0.001, "local_epochs": 50}, []),
+    "Secure aggregation, 4 sites": ({"secure_aggregation": True}, []),
+    "local-dp, z = 0.0001": ({}, [{"name": "local-dp", "noise_multiplier": 0.0001}]),
+    "local-dp, z = 0.01": ({}, [{"name": "local-dp", "noise_multiplier": 0.01}]),
+}
+
+
+def main(data: str) -> None:
+    """Print the best share rebuilt by each observer, and any noise against the update's size."""
+    for name, (federation, defenses) in ROWS.items():
+        spec = {
+            "data": {"source": data, "limit": 5000},
+            "model": {"hidden": [256]},
+            "federation": {"clients": 4, "records_per_client": 32, "rounds": 1, **SGD} | federation,
+            "defenses": defenses,
+            "reconstruction": {"updates": 2, "steps": 200},
+        }
+        arm = fedaudit.run(spec, workers=1).arms[-1]
+        best = dict.fromkeys(("server", "participant", "outsider"), 0.0)
+        for finding in arm.findings:
+            if rebuilt := finding.metrics.get("rebuilt"):
+                best[finding.observer] = max(best[finding.observer], rebuilt.value or 0.0)
+        noise = [
+            own.model_dump()["rows"] for own in arm.exhibits if own.id == "noise-beside-update"
+        ]
+        print(name, {who: round(share, 2) for who, share in best.items()}, *noise, flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
