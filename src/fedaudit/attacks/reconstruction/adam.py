@@ -70,7 +70,8 @@ def solved_rows(moves: Tensor, rounding: Tensor, known: Tensor, examples: Tensor
         known: Reaches that the training is known to have. Any other is fitted.
         examples: Inputs of the layer. A fitted reach makes a row's values as uneven as theirs.
     """
-    is_flat = (are_flat(moves) | (len(known) == 1)) & (moves.abs() > 4 * rounding).any(dim=1)
+    is_one_clean_step = len(known) == 1 and bool(moves.abs().max() < known[0] * (1 + _NEAR))
+    is_flat = (are_flat(moves) | is_one_clean_step) & (moves.abs() > 4 * rounding).any(dim=1)
     if not is_flat.any():
         return moves
     flat, error = moves[is_flat], rounding[is_flat]

@@ -17,14 +17,14 @@ def denoised(matrix: Tensor) -> Tensor:
     short, long = sorted(matrix.shape)
     if short < _SMALLEST_SIDE:
         return matrix
-    left, values, right = torch.linalg.svd(matrix, full_matrices=False)
-    ratio = short / long
+    values, ratio = torch.linalg.svdvals(matrix), short / long
     found = values.quantile(values.new_tensor([0.25, 0.5])) / _noise_quantiles(ratio).to(values)
     if not (found[0] / found[1] - 1).abs() < _TOLERANCE or found[1] < 1e-5 * values[0]:
         return matrix
     scaled = values / found[1]
     kept = scaled > 1 + ratio**0.5
     shrunk = ((scaled[kept] ** 2 - ratio - 1) ** 2 - 4 * ratio).sqrt() / scaled[kept] * found[1]
+    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
     return (left[:, kept] * shrunk) @ right[kept]
 
 

@@ -75,6 +75,8 @@ def minimise(
     for step in range(steps):
         optimizer.param_groups[0]["lr"] = _RATE * (1 + math.cos(math.pi * step / steps)) / 2
         value = objective(step / steps)
+        if not value.requires_grad:  # The model has cut its inputs off from the gradient.
+            break
         gradients = torch.autograd.grad(value, free, allow_unused=True)
         for variable, gradient in zip(free, gradients, strict=True):
             # Gradients shrink by orders of magnitude, which Adam's long memory would not follow.
@@ -86,6 +88,7 @@ def minimise(
 
 
 def at_unit_length(vector: Tensor) -> Tensor:
+    """Return the vector scaled to length 1, or zeros for zeros."""
     return vector / vector.square().sum().sqrt().clamp(min=1e-30)
 
 

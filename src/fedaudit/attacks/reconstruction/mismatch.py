@@ -14,6 +14,8 @@ Loss = Callable[[dict[str, Tensor]], Tensor]
 _SOFTNESS = 0.5
 """Below this share of a layer's mean gradient, a sign is still in doubt."""
 _MOST_UNROLLED = 8
+_MOST_THROUGH_ADAM = 8
+"""With more records, matching the signs does about as well at half the cost."""
 
 
 class Mismatch:
@@ -108,7 +110,9 @@ def mismatch_for(view: ReconstructionView) -> Mismatch:
     training, moves = view.training, view.moves[: view.network.layout.parameters]
     if view.may_be_adam and view.local_steps in (1, None) and adam.are_flat(moves):
         return SolvedMismatch(view)
-    is_one_batch = view.senders == 1 and view.count <= min(view.most_guesses, training.batch_size)
+    most = _MOST_THROUGH_ADAM if view.may_be_adam else view.count
+    held = min(most, view.most_guesses, training.batch_size)
+    is_one_batch = view.senders == 1 and view.count <= held
     if is_one_batch and not training.procedure and 1 < (view.local_steps or 0) <= _MOST_UNROLLED:
         return UnrolledMismatch(view)
     return SignMismatch(view) if view.options.get("signs") else Mismatch(view)

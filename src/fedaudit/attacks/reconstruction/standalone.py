@@ -98,7 +98,7 @@ def _network_and_records(model: nn.Module, inputs: Tensor) -> tuple[Network, Rec
     try:
         with torch.no_grad():
             outputs = copied(inputs)
-        labels, classes = outputs.argmax(dim=1).numpy(), outputs.shape[1]
+        labels, classes = outputs.argmax(dim=1).numpy(), max(2, outputs.shape[1])
     except (RuntimeError, AttributeError, IndexError) as error:
         cause = f"it gives no batch of logits for the examples: {error}"
         raise InputError.at("model", cause, "Give examples as the model takes them") from None

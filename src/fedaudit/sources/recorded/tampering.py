@@ -14,7 +14,7 @@ _FEWEST_ROWS = 8
 _MOST_ROWS = 256
 _PARALLEL = 0.999
 _RECORDS = 16
-_OFTEN = 0.35
+_OFTEN, _RARELY = 0.35, 0.1
 
 
 def signs_of_tampering(network: Network, received: Tensor, records: Records) -> Iterator[str]:
@@ -49,7 +49,8 @@ def _layer_of_rare_units(network: Network, weights: Tensor, records: Records) ->
     shares = (inputs @ layer.matrix(arrays).T + arrays[layer.bias] > 0).float().mean(dim=0)
     # An output layer for rare labels fires rarely too, and has no later layer.
     is_hidden = layer != layers_of(network.factory)[-1]
-    return layer.name if is_hidden and 0 < shares.max() < _OFTEN else None
+    is_rare = 0 < shares.mean() < _RARELY and shares.max() < _OFTEN
+    return layer.name if is_hidden and is_rare else None
 
 
 def _is_dead(network: Network, weights: Tensor, records: Records) -> bool:
