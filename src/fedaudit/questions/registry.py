@@ -2,6 +2,7 @@
 
 from fedaudit.questions.attribute.question import ATTRIBUTE
 from fedaudit.questions.membership.question import MEMBERSHIP
+from fedaudit.questions.mix.question import MIX
 from fedaudit.questions.participation.question import PARTICIPATION
 from fedaudit.questions.question import Question
 from fedaudit.questions.reconstruction.question import RECONSTRUCTION
@@ -9,7 +10,7 @@ from fedaudit.questions.unlearning.question import UNLEARNING
 
 QUESTIONS: dict[str, Question] = {
     question.name: question
-    for question in (MEMBERSHIP, PARTICIPATION, UNLEARNING, RECONSTRUCTION, ATTRIBUTE)
+    for question in (MEMBERSHIP, PARTICIPATION, UNLEARNING, RECONSTRUCTION, ATTRIBUTE, MIX)
 }
 
 DEFENSE_GAMES = {"augmixcloak": "fedaudit.questions.cloak.game:CloakGame"}
