@@ -54,7 +54,7 @@ def _understated(arm: Arm, judgement: Judgement) -> Iterator[Flag]:
 def _beside_replays(
     arm: Arm, figures: Sequence[GatedMetric], limits: Mapping[str, float]
 ) -> Iterator[Flag]:
-    """Doubt a pass where an attack on replays, which know the other sites' steps, has none."""
+    """Flag a pass that the same attacks on replays, which know more, do not bear out."""
     own_observer = {REPLAYED + a.attack.name: a.observer for a in federations_of(arm).assignments}
     replays = [
         replace(figure, observer=own_observer[figure.attack])

@@ -8,7 +8,7 @@ from fedaudit.federation.settings import TopologyName
 
 @dataclass(frozen=True)
 class Topology:
-    """Clients that average over the same aggregation group hold the same model.
+    """Who averages with whom. Clients of one aggregation group hold the same model.
 
     So a federation has one model for each distinct group: a single one with a server or on `full`.
     """

@@ -14,7 +14,7 @@ _ROUNDING = 2e-7
 
 
 class Unstepper:
-    """Call it with each round in turn. Noise that is added after the step spoils its answers."""
+    """Recovers the aggregate of each round in turn, unless noise is added after the step."""
 
     def __init__(self, settings: FederationSettings, parameters: int) -> None:
         self._settings, self._end = settings, parameters

@@ -60,7 +60,7 @@ def guessed_names(arrays: Mapping[str, Tensor]) -> dict[str, str]:
 
 
 def _is_counter(array: Tensor) -> bool:
-    """Return whether it is a counter, which Flower's averaging turns into a float."""
+    """Tell whether an array is a counter, which Flower's averaging turns into a float."""
     return array.ndim == 0 and bool(array >= 0) and bool(array % 1 == 0)
 
 

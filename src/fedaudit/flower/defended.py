@@ -41,7 +41,7 @@ class Release:
 
 
 class Defended(Wrapper):
-    """The wrapped strategy samples and instructs the clients. The simulator's own code aggregates.
+    """A strategy that aggregates by the simulator's code, while the wrapped one instructs clients.
 
     A reply that holds a NaN, or not the model's arrays, is left out and logged. If that is every
     reply, round after round, the run stops with the cause.

@@ -203,7 +203,7 @@ class Recorder(Wrapper):
         return super().aggregate_evaluate(server_round, replies, *failures, **by_name)
 
     def _start_from(self, model: Snapshot) -> None:
-        """After a restart, have a defence count what the earlier rounds spent."""
+        """Make a defence count what the rounds before a restart spent."""
         if earlier := self._writer.start_from(model):
             for layer in layers(self.strategy):
                 if isinstance(layer, CentralDP):

@@ -40,7 +40,7 @@ class SiteExchange:
     weight_key: str
 
     def record(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
-        """Have the app answer the message, record both, and return the answer."""
+        """Pass the message to the app, record it and the answer, and return the answer."""
         request, number = None, 0
         with self._counting_losses(context):  # Read first, since the client may empty the message.
             request, number = Request.of_message(message), _round_of(message)

@@ -43,7 +43,7 @@ class Usage:
 
 
 class Cache:
-    """Nothing is created until something is to be stored."""
+    """The cache's folder, in which nothing is created until something is to be stored."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = (folder or _default_folder()).expanduser().absolute()
@@ -217,7 +217,7 @@ class _LazyArrays(Mapping[str, Array]):
 
     @cached_property
     def _npz(self) -> NpzFile:
-        """Kept, since its list of thousands of arrays takes long to read."""
+        """The open NPZ file, which is kept since its list of arrays takes long to read."""
         return NpzFile(cast(BinaryIO, _Reopened(self._path)), allow_pickle=False)
 
     @contextmanager

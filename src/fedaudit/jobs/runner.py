@@ -44,7 +44,7 @@ class Executor(Protocol):
 
 
 class Runner:
-    """Workers start when there is work for them, and live until the `with` block ends.
+    """Runs jobs on workers, which start when needed and live until the `with` block ends.
 
     `workers=1` runs jobs in this process. With `ray`, `workers` limits the jobs under way.
     """
@@ -127,7 +127,7 @@ class Runner:
 
 
 class _StoredOutputs(Mapping[Job, Output]):
-    """Holds no array itself, so that an audit's memory does not grow with its jobs."""
+    """The jobs' outputs, read on demand so that an audit's memory does not grow with its jobs."""
 
     def __init__(self, store: OutputStore, jobs: Iterable[Job]) -> None:
         self._store = store

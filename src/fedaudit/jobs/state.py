@@ -163,7 +163,7 @@ def _numbers_of(tensor: torch.Tensor) -> Array:
 
 
 def _is_plain(kind: type) -> bool:
-    """Tell whether it is a class of ours, or of a user's file, with all its state in attributes."""
+    """Tell whether a class is ours or a user's, and has all its state in attributes."""
     own = [base for base in kind.__mro__ if base.__module__ not in ("abc", "typing")][:-1]
     return bool(own) and all(
         base.__module__.startswith("fedaudit")

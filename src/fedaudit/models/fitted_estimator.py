@@ -33,7 +33,7 @@ _MOST_FLOOR = 1e-3
 
 @dataclass(frozen=True, eq=False)
 class FittedEstimator:
-    """Builds the module, as a network's builder does."""
+    """The builder of a module that answers as a fitted estimator does."""
 
     code: UserCode
     """It holds the estimator."""
@@ -138,7 +138,7 @@ class FittedEstimator:
 
 
 class _EstimatorModule(ForeignModule):
-    """Its one array marks the records of a clone. With none marked, it is the finished model."""
+    """An estimator as a module. Its one array marks a clone's records, or none for the original."""
 
     def __init__(self, fitted: FittedEstimator) -> None:
         super().__init__()

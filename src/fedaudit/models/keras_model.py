@@ -240,7 +240,7 @@ class KerasModule(ForeignModule):
 
 
 class _KerasBatchNorm(_BatchNorm):
-    """Takes inputs of any rank. Like Keras's, it counts no batches, and stays put when frozen."""
+    """BatchNorm as Keras has it: for any rank, with no count of batches, and still when frozen."""
 
     def __init__(self, layer: Any) -> None:
         super().__init__(layer.gamma.shape[0], layer.epsilon, 1 - layer.momentum)

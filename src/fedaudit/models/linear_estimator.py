@@ -20,7 +20,7 @@ _PLACE = "model.name"
 
 
 class LinearEstimatorModule(ForeignModule):
-    """Its arrays are `coef_` and then `intercept_`. It starts from the estimator's, or from 0."""
+    """A linear model whose arrays are `coef_` and `intercept_`, from the estimator or else 0."""
 
     def __init__(self, estimator: Any, shape: tuple[int, ...], outputs: int, reads: TargetKind):
         from sklearn.base import is_classifier
@@ -99,7 +99,7 @@ class LinearEstimatorModule(ForeignModule):
 
 
 def _is_linear(estimator: Any) -> bool:
-    """Return whether its outputs are its inputs times `coef_`, plus `intercept_`."""
+    """Tell whether the estimator's outputs are its inputs times `coef_`, plus `intercept_`."""
     modules = {kind.__module__ for kind in type(estimator).__mro__}
     bases = {"sklearn.linear_model._base", "sklearn.linear_model._stochastic_gradient"}
     return bool(modules & bases) and hasattr(estimator, "fit_intercept")

@@ -138,7 +138,7 @@ def _is_model(value: object) -> bool:
 
 
 def _is_option(parameter: inspect.Parameter, *types: type) -> bool:
-    """Return whether its default or name shows that it takes neither shape nor classes."""
+    """Tell whether a parameter's default or name shows that it takes neither shape nor classes."""
     if parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD):
         return True
     if parameter.default is parameter.empty:

@@ -197,7 +197,7 @@ def _paired(
 
 
 def _is_harmless(name: str, tensor: Tensor, buffers: Mapping[str, Tensor]) -> bool:
-    """Return whether it is part of the training, or a constant that the model does not save."""
+    """Tell whether a tensor is part of the training, or a constant that the model does not save."""
     constants = (buffer for own, buffer in buffers.items() if f".{name}".endswith(f".{own}"))
     return belongs_to_training(name, tensor) or any(map(tensor.equal, constants))
 

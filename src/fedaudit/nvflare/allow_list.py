@@ -16,7 +16,7 @@ _LOG = logging.getLogger("fedaudit")
 
 
 def allow_recorder(job: Any) -> None:
-    """Have a job list the recorder when it is simulated, and say so when it is exported.
+    """Add the recorder to a simulated job's allow list, and log a reminder on export.
 
     A real server's list is its operator's to change.
     """

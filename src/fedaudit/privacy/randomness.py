@@ -41,7 +41,7 @@ class Randomness(ABC):
 
 
 class SeededRandomness(Randomness):
-    """Repeats with its seed, so it protects nobody. It is for simulations only."""
+    """Draws that repeat with their seed, and so protect nobody. They are for simulations only."""
 
     def __init__(self, seed: int, device: torch.device) -> None:
         self._seed, self._device, self._batches = seed, device, stream(seed, "batches")
@@ -76,7 +76,7 @@ class SecretRandomness(Randomness):
         return np.flatnonzero((_secret_words(count) >> 11) + 2**52 < int(rate * 2**53))
 
     def normal(self, count: int) -> Tensor:
-        """Return float64, whose gaps are gone once a noisy sum is rounded to float32.
+        """Return standard normal numbers in float64, whose gaps vanish in a float32 sum.
 
         Noise in float32 takes so few values that they can give the sum away (Mironov 2012).
         """

@@ -14,7 +14,7 @@ from fedaudit.support.estimate import Estimate
 
 @dataclass(frozen=True, eq=False)
 class Guesses:
-    """Each array has a row for each target federation, and a column for each candidate."""
+    """An attack's guesses, with a row for each target and a column for each candidate."""
 
     is_right: Bools
     members: Bools

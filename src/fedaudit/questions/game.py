@@ -137,7 +137,7 @@ class Tuning(Protocol):
 
 
 class Game(ABC):
-    """Made from an arm before anything trains. Making it raises `InputError` for a bad plan."""
+    """One question's jobs and their judgement. Making one raises `InputError` for a bad plan."""
 
     @abstractmethod
     def jobs(self) -> Sequence[Job]:

@@ -111,7 +111,7 @@ class SecretsJob(Job):
 
 
 class SecretsGame(Game):
-    """It reads the membership game's targets, and has no jobs where nothing is planted."""
+    """Looks for planted secrets in the membership game's targets. With none it has no jobs."""
 
     def __init__(self, arm: Arm) -> None:
         self._planted = arm.dataset.planted

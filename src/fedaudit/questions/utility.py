@@ -82,7 +82,7 @@ class UtilityJob(Job):
 
 
 class UtilityGame(Game):
-    """Played in every arm, on the federations that its questions share."""
+    """Measures an arm's utility, on the federations that its questions share."""
 
     def __init__(self, arm: Arm) -> None:
         self._arm, self._task = arm, arm.model.task

@@ -22,7 +22,7 @@ COLUMNS = ("row", "id", "group", "exposure")
 
 
 def _is_exposure_list(path: Path) -> bool:
-    """Tell by its form, since a CSV file has no room for a seal."""
+    """Tell an exposure list by its form, since a CSV file has no room for a seal."""
     with path.open(encoding="utf-8", newline="") as file:
         rows = csv.reader(file)
         if tuple(next(rows)) != COLUMNS:

@@ -20,7 +20,7 @@ Role = Literal["target", "decoy", "reference"]
 
 @dataclass(frozen=True, eq=False)
 class Federations:
-    """Simulated ones. A subclass takes its rounds from elsewhere, by overriding `job`.
+    """The simulated federations of a game. A subclass overrides `job` to take other rounds.
 
     Seeds and masks do not depend on the recipe, so arms differ by their defences alone.
     """
@@ -60,7 +60,7 @@ class Federations:
 
     @cached_property
     def decoys(self) -> tuple[FederationJob, ...]:
-        """Trained like a target, on another mask. Its scores can know nothing of the targets'."""
+        """The federations that train like a target on another mask, and so know nothing of it."""
         return (self.job("decoy", 0),) if self.has_decoy else ()
 
     @cached_property
@@ -70,7 +70,7 @@ class Federations:
     def score_job(
         self, assignment: AttackAssignment, calibrated_on: "Federations | None" = None
     ) -> ScoreJob:
-        """Return the job that scores the targets and the decoy on `calibrated_on`'s references."""
+        """Return the job that scores the targets and the decoy, by `calibrated_on`'s references."""
         source = calibrated_on or self
         references = source.references
         if assignment.attack.threshold is not None:
@@ -87,7 +87,7 @@ class Federations:
     def signals(
         self, assignment: AttackAssignment, jobs: tuple[FederationJob, ...]
     ) -> tuple[FederationJob | QueryJob, ...]:
-        """Return the jobs whose outputs hold an attack's signals on these federations."""
+        """Return return the jobs whose outputs hold an attack's signals on these federations."""
         if isinstance(assignment.attack, RoundAttack):
             return jobs
         return tuple(
@@ -95,7 +95,10 @@ class Federations:
         )
 
     def asked_with(self, assignment: AttackAssignment) -> tuple[AttackAssignment, ...]:
-        """Return the attacks that share a job of queries with this one."""
+        """Return the attacks that share a job of queries.
+
+        Another arm's attacks may ask from other positions.
+        """
         fellows = self.placed_for(assignment.attack.question)
         own = tuple(own for own in fellows if isinstance(own.attack, QueryAttack))
         return own if assignment in own else (assignment,)

@@ -35,7 +35,7 @@ from fedaudit.support.arrays import Array, Bools, Ints
 
 @dataclass(frozen=True, eq=False)
 class FinishedModel(RealRun):
-    """Whoever has the model counts as an outsider."""
+    """A finished model as a source. Whoever has the model counts as an outsider."""
 
     kind = "model"
     observers = ("outsider",)

@@ -154,7 +154,7 @@ class FederationJob(Job):
         return Served(self.recipe, network, models, self.clients, defenses)
 
     def judged(self, heard: Ints) -> Bools:
-        """Return the candidates that had a chance to be trained on, given the output `heard`."""
+        """Return which candidates had a chance to be trained on, given the output `heard`."""
         # A client with every candidate left out is silent too, and that is a leak to judge.
         is_emptied = np.array([not len(own) for own in self.clients])
         judged: Bools = ((heard > 0) | is_emptied)[self.candidate_set.holders]

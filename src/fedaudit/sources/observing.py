@@ -48,7 +48,7 @@ class AttackerKnowledge:
 
 
 class RoundObserver:
-    """Call `observe` with each round in turn, and then `signals`. It keeps no round."""
+    """Lets attacks follow a federation. Call `observe` with each round, and then `signals`."""
 
     def __init__(
         self, network: Network, known: AttackerKnowledge, assignments: Sequence[AttackAssignment]
@@ -68,7 +68,7 @@ class RoundObserver:
         self._candidates = {own: known.candidates.take(at) for own, at in self._places.items()}
 
     def _viewed(self, attack: RoundAttack, position: AttackerPosition) -> list[tuple[int, ...]]:
-        """Return the holders of each view."""
+        """Return return the holders of each view."""
         if attack.reads_holder(self._known.protocol):
             return [(holder,) for holder in position.holders]
         return [position.holders]
@@ -101,7 +101,7 @@ class RoundObserver:
                 run.observe(view)
 
     def signals(self) -> dict[str, Array]:
-        """Return the signals, each with a row for each candidate of its position."""
+        """Return the signals, each with a row for each candidate of its position, in order."""
         signals: dict[str, Array] = {}
         for assignment, index, runs in self._runs:
             judged = assignment.positions[index].select(self._known.holders)

@@ -22,7 +22,7 @@ class AttackerPosition:
     holders: tuple[int, ...]
 
     def select(self, holders: Ints) -> Ints:
-        """Return the places of the candidates that it is judged on, given each one's holder."""
+        """Return which candidates, given their holders, are judged from this position."""
         return np.flatnonzero(np.isin(holders, self.holders))
 
 
@@ -35,14 +35,14 @@ class AttackAssignment:
     positions: tuple[AttackerPosition, ...]
 
     def prefix(self, position: int) -> str:
-        """Return the prefix of its signals' names in a job's output."""
+        """Return the prefix of the attack's signals in a job's output."""
         return f"{self.attack.signal_set}/{position}/"
 
 
 def assign(
     attacks: Sequence[Attack], protocol: FederationProtocol, holders: Ints
 ) -> tuple[AttackAssignment, ...]:
-    """Place each attack that somebody can run against the candidates of these holders."""
+    """Return the attacks that somebody can run on candidates with these holders, and from where."""
     sizes = np.bincount(holders, minlength=protocol.clients)
     found = []
     for attack in attacks:
@@ -98,7 +98,7 @@ def _served_by(node: int | None, protocol: FederationProtocol, holders: Holders)
 
 
 def _near(node: int, protocol: FederationProtocol, holders: Holders) -> Holders:
-    """Return the holders that a node attacks: among many clients, only its neighbours."""
+    """Return a node's neighbours. Whoever is further off learns less of a holder than they do."""
     if protocol.clients <= _FEW_CLIENTS:
         return holders
     return tuple(holder for holder in holders if protocol.topology.distance(node, holder) <= 1)

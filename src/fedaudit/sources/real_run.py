@@ -30,7 +30,7 @@ _MOST_LOCAL_CLIENTS = 4
 
 
 class RealRun(Source):
-    """The data set's training records are the members, and its test records are not."""
+    """One real training. The training records are its members, and the test records are not."""
 
     settings: SiteSettings
 

@@ -72,7 +72,7 @@ def score(
 
 
 def _clear_the_silent(scores: Floats, is_silent: Bools) -> None:
-    """Give the lowest score to the candidates of a client that never sent anything."""
+    """Clear the candidates of a client that never sent anything, and so trained on nothing."""
     if not is_silent.all():
         scores[is_silent & np.isnan(scores)] = np.nanmin(scores, initial=0) - 1
 

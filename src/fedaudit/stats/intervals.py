@@ -30,7 +30,7 @@ def unit_interval(value: float, variance: float, units: float, tail: float) -> t
 
 
 def rate_interval(rate: float, units: float, tail: float) -> tuple[float, float]:
-    """Return clopper-Pearson bounds on a rate. The number of units need not be whole."""
+    """Return Clopper-Pearson bounds on a rate. The number of units need not be whole."""
     return unit_interval(rate, rate * (1 - rate) / units, units, tail)
 
 

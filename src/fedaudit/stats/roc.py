@@ -10,7 +10,7 @@ from fedaudit.support.arrays import Bools, Floats, Ints
 
 @dataclass(frozen=True)
 class Roc:
-    """Corner k accepts the k highest distinct scores: corner 0 nobody, the last one everybody."""
+    """A ROC curve, whose corner k accepts the k highest distinct scores."""
 
     order: Ints
     """The rows, from the highest score down."""

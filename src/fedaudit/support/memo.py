@@ -12,7 +12,7 @@ Value = TypeVar("Value")
 
 
 class Memo(Generic[Value]):
-    """Keyed by content, so that it can change no result. The least recently used go first."""
+    """Results by their inputs' content, so that none changes. The least recently used go first."""
 
     def __init__(self, most_bytes: int) -> None:
         self.most_bytes = most_bytes

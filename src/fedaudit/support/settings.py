@@ -79,7 +79,7 @@ def _add_limits(schema: Any) -> None:
 
 
 class Settings(BaseModel):
-    """Immutable, strictly typed and closed: an unknown key, a NaN or an infinity is refused.
+    """A spec's table: immutable and strictly typed, with no unknown key, NaN or infinity.
 
     A validator that raises `ValueError("cause. Remedy")` is shown under the table's name.
     """

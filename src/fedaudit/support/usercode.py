@@ -41,7 +41,7 @@ def is_code_reference(text: str) -> bool:
 
 
 class UserCode(ABC):
-    """Make one with `read` while planning, and keep it in the jobs that need it."""
+    """A user's code. Make one with `read` while planning, and keep it in the jobs that need it."""
 
     def __init__(self, name: str, place: str, home: str) -> None:
         self.name = name

@@ -76,7 +76,7 @@ def _outlines(masks: Tensor, is_known: Tensor) -> Tensor:
 
 
 class Segmentation(Task):
-    """Learnt by cross-entropy plus each record's soft Dice loss, as is usual in medical imaging."""
+    """A class for each pixel, learnt by cross-entropy plus each record's soft Dice loss."""
 
     name = "segmentation"
     reads = "mask"

@@ -18,7 +18,7 @@ _TRIAL_RECORDS = 8
 
 
 def blind_spots(recipe: Recipe, *, reads_steps: bool) -> list[str]:
-    """Return a reason for each. Without `reads_steps`, nobody knows how the weights moved."""
+    """Return a reason for each unread part. Without `reads_steps`, no weight's move is read."""
     network, reasons = Network(recipe.model, 0), []
     patterns = recipe.federation.local_layers
     local = local_names(network, patterns) if patterns else ()

@@ -13,7 +13,7 @@ from fedaudit.support.errors import InputError
 
 
 class CandidateSample:
-    """Making one raises `InputError` if there are too few candidates to judge."""
+    """The game's candidates. Making one raises `InputError` if there are too few to judge."""
 
     def __init__(self, arm: Arm, settings: MembershipSettings, federations: Federations) -> None:
         self._arm, candidates = arm, federations.candidate_set

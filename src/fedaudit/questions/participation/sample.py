@@ -49,7 +49,7 @@ class Played:
 
     @cached_property
     def ranking(self) -> Ranking | None:
-        """None if the attack has no score for some trial."""
+        """The ranking of the trials, or None if the attack has no score for one of them."""
         return None if np.isnan(self.scores).any() else Ranking(self.scores, self.truth)
 
     @property
@@ -85,7 +85,7 @@ class Sample:
 
 
 class _Part:
-    """The federations with everybody present serve all the pairs at once."""
+    """A share of the trials. Its federations with everybody present serve all pairs at once."""
 
     def __init__(self, pattern: ParticipationTrials, numbers: range) -> None:
         size = _trials_in_a_job(pattern.recipe)

@@ -26,7 +26,10 @@ class Answer:
 
 
 class TrainedFederation:
-    """Without a server, a neighbour of the requester observes, and its model is the global one."""
+    """A federation that answers requests to forget.
+
+    Without a server, a neighbour of the requester observes, and its model is the global one.
+    """
 
     def __init__(
         self,
@@ -104,7 +107,10 @@ class TrainedFederation:
 def _changes(
     before: Models, after: Models, row: int, requester: int
 ) -> tuple[ModelChange, ModelChange]:
-    """Return the global and the requester's change, which is none if it sent no model."""
+    """Return the changes of the global model and of the requester's.
+
+    A requester that has left, or was not drawn, stands still.
+    """
     sent = before.sent.get(requester, before.shared[row])
     return ModelChange(before.shared[row], after.shared[row]), ModelChange(
         sent, after.sent.get(requester, sent)

@@ -23,7 +23,7 @@ FEWEST_FEDERATIONS = 10
 
 
 class TrialPlan:
-    """Every arm, whatever its defence and method, gets the same requests."""
+    """The requests and their federations, which are the same whatever the defence and method."""
 
     def __init__(
         self,

@@ -31,7 +31,7 @@ Row = Mapping[str, Array | float]
 
 @dataclass(frozen=True, eq=False)
 class UnlearningTrials(Job):
-    """Its output holds columns named `table/column`, with a row for each request.
+    """A job whose output holds columns named `table/column`, with a row for each request.
 
     `answered` has every request, and `trial` those whose models stayed finite. Where the trials
     are judged, `control` has the same with nothing forgotten, and `yardstick` has the first

@@ -75,7 +75,7 @@ class ForgettingTrials(Job):
 
 
 def _like(forgotten: Records, test: Records, rng: np.random.Generator) -> Records:
-    """Test records from the same strata, since a request is about some strata only."""
+    """Return test records from the same strata, since a request is about some strata only."""
     alike = np.flatnonzero(np.isin(test.labels, forgotten.labels))
     return test.take(rng.permutation(alike if len(alike) else len(test))[:_MOST_RECORDS])
 

@@ -59,7 +59,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Chart:
-    """The title, legend and caption are HTML, so that long names wrap on a phone."""
+    """A chart in SVG. Its title, legend and caption are HTML, so long names wrap on a phone."""
 
     title: str
     svg: Markup
@@ -129,7 +129,7 @@ class Canvas:
         self._legend: list[dict[str, object]] = []
 
     def tag(self, artist: Artist, kind: str, tips: Sequence[str] = ()) -> None:
-        """Give it a class in the SVG, and each of its shapes a tooltip."""
+        """Give an artist a class in the SVG, and each of its shapes a tooltip."""
         artist.set_gid(gid := f"{kind}_{len(self._tips)}")
         self._tips[gid] = tips
 

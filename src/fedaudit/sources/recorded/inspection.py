@@ -17,7 +17,7 @@ from fedaudit.sources.recorded.tampering import signs_of_tampering
 
 @dataclass
 class Inspection:
-    """Making one reads the whole recording, so that a fault shows before anything trains."""
+    """What a recording shows. All of it is read at once, so a fault shows before any training."""
 
     site: Site
     device: str = "cpu"
