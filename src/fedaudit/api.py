@@ -51,6 +51,9 @@ def run(
         exposed: A CSV file to list the records in, the most exposed first.
         pictures: An HTML file to show records in, beside their reconstructions.
 
+    Returns:
+        The report, whose `verdict` says whether the policy is met.
+
     Raises:
         InputError: Before any training, with every fault in the spec, the data and the model.
     """
@@ -82,11 +85,12 @@ def recommend(
 ) -> Report:
     """Search for the least costly way to meet the policy, as `fedaudit recommend` does.
 
-    The options are those of `run`, and `out` gets `recommended.toml` besides the report. For a
-    private training it also gets the folder `deploy`, with what the sites need.
-
     Args:
+        spec: What `load_spec` takes, or what it gave. It needs a policy.
+        out: A folder for the report and `recommended.toml`. For a private training it also gets
+            the folder `deploy`, with what the sites need.
         budget: Minutes for the search and its confirmation.
+        workers, device, ray, cache, progress: As in `run`.
         tell: Is given a line about each training and audit of the search.
 
     Returns:
@@ -127,13 +131,17 @@ def audit_finished_model(
     progress: Progress | None = None,
     exposed: AnyPath | None = None,
 ) -> Report:
-    """Audit a finished model, as `fedaudit model` does. The options are those of `run`.
+    """Audit a finished model, as `fedaudit model` does.
 
     Args:
         weights: A file of weights, a file of XGBoost or LightGBM, or `file.py:function`. Or else a
             fitted estimator, a trained network, its weights, or a function that returns one.
         spec: A spec's file, or its tables as a dict. Its training records are the members, and
             its test records are not.
+        out, workers, device, cache, progress, exposed: As in `run`.
+
+    Returns:
+        The report, in which whoever holds the model is the outsider.
     """
     check_destinations([*file_of(weights), *files_of(spec)], report=out, exposed=exposed)
     store = _cache_beside(out, cache)

@@ -185,7 +185,8 @@ def test_where_images_and_codes_look_alike_the_spec_decides(npz, load):
     source = npz(x=codes, y=LABELS)
     assert warned(load(source), "data.images = false")
     np.testing.assert_array_equal(load(source, images=False).inputs(slice(None)), codes)
-    assert load(source, images=True).described_inputs.startswith("1 × 8 × 8 pixels")
+    pixels = load(source, images=True).features
+    assert (pixels.shape[1:], pixels.dtype) == ((1, 8, 8), np.uint8)
 
 
 @pytest.mark.parametrize("stray", [256, -1, 0.5, 1e6])

@@ -86,9 +86,8 @@ def test_what_is_no_dataset_is_explained(returning, refusal, expression, keys, m
 )
 def test_an_item_may_have_several_inputs(returning, load, item, keys):
     data = load(returning(f"[({item}) for image, label in both]"), **keys)
-    assert data.described_inputs == (
-        "1 × 5 × 5 float32 numbers, and then 3 whole numbers, not scaled"
-    )
+    forms = [(one.shape[1:], one.dtype.kind) for one in (data.features, *data.extra_features)]
+    assert forms == [((1, 5, 5), "f"), ((3,), "i")]
     assert data.extra_features[0].tolist() == [[0] * 3, [1] * 3] * 6
 
 

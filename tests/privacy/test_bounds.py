@@ -9,7 +9,7 @@ from scipy.stats import norm
 
 from fedaudit.federation.guarantee import HONEST, Guarantee
 from fedaudit.privacy.accounting import Releases, guarantee_of
-from fedaudit.privacy.bounds import bound_on, noise_for_limits, proves
+from fedaudit.privacy.bounds import bound_on, proves
 
 STORED = TypeAdapter(Guarantee)
 
@@ -37,12 +37,6 @@ def test_a_metric_that_no_guarantee_speaks_of_is_never_proven():
     assert proves(claim, {"auc": 0.6})
     assert not proves(claim, {"auc": 0.6, "asr_over_prior": 0.5})
     assert not proves(claim, {})
-
-
-def test_the_noise_for_a_limit_inverts_the_bound():
-    exact = math.sqrt(9) / (math.sqrt(2) * norm.ppf(0.6))
-    assert exact <= noise_for_limits(Releases(9), {"auc": 0.6}) < 1.005 * exact
-    assert noise_for_limits(Releases(9), {"rebuilt": 0.0}) is None
 
 
 def test_a_file_keeps_the_bounds_and_an_older_one_gets_those_of_its_epsilon():

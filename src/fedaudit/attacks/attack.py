@@ -31,9 +31,9 @@ class Evidence:
     """
 
     targets: Signals
-    """Of the federations to be judged, whose truth is secret."""
+    """The signals of the federations to be judged, whose truth is secret."""
     references: Signals
-    """Of the attacker's own federations."""
+    """The signals of the attacker's own federations."""
     mask: Bools
     """A row for each reference, true for the candidates that were in."""
     labels: Ints

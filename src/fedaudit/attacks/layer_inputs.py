@@ -21,7 +21,7 @@ class Layer:
     """One trained array, and how the model uses it."""
 
     name: str
-    """That of a matrix or, for a norm, of the running mean."""
+    """The name of a matrix or, for a norm, of the running mean."""
     kind: Kind
     bias: str | None
     is_transposed: bool

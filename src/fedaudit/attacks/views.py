@@ -44,6 +44,7 @@ class QueryView:
         return self.answers_to(self.candidates)
 
     def answers_to(self, records: Records) -> Floats:
+        """Return the served logits, or log-probabilities, of any records."""
         return answers_to(self.query, records)
 
     @cached_property
@@ -71,7 +72,7 @@ class Roster:
     """What an attacker knows of the clients: whom each may hold, and how they train."""
 
     candidates: Records
-    """Those of all holders."""
+    """The candidates of all holders."""
     holders: Ints
     sizes: tuple[int, ...]
     """The records that each client would train on if all its candidates were in."""

@@ -93,7 +93,7 @@ class UseFinder(Watcher):
         # The tensors are held, so that no other takes their ids.
         self._of_records = {id(part): part for part in _tensors([inputs])}
         self._uneven: set[int] = set()
-        """Those whose rows depend on the records' values, and so are not one for each."""
+        """The ids of tensors whose rows depend on the records' values, and so are not one each."""
         self._of_weights: dict[int, tuple[Tensor, str]] = {}
         self.run(inputs)
 

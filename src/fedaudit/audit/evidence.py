@@ -99,10 +99,9 @@ def leaks_of(arm: ArmResult, questions: Iterable[Question], policy: Limits) -> l
     ]
 
 
-def unseen_leaks(arm: ArmResult, question: str | None = None) -> list[str]:
-    """Return the messages on leaks that no limit measures, for one question or for any."""
-    failed = (c for c in arm.checks if c.kind == "unseen-leak" and c.outcome == "failed")
-    return [check.message for check in failed if question is None or question in check.questions]
+def unseen_leaks(arm: ArmResult) -> list[str]:
+    """Return the messages on leaks that no limit measures."""
+    return [c.message for c in arm.checks if c.kind == "unseen-leak" and c.outcome == "failed"]
 
 
 def missed_planted_leak(arm: ArmResult, question: Question) -> bool:

@@ -1,4 +1,4 @@
-"""From a TOML file, or from its tables as a mapping, to a checked `Spec`."""
+"""Reading a TOML file, or its tables as a mapping, into a checked `Spec`."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -22,6 +22,9 @@ def load_spec(source: SpecSource) -> Spec:
         source: The path of a TOML file, to which its own paths are relative; or the same tables
             as a mapping, whose paths are relative to the working directory. In a mapping, data
             frames, arrays, datasets, modules and functions may stand in place of files.
+
+    Returns:
+        The spec with its defaults filled in, which `run` and `recommend` take.
 
     Raises:
         InputError: With every fault that was found.

@@ -1,4 +1,4 @@
-"""From a spec to its arms: every combination of the swept values, for every defence."""
+"""The arms of a spec: every combination of the swept values, for every defence."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence

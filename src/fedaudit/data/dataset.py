@@ -100,19 +100,6 @@ class Dataset:
         arrays = (self.features, *self.extra_features, self.targets)
         return sum(array.nbytes for array in arrays if array is not None)
 
-    @property
-    def described_inputs(self) -> str:
-        """What a model is given for one record, in words."""
-        kinds = {
-            "u": "pixels scaled to float32 from 0 to 1",
-            "i": "whole numbers, not scaled",
-            "f": "float32 numbers",
-        }
-        return ", and then ".join(
-            f"{' × '.join(map(str, array.shape[1:]))} {kinds[array.dtype.kind]}"
-            for array in (self.features, *self.extra_features)
-        )
-
     def inputs(self, records: Ints) -> Array:
         """Return a model's first input for these records."""
         return as_inputs(self.features[records])

@@ -15,7 +15,7 @@ from fedaudit.support.arrays import Bools, Ints
 
 _PAIRS_AT_ONCE = 1 << 16
 _LOOKUP_COST = 20
-"""Of one step in a table, in comparisons of a scan."""
+"""The cost of one step in a table, in comparisons of a scan."""
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 

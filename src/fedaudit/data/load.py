@@ -1,4 +1,4 @@
-"""From the `[data]` table of a spec to a `Dataset`."""
+"""Loading the `Dataset` that the `[data]` table of a spec describes."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace

@@ -44,6 +44,7 @@ class Updates:
         models: Tensor,
         counts: Sequence[float],
     ) -> Self:
+        """Return the updates, each weighted by its client's share of the `counts`."""
         shares = torch.tensor(counts, dtype=torch.float64) / max(sum(counts), 1e-300)
         return cls(number, layout, start, tuple(clients), models, shares.to(start))
 
@@ -52,12 +53,15 @@ class Updates:
         return self.models - self.start
 
     def with_deltas(self, deltas: Tensor) -> Self:
+        """Return a copy whose models differ from `start` by these rows."""
         return replace(self, models=self.start + deltas)
 
     def mean(self) -> Tensor:
+        """Return the weighted mean of the models."""
         return self.weights @ self.models + (1 - self.weights.sum()) * self.start
 
     def median(self) -> Tensor:
+        """Return the median of the models in each coordinate, or `start` if there are none."""
         count = len(self.models)
         if not count:
             return self.start

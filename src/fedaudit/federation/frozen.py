@@ -15,7 +15,7 @@ from fedaudit.federation.records import Records
 from fedaudit.support.arrays import Array, Bools
 
 MOST_BYTES = 2**29
-"""Of the frozen layers' outputs that one process keeps."""
+"""The most bytes of the frozen layers' outputs that one process keeps."""
 _BLOCK_VALUES = 2**17
 _RANDOM = ("dropout", "rand", "bernoulli", "normal", "stochastic", "drop_path", "multinomial")
 

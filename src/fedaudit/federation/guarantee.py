@@ -181,6 +181,8 @@ class Guarantee:
 
 @dataclass(frozen=True)
 class NoGuarantee:
+    """The reason why a defence has no formal guarantee, as a report shows it."""
+
     reason: str
 
 

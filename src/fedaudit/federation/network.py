@@ -20,7 +20,13 @@ _TRIAL_RECORDS = 3
 
 
 class Network:
-    """A model's module on one device. All weights are flat vectors, as `layout` arranges them."""
+    """A model's module on one device. All weights are flat vectors, as `layout` arranges them.
+
+    Args:
+        factory: Builds the module.
+        seed: Decides the starting weights.
+        device: Where the module runs.
+    """
 
     def __init__(self, factory: ModelFactory, seed: int, device: str = "cpu") -> None:
         self.factory, self.task = factory, factory.task

@@ -30,6 +30,7 @@ class Records:
 
     @classmethod
     def of(cls, dataset: Dataset, rows: Ints, labels: Ints | None = None) -> Self:
+        """Return these rows of a data set, with other `labels` in place of its own if given."""
         return cls(
             dataset.features,
             rows,
@@ -55,6 +56,7 @@ class Records:
         return len(self.rows)
 
     def take(self, positions: Positions) -> "Records":
+        """Return the records at these positions among this object's own."""
         groups = None if self.groups is None else self.groups[positions]
         rows, labels = self.rows[positions], self.labels[positions]
         return replace(self, rows=rows, labels=labels, groups=groups)

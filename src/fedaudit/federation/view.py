@@ -28,7 +28,7 @@ class FederationProtocol:
     settings: FederationSettings
     clients: int
     defenses: tuple[Defense, ...] = ()
-    """Those at query time. They hold settings and no secret, and attackers know them."""
+    """The defences at query time. They hold settings and no secret, and attackers know them."""
     is_exact: bool = True
     """Whether a round's model follows from the updates alone, with no clipping or noise."""
     has_lone_senders: bool = False

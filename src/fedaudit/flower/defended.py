@@ -56,7 +56,7 @@ class Defended(Wrapper):
         super().__init__(strategy)
         self.notes: Mapping[str, float] = {}
         """The hook's figures of the last round, such as `sigma`."""
-        self._federation, self._hook, self._model = aggregator_settings(strategy), hook, model
+        self._federation, self._model = aggregator_settings(strategy), model
         self._aggregator = Aggregator(self._federation, [hook])
         self._rounds = 0
         self._sent_out = Snapshot({})

@@ -78,6 +78,7 @@ class CentralDP(Defended):
     against participants and outsiders, and cover the global models only: never the metrics.
 
     Args:
+        strategy: The strategy that samples the clients and names the aggregation rule.
         clients: The number expected in a round. It is the mean's denominator, whoever answers.
         budget: Training ends before the round that would take ε above this.
         model: The network, which says what is frozen and names a list's arrays. Without it, every
@@ -231,6 +232,7 @@ class MetricPrivacy(Defended):
     It has no formal guarantee: d depends on the private updates, and shows in the noise.
 
     Args:
+        strategy: The strategy that samples the clients and names the aggregation rule.
         model: The network, which says what is frozen and names a list's arrays. Without it, the
             distance and the noise cover every array that is sent, as in the paper.
         settings: The keys of `metric-privacy` in a spec, such as `clip_norm` and

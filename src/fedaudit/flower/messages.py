@@ -78,7 +78,7 @@ class Request:
     model: Snapshot
     others: Mapping[str, object]
     key: str = ""
-    """That of the model's record."""
+    """The key of the model's record."""
 
     @classmethod
     def of_message(cls, message: Message) -> Self:
@@ -102,7 +102,7 @@ class Reply:
     """The site's name, if `site_name_mod` signed the reply."""
     model: Snapshot
     weight: float | None
-    """None if it is missing or out of range."""
+    """Its weight in the mean, or None if that is missing or out of range."""
     extras: Mapping[str, object] = field(default_factory=dict)
     """All else that it holds."""
 

@@ -54,6 +54,7 @@ class Recorder(Wrapper):
     to the ServerApp. What cannot be written is logged as an error, and training goes on.
 
     Args:
+        strategy: The strategy to record.
         directory: A new or empty folder on the server, or that of an interrupted run which
             this one continues from one of its models.
         every: Keep every nth round only.

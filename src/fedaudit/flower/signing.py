@@ -33,6 +33,14 @@ def site_name_mod(message: Message, context: Context, call_next: ClientAppCallab
 
     Without that key it takes `partition-id`, which Flower's simulation sets. It also says how many
     queries the site has answered, from which a recorder learns of any that it missed.
+
+    Args:
+        message: The server's request.
+        context: The node's context, which holds its name and its count of queries.
+        call_next: The next mod, or the app.
+
+    Returns:
+        The app's reply, signed.
     """
     if is_query(message):
         counts = context.state.config_records.setdefault(SIGNATURE_RECORD, ConfigRecord())

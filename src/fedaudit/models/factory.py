@@ -1,4 +1,4 @@
-"""From the `[model]` table to networks, in any process."""
+"""Building the networks that the `[model]` table describes, in any process."""
 
 import hashlib
 from collections.abc import Callable, Collection, Iterator, Mapping

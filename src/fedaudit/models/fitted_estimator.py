@@ -36,7 +36,7 @@ class FittedEstimator:
     """The builder of a module that answers as a fitted estimator does."""
 
     code: UserCode
-    """It holds the estimator."""
+    """The user's code that holds the estimator."""
     dataset: Dataset = field(repr=False)
     task: Task
     inputs: EstimatorInputs

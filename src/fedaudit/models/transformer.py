@@ -118,7 +118,7 @@ class TransformerNetwork:
     pretrained: Pretrained
     adapters: Adapters | None
     num_outputs: int | None
-    """None for a language model."""
+    """The width of the head, or None for a language model."""
 
     def __call__(self) -> nn.Module:
         """Build the model. Under LoRA all copies share the memory of the base's frozen weights."""

@@ -28,7 +28,7 @@ class Assignment:
     source: Arrays
     """The server's model."""
     model: Arrays
-    """That model as the site got it, after the server's filters."""
+    """The server's model as the site got it, after the server's filters."""
 
     def repeats(self, other: "Assignment") -> bool:
         """Return whether it is the same task as the other, on the same model of the server's."""

@@ -1,7 +1,7 @@
-"""From noise to ε and back, by dp-accounting. Every ε of the product comes from here."""
+"""Converting between noise and ε, by dp-accounting. Every ε of the product comes from here."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -64,12 +64,11 @@ def deltas_of(releases: Releases, noise_multiplier: float, epsilons: Floats) -> 
 
 @lru_cache(maxsize=1024)
 def noise_for(releases: Releases, epsilon: float, delta: float) -> float | None:
-    """Return the least noise multiplier that keeps within ε, or None if it is out of reach."""
-    return least_noise(lambda noise: epsilon_of(releases, noise, delta) <= epsilon)
+    """Return the least noise multiplier, to 0.1%, that keeps within ε, or None if out of reach."""
 
+    def is_enough(noise: float) -> bool:
+        return epsilon_of(releases, noise, delta) <= epsilon
 
-def least_noise(is_enough: Callable[[float], bool]) -> float | None:
-    """Return the least noise multiplier, to 0.1%, that is enough, or None if none in reach is."""
     too_little, enough = _LEAST_NOISE, MOST_NOISE
     if not is_enough(enough):
         return None

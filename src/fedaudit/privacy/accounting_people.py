@@ -1,4 +1,4 @@
-"""From the unit that a mechanism protects to a person, who may have many records at many sites."""
+"""Extending the guarantee for one unit to a person, who may have many records at many sites."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

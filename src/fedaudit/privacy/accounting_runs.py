@@ -27,7 +27,7 @@ from fedaudit.support.arrays import Bools, Floats
 
 _ORDERS = np.unique(np.geomspace(2, 512, 48).round())
 _MAIN_SHARE = 0.9
-"""Of δ, for the order that suits the first step. The other orders divide the rest."""
+"""The share of δ for the order that suits the first step. The other orders divide the rest."""
 _BUDGETS = np.geomspace(1e-3, 1e5, 12_000)
 
 

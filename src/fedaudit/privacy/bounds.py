@@ -1,9 +1,8 @@
-"""What a guarantee proves of each metric, and the noise that a limit on a metric takes."""
+"""What a guarantee proves of each metric."""
 
 from collections.abc import Callable, Mapping
 
-from fedaudit.federation.guarantee import HONEST, Guarantee, Releases
-from fedaudit.privacy.accounting import guarantee_of, least_noise
+from fedaudit.federation.guarantee import Guarantee
 
 _GAINS = ("rebuilt", "attribute_gain", "site_gain", "regurgitated")
 """Each is the share of members for whom something happens, less that share of non-members."""
@@ -30,21 +29,3 @@ def proves(claim: Guarantee, limits: Mapping[str, float]) -> bool:
     """Return whether a guarantee keeps every attack within all of these limits, by metric."""
     bounds = ((bound_on(claim, metric), limit) for metric, limit in limits.items())
     return bool(limits) and all(bound is not None and bound <= limit for bound, limit in bounds)
-
-
-def noise_for_limits(
-    releases: Releases, limits: Mapping[str, float], delta: float = 1e-5
-) -> float | None:
-    """Return the least noise multiplier that proves the limits, or None if none in reach does.
-
-    Args:
-        releases: The steps of the whole run.
-        limits: The highest score that is allowed, by the id of its metric.
-        delta: The δ at which the guarantee will be stated.
-    """
-
-    def is_enough(noise: float) -> bool:
-        claim = guarantee_of([(releases, noise)], delta, "record", "add-or-remove", HONEST)
-        return proves(claim, limits)
-
-    return least_noise(is_enough)

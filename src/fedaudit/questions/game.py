@@ -96,6 +96,7 @@ class Judgement:
         return cls([finding], flags=[Flag("attacks-finished", message, question, observer)])
 
     def extend(self, other: "Judgement") -> None:
+        """Add all that another judgement holds to this one."""
         for name, items in vars(other).items():
             getattr(self, name).extend(items)
 

@@ -25,6 +25,10 @@ NEVER_TESTED = (
 
 
 def register_question(question: Question) -> None:
-    """Add a question. Specs that are loaded afterwards take its table and its policy keys."""
+    """Add a question. Specs that are loaded afterwards take its table and its policy keys.
+
+    Args:
+        question: Its description, under a name that no other question has.
+    """
     if QUESTIONS.setdefault(question.name, question) is not question:
         raise ValueError(f"There is a question named '{question.name}' already")

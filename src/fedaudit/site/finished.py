@@ -1,4 +1,4 @@
-"""From a finished model and its spec to the plan of its audit."""
+"""Planning the audit of a finished model."""
 
 from dataclasses import replace
 from pathlib import Path

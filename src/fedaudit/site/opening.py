@@ -1,4 +1,4 @@
-"""From a site's spec and a recording to the plan of its audit."""
+"""Planning a site's audit, from its spec and a recording."""
 
 from dataclasses import replace
 from pathlib import Path

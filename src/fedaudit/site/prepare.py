@@ -54,6 +54,9 @@ def prepare(spec: SpecSource, name: str | None = None) -> PreparedSite:
         spec: The site's spec, as a path or a dict.
         name: The site, in a table that holds several. By default, `site.name`.
 
+    Returns:
+        The `model`, the `train_set` with its `groups`, and the held-out `test_set`.
+
     Raises:
         InputError: With every fault in the data and the model.
     """

@@ -8,7 +8,7 @@ from fedaudit.support.estimate import Estimate
 
 _SCALE = 1000
 _WITHHELD = ("f1", "f1_unaware")
-"""Their threshold would come from references on another scale."""
+"""Figures that stay at the site, as their threshold comes from references on another scale."""
 
 
 def for_sending(arm: ArmResult, *, hides_chance: bool = False) -> ArmResult:

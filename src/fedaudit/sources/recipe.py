@@ -29,7 +29,7 @@ class Recipe:
     client_sizes: tuple[int, ...]
     """The records that each client plans to train on, which is public."""
     defenses: tuple[Defense, ...] = ()
-    """Only those that change training, so that query-time arms share their federations."""
+    """The defences that change training. Arms that differ at query time share their federations."""
     own_loop: UserCode | None = None
     client_groups: tuple[int, ...] = ()
     """The groups that each client plans to train on, where that is known."""

@@ -1,4 +1,4 @@
-"""From signals to scores. All that is fitted is fitted on the references, never on a target."""
+"""Turning signals into scores. All fitting is done on the references, and never on a target."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

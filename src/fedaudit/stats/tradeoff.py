@@ -11,7 +11,7 @@ from fedaudit.stats.inputs import scores_and_members
 from fedaudit.support.arrays import Bools, Floats
 
 Curve = Callable[[Floats], Floats]
-"""From false positive rates to the highest true positive rates that a claim allows."""
+"""Maps false positive rates to the highest true positive rates that a claim allows."""
 
 SIGNIFICANCE = 0.001
 """A planted attack can reach the curve itself, and a refutation fails an audit."""

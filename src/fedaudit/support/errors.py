@@ -28,6 +28,7 @@ class InputError(ValueError):
 
     @classmethod
     def at(cls, place: object, cause: str, remedy: str) -> Self:
+        """Return the error for one fault: where it is, what is wrong, and what to do."""
         return cls(Fault(str(place), cause, remedy))
 
     def __str__(self) -> str:

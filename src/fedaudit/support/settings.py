@@ -9,7 +9,7 @@ from pydantic_core import CoreSchema
 MAX_INTEGER = 1_000_000
 MAX_FLOAT = 1e38  # Within the range of float32.
 MAX_ITEMS = 1_000_000
-"""These three hold for every key that states no limit of its own."""
+"""The three limits that hold for every key which states none of its own."""
 MAX_RECORDS = 10**9
 MAX_REPETITIONS = 100_000
 """Rounds, epochs or trials."""

@@ -1,4 +1,4 @@
-"""From the `[task]` table to a task."""
+"""Making the task that the `[task]` table names."""
 
 from collections.abc import Mapping
 from dataclasses import replace

@@ -19,7 +19,7 @@ from fedaudit.support.usercode import Pluggable
 Inputs = Tensor | tuple[Tensor, ...]
 """A batch as a model takes it: a tuple where a record has several inputs."""
 Measure = Callable[[Tensor, Tensor], Tensor]
-"""From a batch's outputs and targets to a number, or a row, for each record: `task.signal`, say."""
+"""Maps a batch's outputs and targets to a number or row for each record, as `task.signal` does."""
 ClassWeights = Literal["balanced"] | Sequence[float] | None
 
 
@@ -41,6 +41,7 @@ class Utility:
         return self.title[:1].upper() + self.title[1:]
 
     def text(self, value: float) -> str:
+        """Format a value of this figure for a report."""
         return f"{value:.1%}" if self.is_percentage else f"{value:.3g}"
 
 

@@ -20,7 +20,7 @@ _MOST_CLASSES = 32
 _POOLED_PAIRS = 16
 """The curve's variance counts as this many pairs of a record's own references."""
 _LEAST_GAP = 0.02
-"""In standard deviations."""
+"""The least gap between a record's two means, in standard deviations."""
 _LEAST_VARIANCE = 1e-12
 _NEGLIGIBLE_LOG_RATIO = 0.5
 

@@ -15,7 +15,7 @@ from fedaudit.support.arrays import Floats, Ints
 from fedaudit.support.seeding import stream
 
 _MOST_VALUES = 512
-"""Of each input. A random sample of them keeps distances well enough."""
+"""The most values that are read of each input. A random sample keeps distances well enough."""
 _MOST_NEIGHBOURS = 500
 _NUGGET = 0.2
 """The variance that is a record's own, against 1 for that which it shares with its neighbours."""

@@ -28,7 +28,7 @@ _MOST_UNITS = 64
 _USUAL_SAMPLE, _USUAL_POSITIONS = 255, 16
 _DECAY_KNOTS = 64
 _ROUNDING = 1e-6
-"""Of the weights' size. A smaller move may be the rounding of a mean."""
+"""A move below this share of the weights' size may be the rounding of a mean."""
 _CERTAIN = 8.0
 """The exposure of a record that is identified outright, in standard deviations."""
 

@@ -29,12 +29,12 @@ _MOST_FIXED_LAYERS, _MOST_MOVING_LAYERS = 4, 2
 _MOST_FIXED_INPUTS, _MOST_MOVING_INPUTS = 3072, 768
 """A span stays a span on a sample of its coordinates."""
 _MOST_POSITIONS = 32
-"""Of a layer whose inputs move."""
+"""The most positions that are read of a layer whose inputs move."""
 _KEPT_VALUES = 2**25
-"""Of the updates, for all holders together."""
+"""The most numbers that are kept of the updates, for all holders together."""
 _WHITENING_RIDGE = 1e-3
 _RIDGES = (1e-9, 0.1)
-"""Of the mean eigenvalue: the first finds an exact span, and the second a blurred one."""
+"""Shares of the mean eigenvalue: the first finds an exact span, and the second a blurred one."""
 _FIGURES = 2 * len(_RIDGES)
 """For each ridge, the mean over a record's positions and the least: one token can clear it."""
 _DECAY_ROWS = 127
@@ -45,7 +45,7 @@ _CLEAR = 4.0
 _fixed_whiteners: WeakKeyDictionary[Records, dict[tuple[Layer, ...], dict[Layer, Tensor]]] = (
     WeakKeyDictionary()
 )
-"""They depend on no weight, so the observers at all places of one federation share them."""
+"""Whiteners that depend on no weight, which all the observers of one federation share."""
 
 
 @dataclass

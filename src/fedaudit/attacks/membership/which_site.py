@@ -20,7 +20,7 @@ from fedaudit.support.arrays import Bools, Floats
 from fedaudit.support.seeding import stream
 
 _PAIRS, _FEWEST_ASKED = 2000, 100
-"""Of an asked record and a site."""
+"""The pairs of an asked record and a site to aim for, and the fewest records to ask about."""
 _MOST_KNOWN = 1500
 """A site's other candidates that are regressed on."""
 

@@ -30,7 +30,7 @@ class FittedAttack(Attack):
 
 
 class FittedRoundAttack(FittedAttack, RoundAttack):
-    """A fitted attack that joins the signals of all rounds into one row."""
+    """A fitted attack whose signals are those of all the rounds, joined end to end."""
 
     @abstractmethod
     def measure(self, view: ParticipationView) -> Sequence[float]:

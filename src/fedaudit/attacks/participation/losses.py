@@ -56,7 +56,7 @@ class Trajectory(FittedRoundAttack):
 
 
 def others_model(view: ParticipationView) -> Tensor:
-    """Return the target's model if it is seen, or the round's result less the attacker's part."""
+    """Return the round's result less the attacker's own update, or else the target's model."""
     if view.holder in view.seen.sent:
         return view.seen.sent[view.holder]
     step, own = view.step, view.own_update

@@ -121,4 +121,5 @@ def _pooled(inverses: Tensor, error: Tensor) -> tuple[Tensor, Tensor]:
 
 def _evenness(rows: Tensor) -> Tensor:
     """Return the mean size of each row's non-zero values, over their root mean square."""
-    return rows.abs().sum(dim=1) / rows.norm(dim=1) / rows.count_nonzero(dim=1).sqrt()
+    lengths: Tensor = rows.norm(dim=1)
+    return rows.abs().sum(dim=1) / lengths / rows.count_nonzero(dim=1).sqrt()

@@ -25,7 +25,7 @@ def denoised(matrix: Tensor) -> Tensor:
     kept = scaled > 1 + ratio**0.5
     shrunk = ((scaled[kept] ** 2 - ratio - 1) ** 2 - 4 * ratio).sqrt() / scaled[kept] * found[1]
     left, _, right = torch.linalg.svd(matrix, full_matrices=False)
-    return (left[:, kept] * shrunk) @ right[kept]
+    return torch.matmul(left[:, kept] * shrunk, right[kept])
 
 
 def _noise_quantiles(ratio: float) -> Tensor:

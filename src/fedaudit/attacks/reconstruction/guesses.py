@@ -57,7 +57,7 @@ def _channel_whitening(own: Tensor) -> Tensor:
     """Return the matrix that makes the channels' changes from pixel to pixel alike in size."""
     changes = own[:_MOST_EXAMPLES].diff(dim=-1).movedim(1, -1).flatten(0, -2)
     variances, axes = torch.linalg.eigh(changes.T @ changes)
-    return axes * (variances / variances[-1]).nan_to_num(1).clamp(min=1e-2).rsqrt()
+    return torch.mul(axes, (variances / variances[-1]).nan_to_num(1).clamp(min=1e-2).rsqrt())
 
 
 def minimise(

@@ -54,7 +54,7 @@ class Mismatch:
 
 
 class SignMismatch(Mismatch):
-    """For many steps of Adam, whose update is nearer to a gradient's signs than to the gradient."""
+    """Compares with the gradient's signs, which many steps of Adam follow more than its size."""
 
     def __call__(self, loss: Loss, progress: float) -> Tensor:
         signs = [nn.functional.softsign(g / _doubt(g)) for g in self._along_the_update(loss)]
@@ -62,7 +62,7 @@ class SignMismatch(Mismatch):
 
 
 class SolvedMismatch(Mismatch):
-    """For one step of Adam: compares with the gradient, solved as far as rounding allows."""
+    """Compares with the gradient behind one step of Adam, solved as far as rounding allows."""
 
     def __init__(self, view: ReconstructionView) -> None:
         super().__init__(view)
@@ -78,7 +78,7 @@ class SolvedMismatch(Mismatch):
 
 
 class UnrolledMismatch(Mismatch):
-    """For a few steps on one batch: trains on the guesses as the client did."""
+    """Trains on the guesses as the client did, which suits a few steps on one batch."""
 
     def __init__(self, view: ReconstructionView) -> None:
         super().__init__(view)

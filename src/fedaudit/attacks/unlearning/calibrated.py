@@ -48,7 +48,7 @@ class Calibrated(UnlearningAttack):
 
 
 class CalibratedOnGlobalModels(Calibrated):
-    """A participant's form of the attack, where only the server gets the requester's models."""
+    """Reads the global models alone, which are all that a participant receives."""
 
     needs = "global-models"
 
@@ -67,7 +67,7 @@ class _Meter:
         self._losses: dict[int, Floats] = {}
 
     def __call__(self, change: ModelChange) -> Floats:
-        """Return for each label the change in its bias, its row's mean and size, and its loss."""
+        """Return each label's change in bias, in its row's mean and size, and in loss."""
         output, delta = self._view.output, change.delta
         rows = output.rows(delta).double()
         signed = (output.biases(delta).numpy(force=True), rows.mean(dim=1).numpy(force=True))
@@ -96,7 +96,7 @@ def _all_changes(view: RequesterView) -> Iterator[ModelChange]:
 
 
 def _fit(signals: Floats, truth: Bools, odds: Floats) -> Callable[[Floats], Floats]:
-    """Fit a function from signals to each label's log-odds, on simulated requests.
+    """Fit on simulated requests, and return a function from requests' signals to log-odds.
 
     Signals are (requests, labels, columns). `odds` is what `prior` knows of each label.
     """

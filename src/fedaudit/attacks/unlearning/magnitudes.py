@@ -50,7 +50,7 @@ class RandomDirection(UnlearningAttack):
     is_baseline = True
 
     def observer_in(self, protocol: FederationProtocol) -> Observer:
-        """Return the weakest observer, since anybody can guess at random."""
+        """Return the weakest observer, since the norm changes no ranking unless it is 0."""
         return self.observer
 
     def observe(self, view: RequesterView) -> Signals:

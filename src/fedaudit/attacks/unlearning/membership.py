@@ -17,7 +17,7 @@ COLUMNS = {"before": [0], "after": [1], "difference": [2, 3, 4]}
 
 
 def membership_signals(view: UnlearningView, candidates: Records) -> Floats:
-    """Return a row for each record: its margin under each model, and how its answer moved."""
+    """Return each record's margin under each model, and how its answer moved."""
     before = view.network.logits(view.shared.before, candidates)
     after = view.network.logits(view.shared.after, candidates)
     margins = log_odds(before, candidates.labels), log_odds(after, candidates.labels)
@@ -27,7 +27,7 @@ def membership_signals(view: UnlearningView, candidates: Records) -> Floats:
 
 
 def fit_membership(attack: str, signals: Floats, members: Bools) -> Callable[[Floats], Floats]:
-    """Fit a function from records' signals to their scores, on simulated requests."""
+    """Fit on simulated requests, and return a function from records' signals to scores."""
     columns = COLUMNS[attack]
     spread = signals[:, columns].std(axis=0)
     centre, scale = signals[:, columns].mean(axis=0), np.where(spread > 0, spread, 1)

@@ -8,7 +8,7 @@ from fedaudit.support.arrays import Bools, Floats
 
 
 def fit_scorer(features: Floats, truth: Bools) -> Callable[[Floats], Floats]:
-    """Fit a logistic regression that gives log-odds, which never round into a tie."""
+    """Fit a logistic regression, and return its log-odds, which never round into a tie."""
     from sklearn.linear_model import LogisticRegression
 
     if truth.all() or not truth.any():

@@ -70,6 +70,9 @@ def ulia(
         history: For each earlier round, the global model that the requester received, the model
             that it sent, and the next global model. It scales the scores, not their order.
 
+    Returns:
+        Every label with its score, the likeliest first, and the attack's `guess`.
+
     Raises:
         InputError: The models do not match, hold a NaN, or have no output layer to read.
     """

@@ -20,7 +20,7 @@ _USUAL_NAMES = {"classifier", "fc", "head", "heads", "logits", "out", "output"}
 
 
 def read_state(state: StateDict, place: str) -> Arrays:
-    """Return the floating-point arrays on the CPU, without the prefixes that wrappers add."""
+    """Return a model's floating-point arrays on the CPU, without any wrapper's prefix."""
     if isinstance(state, nn.Module):
         state = state.state_dict()
     elif isinstance(state, str | os.PathLike):
@@ -46,7 +46,7 @@ def bare_name(name: str) -> str:
 
 
 def output_weight(arrays: Arrays, layer: str | None, num_classes: int | None) -> str:
-    """Return the name of the matrix with a row for each label, or raise if several could be."""
+    """Return the name of the matrix with a row for each label. Refuse to choose among equals."""
     matrices = [name for name, array in arrays.items() if array.ndim == 2 and min(array.shape) > 0]
     if not matrices:
         raise InputError.at(

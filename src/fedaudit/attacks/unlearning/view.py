@@ -52,7 +52,7 @@ class OutputLayer:
 
 
 def _paired(rows: Tensor) -> Tensor:
-    """Turn a single logit z into the pair (−z/2, z/2), which gives the same probabilities."""
+    """Turn one logit z into the pair (−z/2, z/2), which gives the same probabilities."""
     return torch.cat([-rows, rows]) / 2 if len(rows) == 1 else rows
 
 
@@ -85,7 +85,7 @@ class UnlearningView:
 
 @dataclass(frozen=True, eq=False)
 class RequesterView(UnlearningView):
-    """One request to forget, for an observer who also receives the requester's own models."""
+    """One request to forget, as seen by an observer who also gets the requester's models."""
 
     local: ModelChange
     """The requester's model. It stands still if the requester sent no new one."""
@@ -96,7 +96,7 @@ class RequesterView(UnlearningView):
     """ULIA's η, from the earlier rounds."""
 
     def cut_to(self, access: Access) -> UnlearningView:
-        """Return the part of the view that an attack with this access may see."""
+        """Return as much of the view as an attack with these needs may see."""
         if access == "updates":
             return self
         return UnlearningView(*(getattr(self, own.name) for own in fields(UnlearningView)))

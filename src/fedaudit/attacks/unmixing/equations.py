@@ -8,14 +8,14 @@ from torch import Tensor
 from fedaudit.attacks.unmixing.gradients import Gradients, RankOne, times
 
 _LEAST_DAMPING, _MOST_DAMPING = 0.007, 10.0
-"""Of the mean diagonal of the gradients' moments."""
+"""The damping always added, as a share of the moments' mean diagonal, and the most for noise."""
 _NOISE_LEVELS = torch.logspace(-3, 3, 25)
 _FEWEST_NOISE_COLUMNS, _MOST_NOISE_COLUMNS = 48, 160
 _SAMPLE = 2048
 """The records that the optimiser's scales and the whitening are estimated on."""
 _SCALE_FLOOR = 1e-3
 _LEAST_ERROR = 0.7
-"""Of a patch's signal. A small patch that fits its replays exactly would drown the others."""
+"""The least error, as a share of a patch's signal. An exact fit would drown the other patches."""
 _TINY = 1e-30
 
 

@@ -13,7 +13,7 @@ from fedaudit.support.arrays import Bools, Floats, Ints
 
 _BLOCK = 1024
 _USUAL_RIDGE, _SMALLER_RIDGES, _LARGER_RIDGES = 0.3, (0.03, 0.003), (2.0, 20.0)
-"""Of the Gram matrix's mean diagonal."""
+"""The ridges to try, as multiples of the Gram matrix's mean diagonal."""
 _FEWEST_TO_CLEAN = 30
 
 

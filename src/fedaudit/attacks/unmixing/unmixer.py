@@ -29,12 +29,12 @@ _POINT = 0.25
 _SLAB_VALUES, _SLAB_RECORDS = 2**25, 2**14
 """The most gradients that are held at once."""
 _ROUNDING = 1e-6
-"""Of the weights' size. A smaller update may be the rounding of a mean."""
+"""An update below this share of the weights' size may be the rounding of a mean."""
 _REPLAYED_VALUES = 2**24
 _SHORT_RUN = 16
 _SHORTEST_CLIP = 0.1
 _CLEAR_GAIN = 0.3
-"""In AUC, times the root of the number of records."""
+"""The gain that counts as clear, in AUC times the root of the number of records."""
 
 Replays = dict[int, list[Tensor]]
 """For each client, the patches of its two replayed updates from one starting model."""

@@ -1,1 +1,1 @@
-"""From image files to pixels of one size, depth and number of channels."""
+"""Decoding image files into pixels of one size, depth and number of channels."""

@@ -1,4 +1,4 @@
-"""From the values in masks, such as 0 and 255 or colours, to the indices of classes."""
+"""Turning the values in masks, such as 0 and 255 or colours, into the indices of classes."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass

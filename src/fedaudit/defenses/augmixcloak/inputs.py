@@ -42,18 +42,18 @@ def channels_first(images: Array) -> Array:
     )
 
 
-def require_pixels(images: Array, place: str = "images") -> None:
+def require_pixels(images: Array) -> None:
     """Refuse what cannot be hashed as the training images were, as the gate would never fire."""
     remedy = "Give uint8, uint16, or fractions from 0 to 1, and normalise inside the model"
     if 0 in images.shape[1:]:
-        raise InputError.at(place, "they have no pixels", remedy)
+        raise InputError.at("images", "they have no pixels", remedy)
     if images.dtype in (np.uint8, np.uint16):
         return
     if images.dtype.kind != "f":
-        raise InputError.at(place, f"the pixels are of type {images.dtype}", remedy)
+        raise InputError.at("images", f"the pixels are of type {images.dtype}", remedy)
     if images.size and not -_ROUNDING <= images.min() <= images.max() <= 1 + _ROUNDING:
         cause = f"the pixels range from {images.min():g} to {images.max():g}"
-        raise InputError.at(place, cause, remedy)
+        raise InputError.at("images", cause, remedy)
 
 
 def class_indices(labels: Any, count: int, num_classes: int | None) -> tuple[Ints, int]:

@@ -32,7 +32,7 @@ from fedaudit.federation.topology import Topology
 from fedaudit.support.errors import InputError, suggest
 
 Pack = Callable[[Mapping[str, Tensor]], Tensor]
-"""From a model's recorded arrays to its flat vector, as `Layout.pack`."""
+"""Turns a model's recorded arrays into its flat vector, as `Layout.pack` does."""
 
 _ROUNDS_FOR_FORM = 3
 _UPDATES_FOR_FORM = 4

@@ -1,4 +1,4 @@
-"""From the scores of a record's versions to each attack's guess, and whether it was right."""
+"""Turning the scores of a record's versions into each attack's guess, and judging it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class Attempt:
     name: str
     assignment: AttackAssignment
     guesses: Guesses | None
-    """None if some of its scores are not numbers."""
+    """The guesses, or None if some of the attack's scores are not numbers."""
     on_decoy: Guesses | None
     """Its guesses from a federation of other members, judged against the first target's."""
 

@@ -23,7 +23,7 @@ Sample = tuple[Floats, Bools]
 """Scores, and whether each is from a run with the planted unit."""
 
 _MOST_RECORDS = 2
-"""Of a planted group. Two are enough to tell whether a group is clipped as a whole."""
+"""The most records in a planted group. Two tell whether a group is clipped as a whole."""
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ _WEIGHTS_IN_A_RUN = 500
 _MOST_STEPS = 20_000
 _STEP_SECONDS, _VALUE_SECONDS = 1e-3, 1e-8
 _GRADIENT = 1e3
-"""In clip norms."""
+"""The size of a planted gradient, in clip norms."""
 _BIAS = 1e9
 """In gradients. No training makes up for it, so every record is always as wrong as can be."""
 _CROWD_SHIFT, _SHARED_CROWD_SHIFT = 1.5, 2.5

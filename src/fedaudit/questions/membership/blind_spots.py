@@ -13,7 +13,7 @@ from fedaudit.federation.training import ClientFit
 from fedaudit.sources.recipe import Recipe
 
 _SPECTRAL_VECTORS = ("._u", "._v", "weight_u", "weight_v")
-"""They follow from the weights."""
+"""Buffers of spectral normalisation, which follow from the weights."""
 _TRIAL_RECORDS = 8
 
 

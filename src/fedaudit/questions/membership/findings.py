@@ -1,4 +1,4 @@
-"""From one attack's scores and the truth to its finding, and the figures that a policy reads."""
+"""Turning one attack's scores into its finding, and the figures that a policy reads."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace

@@ -28,7 +28,7 @@ class Played:
     observer: Observer
     pair: TargetPair
     judged: Sequence[Signals]
-    """Of each trial with the target, and then of each without, in the same order."""
+    """The signals of each trial with the target, and then of each without, in the same order."""
     calibration: Sequence[Signals]
 
     @property

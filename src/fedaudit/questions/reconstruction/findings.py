@@ -1,4 +1,4 @@
-"""From the guesses at several updates to one attack's finding."""
+"""Turning the guesses at several updates into one attack's finding."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -27,7 +27,7 @@ class AttackerRecords:
     strangers: Ints
     """The non-members that the forgotten records are compared with."""
     strangers_are_spare: bool
-    """If not, they are test records, which may differ from the clients' for other reasons."""
+    """Whether they are spare records, and not test records, which may differ for other reasons."""
 
     @classmethod
     def of(cls, dataset: Dataset, partition: Partition, rng: np.random.Generator) -> Self:

@@ -47,7 +47,7 @@ class UnlearningTrials(Job):
     strangers: Ints
     seed: int
     judged: bool
-    """If not, the attacker simulates them."""
+    """Whether the trials are judged. If not, the attacker simulates them."""
 
     def effort(self) -> Effort:
         answers = len(self.requests) + self.judged

@@ -63,12 +63,15 @@ class FitJob(Job):
         network, source = self.recipe.network(self.seed, device), self.source
         states: list[dict[str, Any]] = [{} for _ in range(_DRAWS + 1)]
         rows: list[dict[str, Any]] = []
+        may_keep_state = self.recipe.own_loop is not None
         for played in source.recording.rounds(source.model.pack, source.site):
             is_judged = played.number in self.rounds
             # A client that keeps state, such as an optimiser, has to go through every round.
-            if played.senders and (is_judged or any(states) or self._may_keep_state(rows)):
+            if played.senders and (is_judged or any(states) or may_keep_state):
                 row = self._compared(network, played, states)
-                rows += [row] if is_judged else [{}] * (not rows)
+                may_keep_state = False
+                if is_judged:
+                    rows.append(row)
             if played.number >= self.rounds[-1]:
                 break
         rows = [row for row in rows if row]
@@ -77,9 +80,6 @@ class FitJob(Job):
     def effort(self) -> Effort:
         draws = (_DRAWS + 1) * len(self.rounds)
         return Effort(self.recipe, federations=draws / self.recipe.federation.rounds)
-
-    def _may_keep_state(self, rows: Sequence[object]) -> bool:
-        return self.recipe.own_loop is not None and not rows
 
     def _compared(
         self, network: Network, played: Round, states: Sequence[dict[str, Any]]
