@@ -138,7 +138,7 @@ class ModelFactory:
         parameters = built.named_parameters(remove_duplicate=False)
         fixed = {name for name, parameter in parameters if not parameter.requires_grad}
         fixed |= adapt.fixed_buffers(built)
-        start = {**factory.start, **{n: _as_array(state[n]) for n in state if n in fixed}}
+        start = {**factory.start, **{n: as_array(state[n]) for n in state if n in fixed}}
         factory = replace(factory, start=start, notes=(*self.notes, *saved.notes()))
         return replace(factory, fingerprint=factory._digest(model)), state
 
@@ -342,7 +342,7 @@ class ModelFactory:
         elif isinstance(self.network, TimmNetwork) and self.settings.downloads_weights:
             state, expected = self.network.download()
             normalization = normalization or expected
-        start = {name: _as_array(tensor) for name, tensor in state.items()}
+        start = {name: as_array(tensor) for name, tensor in state.items()}
         notes = tuple(saved.notes()) if saved else ()
         return replace(self, start=start, normalization=normalization, notes=notes)
 
@@ -358,7 +358,7 @@ class ModelFactory:
             source = self.network.code.fingerprint
             # The function may itself load weights or sizes from a file, which can change.
             built = {n: t for n, t in model.state_dict().items() if isinstance(t, Tensor)}
-            arrays = {name: _as_array(tensor) for name, tensor in built.items()} | arrays
+            arrays = {name: as_array(tensor) for name, tensor in built.items()} | arrays
         settings = self.settings.model_dump_json(exclude={"name", "weights"})
         inputs = self.input_shape, self.blanks[0].dtype, self.takes_ids, self.item_form
         described = (source, settings, self.normalization, inputs, self.task.fingerprint)
@@ -395,5 +395,5 @@ def _normalization_faults(by: Normalization | None, shape: tuple[int, ...]) -> I
             )
 
 
-def _as_array(tensor: Tensor) -> Array:
+def as_array(tensor: Tensor) -> Array:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)

@@ -1,16 +1,15 @@
 """A ledger's file, as docs/formats.md describes it. It is only ever replaced whole."""
 
-import hashlib
 import json
 import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Final, Literal
+from typing import Annotated, Final, Literal
 
 from pydantic import AwareDatetime, Field
 
-from fedaudit.federation.recording.documents import parse_versioned, parsed_as, read_file
+from fedaudit.federation.recording.documents import checksum, parse_versioned, parsed_as, read_file
 from fedaudit.federation.recording.format import Document
 from fedaudit.support.errors import InputError
 
@@ -82,7 +81,7 @@ def read_ledger(path: Path) -> LedgerContent:
     """Return a ledger's content, or raise `InputError` if it is missing, cut short or altered."""
     text = read_file(path, "Give the file that the site's trainer was given as its ledger")
     content = parse_versioned(text, path, FORMAT, VERSION, RESTORE)
-    if content.pop("sha256", None) != _checksum(content):
+    if content.pop("sha256", None) != checksum(content):
         raise InputError.at(path, "the ledger is damaged: its checksum does not match", RESTORE)
     return parsed_as(LedgerContent, json.dumps(content), path, RESTORE)
 
@@ -90,7 +89,7 @@ def read_ledger(path: Path) -> LedgerContent:
 def write_ledger(path: Path, ledger: LedgerContent) -> None:
     """Put the content on the disk for good, or raise `OSError`. The caller holds the lock."""
     content = ledger.model_dump(mode="json")
-    sealed = {"format": FORMAT, "version": VERSION, "sha256": _checksum(content), **content}
+    sealed = {"format": FORMAT, "version": VERSION, "sha256": checksum(content), **content}
     # One name will do under the lock, so drafts of killed jobs do not pile up.
     draft = path.with_name(f".{path.name}.part")
     draft.unlink(missing_ok=True)
@@ -110,8 +109,3 @@ def write_ledger(path: Path, ledger: LedgerContent) -> None:
             os.fsync(folder)
         finally:
             os.close(folder)
-
-
-def _checksum(content: dict[str, Any]) -> str:
-    canonical = json.dumps(content, sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(canonical.encode()).hexdigest()

@@ -14,12 +14,13 @@ from fedaudit.data.copies import record_digests
 from fedaudit.federation.client_dataset import ClientDataset
 from fedaudit.federation.plain import augmented_batch
 from fedaudit.federation.training import LocalTraining
+from fedaudit.models.factory import as_array
 from fedaudit.models.outputs import as_outputs
 from fedaudit.privacy.gradients.clipper import Loader
 from fedaudit.privacy.gradients.passes import Batch
 from fedaudit.privacy.objective import Loss, TaskLoss, as_batch
 from fedaudit.privacy.site_spec import TrainerSpec
-from fedaudit.support.arrays import Array, Ints
+from fedaudit.support.arrays import Ints
 from fedaudit.support.errors import InputError
 from fedaudit.support.randomness import global_states, seeded_globals
 from fedaudit.tasks.registry import task_class
@@ -116,7 +117,7 @@ class ItemReader:
         return keys
 
     def _digests(self, positions: Ints) -> list[Hashable]:
-        arrays = ([_as_array(part) for part in batch] for batch in self.read(positions))
+        arrays = ([as_array(part) for part in batch] for batch in self.read(positions))
         return [digest for parts in arrays for digest in record_digests(parts)]
 
     def _seeded_digests(self, position: int) -> list[Hashable]:
@@ -239,10 +240,6 @@ def _rows_of(dataset: object, positions: Ints) -> list[Tensor] | None:
     if type(dataset) is TensorDataset:
         return [tensor[torch.from_numpy(positions)] for tensor in dataset.tensors]
     return None
-
-
-def _as_array(tensor: Tensor) -> Array:
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
 def _is_numeric(value: Any) -> bool:

@@ -112,12 +112,7 @@ class Classification(Task):
         return [name for name in super().figures if name not in self._lacks]
 
     def check_outputs(self, outputs: Tensor) -> None:
-        # Log-probabilities need no refusal: they are logits of the same probabilities.
-        if outputs.min() >= 0 and (outputs.sum(1) - 1).abs().max() < 1e-4:
-            cause = "the model returns probabilities, which would train badly and hide leaks"
-            remedy = "Remove the last softmax, so that it returns logits"
-            raise InputError.at("model.name", cause, remedy)
-        refuse_sigmoid(outputs)
+        refuse_probabilities(outputs)
 
     def record_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         smoothing = self._smoothing
@@ -205,6 +200,15 @@ def listed_weights(weights: Sequence[float] | Floats, names: Sequence[str], noun
             f"Give one for each of {listing(names, 20)}, in that order",
         )
     return torch.tensor(weights, dtype=torch.float32)
+
+
+def refuse_probabilities(outputs: Tensor) -> None:
+    """Raise `InputError` after a softmax or a sigmoid. Log-probabilities pass as logits."""
+    if outputs.min() >= 0 and (outputs.sum(1) - 1).abs().max() < 1e-4:
+        cause = "the model returns probabilities, which would train badly and hide leaks"
+        remedy = "Remove the last softmax, so that it returns logits"
+        raise InputError.at("model.name", cause, remedy)
+    refuse_sigmoid(outputs)
 
 
 def refuse_sigmoid(outputs: Tensor) -> None:

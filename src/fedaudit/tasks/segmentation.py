@@ -15,8 +15,7 @@ from torch.nn import functional
 
 from fedaudit.data.dataset import Dataset
 from fedaudit.support.arrays import Array, Floats, Ints
-from fedaudit.support.errors import InputError
-from fedaudit.tasks.classification import listed_weights, refuse_sigmoid
+from fedaudit.tasks.classification import listed_weights, refuse_probabilities
 from fedaudit.tasks.task import ClassWeights, Task, Utility
 
 _SMOOTHING = 1.0
@@ -91,11 +90,7 @@ class Segmentation(Task):
         return (self.num_outputs, *input_shape[1:])
 
     def check_outputs(self, outputs: Tensor) -> None:
-        if outputs.min() >= 0 and (outputs.sum(1) - 1).abs().max() < 1e-4:
-            cause = "the model returns probabilities, which would train badly and hide leaks"
-            remedy = "Remove the last softmax, so that it returns logits"
-            raise InputError.at("model.name", cause, remedy)
-        refuse_sigmoid(outputs)
+        refuse_probabilities(outputs)
 
     def record_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         logs, truth = outputs.flatten(2).log_softmax(1), self._one_hot(targets).to(outputs.dtype)

@@ -24,8 +24,8 @@ class SoftRelu(TorchFunctionMode):
         if func not in _RELUS or not args or args[0].ndim > 2:
             return func(*args, **kwargs)
         if kwargs.get("inplace"):
-            return args[0].copy_(_Relu.apply(args[0].clone()))
-        return _Relu.apply(args[0])
+            return args[0].copy_(_Relu.apply(args[0].clone()))  # type: ignore[no-untyped-call]
+        return _Relu.apply(args[0])  # type: ignore[no-untyped-call]
 
 
 class _Relu(torch.autograd.Function):
@@ -36,7 +36,7 @@ class _Relu(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        return gradient * _Step.apply(*ctx.saved_tensors)
+        return gradient * _Step.apply(*ctx.saved_tensors)  # type: ignore[no-untyped-call]
 
 
 class _Step(torch.autograd.Function):

@@ -1,6 +1,8 @@
 """Reading JSON documents that name their format and its version."""
 
+import hashlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -37,6 +39,12 @@ def parse_versioned(
     if found not in range(1, version + 1):
         raise InputError.at(path, "it has no known format version", remedy)
     return content
+
+
+def checksum(content: Mapping[str, Any]) -> str:
+    """Return a document's SHA-256, which does not depend on its spacing or the order of keys."""
+    canonical = json.dumps(content, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(canonical.encode()).hexdigest()
 
 
 def parsed_as(model: type[Model], text: str | bytes, path: Path, remedy: str) -> Model:

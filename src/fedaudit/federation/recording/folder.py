@@ -7,14 +7,14 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from fedaudit.federation.recording.documents import parse_versioned, parsed_as, read_file
+from fedaudit.federation.recording.documents import checksum, parse_versioned, parsed_as, read_file
 from fedaudit.federation.recording.format import (
     FORMAT,
     MANIFEST,
@@ -92,7 +92,7 @@ class Folder:
     def write_manifest(self, manifest: Manifest) -> None:
         """Write the manifest, which makes all that it lists part of the recording in one step."""
         content = manifest.model_dump(mode="json")
-        sealed = {"format": FORMAT, "version": VERSION, "sha256": _seal(content), **content}
+        sealed = {"format": FORMAT, "version": VERSION, "sha256": checksum(content), **content}
         _write_durably(self.root / MANIFEST, json.dumps(sealed, indent=1).encode() + b"\n")
 
     def require_whole(self, kind: Kind, file: File) -> None:
@@ -143,14 +143,9 @@ class Folder:
         path = self.root / MANIFEST
         text = read_file(path, f"Name the folder of a recording, which holds {MANIFEST}")
         content = parse_versioned(text, path, FORMAT, VERSION, COPY_AGAIN)
-        if content.pop("sha256", None) != _seal(content):
+        if content.pop("sha256", None) != checksum(content):
             raise _altered(path)
         return parsed_as(Manifest, json.dumps(content), path, COPY_AGAIN)
-
-
-def _seal(content: Mapping[str, Any]) -> str:
-    canonical = json.dumps(content, sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(canonical.encode()).hexdigest()
 
 
 def _altered(path: Path) -> InputError:
