@@ -1,0 +1,1 @@
+"""The networks and estimators that can be audited, and their saved weights."""

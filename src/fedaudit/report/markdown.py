@@ -18,6 +18,7 @@ _ROWS_SHOWN = 100  # GitHub refuses a comment of more than 65,536 characters.
 
 
 def summary_markdown(result: AuditResult) -> str:
+    """Return the text of `summary.md`."""
     arms = summarise_arms(result)
     overview = overview_of(result, arms)
     first = first_screen_of(result, arms, overview)

@@ -18,6 +18,7 @@ GROUP_BY_FOLDER = "folder"
 def read_class_folders(
     tree: Tree, images: list[str], settings: DataSettings, notes: list[str]
 ) -> Catalogue:
+    """Return the catalogue of images whose folders name their classes."""
     paths = _below_root(images)
     parts = split_by_folder(list(paths.values()))
     if parts is None:

@@ -30,6 +30,7 @@ def idx_part(name: str) -> str | None:
 
 
 def read_idx(tree: Tree, names: list[str], settings: DataSettings) -> Catalogue:
+    """Return the catalogue of the records in pairs of IDX files."""
     pairs: dict[str, dict[str, str]] = {}
     # Where a file is there both gzipped and unpacked, the unpacked one is read.
     for name in sorted(names, key=lambda name: name.lower().endswith(".gz")):

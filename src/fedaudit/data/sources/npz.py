@@ -31,6 +31,7 @@ from fedaudit.support.errors import Fault, InputError, collect_into, raise_fault
 
 
 def read_npz(archive: Archive, settings: DataSettings, reads: TargetKind = "class") -> Catalogue:
+    """Return the catalogue of the records in a NumPy archive, or in named arrays like one."""
     parts = {part: keys for part, keys in _parts(archive).items() if set(keys) & set(FEATURE_KEYS)}
     if not parts or ("" in parts and len(parts) > 1):
         names = [name.removesuffix(".npy") for name in archive.names]

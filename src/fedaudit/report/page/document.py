@@ -32,6 +32,7 @@ _ARMS_UNFOLDED = 3
 
 
 def report_html(result: AuditResult) -> str:
+    """Return the report as one HTML page."""
     # Imported here, since Matplotlib takes most of a second to load.
     from fedaudit.report.page.canvas import drawing
     from fedaudit.report.page.charts import arm_charts, plot_chart, tradeoff_chart
