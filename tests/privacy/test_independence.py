@@ -38,6 +38,12 @@ LOOK_UP = "x = x + self.layer(records[:, 0].long().clamp(0, 8))"
 CLIP_NORM = 1e-3
 
 
+@pytest.fixture
+def unseen_mixing(monkeypatch):
+    """The guarantee must not rest on the trial that looks for mixing."""
+    monkeypatch.setattr("fedaudit.privacy.gradients.clipper._refuse_mixing", lambda *_: None)
+
+
 def own(folder, line, layer="None"):
     (folder / "net.py").write_text(OWN.format(layer=layer, line=line))
     return model_of(base=folder, name="net.py:build")
@@ -71,9 +77,12 @@ def test_built_in_models_train_with_group_norm_and_not_with_batch_norm():
         ("None", "self.fixed.data += 1e-6 * records.sum()", "writes to fixed"),
         ("None", "self.last.weight.data.clamp_(-0.1, 0.1)", "writes to last.weight"),
         ("None", "SEEN.append(1); x = x + len(SEEN)", "earlier batches"),
+        ("None", "x = x - x.mean(0)", "depends on the others in its batch"),
     ],
 )
-def test_a_model_that_relies_on_what_it_keeps_is_refused(tmp_path, layer, line, said):
+def test_a_model_that_relies_on_what_it_keeps_or_on_its_batch_is_refused(
+    tmp_path, layer, line, said
+):
     assert said in faults(own(tmp_path, line, layer))
 
 
@@ -95,6 +104,7 @@ def test_a_model_that_relies_on_what_it_keeps_is_refused(tmp_path, layer, line, 
         ("None", "self.kept -= 9 * rare; x = x * self.kept"),
     ],
 )
+@pytest.mark.usefixtures("unseen_mixing")
 def test_a_record_cannot_reach_the_others(tmp_path, layer, line):
     model = own(tmp_path, line, layer)
     assert not faults(model)
@@ -119,5 +129,6 @@ class CentredInputs(Classification):
 
 
 @pytest.mark.parametrize("task", [CentredLoss, CentredInputs])
+@pytest.mark.usefixtures("unseen_mixing")
 def test_a_task_cannot_mix_records_either(tmp_path, task):
     assert influence(ModelFactory.create(ModelSettings(), tmp_path, (5,), task("abc"))) < 1.001

@@ -160,6 +160,6 @@ def _conflicts(defense: Defense, setup: Setup) -> Iterator[Fault]:
         yield Fault("", cause, "Remove one of the two")
     if setup.own_loop and (own := setup.training([defense])).runs_own_loop:
         plain = setup.training()
-        if replace(own, before_sending=(), hides_count=plain.hides_count) != plain:
+        if replace(own, before_sending=(), planned_counts=()) != plain:
             cause = f"{defense.name} changes the built-in loop, which federation.train replaces"
             yield Fault("", cause, "Make the change in your own function")

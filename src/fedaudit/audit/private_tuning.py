@@ -22,7 +22,7 @@ from fedaudit.support.arrays import Ints
 
 AVERAGED_SHARES = (0.0, 0.25, 0.5)
 """The last parts of a run whose global models may be averaged."""
-_ADAM_SCALE = 1 / 300
+_ADAM_SCALE = 1 / 50
 """Adam's best rate is about this share of SGD's."""
 _IMAGES_READ = 1000
 _RESET = ("train", "momentum", "weight_decay", "max_grad_norm", "schedule", "aggregator")

@@ -98,7 +98,8 @@ class LocalDP(AccountedDefense):
     def in_training(self, training: LocalTraining, setup: Setup) -> LocalTraining:
         kind = AsLocalDpMod if self.round_epsilon else ClipAndNoise
         step = kind(self.clip_norm, self.noise(_releases(setup)) * self.clip_norm)
-        return replace(training, before_sending=(*training.before_sending, step), hides_count=True)
+        steps, counts = (*training.before_sending, step), training.planned_counts
+        return replace(training, before_sending=steps, planned_counts=counts or setup.client_sizes)
 
 
 @dataclass(frozen=True)

@@ -107,7 +107,7 @@ class Defense(Pluggable, Settings):
 
     @property
     def changes_training(self) -> bool:
-        """If not, its arm shares the federations of the arm without it."""
+        """Whether its arm needs federations of its own, or shares those of the arm without it."""
         return self._overrides("in_training") or self.changes_aggregation
 
     @property

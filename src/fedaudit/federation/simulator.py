@@ -187,10 +187,8 @@ class Simulator:
         )
 
     def _count(self, client: int) -> int:
-        if self.training.planned_counts:
-            return self.training.planned_counts[client]
-        hidden = self.training.hides_count
-        return self._planned_sizes[client] if hidden else len(self.clients[client])
+        planned = self.training.planned_counts
+        return planned[client] if planned else len(self.clients[client])
 
 
 def _hooks(defenses: Sequence[Defense], setup: Setup, seed: int) -> list[AggregationHook]:

@@ -66,8 +66,6 @@ class LocalTraining:
     precision: Literal["float32", "bfloat16"] = "float32"
     procedure: "Trainer | None" = None
     """Replaces the ordinary loop."""
-    hides_count: bool = False
-    """Whether a client reports its planned size, as its true one would give a record away."""
     before_sending: tuple[SendingStep, ...] = ()
     """What a client does to its trained model, whichever loop trained it."""
     label_smoothing: float = 0.0
@@ -77,7 +75,7 @@ class LocalTraining:
     own_loop: UserCode | None = None
     """The user's `federation.train`. It reads none of these settings, and a `procedure` wins."""
     planned_counts: tuple[int, ...] = ()
-    """The weight that each client reports, where a defence has planned its own."""
+    """The weight that each client reports, where its true size would give a record away."""
     fewest_senders: int = 1
     """A sum of fewer clients is not opened, since it would lack some of their shared noise."""
 

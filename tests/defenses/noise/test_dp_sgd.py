@@ -209,3 +209,10 @@ def test_shared_noise_is_refused_outside_its_conditions(keys):
     (fault,) = defense.faults(setup_of(**SHARED | keys))
     assert fault.place == "shared_noise"
     assert fault.cause in defense.guarantees(setup_of(**SHARED | keys)).reason
+
+
+def test_the_served_model_can_be_the_mean_of_the_last_global_models():
+    setup = setup_of((9, 9), rounds=5, average_last=3)
+    simulator = Simulator(Network(setup.model, 0), setup, [records(9)] * 2, 0)
+    models = torch.cat([round_.after for round_ in simulator])
+    torch.testing.assert_close(simulator.served[0], models[2:].mean(0))

@@ -54,13 +54,14 @@ class Clipper:
             template: One record, whose shapes and types the made-up ones take.
 
         Raises:
-            InputError: If the objective cannot run, or relies on keeping something of a record.
+            InputError: If the objective cannot run, or relies on what it keeps or on other records.
         """
         record = _made_up(template)
         try:
             _try_alone(objective, record)
         except InputError:  # A model may refuse made-up records.
             _try_alone(objective, record := template)
+        _refuse_mixing(objective, record)
         has_images = any(type(layer) is nn.Conv2d for layer in objective.modules())
         for has_channels_last in (True, False) if has_images else (False,):
             with suppress(Exception), seeded_layers(0, record[0].device):
@@ -151,6 +152,25 @@ def _try_alone(objective: nn.Module, record: Batch) -> None:
             "the model or its loss keeps something of earlier batches outside its layers, which "
             "the noise of dp-sgd does not cover",
             "Keep no state from one pass to the next",
+        )
+
+
+def _refuse_mixing(objective: nn.Module, record: Batch) -> None:
+    """Refuse a model that needs other records in its batch, since here it would train alone."""
+    loop, firsts = UnitLoop(objective), []
+    # A loss may take single records only, and then this shows nothing.
+    with suppress(Exception), torch.no_grad():
+        for scale in (1, -9):
+            pair = [torch.cat([p, p * scale if p.is_floating_point() else p]) for p in record[:-1]]
+            with seeded_globals(0), seeded_layers(0, record[0].device), loop.lent():
+                first, _ = objective(*pair, torch.cat([record[-1]] * 2))
+            firsts.append(first)
+    if len(firsts) == 2 and not torch.allclose(*firsts, rtol=1e-4, equal_nan=True):
+        raise InputError.at(
+            "model",
+            "the model's answer or loss for one record depends on the others in its batch, and "
+            "dp-sgd has to train on each record as if it came alone",
+            "Compute nothing across a batch, or use local-dp",
         )
 
 
