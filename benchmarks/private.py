@@ -25,7 +25,7 @@ from fedaudit.federation.simulator import Simulator
 from fedaudit.models.factory import ModelFactory
 
 MODELS = ("mlp", "cnn")
-OPACUS_MODES = ("hooks", "functorch", "ghost")
+OPACUS_MODES = ("hooks", "ew", "ghost")
 """The first is Opacus's default."""
 STEPS, REPEATS = 16, 3
 Work = Callable[[], object]
@@ -36,7 +36,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     print("A step of Opacus, as a multiple of one of PrivateTrainer, with its ledger")
     for name in MODELS:
-        for batch_size in (BATCH_SIZE, 256):
+        for batch_size in (BATCH_SIZE, 128):
             seconds = against_opacus(WORKLOADS[name].factory, batch_size)
             ours = seconds.pop("fedaudit")
             ratios = ", ".join(f"{mode} {own / ours:.2f}" for mode, own in seconds.items())
