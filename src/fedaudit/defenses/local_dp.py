@@ -119,7 +119,7 @@ class ClipAndNoise:
 
 @dataclass(frozen=True)
 class AsLocalDpMod(ClipAndNoise):
-    """The same, except that single numbers count in the norm and are sent as they are."""
+    """Local DP as Flower does it: single numbers count in the norm and are sent as they are."""
 
     def __call__(
         self, layout: Layout, start: Tensor, trained: Tensor, rng: np.random.Generator

@@ -57,7 +57,7 @@ class Host:
     """What the owner of a served model has to defend it with."""
 
     own: Records
-    """Its training records; a server's are those of every client."""
+    """The owner's training records. A server's are those of every client."""
     aggregation_group: Sequence[Records]
     """The training records of each client whose model it averages, its own included."""
     num_classes: int
@@ -73,19 +73,19 @@ class Defense(Pluggable, Settings):
     """Whether its part in aggregation can do without single updates at the server."""
 
     def faults(self, setup: Setup) -> list[Fault]:
-        """Return why it cannot work in this federation. Places are its own keys, or else empty."""
+        """Return the reasons why the defence cannot work here, each at one of its keys or none."""
         return []
 
     def guarantees(self, setup: Setup) -> Sequence[Guarantee] | NoGuarantee:
-        """Return what is proven of it in this federation, the main claim first."""
+        """Return what is proven of the defence in this federation, the main claim first."""
         return NoGuarantee("It is a heuristic, with no formal guarantee.")
 
     def exhibits(self, setup: Setup) -> Sequence[Exhibit]:
-        """Return what a report should show of it that needs no training."""
+        """Return what a report should show of the defence that needs no training."""
         return ()
 
     def caveats(self, setup: Setup) -> Sequence[str]:
-        """Return what `check` and a report should say of it beside the verdict."""
+        """Return what `check` and a report should say of the defence beside the verdict."""
         return ()
 
     def in_training(self, training: LocalTraining, setup: Setup) -> LocalTraining:
@@ -97,7 +97,7 @@ class Defense(Pluggable, Settings):
         return None
 
     def at_query(self, query: Query, host: Host) -> Query:
-        """Stand between the outsider and the trained model."""
+        """Return the served model as the outsider meets it, behind this defence."""
         return query
 
     @property
@@ -107,7 +107,10 @@ class Defense(Pluggable, Settings):
 
     @property
     def changes_training(self) -> bool:
-        """Whether its arm needs federations of its own, or shares those of the arm without it."""
+        """Whether the defence changes training.
+
+        If not, its arm shares the undefended federations.
+        """
         return self._overrides("in_training") or self.changes_aggregation
 
     @property

@@ -52,7 +52,7 @@ def drawn_clients(settings: FederationSettings, clients: int, seed: int, number:
 
 
 class Simulator:
-    """Iterate over it for the rounds. `train` and `aggregate` are their two halves."""
+    """A federation that yields its rounds. `train` and `aggregate` are a round's two halves."""
 
     def __init__(
         self,

@@ -81,6 +81,7 @@ class LocalTraining:
 
     @classmethod
     def of(cls, settings: FederationSettings) -> Self:
+        """Return the training that a `[federation]` table describes."""
         weights = settings.class_weights
         return cls(
             epochs=settings.local_epochs,
@@ -95,7 +96,7 @@ class LocalTraining:
             precision=settings.precision,
             label_smoothing=settings.label_smoothing,
             max_grad_norm=settings.max_grad_norm,
-            cosine_rounds=settings.rounds * (settings.schedule == "cosine"),
+            cosine_rounds=settings.rounds if settings.schedule == "cosine" else 0,
         )
 
     def in_round(self, number: int) -> Self:

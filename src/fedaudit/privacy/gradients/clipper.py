@@ -146,7 +146,7 @@ def _try_alone(objective: nn.Module, record: Batch) -> None:
             losses.append(_trial_loss(objective, record, list(copies.values())))
             after = _saved(objective)
         _refuse_writes([n for n in after if n not in before or not is_same(before[n], after[n])])
-    if not torch.allclose(*losses, rtol=1e-4, atol=0, equal_nan=True):
+    if not torch.allclose(losses[0], losses[1], rtol=1e-4, atol=0, equal_nan=True):
         raise InputError.at(
             "model",
             "the model or its loss keeps something of earlier batches outside its layers, which "
