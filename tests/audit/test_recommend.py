@@ -91,7 +91,7 @@ def tuned(tmp_path, utility, seconds=1e9, **tables):
     clock = SimpleNamespace(now=0.0)
 
     class Imagined(ProofSearch):
-        def _utilities(self, change):
+        def _utilities(self, change, is_whole):
             clock.now, self._chance = clock.now + 1, 0.1
             return [utility(change) if change.defense else 0.9] * 3
 

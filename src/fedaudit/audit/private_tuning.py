@@ -130,7 +130,7 @@ _MODEL_WORDS = {
 
 @dataclass(frozen=True, eq=False)
 class UtilityTrial(Job):
-    """Trains on all the clients' records, with no attack.
+    """Trains on these records of each client, with no attack.
 
     It gives the `utility` for each of `AVERAGED_SHARES`, and the figure of `chance`.
     """

@@ -24,22 +24,25 @@ from fedaudit.audit.sweep import arm_specs
 from fedaudit.federation.guarantee import NoGuarantee
 from fedaudit.jobs.runner import Runner
 from fedaudit.questions.arm import Arm
+from fedaudit.questions.federations import federations_of
 from fedaudit.questions.guarantees import arm_guarantees
 from fedaudit.support.documents import validated
 from fedaudit.support.errors import InputError
 from fedaudit.support.seeding import derive_seed
 from fedaudit.tasks.task import Utility
 
-TUNING_SEEDS = 2
+TUNING_SEEDS = 3
 _WORTHWHILE = 0.003
 """The share of the unchanged model's utility that a move has to gain."""
 _WORTH_THE_WORK = 0.012
-"""The same for a move that changes the model, or brings in secure aggregation."""
+"""The same for a move that changes the model or the optimiser, or brings in secure aggregation."""
 _EPSILONS = sorted({float(f"{e:.3g}") for e in np.geomspace(0.02, 20, 1000)})
 _SLACK = 1.01
 """A site's ledger may round its ε up a little further than the simulation does."""
 _CURVE = (2, 0.5, 4, 8)
 """The other ε that are plotted, as multiples of the proven one."""
+_LOOSER = (16, 8, 4, 3, 2, 1.5)
+"""Those that are audited in the search for a pass with no proof."""
 _MOST_MOVES = 5
 
 
@@ -124,20 +127,21 @@ class ProofSearch:
         own_noise = [own for own in self._tried.values() if own.change.defense]
         own_noise = [own for own in own_noise if not own.knobs.is_shared]
         alone = max(own_noise, key=lambda own: own.merit) if best.knobs.is_shared else None
-        best = self._proven(best)
+        best = self._on_all_records(self._proven(best))
         curve = [best]
         try:
             for factor in _CURVE:
-                curve.append(self._measured(*self._at_epsilon(best, best.epsilon * factor)))
+                self._require_time()
+                curve.append(self._on_all_records(self._at_epsilon(best, best.epsilon * factor)))
         except (OutOfTimeError, InputError):
             untried.append("more values of ε for the plot")
         return ProofOutcome(
             unchanged=self._unchanged,
             best=best,
             is_of_use=self._is_of_use(best),
-            with_own_noise=alone and self._proven(alone),
+            with_own_noise=alone and self._on_all_records(self._proven(alone)),
             curve=sorted(curve, key=lambda own: own.epsilon),
-            looser=list(self._looser(best)),
+            looser=[self._at_epsilon(best, best.epsilon * factor).change for factor in _LOOSER],
             trainings=TUNING_SEEDS * len(self._tried),
             untried=list(dict.fromkeys(untried)),
         )
@@ -156,7 +160,7 @@ class ProofSearch:
     def _unchanged(self) -> Tuned:
         arm = self._arm(UNCHANGED)
         utility = arm.model.task.utilities[arm.model.task.utility]
-        return Tuned(UNCHANGED, self._utilities(UNCHANGED)[0], utility)
+        return Tuned(UNCHANGED, self._utilities(UNCHANGED, is_whole=True)[0], utility)
 
     @property
     def _scale(self) -> float:
@@ -178,7 +182,7 @@ class ProofSearch:
         yield "the number of steps", lambda best: self._climb(best, "epochs", 2)
         yield "the clip norm", lambda best: self._climb(best, "clip_norm", 3)
         if (own := federation.optimizer) != "sgd":
-            yield own, lambda best: self._switch(best, _WORTHWHILE, optimizer=own)
+            yield own, lambda best: self._switch(best, _WORTH_THE_WORK, optimizer=own)
         yield "a finer learning rate", lambda best: self._climb(best, "reach", 1.4)
 
     def _climb(self, best: Tuned, knob: str, factor: float) -> Tuned:
@@ -218,10 +222,10 @@ class ProofSearch:
         knobs = replace(knobs, averaged_share=0.0)
         if (change := self._space.change(knobs, epsilon)) not in self._tried:
             utility, start = self._unchanged.utility, self._clock()
-            if self._tried and start + self._seconds > self._deadline:
-                raise OutOfTimeError
-            ways = []
-            for share, value in zip(AVERAGED_SHARES, self._utilities(change), strict=True):
+            if self._tried:
+                self._require_time()
+            ways, values = [], self._utilities(change, is_whole=False)
+            for share, value in zip(AVERAGED_SHARES, values, strict=True):
                 own = replace(knobs, averaged_share=share)
                 ways.append(Tuned(self._space.change(own, epsilon), value, utility, epsilon, own))
             best = max(ways, key=lambda way: way.merit)
@@ -231,12 +235,27 @@ class ProofSearch:
             self._tell(self._tried[change])
         return self._tried[change]
 
-    def _utilities(self, change: SpecChange) -> Sequence[float]:
-        arms = [self._arm(change, number) for number in range(TUNING_SEEDS)]
-        jobs = [
-            UtilityTrial(arm.recipe, arm.partition.records, derive_seed(arm.spec.seed, "tuning"))
-            for arm in arms
-        ]
+    def _require_time(self) -> None:
+        if self._clock() + self._seconds > self._deadline:
+            raise OutOfTimeError
+
+    def _on_all_records(self, tuned: Tuned) -> Tuned:
+        """Return it with the utility that it has when it is deployed."""
+        change = self._space.change(replace(tuned.knobs, averaged_share=0.0), tuned.epsilon)
+        values = self._utilities(change, is_whole=True)
+        return replace(tuned, value=values[AVERAGED_SHARES.index(tuned.knobs.averaged_share)])
+
+    def _utilities(self, change: SpecChange, *, is_whole: bool) -> Sequence[float]:
+        """Return the mean utility for each of `AVERAGED_SHARES`.
+
+        Unless `is_whole`, it trains only on the records that an audit would. That is quicker, and
+        keeps the search from settings that fail when a site has fewer records than it planned.
+        """
+        jobs = []
+        for arm in (self._arm(change, number) for number in range(TUNING_SEEDS)):
+            audited = tuple(own.rows for own in federations_of(arm).targets[0].clients)
+            shares = arm.partition.records if is_whole else audited
+            jobs.append(UtilityTrial(arm.recipe, shares, derive_seed(arm.spec.seed, "tuning")))
         outputs = self._runner.run(jobs)
         self._chance = float(np.mean([outputs[job]["chance"] for job in jobs]))
         return list(np.mean([outputs[job]["utility"] for job in jobs], axis=0).tolist())
@@ -294,14 +313,11 @@ class ProofSearch:
                 return tuned
         return replace(tuned, change=change, epsilon=epsilon)
 
-    def _at_epsilon(self, best: Tuned, epsilon: float) -> tuple[Knobs, float]:
-        """Return the best knobs for another ε. Less noise allows longer steps."""
+    def _at_epsilon(self, best: Tuned, epsilon: float) -> Tuned:
+        """Return the best way at another ε, not yet measured. Less noise allows longer steps."""
         reach = best.knobs.reach * min(3, math.sqrt(epsilon / best.epsilon))
-        return replace(best.knobs, reach=reach), float(f"{epsilon:.2g}")
-
-    def _looser(self, best: Tuned) -> Iterator[SpecChange]:
-        for factor in (16, 8, 4, 3, 2, 1.5):
-            yield self._space.change(*self._at_epsilon(best, best.epsilon * factor))
+        knobs, epsilon = replace(best.knobs, reach=reach), float(f"{epsilon:.2g}")
+        return Tuned(self._space.change(knobs, epsilon), math.nan, best.utility, epsilon, knobs)
 
     def _arm(self, change: SpecChange, seed_number: int = 0) -> Arm:
         tables = change.applied_to(self._spec, self._spec.seed + seed_number)

@@ -10,7 +10,13 @@ from statistics import mean
 from typing import Any
 
 from fedaudit.audit.plan import make_plan
-from fedaudit.audit.proof_search import OutOfTimeError, ProofOutcome, ProofSearch, Tuned
+from fedaudit.audit.proof_search import (
+    TUNING_SEEDS,
+    OutOfTimeError,
+    ProofOutcome,
+    ProofSearch,
+    Tuned,
+)
 from fedaudit.audit.remedies import (
     SECURE_AGGREGATION,
     UNCHANGED,
@@ -141,7 +147,7 @@ class Search:
 
     def _audit_proof(self, change: SpecChange) -> Trial:
         """Audit on a new seed. The attacks only put the proof to the test, so few references do."""
-        tables = change.applied_to(self._spec, self._spec.seed + SCREENING_SEEDS)
+        tables = change.applied_to(self._spec, self._spec.seed + TUNING_SEEDS)
         return self._timed(change, self._with_few_references(tables), is_full=True)
 
     def _confirmed(self, private: Sequence[SpecChange]) -> Trial | None:
