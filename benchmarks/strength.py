@@ -85,7 +85,7 @@ def save_small_gpt(notes: Path, folder: Path) -> None:
     fast.save_pretrained(folder)
     torch.manual_seed(0)
     sizes = {"n_positions": 32, "n_embd": 64, "n_layer": 2, "n_head": 2}
-    config = transformers.GPT2Config(len(words), **sizes, bos_token_id=1, eos_token_id=1)
+    config = transformers.GPT2Config(vocab_size=len(words), **sizes, bos_token_id=1, eos_token_id=1)
     transformers.GPT2LMHeadModel(config).save_pretrained(folder)
 
 
@@ -95,7 +95,7 @@ def measured(tables: Tables, seed: int, cache: Path) -> dict[str, dict[str, tupl
     spec["federation"] = {"rounds": 5, **tables.get("federation", {})}
     figures: dict[str, dict[str, tuple[float, float]]] = {observer: {} for observer in OBSERVERS}
     for finding in fedaudit.run(spec, workers=1, cache=cache).arms[-1].findings:
-        if not finding.skipped:
+        if "tpr_at_1pct_fpr" in finding.metrics:
             auc, tpr = (finding.metrics[name].value or 0.0 for name in ("auc", "tpr_at_1pct_fpr"))
             figures[finding.observer][finding.attack] = round(auc, 3), round(tpr, 3)
     return figures

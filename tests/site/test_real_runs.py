@@ -73,7 +73,7 @@ def test_a_part_of_the_model_is_attacked_and_the_rest_keeps_it_from_a_pass(tmp_p
         return Update(name, {key: own[key] for key in own if key.startswith("0.")}, 150)
 
     arm = audit_at(rewritten(tmp_path, run[1], update), spec).result.audit
-    assert auc(arm, "update-alignment").low > 0.5
+    assert auc(arm, "unmixing", "server").low > 0.5
     assert any("never send 2.bias" in gap for gap in arm.gaps)
     assert "pass" not in verdicts(arm).values()
 
@@ -86,14 +86,14 @@ def test_a_site_that_gets_its_own_model_back_credits_the_participant(
     sent = {key: own[key] - before[key] for key in own} if as_difference else own
     folder = recorded_by_site(tmp_path, [(1, before, own, [sent])])
     findings = audit_at(folder, spec).result.audit.findings
-    assert [f.observer for f in findings if f.attack == "update-alignment"] == ["participant"]
+    assert [f.observer for f in findings if f.attack == "unmixing"] == ["participant"]
 
 
 def test_a_sites_own_recording_finds_what_the_servers_does(tmp_path, run, spec, plain):
     result = audit_at(recorded_by_site(tmp_path / "north", run[1]), spec).result
-    expected = auc(plain, "update-alignment")
+    expected = auc(plain, "unmixing", "server")
     assert expected.low > 0.5
-    assert auc(result.audit, "update-alignment").value == pytest.approx(expected.value, abs=0.005)
+    assert auc(result.audit, "unmixing", "server").value == pytest.approx(expected.value, abs=0.005)
     assert verdicts(result.audit)["server"] != "pass"
 
     south = audit_at(
@@ -104,11 +104,11 @@ def test_a_sites_own_recording_finds_what_the_servers_does(tmp_path, run, spec, 
     assert "no result from 1 more site" in " ".join([*merged.reasons, *merged.warnings])
 
 
-@pytest.mark.parametrize(("sites", "observers"), [(3, []), (2, ["participant"])])
+@pytest.mark.parametrize("sites", [3, 2])
 def test_behind_secure_aggregation_the_server_is_credited_with_no_update(
-    tmp_path, run, spec, sites, observers
+    tmp_path, run, spec, sites
 ):
     arm = audit_at(recorded_by_site(tmp_path, run[1], sites=sites, secure=True), spec).result.audit
-    assert [f.observer for f in arm.findings if f.attack == "update-alignment"] == observers
+    assert [f.observer for f in arm.findings if f.attack == "unmixing"] == ["participant"]
     assert not [f for f in arm.findings if f.observer == "server" and f.metrics]
     assert any("secure aggregation" in gap for gap in arm.gaps)

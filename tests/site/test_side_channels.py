@@ -99,9 +99,7 @@ def test_whoever_gets_a_sites_own_model_is_judged_on_it(audit, overfitted, recip
 
     arm = audit(evaluate_across_sites, policy={"max_auc": 0.65})
     assert auc(arm, "loss").value < 0.6 < 0.7 < auc(arm, "passed-loss").value
-    assert {finding(arm, f"passed-{name}").observer for name in ("loss", "update-alignment")} == {
-        observer
-    }
+    assert {finding(arm, f"passed-{name}").observer for name in ("loss", "unmixing")} == {observer}
     assert verdicts(arm)[observer] == "fail" != verdicts(arm)["outsider"]
     assert (verdicts(arm)["participant"] == "fail") == (observer == "participant")
 

@@ -19,7 +19,7 @@ CALIBRATED = {"membership": {"reference_models": 4}, "policy": LOOSE}
 
 def test_the_server_finds_an_overfitted_leak_with_no_reference(tmp_path, records, overfitted):
     arm = audit_at(overfitted, site_spec(tmp_path, records["north"])).result.audit
-    assert auc(arm, "update-alignment").low > 0.6
+    assert auc(arm, "unmixing", "server").low > 0.6
     assert (arm.verdict, verdicts(arm)["server"]) == ("fail", "fail")
     assert "reference" in finding(arm, "lira").skipped
 
@@ -28,8 +28,8 @@ def test_a_share_gives_the_servers_attack_the_same_figure(tmp_path, records, ove
     export_share(Recording.open(overfitted), "north", tmp_path / "share")
     spec = site_spec(tmp_path, records["north"])
     whole, share = (audit_at(each, spec).result.audit for each in (overfitted, tmp_path / "share"))
-    for attack in ("update-alignment", "loss"):
-        assert auc(share, attack).value == pytest.approx(auc(whole, attack).value, abs=0.002)
+    for attack in (("unmixing", "server"), ("loss", "outsider")):
+        assert auc(share, *attack).value == pytest.approx(auc(whole, *attack).value, abs=0.002)
 
 
 def test_a_simulated_run_and_its_recording_give_the_same_scores(capsys, tmp_path):
@@ -44,16 +44,16 @@ def test_a_simulated_run_and_its_recording_give_the_same_scores(capsys, tmp_path
         planned = plan_site(site, load_site_spec(spec), runner)
         _, game = planned.game_for("", "membership", MembershipGame)
         at_site = {own.attack.name: job for own, job in game.scores}
-        outputs = runner.run([jobs["loss"], jobs["update-alignment"], *at_site.values()])
+        outputs = runner.run([jobs["loss"], jobs["unmixing"], *at_site.values()])
     at = pd.Index(federations.candidate_set.rows).get_indexer(game.federations.candidate_set.rows)
     assert set(federations.candidate_set.holders[at]) == {1}
     assert np.array_equal(game.truth(outputs).mask[0], federations.targets[0].mask[at])
-    for attack in ("loss", "update-alignment"):
-        simulated = outputs[jobs[attack]]["0/scores"][0, at]
-        assert simulated.std() > 0
-        assert outputs[at_site[attack]]["0/scores"][0] == pytest.approx(
-            simulated, rel=1e-3, abs=1e-6
-        )
+    losses, unmixed = (
+        (outputs[at_site[attack]]["0/scores"][0], outputs[jobs[attack]]["0/scores"][0, at])
+        for attack in ("loss", "unmixing")
+    )
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3, abs=1e-6)
+    assert np.corrcoef(unmixed)[0, 1] > 0.8  # The site's replays toss other coins.
 
 
 def test_a_whole_recording_can_pass_and_calls_its_references_an_approximation(
@@ -112,7 +112,7 @@ def test_patients_are_the_unit_where_there_are_groups(tmp_path, records, overfit
     data = {"source": "records.csv", "label": "label", "split": "part", "group": "patient"}
     data["standardize"] = False
     result = audit_at(overfitted, site_spec(tmp_path, own, data=data)).result
-    found = finding(result.audit, "update-alignment")
+    found = finding(result.audit, "unmixing", "server")
     assert (found.unit, found.members, result.group_name) == ("group", 50, "patient")
     assert found.groups.metrics["auc"].value > found.metrics["auc"].value > 0.6
 
@@ -176,4 +176,4 @@ def test_where_one_site_sends_in_a_round_a_participant_has_the_servers_attacks(
         recording = manifest.parent
     arm = audit_at(recording, spec, name).result.audit
     assert {finding.observer for finding in arm.findings} == {"outsider", "participant"}
-    assert auc(arm, "update-alignment", "participant").value is not None
+    assert auc(arm, "unmixing", "participant").value is not None

@@ -58,7 +58,7 @@ def test_it_appears_in_the_spec_the_verdict_and_the_reports(spec, tmp_path, caps
     assert arm["utility"]["low"] < arm["utility"]["value"] < arm["utility"]["high"] < 2.5
     assert [control["held"] for control in arm["controls"]] == [True, True]
     attacks = {finding["attack"] for finding in arm["findings"]}
-    assert {"loss", "lira", "rmia", "local-trajectory", "update-alignment"} <= attacks
+    assert {"loss", "lira", "rmia", "local-trajectory", "unmixing"} <= attacks
     assert not attacks & {"confidence", "entropy", "modified-entropy", "shadow-classifier"}
     for text in (shown, (tmp_path / "out" / "report.html").read_text()):
         assert "usual miss" in text.lower()

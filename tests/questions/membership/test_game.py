@@ -53,12 +53,12 @@ def test_every_attack_finds_memorised_records_under_its_own_observer(noise, topo
     (arm,) = report.arms
     expected = dict.fromkeys(["loss", "confidence", "entropy", "modified-entropy"], "outsider")
     expected |= dict.fromkeys(["shadow-classifier", "lira", "rmia"], "outsider")
-    expected |= {"trajectory": "participant", "update-alignment": "participant"}
+    expected |= {"trajectory": "participant"}
     expected |= dict.fromkeys(["unmixing", "update-span", "touched-inputs"], "participant")
     if topology == "server":
         expected |= dict.fromkeys(["unmixing", "update-span", "touched-inputs"], "server")
         expected |= {"peer-trajectory": "participant"}
-        expected |= dict.fromkeys(["update-alignment", "local-trajectory"], "server")
+        expected |= {"local-trajectory": "server"}
     assert {found.attack: found.observer for found in arm.findings} == expected
     for found in arm.findings:
         if found.attack not in ("entropy", "update-span", "touched-inputs", *skip):
@@ -107,6 +107,11 @@ def test_too_few_records_are_inconclusive_and_say_how_many_it_takes():
     assert any("cannot pass" in warning for warning in report.arms[0].warnings)
 
 
+def test_a_spec_that_skips_a_replaced_attack_opens_and_names_the_new_one():
+    (arm,) = plan(tiny_spec(membership={"skip": ["update-alignment"]})).arms
+    assert any("unmixing has replaced" in warning for warning in arm.warnings())
+
+
 def test_divergence_is_said_and_cannot_pass():
     wild = {"optimizer": "sgd", "learning_rate": 1e30}
     spec = tiny_spec(federation=wild, membership={"reference_models": 2, "skip": SLOW})
@@ -119,7 +124,7 @@ def test_without_references_the_calibrated_attacks_are_skipped_and_the_others_ru
     spec = memorising(noise, membership={"reference_models": 0})
     (arm,) = audit(spec).arms
     assert "1 reference model" in finding(arm, "lira").skipped
-    assert auc(arm, "update-alignment").low > 0.6
+    assert auc(arm, "unmixing", "server").low > 0.6
     assert finding(arm, "loss").metrics["f1"].value is None
     assert (
         sum("did not finish" in gap for gap in arm.gaps)
@@ -157,7 +162,7 @@ def test_clients_that_never_took_part_are_not_counted_as_members(noise):
     spec = memorising(noise, federation={"rounds": 1, "client_fraction": 0.5})
     spec["membership"]["skip"] = SLOW
     (arm,) = audit(spec).arms
-    found = finding(arm, "update-alignment")
+    found = finding(arm, "unmixing", "server")
     assert found.members + found.non_members == 300
     assert len(found.clients) == 2
     assert any("No round sampled client" in gap for gap in arm.gaps)

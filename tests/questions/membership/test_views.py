@@ -5,11 +5,9 @@ from dataclasses import fields, is_dataclass, replace
 import numpy as np
 import pytest
 import torch
-from torch.nn import functional
 
 from fedaudit.attacks.attack import QueryAttack, RoundAttack, fitting
 from fedaudit.attacks.membership.registry import ATTACKS
-from fedaudit.attacks.membership.update_alignment import UpdateAlignment
 from fedaudit.attacks.views import Roster
 from fedaudit.defenses.central_dp import CentralDP
 from fedaudit.federation.records import Records
@@ -110,7 +108,7 @@ def test_a_participants_signals_do_not_depend_on_the_updates_that_only_the_serve
         if n.startswith(w.prefix(0)[:-2])
     }
     assert {observer for _, observer in found} == {"server"}
-    assert {"update-alignment", "local-trajectory", "update-span"} <= dict(found).keys()
+    assert {"unmixing", "local-trajectory", "update-span"} <= dict(found).keys()
 
 
 def test_no_view_holds_the_coins_or_the_seed_and_an_outsiders_holds_no_weights():
@@ -126,24 +124,6 @@ def test_no_view_holds_the_coins_or_the_seed_and_an_outsiders_holds_no_weights()
         assert not (isinstance(value, int) and value == asking.training.seed)
     assert not any(isinstance(value, torch.Tensor) for value in reachable(outsider.views))
     np.testing.assert_array_equal(outsider.views[0].candidates.rows, federations.candidate_set.rows)
-
-
-@pytest.mark.parametrize("model", [None, {"name": "cnn", "channels": [3], "norm": "batch"}])
-def test_update_alignment_is_the_inner_product_of_its_definition(model):
-    federation = simulator(SIZES, model=model, rounds=2)
-    rounds, end = list(federation), federation.network.layout.parameters
-    _, signals = watch(federation, rounds, [UpdateAlignment()])
-    candidates, expected = Records.joined(federation.clients), np.zeros(len(HOLDERS))
-    for round_ in rounds:
-        module = federation.network.load(round_.before[0])
-        for index, holder in enumerate(HOLDERS):
-            inputs, labels = candidates.tensors(slice(index, index + 1), "cpu")
-            loss = functional.cross_entropy(module(inputs), labels)
-            g = torch.cat([part.ravel() for part in torch.autograd.grad(loss, module.parameters())])
-            products = ((round_.before - round_.sent)[:, :end] @ g).numpy()
-            expected[index] += (products[holder] - np.delete(products, holder).mean()) / 2
-    found = signals["update-alignment/0/alignment"]
-    np.testing.assert_allclose(found, expected, atol=0.02 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize("aggregator", ["fedavg", "fedavgm", "fedyogi"])

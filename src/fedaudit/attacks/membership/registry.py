@@ -11,7 +11,6 @@ from fedaudit.attacks.membership.tokens import ErrorZone, MinK, StartRatio
 from fedaudit.attacks.membership.touched_inputs import PeerTouchedInputs, TouchedInputs
 from fedaudit.attacks.membership.trajectory import LocalTrajectory, PeerTrajectory, Trajectory
 from fedaudit.attacks.membership.unmixing import PeerUnmixing, Unmixing
-from fedaudit.attacks.membership.update_alignment import UpdateAlignment
 from fedaudit.attacks.membership.update_span import PeerUpdateSpan, UpdateSpan
 
 ATTACKS: tuple[Attack, ...] = (
@@ -34,9 +33,11 @@ ATTACKS: tuple[Attack, ...] = (
     PeerTouchedInputs(),
     PeerRunningStatistics(),
     Unmixing(),
-    UpdateAlignment(),
     LocalTrajectory(),
     UpdateSpan(),
     TouchedInputs(),
     RunningStatistics(),
 )
+
+REPLACED = {"update-alignment": Unmixing.name}
+"""The attacks that a stored spec may still name, each with the one that took its place."""

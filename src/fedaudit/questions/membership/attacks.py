@@ -1,7 +1,7 @@
 """Which membership attacks an arm runs."""
 
 from fedaudit.attacks.attack import Attack, QueryAttack, RoundAttack, place_of
-from fedaudit.attacks.membership.registry import ATTACKS
+from fedaudit.attacks.membership.registry import ATTACKS, REPLACED
 from fedaudit.data.naming import plural
 from fedaudit.questions.arm import Arm
 from fedaudit.questions.membership.settings import MembershipSettings
@@ -18,7 +18,7 @@ def attacks_of(arm: Arm, settings: MembershipSettings) -> tuple[Attack, ...]:
     raise_faults(
         Fault("membership.skip", f"there is no attack '{name}'", suggest(name, names))
         for name in settings.skip
-        if name not in names
+        if name not in names and name not in REPLACED
     )
     raise_faults(
         Fault(

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedaudit.attacks.attack import fitting
 from fedaudit.attacks.membership.quantile import Quantile
-from fedaudit.attacks.membership.registry import ATTACKS
+from fedaudit.attacks.membership.registry import ATTACKS, REPLACED
 from fedaudit.attacks.membership.spread import LossSpread
 from fedaudit.attacks.membership.unmixing import Unmixing
 from fedaudit.attacks.membership.update_reading import UpdateReading
@@ -108,12 +108,18 @@ class MembershipGame(Game):
         ]
 
     def warnings(self) -> Sequence[str]:
-        if self._arm.real_run or not has_copies(self._arm.dataset):
-            return ()
-        return [
-            "Some records are exactly equal. Each set of them is in or out together, and counts "
-            "as one, since leaving out a copy hides nothing."
+        warnings = [
+            f"membership.skip names {name}, which {REPLACED[name]} has replaced. Remove the name, "
+            "or give the new one."
+            for name in self.settings.skip
+            if name in REPLACED
         ]
+        if not self._arm.real_run and has_copies(self._arm.dataset):
+            warnings.append(
+                "Some records are exactly equal. Each set of them is in or out together, and "
+                "counts as one, since leaving out a copy hides nothing."
+            )
+        return warnings
 
     def judge(self, outputs: Outputs) -> Judgement:
         judgement = Judgement(controls=[self._positive.judge(outputs)], unfit=list(self._unfit))
