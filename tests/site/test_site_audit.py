@@ -114,7 +114,7 @@ def test_patients_are_the_unit_where_there_are_groups(tmp_path, records, overfit
     result = audit_at(overfitted, site_spec(tmp_path, own, data=data)).result
     found = finding(result.audit, "unmixing", "server")
     assert (found.unit, found.members, result.group_name) == ("group", 50, "patient")
-    assert found.groups.metrics["auc"].value > found.metrics["auc"].value > 0.6
+    assert found.groups.metrics["auc"].value == found.metrics["auc"].value > 0.6
 
 
 @pytest.mark.parametrize("is_shared", [False, True])
