@@ -25,7 +25,7 @@ def run(capsys, folder, **tables):
 )
 def test_the_exit_status_is_the_verdict(capsys, tmp_path, policy, status, verdict):
     tables = {"federation": LEAKY, "membership": {"reference_models": 4}}
-    tables |= {} if policy is None else {"policy": policy}
+    tables |= {} if policy is None else {"policy": policy | {"observers": ["outsider"]}}
     assert run(capsys, tmp_path, **tables)[0] == status
     assert json.loads((tmp_path / "out" / "report.json").read_text())["verdict"] == verdict
     assert {"report.html", "findings.csv"} <= {path.name for path in (tmp_path / "out").iterdir()}
