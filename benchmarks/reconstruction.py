@@ -20,24 +20,24 @@ ROWS: dict[str, tuple[dict[str, Any], list[dict[str, Any]]]] = {
 
 
 def main(data: str) -> None:
-    """Print the best share rebuilt by each observer, and any noise against the update's size."""
+    """Print what `dense-readout` rebuilds for each observer, and any noise beside the update."""
     for name, (federation, defenses) in ROWS.items():
         spec = {
             "data": {"source": data, "limit": 5000},
             "model": {"hidden": [256]},
             "federation": {"clients": 4, "records_per_client": 32, "rounds": 1, **SGD} | federation,
             "defenses": defenses,
-            "reconstruction": {"updates": 2, "steps": 200},
+            "reconstruction": {"steps": 1},
         }
         arm = fedaudit.run(spec, workers=1).arms[-1]
-        best = dict.fromkeys(("server", "participant", "outsider"), 0.0)
+        shares = {}
         for finding in arm.findings:
-            if rebuilt := finding.metrics.get("rebuilt"):
-                best[finding.observer] = max(best[finding.observer], rebuilt.value or 0.0)
+            if finding.attack == "dense-readout":
+                shares[finding.observer] = round(finding.metrics["rebuilt"].value or 0.0, 2)
         noise = [
             own.model_dump()["rows"] for own in arm.exhibits if own.id == "noise-beside-update"
         ]
-        print(name, {who: round(share, 2) for who, share in best.items()}, *noise, flush=True)
+        print(name, shares, *noise, flush=True)
 
 
 if __name__ == "__main__":
