@@ -77,7 +77,7 @@ def test_a_defence_that_needs_the_loop_says_so():
     (fault,) = faults_of(tiny_spec(federation=own, defenses=[{"name": "l2"}]))
     assert "in your own function" in fault
     private = plan(tiny_spec(federation=own, defenses=[{"name": "dp-sgd", "epsilon": 8.0}]))
-    assert any("not for yours" in warning for warning in private.arms[1].warnings())
+    assert any("not for yours" in flag.message for flag in private.arms[1].flags)
 
 
 def test_local_layers_differ_between_clients_and_never_travel():
@@ -99,7 +99,7 @@ def test_secure_aggregation_changes_no_weight_and_shows_the_server_only_the_sum(
     weights = torch.tensor(summed[0].counts) / summed[0].total_count
     torch.testing.assert_close(summed[0].unmasked(0), weights @ plain[0].sent)
     spec = tiny_spec(federation={"secure_aggregation": True}, membership=MEMBERSHIP)
-    assert any("a sum of 3" in warning for warning in plan(spec).arms[0].warnings())
+    assert any("a sum of 3" in flag.message for flag in plan(spec).arms[0].flags)
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ def test_arrays_beside_the_model_keep_the_server_from_a_pass(tmp_path, run, spec
     folder = rewritten(
         tmp_path, run[1], lambda name, own, _: Update(name, own, 150, extras={"variates": own})
     )
-    assert any("beside its model" in gap for gap in audit_at(folder, spec).result.audit.gaps)
+    assert audit_at(folder, spec).result.audit.failed("nothing-else-sent")
 
 
 def test_a_part_of_the_model_is_attacked_and_the_rest_keeps_it_from_a_pass(tmp_path, run, spec):
