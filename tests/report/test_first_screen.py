@@ -378,3 +378,73 @@ def test_the_first_screen_has_no_term_of_art_and_the_terminal_fits_a_screen():
     for words in ("The worst that was found", "What to do next", "Not tested", "Signature"):
         assert words in text
     assert len(printed(result, width=100, details=False).splitlines()) <= 24
+
+
+def proven_site(auc):
+    held = Guarantee(0.3, 1e-5, "group", "add-or-remove", OBSERVERS, ("Each group is whole.",))
+    proof = {"rests_on_proof": True, "is_bounded": True, "bounded_by": 0}
+    cell = Cell(
+        question="membership", observer="outsider", verdict="pass", bounds={"auc": 0.575}, **proof
+    )
+    site = arm(
+        "dp-sgd",
+        [membership(auc=auc, margin=0.2)],
+        verdict="pass",
+        decides=True,
+        cells=[cell],
+        guarantee=held,
+        sent_beside=["eval_loss (evaluate, 1 number)"],
+        settings={"site": "north"},
+    )
+    return report(site, source="recording", group_name="patient_nbr").to_html()
+
+
+def test_a_proven_run_says_what_is_proven_for_a_patient_and_what_was_sent_outside_it():
+    html = proven_site(0.52)
+    text = Page(html.partition('<section id="officer"')[0]).text
+    # For ε = 0.3, no AUC exceeds e^ε / (1 + e^ε) = 0.574.
+    for words in ("ε = 0.3 for one patient", "at most 58 times", "Each patient is", "eval_loss"):
+        assert words in text
+    assert 'class="proven"' in html
+    assert "nothing bounds" not in text
+    assert "luck" not in text
+    assert "proven at most 0.575" in Page(html).text
+    assert "proven bound" in html
+
+
+def test_a_figure_above_the_bound_that_refutes_nothing_is_explained():
+    assert "by no more than luck explains" in Page(proven_site(0.65)).text
+
+
+def test_a_pass_by_measurement_looks_different_and_says_that_nothing_bounds_it():
+    html = report(arm(findings=[membership()], verdict="pass", decides=True)).to_html()
+    assert 'class="proven"' not in html
+    assert "nothing bounds a better attack" in Page(html.partition("<nav")[0]).text
+
+
+@pytest.mark.parametrize(
+    ("source", "more", "words"),
+    [
+        ("simulation", {}, "Only the recording of a real run shows what left"),
+        ("recording", {}, "No site's result says what else it sent"),
+        ("recording", {"sent_beside": []}, "Only models left the sites"),
+        ("recording", {"sent_beside": ["loss"]}, "Only models and a few numbers left"),
+        (
+            "recording",
+            {
+                "sent_beside": ["rows"],
+                "checks": [
+                    CheckResult(id="nothing-else-sent", kind="unseen-leak", outcome="failed")
+                ],
+            },
+            "More than a few numbers left a site",
+        ),
+    ],
+)
+def test_the_officers_table_answers_each_test_or_says_why_not(source, more, words):
+    html = report(arm(findings=[membership(auc=0.9)], **more), source=source).to_html()
+    text = Page(html.partition('<section id="officer">')[2].partition("</section>")[0]).text
+    assert words in text
+    assert "picks right 90" in text
+    assert text.count("It was not asked") == 4
+    assert "no claim of compliance" in text

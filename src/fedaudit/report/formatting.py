@@ -14,7 +14,7 @@ from fedaudit.support.estimate import Estimate
 MISSING = "–"
 _ID_WORDS = ("id", "no", "nr", "nbr", "num", "number", "key", "code", "uid", "uuid", "identifier")
 OBSERVER_VIEWS = {
-    "outsider": "can only put questions to the model",
+    "outsider": "can only use the finished model",
     "participant": "also receives the model in training",
     "server": "also receives what the sites send",
     "malicious-server": "also alters the model that it sends",

@@ -85,7 +85,7 @@ def first_screen_of(result: AuditResult, arms: Arms, overview: Overview) -> Firs
         leak.observer == "server" for one in focus for leak in one.leaks
     ):
         observers.remove("server")
-    questions = {one.name: one for one in (*QUESTIONS.values(), *questions_asked(focus))}.values()
+    questions = {one.name: one for one in (*questions_asked(focus), *QUESTIONS.values())}.values()
     return FirstScreen(
         " ".join(_audited(result, overview)),
         observers,
@@ -171,6 +171,8 @@ def _worst(result: AuditResult, focus: Arms, overview: Overview) -> list[str]:
     lines = [line for own in (*facts[:1], *others) for line in own]
     if lines and len(focus) > 1:
         lines[0] += f" That is for {tops[0].summary.label}."
+    if lines and is_proven(focus):
+        lines.insert(0, "No attack disproved the guarantee.")
     warned = (line for one in focus for line in unseen_leaks(one.arm))
     return [*lines, *list(warned)[:1]]
 

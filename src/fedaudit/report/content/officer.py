@@ -82,8 +82,9 @@ def _why_not(arms: Arms, test: OpinionTest, *, is_proven: bool) -> Entry:
         if check.id in ("question-testable", "attacks-finished")
         and any(check.bars(test.question, who) for who in test.observers)
     ]
-    reason = obstacles[0] if obstacles else test.if_unmeasured
-    return Entry(reason, note="The guarantee bounds it all the same." if is_proven else "")
+    if not obstacles:
+        return Entry(test.if_unmeasured)
+    return Entry(obstacles[0], note="The guarantee bounds it all the same." if is_proven else "")
 
 
 def _what_left(result: AuditResult, arms: Arms) -> list[Entry]:

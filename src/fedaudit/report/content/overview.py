@@ -178,12 +178,14 @@ def _unjudged_headline(arms: Arms, focus: Arms) -> str:
 def _scope(result: AuditResult, focus: Arms) -> str:
     if result.policy is None:
         return "No policy was set, so nothing was judged against a limit."
+    measured = {key for one in focus for finding in one.arm.findings for key in finding.metrics}
     allowed = dict.fromkeys(
         metric.phrases.allowed.format(
             title=metric.title, limit=number(limit), limit_count=number(100 * limit)
         )
         for question in questions_asked(focus)
         for metric in gated_metrics(question)
+        if metric.id in measured or metric is question.main_metric
         if (limit := limit_of(result.policy, metric)) is not None
     )
     judged = {leak.observer for one in focus for leak in one.leaks if leak.verdict}

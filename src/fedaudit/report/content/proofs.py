@@ -61,7 +61,7 @@ def _table(result: AuditResult, arms: Arms) -> TextTable:
         names = listing([one.label for one in sharing], _SITES_SHOWN)
         note = defense_label(sharing[0].arm) if is_real else ""
         rows += [[Entry() if at else Entry(names, note=note), *row] for at, row in enumerate(own)]
-    columns = ["Site" if is_real else "Defence", "Guarantee", "Whatever the attack"]
+    columns = ["Site" if is_real else "Defence", "Guarantee", "Any attack on who was trained on"]
     rest = "The other sites are under Guarantees." if len(alike) > _SITES_SHOWN else ""
     return TextTable(
         "What is proven", [*columns, "Sent outside it"] if is_real else columns, rows, rest
@@ -122,8 +122,8 @@ def _bounded(held: Guarantee, group_name: str | None) -> Entry:
     right, found = (math.ceil(round(100 * x, 6)) for x in held.chances_at_most)
     units = many(_unit(held, group_name))
     return Entry(
-        f"Picks which of two {units} took part at most {right} times in 100",
-        note=f"Guessing gives 50. It names at most {found} in 100, while wrongly naming 1 in 100.",
+        f"Picks right of two {units} at most {right} times in 100",
+        note=f"It names at most {found} in 100, while wrongly naming 1 in 100.",
     )
 
 

@@ -1,6 +1,6 @@
 """What each observer learns, in plain words for a reader who knows none of the metrics."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from fedaudit.audit.evidence import Leak, missed_planted_leak
@@ -116,7 +116,8 @@ def _sentences(leak: Leak, summary: ArmSummary, group_name: str | None) -> list[
     elif leak.level == "not-tested":
         lines.insert(0, "Guessing does so well here that a leak could not show.")
     if leak.answer == "proven":
-        return [*lines, "The guarantee keeps every attack within the limits, tried or not."]
+        proven = "The guarantee keeps every attack within the limits, tried or not."
+        return [*lines, proven, *_luck(leak, leak.strongest.values())]
     return [*lines, *_doubts(leak, leak.too_wide or leak.main, group_name)]
 
 
@@ -131,6 +132,8 @@ def plain_facts(leak: Leak, group_name: str | None, label: str | None) -> list[s
         return []
     who = observer_name(leak.observer)
     facts = [_phrase(leak.leading, "statement", group_name, who)]
+    if leak.answer == "proven":
+        return [*facts, *_luck(leak, [leak.leading])]
     for worst in filter(None, (leak.worst_client, leak.worst_class)):
         name = worst.part.name if worst.part else ""
         if worst is leak.worst_client:
@@ -142,6 +145,15 @@ def plain_facts(leak: Leak, group_name: str | None, label: str | None) -> list[s
     average = leak.main.value if leak.main else 0
     others = (one for one in worst_off if one is not leak.leading and one.value > average)
     return facts + [_phrase(one, "statement", group_name, who) for one in others]
+
+
+def _luck(leak: Leak, shown: Iterable[Measurement]) -> Iterator[str]:
+    """Explain a figure that lies above a proven bound without refuting it."""
+    if any(one.value > leak.bounds.get(one.metric.id, 1) for one in shown):
+        yield (
+            "A figure here is above the proven bound, by no more than luck explains in the best "
+            "of many attacks on a sample of this size."
+        )
 
 
 def _phrase(
