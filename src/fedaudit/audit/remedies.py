@@ -66,7 +66,9 @@ class SpecChange:
 
     def applied_to(self, spec: Spec, seed: int) -> dict[str, Any]:
         """Return the tables of a spec whose policy judges this change, and nothing else."""
-        tables = spec.model_dump(exclude_unset=True, exclude={"defenses", "sweep"})
+        tables = spec.model_dump(
+            exclude_unset=True, exclude_none=True, exclude={"defenses", "sweep"}
+        )
         for name, keys in (("federation", self.federation), ("model", self.model)):
             table = {**tables.get(name, {}), **keys}
             tables[name] = {key: value for key, value in table.items() if value is not None}

@@ -11,10 +11,10 @@ from fedaudit.api import recommend, run
 from fedaudit.cli.output import Status, console, say, status_of
 from fedaudit.cli.progress import terminal_progress
 from fedaudit.jobs.runner import Progress
-from fedaudit.report import deployment
 from fedaudit.report.recommendation import SPEC_NAME
 from fedaudit.report.report import Report
 from fedaudit.report.terminal import print_summary
+from fedaudit.site import deployment
 from fedaudit.support.files import write_file
 
 DEMO_SPEC = Path(__file__).with_name("demo.toml")

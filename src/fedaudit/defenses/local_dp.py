@@ -98,8 +98,10 @@ class LocalDP(AccountedDefense):
     def in_training(self, training: LocalTraining, setup: Setup) -> LocalTraining:
         kind = AsLocalDpMod if self.round_epsilon else ClipAndNoise
         step = kind(self.clip_norm, self.noise(_releases(setup)) * self.clip_norm)
-        steps, counts = (*training.before_sending, step), training.planned_counts
-        return replace(training, before_sending=steps, planned_counts=counts or setup.client_sizes)
+        counts = training.planned_counts or setup.client_sizes
+        return replace(
+            training, before_sending=(*training.before_sending, step), planned_counts=counts
+        )
 
 
 @dataclass(frozen=True)

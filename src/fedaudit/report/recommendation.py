@@ -14,10 +14,10 @@ from fedaudit.audit.remedies import UNCHANGED, SpecChange, repeats_for
 from fedaudit.audit.spec import Spec
 from fedaudit.data.naming import plural
 from fedaudit.questions.results import AuditResult, Cell, Recommendation
-from fedaudit.report import deployment
 from fedaudit.report.content.arms import summarise_arms, utility_of
 from fedaudit.report.folder import JSON
 from fedaudit.report.formatting import capitalised, joined, observer_name, sentence, without_nulls
+from fedaudit.site import deployment
 from fedaudit.support.estimate import Estimate
 from fedaudit.support.exhibits import Plot, Series, Table
 from fedaudit.support.outputs import FileKind, is_edited_after

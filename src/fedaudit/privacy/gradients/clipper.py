@@ -165,7 +165,7 @@ def _refuse_mixing(objective: nn.Module, record: Batch) -> None:
             with seeded_globals(0), seeded_layers(0, record[0].device), loop.lent():
                 first, _ = objective(*pair, torch.cat([record[-1]] * 2))
             firsts.append(first)
-    if len(firsts) == 2 and not torch.allclose(*firsts, rtol=1e-4, equal_nan=True):
+    if len(firsts) == 2 and not torch.allclose(firsts[0], firsts[1], rtol=1e-4, equal_nan=True):
         raise InputError.at(
             "model",
             "the model's answer or loss for one record depends on the others in its batch, and "

@@ -13,7 +13,6 @@ from fedaudit.audit.spec import Spec
 from fedaudit.data.tables.inputs_file import INPUTS_FILE
 from fedaudit.questions.arm import questions_of
 from fedaudit.questions.registry import QUESTIONS
-from fedaudit.report.formatting import without_nulls
 from fedaudit.site.prepare import write_inputs
 from fedaudit.support.errors import InputError
 from fedaudit.support.outputs import FileKind
@@ -39,8 +38,8 @@ Each site trains by {change}.
    Any other file that `site.toml` names has to be at the site too.
 2. Add the lines below to its client, and run {rounds} rounds of plain federated averaging among
    {clients} sites. Send no metric that `site.released_metrics` does not list.
-3. Each site runs `fedaudit site RECORDING site.toml --out result.json`, and
-   `fedaudit merge` joins the results into the report to sign.
+3. Each site runs `fedaudit site RECORDING site.toml --out result.json`, with its `--name` if the
+   recording is the server's. `fedaudit merge` joins the results into the report to sign.
 
 The ledger refuses to spend more than the `budget`. Keep it, since a later run adds to it. Each
 site plans for {size:,} {unit}, and the ε holds whatever number it really has.
@@ -153,12 +152,12 @@ def _site_tables(spec: Spec, tables: dict[str, Any], clients: int) -> dict[str, 
     asked = [name for name in questions_of(spec) if "recording" in QUESTIONS[name].sources]
     asked = [name for name in dict.fromkeys(["membership", *asked]) if name != "unlearning"]
     assert spec.policy
-    limits = spec.policy.for_questions(asked).model_dump(exclude_defaults=True)
+    limits = spec.policy.for_questions(asked).model_dump(exclude_defaults=True, exclude_none=True)
     kept = ("seed", "task", "data", "model", "federation", "defenses", *asked)
-    site: dict[str, Any] = without_nulls({name: tables[name] for name in kept if name in tables})
+    site = {name: tables[name] for name in kept if name in tables}
     site["federation"]["clients"] = clients
     site["membership"] = site.get("membership", {}) | {"reference_models": SCREENING_REFERENCES}
-    site["policy"] = without_nulls(limits)
+    site["policy"] = limits
     site["site"] = {"ledger": "site.ledger", "counts_records": False}
     for name, keys in _OF_A_SIMULATION.items():
         site[name] = {key: value for key, value in site[name].items() if key not in keys}
