@@ -42,7 +42,7 @@ _SLACK = 1.01
 _CURVE = (2, 0.5, 4, 8)
 """The other ε that are plotted, as multiples of the proven one."""
 _LOOSER = (16, 8, 4, 3, 2, 1.5)
-"""Those that are audited in the search for a pass with no proof."""
+"""The larger ε that are audited in the search for a pass with no proof."""
 _MOST_MOVES = 5
 
 
@@ -240,7 +240,7 @@ class ProofSearch:
             raise OutOfTimeError
 
     def _on_all_records(self, tuned: Tuned) -> Tuned:
-        """Return it with the utility that it has when it is deployed."""
+        """Return a way of training with the utility that it has when it is deployed."""
         change = self._space.change(replace(tuned.knobs, averaged_share=0.0), tuned.epsilon)
         values = self._utilities(change, is_whole=True)
         return replace(tuned, value=values[AVERAGED_SHARES.index(tuned.knobs.averaged_share)])

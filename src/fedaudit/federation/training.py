@@ -19,7 +19,7 @@ from fedaudit.support.usercode import UserCode
 from fedaudit.tasks.task import Task
 
 SendingStep = Callable[[Layout, Tensor, Tensor, np.random.Generator], Tensor]
-"""From the model that a client received and the one that it trained, to the one that it sends."""
+"""Takes the model that a client received and the one it trained, and gives the one it sends."""
 
 
 class CountsSteps(ABC):
