@@ -2,8 +2,8 @@
 
 python -m benchmarks.strength DATA [ROW...]
 
-DATA is a folder with mnist.npz, diabetes-stays.csv, yeast.csv.gz, hippocampus.zip and
-clinical-notes.csv. It calls nothing but `fedaudit.run`, so it measures any release.
+DATA is a folder with mnist.npz, diabetes-stays.csv, hippocampus.zip and clinical-notes.csv.
+It calls nothing but `fedaudit.run`, so it measures any release.
 """
 
 import argparse
@@ -28,7 +28,6 @@ def rows(data: Path, folder: Path) -> dict[str, Tables]:
     digits = {"source": str(data / "mnist.npz"), "limit": 2500, "image_size": 16}
     sgd = {"optimizer": "sgd", "learning_rate": 0.05}
     stays = {"source": str(data / "diabetes-stays.csv"), "label": "readmitted", "group": "patient"}
-    yeast = {"source": str(data / "yeast.csv.gz"), "label": [f"Class{n}" for n in range(1, 15)]}
     scans = {"source": str(data / "hippocampus.zip"), "slices": 2, "image_size": 16}
     notes = {"source": str(data / "clinical-notes.csv"), "text": "section_text", "max_tokens": 16}
     noise = [{"name": "local-dp", "noise_multiplier": 0.01}]
@@ -54,7 +53,6 @@ def rows(data: Path, folder: Path) -> dict[str, Tables]:
             "model": {"name": "cnn", "norm": "batch"},
         },
         "Table with groups": {"data": stays | {"limit": 2500}},
-        "Multi-label table": {"task": {"name": "multi-label"}, "data": yeast},
         "U-Net": {
             "task": {"name": "segmentation"},
             "data": scans,

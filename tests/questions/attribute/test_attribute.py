@@ -49,6 +49,7 @@ def report():
 
 
 @pytest.mark.parametrize("column", ["blood", "ill"])
+@pytest.mark.slow
 def test_the_server_reads_a_members_category_or_label(report, column):
     metrics = found(report.arms[0], column, "unmixing", "server")
     assert metrics["attribute_gain"].low > 0.2
@@ -57,18 +58,21 @@ def test_the_server_reads_a_members_category_or_label(report, column):
     assert [control.held for control in report.arms[0].controls] == [True, True]
 
 
+@pytest.mark.slow
 def test_a_non_members_random_category_is_guessed_by_chance(report):
     metrics = found(report.arms[0], "blood", "unmixing", "server")
     for name in ("right_for_non_members", "imputation"):
         assert metrics[name].value == pytest.approx(1 / 3, abs=0.09)
 
 
+@pytest.mark.slow
 def test_a_predictable_column_that_is_never_given_shows_no_gain(report):
     metrics = found(report.arms[0], "tall", "imputation", "outsider")
     assert metrics["imputation"].low > 0.85
     assert metrics["attribute_gain"].high == 0
 
 
+@pytest.mark.slow
 def test_a_report_holds_no_value_of_a_hidden_column(report):
     assert "Gamma" not in report.to_html() + report.model_dump_json()
 

@@ -19,7 +19,7 @@ from fedaudit.federation.view import Access, FederationProtocol
 from fedaudit.support.arrays import Bools, Floats
 from fedaudit.support.seeding import stream
 
-_PAIRS, _FEWEST_ASKED = 2000, 100
+_PAIRS, _FEWEST_ASKED = 4000, 100
 """The pairs of an asked record and a site to aim for, and the fewest records to ask about."""
 _MOST_KNOWN = 1500
 """A site's other candidates that are regressed on."""
@@ -35,7 +35,7 @@ class WhichSite(RoundAttack):
     question: ClassVar[str] = "site"
     needs: ClassVar[Access] = "updates"
     threshold = 0.0
-    readings = 4
+    readings = 6
 
     def observer_in(self, protocol: FederationProtocol) -> Observer | None:
         can_compare = protocol.clients > 1 and not protocol.shows_sums_only
