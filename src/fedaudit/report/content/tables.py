@@ -165,17 +165,17 @@ def worst_parts_table(result: AuditResult, arms: Arms, question: Question) -> Te
 def controls_table(result: AuditResult, arms: Arms) -> TextTable:
     """List the controls, beginning with any that did not hold."""
     controls = [(one, control) for one in arms for control in one.arm.controls]
-    is_mixed = len(arms) > 1
+    has_several = len(arms) > 1
     rows = [
         [
-            *([_arm_entry(one)] if is_mixed else []),
+            *([_arm_entry(one)] if has_several else []),
             Entry(control.kind.capitalize(), note=control.question),
             Entry("held") if control.held else Entry(alarm="did not hold"),
             Entry(sentence(control.detail)),
         ]
         for one, control in sorted(controls, key=lambda pair: pair[1].held)
     ]
-    columns = [*([_arm_noun(result)] if is_mixed else []), "Control", "Result", "Detail"]
+    columns = [*([_arm_noun(result)] if has_several else []), "Control", "Result", "Detail"]
     return TextTable("Controls", columns, rows)
 
 
