@@ -91,7 +91,8 @@ def test_a_full_disk_leaves_nothing_that_blocks_the_next_try(capsys, folder, mon
         with disk_with_room_for(500 if "init" in arguments else 2000):
             status, _, errors = command(capsys, *arguments, out)
         assert (status, set(folder.rglob("*"))) == (2, before), errors
-        assert f"error: {out}" in errors
+        # `init` first decodes the table into a folder of its own.
+        assert ("File too large" if "init" in arguments else f"error: {out}") in errors
         status, _, errors = command(capsys, *arguments, out)
         assert status == 0, errors
 

@@ -148,8 +148,9 @@ def test_the_spec_runs_to_a_report_on_the_real_sites(init, capsys):
     status, _, _ = command(capsys, "run", spec, "--out", "report", "--workers", 1)
     assert status == 4
     findings = json.loads(Path("report/report.json").read_text("utf-8"))["arms"][0]["findings"]
-    assert findings[0]["clients"] == []  # Each site has too few patients for a figure of its own.
-    assert {(f["unit"], f["groups"]["name"]) for f in findings} == {("group", "whole groups")}
+    members = [found for found in findings if found["question"] == "membership"]
+    assert members[0]["clients"] == []  # Each site has too few patients for a figure of its own.
+    assert {(f["unit"], f["groups"]["name"]) for f in members} == {("group", "whole groups")}
 
 
 def test_the_commented_defence_works_once_uncommented(init):

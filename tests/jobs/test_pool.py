@@ -4,10 +4,12 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 
+import fedaudit
 from fedaudit.jobs.cache import Cache
 from fedaudit.jobs.runner import Runner
 from fedaudit.support.errors import InputError, RunError
@@ -105,9 +107,11 @@ def test_a_stopped_run_leaves_no_worker_and_resumes_to_the_same_figures(tmp_path
     (tmp_path / "script.py").write_text(SCRIPT)
     (tmp_path / "work").mkdir()
     (tmp_path / "work" / "random.py").write_text("raise SystemExit('not the library')")
+    # Not all of `sys.path`, where imports have added packages that would change the cache's keys.
+    path = [str(Path(__file__).parents[2]), str(Path(fedaudit.__file__).parents[1])]
     with subprocess.Popen(
         [sys.executable, tmp_path / "script.py", tmp_path],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(path)},
         cwd=tmp_path / "work",
         stderr=subprocess.PIPE,
         start_new_session=True,

@@ -75,7 +75,11 @@ def test_every_question_and_defence_in_worker_processes(spec):
     defenses = [
         {"name": "central-dp", **NOISE, "also": [{"name": "local-dp", **NOISE}]},
         {"name": "global-dp", **NOISE, "also": [{"name": "l2"}, {"name": "confidence-clipping"}]},
-        {"name": "metric-privacy", **NOISE, "also": [{"name": "augmixcloak"}]},
+        {
+            "name": "metric-privacy",
+            **NOISE,
+            "also": [{"name": "augmixcloak"}, {"name": "percentile-privacy"}],
+        },
     ]
     names = {part["name"] for stack in defenses for part in (stack, *stack.get("also", []))}
     assert names == set(DEFENSES) - {"dp-sgd"}
