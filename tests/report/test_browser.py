@@ -108,7 +108,7 @@ def test_fifty_arms_do_not_make_a_page_fifty_times_as_long(measured):
 
 
 def test_the_first_screen_prints_on_one_page(folder):
-    page = (folder / "usual/report.html").read_text().partition("<nav")[0]
+    page = (folder / "usual/report.html").read_text().partition('<section id="officer"')[0]
     (folder / "first.html").write_text(page)
     browse(folder, f"--print-to-pdf={folder / 'first.pdf'}", (folder / "first.html").as_uri())
     assert len(re.findall(rb"/Type\s*/Page\b", (folder / "first.pdf").read_bytes())) == 1

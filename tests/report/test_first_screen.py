@@ -365,10 +365,10 @@ def first_screen(*arms, **more):
     ],
 )
 def test_each_cell_of_the_grid_has_one_plain_answer(found, verdict, answer):
-    grid = first_screen(arm(findings=[found], verdict=verdict, decides=True)).grid
-    own, *others = ([cell.text for cell in row] for row in grid.values())
-    assert own[0] == answer
-    assert {text for row in others for text in row} == {"Not tested", "Knows already"}
+    screen = first_screen(arm(findings=[found], verdict=verdict, decides=True))
+    (own,) = screen.grid.values()
+    assert own[0].text == answer
+    assert len(screen.unasked) == len(QUESTIONS) - 1
 
 
 def test_the_first_screen_has_no_term_of_art_and_the_terminal_fits_a_screen():

@@ -9,7 +9,6 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from fedaudit.questions.registry import QUESTIONS
 from fedaudit.report.escaping import markdown_text, printable, spreadsheet_text
 from fedaudit.report.spreadsheet import findings_csv
 from tests.report.results import HOSTILE, Page, fifty_arms, hostile, printed
@@ -33,7 +32,7 @@ def test_in_markdown(source):
     tags = [tag for tag, _ in page.elements]
     assert not {"script", "img", "a", "em"} & set(tags)
     # The grid, the officer's table and the two arms, with no cell split or lost.
-    assert tags.count("td") == len(QUESTIONS) * 4 + 6 * 3 + 2 * (tags.count("th") - 4 - 3)
+    assert tags.count("td") == 3 * 4 + 6 * 3 + 2 * (tags.count("th") - 4 - 3)
     assert printable(HOSTILE) in page.text.replace("\u2060", "")
     assert "@all" not in page.text
 

@@ -145,7 +145,9 @@ class _Screen:
             table.add_column(self.text(heading), overflow="fold")
         for row in content.rows:
             table.add_row(*(self.text(entry.text) for entry in row))
-        self._console.print(table)
+        if content.rows:
+            self._console.print(table)
+        self.line(content.caption)
 
     def _cell(self, entry: Entry, has_interval: bool) -> Text:
         interval = entry.interval.replace(" to ", "..") if has_interval else ""

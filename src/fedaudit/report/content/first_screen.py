@@ -60,7 +60,8 @@ class FirstScreen:
     audited: str
     observers: Sequence[Observer]
     grid: Mapping[str, Sequence[GridCell]]
-    """For each question in plain words, an answer for each observer."""
+    """For each question that was asked, in plain words, an answer for each observer."""
+    unasked: Sequence[str]
     worst: Sequence[str]
     next_steps: Sequence[str]
     untested: str
@@ -76,7 +77,8 @@ class FirstScreen:
             [Entry(question), *(Entry(answer.text) for answer in answers)]
             for question, answers in self.grid.items()
         ]
-        return TextTable("Who learns what", ["Question", *self.columns], rows)
+        caption = f"Not tested: {' '.join(self.unasked)}" if self.unasked else ""
+        return TextTable("Who learns what", ["Question", *self.columns], rows, caption)
 
 
 def first_screen_of(result: AuditResult, arms: Arms, overview: Overview) -> FirstScreen:
@@ -85,7 +87,7 @@ def first_screen_of(result: AuditResult, arms: Arms, overview: Overview) -> Firs
         leak.observer == "server" for one in focus for leak in one.leaks
     ):
         observers.remove("server")
-    questions = {one.name: one for one in (*questions_asked(focus), *QUESTIONS.values())}.values()
+    questions = questions_asked(focus)
     return FirstScreen(
         " ".join(_audited(result, overview)),
         observers,
@@ -93,6 +95,7 @@ def first_screen_of(result: AuditResult, arms: Arms, overview: Overview) -> Firs
             asking(question, result.group_name): [_cell(focus, question, who) for who in observers]
             for question in questions
         },
+        [asking(one, result.group_name) for one in QUESTIONS.values() if one not in questions],
         _worst(result, focus, overview),
         [*_next_steps(result, focus), *overview.advice],
         _untested(result, observers),
