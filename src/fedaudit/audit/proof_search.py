@@ -42,7 +42,7 @@ _SLACK = 1.01
 _CURVE = (2, 0.5, 4, 8)
 """The other ε that are plotted, as multiples of the proven one."""
 _LOOSER = (16, 8, 4, 3, 2, 1.5)
-"""The larger ε that are audited in the search for a pass with no proof."""
+"""The multiples of ε that are audited in the search for a pass with no proof."""
 _MOST_MOVES = 5
 
 
