@@ -11,7 +11,8 @@ from fedaudit.cli.schema import schema_text
 from fedaudit.federation.records import Records
 from fedaudit.questions.registry import QUESTIONS
 from fedaudit.stats.rates import proportion
-from tests.helpers import command, faults_of, tiny_spec, write_spec
+from tests.checks.case import Case
+from tests.helpers import command, faults_of, finding, plan, tiny_spec, write_spec
 
 
 class MajoritySettings(fedaudit.Settings):
@@ -89,6 +90,32 @@ def test_it_appears_in_the_spec_the_verdict_and_the_reports(majority, tmp_path, 
     for text in (shown, (tmp_path / "out" / "report.html").read_text()):
         assert "commonest?" in text
         assert "largest-bias" in text
+
+
+def case_asking(source, folder):
+    case = Case(source, folder)
+    case.tables["majority"] = {"trials": 2}
+    case.tables["membership"]["reference_models"] = 0
+    case.tables["policy"]["max_hits"] = 0.3
+    return case.audit()
+
+
+def test_it_is_judged_at_a_site_with_no_further_code(majority, tmp_path):
+    arm = case_asking("recording", tmp_path)
+    (cell,) = [cell for cell in arm.cells if cell.question == "majority"]
+    assert (cell.observer, cell.verdict is None) == ("server", False)
+    assert finding(arm, "largest-bias").metrics["hits"].value is not None
+
+
+def test_a_finished_model_cannot_show_it_and_so_does_not_pass(majority, tmp_path):
+    arm = case_asking("model", tmp_path)
+    (cell,) = [cell for cell in arm.cells if cell.question == "majority"]
+    assert (cell.verdict, cell.answer) == ("inconclusive", "not-tested")
+    assert arm.failed("question-testable")
+
+
+def test_its_limit_has_a_default(majority):
+    assert plan(spec()).arms[0].arm.limits("majority") == {"hits": 0.2}
 
 
 def test_it_can_be_swept_and_its_limit_needs_its_table(majority):

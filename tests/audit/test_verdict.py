@@ -15,6 +15,7 @@ from fedaudit.questions.policy import policy_model
 from fedaudit.questions.results import Control
 from fedaudit.sources.positions import AttackAssignment, AttackerPosition
 from fedaudit.support.estimate import Estimate
+from tests.helpers import plan, tiny_spec
 
 CELLS = [("membership", observer) for observer in HONEST]
 POLICY = policy_model()(max_auc=0.6)
@@ -160,3 +161,21 @@ def test_a_small_site_that_is_mostly_rebuilt_does_not_pass():
     decision = decide(Judgement(gated=[whole, *sites]), policy, cells)
     assert decision.verdict == "inconclusive"
     assert "south" in first_reason(decision)
+
+
+@pytest.mark.parametrize(
+    ("question", "metric", "limit"),
+    [
+        ("membership", "tpr_at_1pct_fpr", 0.05),
+        ("reconstruction", "rebuilt", 0.05),
+        ("unlearning", "asr_over_prior", 0.1),
+        ("participation", "auc", 0.6),
+    ],
+)
+def test_each_question_has_a_limit_under_an_empty_policy(question, metric, limit):
+    assert policy_model()().limits(question)[metric] == limit
+
+
+def test_a_report_states_only_the_limits_in_force():
+    policy = plan(tiny_spec(participation={}, policy={})).spec.policy
+    assert (policy.max_auc, policy.max_rebuilt) == (0.6, None)

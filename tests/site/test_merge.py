@@ -36,6 +36,13 @@ def test_the_stored_sample_of_version_2_reads():
     assert result.settings["federation.learning_rate"] == 0.01
 
 
+def test_the_stored_sample_of_version_3_reads_with_its_proof():
+    result = SiteResult.read(SAMPLE.with_name("site-result-v3.json"))
+    merged = merge({Path(): result.model_copy(update={"sites": [result.site], "site_count": 1})})
+    assert (merged.verdict, result.audit.guarantee.unit) == ("pass", "group")
+    assert {cell.answer for cell in merged.arms[0].cells} == {"proven"}
+
+
 def test_sites_that_differ_in_their_settings_or_their_models_are_pointed_out():
     given = results(north="pass", south="pass", west="pass")
     for path, result in given.items():
