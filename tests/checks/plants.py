@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from fedaudit.data import versions
 from fedaudit.federation.guarantee import HONEST, Guarantee
 from fedaudit.federation.recording.folder import Folder
 from fedaudit.federation.recording.writer import Update
@@ -253,6 +254,12 @@ def _(case, patch):
 @plant("every-client-judged")
 def _(case, patch):
     case.tables["federation"] |= {"rounds": 1, "client_fraction": 0.5}
+
+
+@plant("every-value-asked")
+def _(case, patch):
+    patch.setattr(versions, "MOST_VERSIONS", 4)
+    case.tables["attribute"] = {"columns": ["label"]}
 
 
 @plant("whole-update-read")

@@ -67,3 +67,16 @@ def test_a_planted_fault_is_flagged_and_only_a_note_leaves_a_pass(
 
 def test_the_manual_lists_the_checks_as_they_are():
     assert manual.PAGE.read_text("utf-8").endswith(manual.table()), "Run tests/checks/manual.py"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("limit", "verdict"), [(0.98, "pass"), (0.02, "inconclusive")])
+def test_a_limit_on_the_site_gain_that_nothing_measures_is_not_met(limit, verdict, tmp_path):
+    case = Case("model", tmp_path)
+    case.tables["policy"]["max_site_gain"] = limit
+    assert case.audit().verdict == verdict
+
+
+def test_an_extracted_secret_bars_every_question_about_records():
+    flag = fedaudit.Flag("secrets-kept", "It was extracted.")
+    assert CHECKS["secrets-kept"].affects(flag, "reconstruction", "outsider")

@@ -64,3 +64,11 @@ def test_a_column_that_the_model_is_not_given_has_versions_that_are_all_alike(hi
 def test_a_column_that_cannot_be_hidden_is_refused(hide, name, message):
     with pytest.raises(InputError, match=message):
         hide(name)
+
+
+def test_a_column_of_several_labels_is_not_taken_for_one_that_the_model_never_sees(tmp_path, load):
+    lists = np.array(["HIV|AF", "AF", "HIV"])[ROWS % 3]
+    write(tmp_path, {"t.csv": as_csv([["crp", "dx"], *zip(ROWS * 1.5, lists, strict=True)])})
+    data = load("t.csv", reads="flags", label="dx")
+    with pytest.raises(InputError, match="several labels"):
+        hidden_column(data, "dx", DataSettings(source="t.csv", label="dx"), tmp_path)

@@ -448,3 +448,14 @@ def test_the_officers_table_answers_each_test_or_says_why_not(source, more, word
     assert "picks right 90" in text
     assert text.count("It was not asked") == 4
     assert "no claim of compliance" in text
+
+
+def test_the_officers_table_does_not_hide_an_unjudged_leak_behind_a_pass():
+    cells = [
+        Cell(question="membership", observer="outsider", verdict="pass"),
+        Cell(question="membership", observer="server", verdict=None),
+    ]
+    findings = [membership(), membership("unmixing", "server", auc=0.9)]
+    html = report(arm(findings=findings, verdict="pass", decides=True, cells=cells)).to_html()
+    table = Page(html.partition('<section id="officer">')[2].partition("</section>")[0]).text
+    assert "Leaks, and no limit is set" in table

@@ -5,9 +5,13 @@ from pathlib import Path
 import pytest
 
 from fedaudit.federation.guarantee import HONEST, OBSERVERS, Guarantee
+from fedaudit.questions.results import ArmResult, Finding
+from fedaudit.report.report import Report
 from fedaudit.site.merge import merge
 from fedaudit.site.result import SiteResult
+from fedaudit.site.suppression import for_sending
 from fedaudit.support.errors import InputError
+from fedaudit.support.estimate import Estimate
 from tests.helpers import auc, command
 from tests.site.sites import NAMES, audit_at, site_spec
 
@@ -41,6 +45,28 @@ def test_the_stored_sample_of_version_3_reads_with_its_proof():
     merged = merge({Path(): result.model_copy(update={"sites": [result.site], "site_count": 1})})
     assert (merged.verdict, result.audit.guarantee.unit) == ("pass", "group")
     assert {cell.answer for cell in merged.arms[0].cells} == {"proven"}
+
+
+def test_one_proven_site_of_three_is_not_called_a_proven_run():
+    merged = Report.of(merge({Path(): SiteResult.read(SAMPLE.with_name("site-result-v3.json"))}))
+    assert merged.verdict == "inconclusive"
+    assert "1 of 3 sites" in merged.to_markdown()
+    assert "This pass is proven" not in merged.to_markdown()
+
+
+@pytest.mark.parametrize(("share", "is_sent"), [(0.995, False), (0.7, True)])
+def test_a_share_that_counts_a_few_patients_stays_at_the_site(share, is_sent):
+    metrics = {"right_for_members": Estimate(share, share - 0.1, 1.0)}
+    found = Finding(
+        question="attribute",
+        observer="server",
+        attack="x",
+        metrics=metrics,
+        members=200,
+        non_members=200,
+    )
+    (sent,) = for_sending(ArmResult(defense="none", findings=[found]), 11).findings
+    assert bool(sent.metrics) == is_sent
 
 
 def test_sites_that_differ_in_their_settings_or_their_models_are_pointed_out():

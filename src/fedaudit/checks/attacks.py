@@ -38,12 +38,19 @@ def _unseen_colluders(arm: Arm) -> Iterator[Flag]:
 def _unmeasured_limits(arm: Arm, judgement: Judgement) -> Iterator[Flag]:
     for name in arm.questions:
         measured = {figure.metric for figure in judgement.gated if figure.question == name}
-        for metric in map(QUESTIONS[name].metric, arm.limits(name)):
-            if metric.is_of_the_worst_off and measured and metric.id not in measured:
+        limits = arm.limits(name) if measured else {}
+        for metric in map(QUESTIONS[name].metric, sorted(limits.keys() - measured)):
+            if metric.is_of_the_worst_off:
                 message = (
                     f"No attack gave the {metric.title}, which takes two reference models or more."
                 )
                 yield Flag("limits-measured", message, name)
+            elif metric.limit and metric.limit.implied and not metric.is_limited_by_others(limits):
+                message = (
+                    f"No attack gave the {metric.title}, which takes a simulation in which the "
+                    f"server sees single updates. Remove policy.{metric.limit.key}."
+                )
+                yield Flag("limits-measured", message, name, arm.source.credited("server"))
 
 
 CHECKS = (
@@ -84,6 +91,13 @@ CHECKS = (
         about="records",
         not_for=unless_simulated("There is one holder, and all its candidates are judged."),
         always_shown=True,
+    ),
+    Check(
+        "every-value-asked",
+        "weak-attacks",
+        "Hardly any record has a hidden value that is too rare to be guessed at.",
+        "proof",
+        about=("attribute",),
     ),
     Check(
         "whole-update-read",

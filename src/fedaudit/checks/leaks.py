@@ -7,7 +7,7 @@ CHECKS = (
         "secrets-kept",
         "unseen-leak",
         "No planted secret can be extracted from a language model.",
-        about=("membership",),
+        about="records",
         not_for=unless_simulated("Nothing can be planted in a training that has happened."),
     ),
     Check(

@@ -11,11 +11,13 @@ from fedaudit.checks.check import Check
 from fedaudit.data.naming import plural
 from fedaudit.federation.guarantee import BEYOND_SERVER, OBSERVERS, Observer
 from fedaudit.questions.arm import Arm
+from fedaudit.questions.attribute.guessing import CALIBRATED
 from fedaudit.questions.federations import federations_of
 from fedaudit.questions.game import Flag, GatedMetric, Judgement
 from fedaudit.questions.membership.game import REPLAYED
 from fedaudit.questions.membership.question import MEMBERSHIP
 from fedaudit.questions.membership.settings import MembershipSettings
+from fedaudit.questions.registry import QUESTIONS
 from fedaudit.sources.finished import FinishedModel
 from fedaudit.sources.recorded.run import RecordedRun
 from fedaudit.sources.settings import SourceKind
@@ -42,13 +44,17 @@ def _understated(arm: Arm, judgement: Judgement) -> Iterator[Flag]:
             "Without reference models the audit can show a leak, but not rule one out. Describe "
             "the training in [federation], so that it can train some."
         )
-        yield Flag("references-suffice", message)
+        yield Flag("references-suffice", message, "membership")
+    is_exact = isinstance(arm.source, FinishedModel) and arm.source.has_exact_references
     if any(figure.attack.startswith(REPLAYED) for figure in figures):
         yield from _beside_replays(arm, figures, limits)
-    elif isinstance(arm.source, FinishedModel) and arm.source.has_exact_references:
-        return
-    elif is_model or _references(arm):
-        yield from _without_margin(figures, limits)
+    elif not is_exact and (is_model or _references(arm)):
+        yield from _without_margin("membership", figures, limits)
+    if not is_exact and (limits := arm.limits("attribute")):
+        calibrated = [
+            f for f in judgement.gated if (f.question, f.attack) == ("attribute", CALIBRATED)
+        ]
+        yield from _without_margin("attribute", calibrated, limits)
 
 
 def _beside_replays(
@@ -68,7 +74,7 @@ def _beside_replays(
                 f"surely on replayed ones. What a well-informed {observer} finds lies between "
                 "the two, and one site cannot tell where."
             )
-            yield Flag("references-suffice", message, observer=observer)
+            yield Flag("references-suffice", message, "membership", observer)
             return
 
 
@@ -84,11 +90,13 @@ def _are_within(
     return bool(outcomes) and all(outcomes)
 
 
-def _without_margin(figures: Sequence[GatedMetric], limits: Mapping[str, float]) -> Iterator[Flag]:
+def _without_margin(
+    question: str, figures: Sequence[GatedMetric], limits: Mapping[str, float]
+) -> Iterator[Flag]:
     doubted: set[Observer] = set()
     for figure in figures:
         found = figure.interval(corrected(_CONFIDENCE, len(figures)))
-        chance = MEMBERSHIP.metric(figure.metric).chance or 0.0
+        chance = QUESTIONS[question].metric(figure.metric).chance or 0.0
         if found.value is None or found.low is None or found.low <= chance:
             continue
         if found.value <= limits[figure.metric] < chance + UNDERSTATEMENT * (found.value - chance):
@@ -98,7 +106,7 @@ def _without_margin(figures: Sequence[GatedMetric], limits: Mapping[str, float])
             f"The {observer} finds a leak. It is within the limits, but local references "
             "understate a leak, and there is no recording that can be replayed to see by how much."
         )
-        yield Flag("references-suffice", message, observer=observer)
+        yield Flag("references-suffice", message, question, observer)
 
 
 def _without_peers(arm: Arm) -> Iterator[str]:
@@ -135,7 +143,7 @@ CHECKS = (
         "one that was found would still be within the limits.",
         "proof",
         after=_understated,
-        about=("membership",),
+        about=("membership", "attribute"),
         not_for=_EXACT,
     ),
     Check(

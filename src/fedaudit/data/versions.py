@@ -98,6 +98,8 @@ def hidden_column(
         classes = dataset.targets_of(np.arange(len(dataset)))
         truth, versions, _ = _versions(classes, np.ones(len(classes)), has_numbers=False)
         column = HiddenColumn(dataset, truth, len(versions), None, (None, versions))
+    elif own in labels:
+        raise InputError.at(key, f"'{name}' holds several labels", "Name one of those labels")
     else:
         column = _not_given(dataset, name, settings, base, key)
     if column.count < 2:

@@ -67,6 +67,11 @@ class Metric:
     is_of_the_worst_off: bool = False
     """Whether it is about a few units, so that its width says nothing of the sample as a whole."""
 
+    def is_limited_by_others(self, limits: Mapping[str, float]) -> bool:
+        """Tell whether keeping to a question's other limits also keeps to this metric's."""
+        implied = self.limit.implied(limits) if self.limit and self.limit.implied else None
+        return implied is not None and limits.get(self.id, 1) >= implied - 1e-9
+
     def mirrored(self, value: float) -> float:
         """Return the value that lies as far on the other side of chance."""
         return 2 * (self.chance or 0) - value

@@ -66,7 +66,9 @@ def audit_site(site: Site, spec: SiteSpec, runner: Runner, device: str = "cpu") 
         settings=_settings(spec) | _agreed_inputs(spec, site),
         received=_received(site),
         noise_in_sum=_noise_in_sum(plan),
-        audit=for_sending(arm, hides_chance=_has_few_outside_the_largest_class(site)),
+        audit=for_sending(
+            arm, spec.site.min_cell, hides_chance=_has_few_outside_the_largest_class(site)
+        ),
     )
     notes = audited.warnings
     if manifest.source != "simulation":

@@ -41,6 +41,7 @@ def merge(results: Mapping[Path, SiteResult], recording: Recording | None = None
             f"There is no result from {plural(unnamed, 'more site')}, which the shares do not name."
         )
     missing += _unequal_models(by_site)
+    absent = [_absent(f"unnamed site {n + 1}", first, unsettled) for n in range(unnamed)]
     verdict = worst([*(arm.verdict for arm in arms), unsettled if missing else None])
     reasons = [
         f"[{name}] {reason}"
@@ -60,7 +61,7 @@ def merge(results: Mapping[Path, SiteResult], recording: Recording | None = None
             *_ungrouped(by_site),
             *_differences(by_site),
         ],
-        arms=arms,
+        arms=[*arms, *absent],
         provenance=_provenance(list(results.values())),
     )
     return upgraded(merged)

@@ -9,15 +9,18 @@ from fedaudit.support.estimate import Estimate
 _SCALE = 1000
 _WITHHELD = ("f1", "f1_unaware")
 """Figures that stay at the site, as their threshold comes from references on another scale."""
+_SHARES = ("right_for_members", "right_for_non_members", "imputation")
+"""Near 0 or 1, each counts the few people who have a rare value."""
 
 
-def for_sending(arm: ArmResult, *, hides_chance: bool = False) -> ArmResult:
+def for_sending(arm: ArmResult, min_cell: int, *, hides_chance: bool = False) -> ArmResult:
     """Round the figures, drop the curves, and keep the classes of each observer's best attack.
 
     A curve's steps are single records. Classes that are too small are gone already.
 
     Args:
         arm: The site's whole result.
+        min_cell: The fewest people that a figure may count.
         hides_chance: Whether what guessing reaches would count a few records.
     """
     by_strength = sorted(arm.findings, key=_strength)
@@ -25,7 +28,7 @@ def for_sending(arm: ArmResult, *, hides_chance: bool = False) -> ArmResult:
     findings = [
         finding.model_copy(
             update={
-                "metrics": _rounded(finding.metrics),
+                "metrics": _rounded(_counting_many(finding, min_cell)),
                 "groups": finding.groups and _without_counts(finding.groups),
                 "classes": list(map(_without_counts, finding.classes))
                 if strongest[finding.observer] is finding
@@ -55,6 +58,19 @@ def for_sending(arm: ArmResult, *, hides_chance: bool = False) -> ArmResult:
             "guessing_accuracy": chance(arm.guessing_accuracy),
         }
     )
+
+
+def _counting_many(finding: Finding, min_cell: int) -> dict[str, Estimate]:
+    people = min(finding.members or 0, finding.non_members or 0)
+
+    def counts_few(share: float | None) -> bool:
+        return share is not None and min(share, 1 - share) * people < min_cell
+
+    return {
+        name: figure
+        for name, figure in finding.metrics.items()
+        if not (name in _SHARES and counts_few(figure.value))
+    }
 
 
 def _without_counts(part: Part) -> Part:

@@ -1,6 +1,6 @@
 """The attribute game, played on the federations and the coins of the membership game."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from fedaudit.questions.federations import ensemble_of
 from fedaudit.questions.gains import Guesses
 from fedaudit.questions.game import Flag, Game, Judgement
 from fedaudit.questions.membership.blind_spots import blind_spots
+from fedaudit.questions.membership.controls import unjudged_clients
 from fedaudit.questions.membership.findings import Truth
 from fedaudit.questions.membership.settings import MembershipSettings
 from fedaudit.questions.membership.split import SplitControl
@@ -25,6 +26,7 @@ from fedaudit.support.estimate import Estimate
 
 QUESTION = "attribute"
 _FEWEST_UNITS = 5
+_MOST_UNASKED = 0.01
 _NO_GAIN = Estimate(0.0, 0.0, 0.0)
 
 
@@ -62,7 +64,8 @@ class AttributeGame(Game):
     def flags(self) -> Sequence[Flag]:
         holder = self._arm.source.credited("participant")
         unread = blind_spots(self._targets.recipe, reads_steps=False)
-        return [Flag("whole-update-read", reason, QUESTION, holder) for reason in unread]
+        flags = [Flag("whole-update-read", reason, QUESTION, holder) for reason in unread]
+        return [*flags, *self._rare_values()]
 
     def warnings(self) -> Sequence[str]:
         return [
@@ -78,14 +81,27 @@ class AttributeGame(Game):
             own = list(column.attempts(outputs))
             attempts += own
             judgement.extend(self._judge_column(column, own, column.imputation(outputs)))
+        jobs = self._targets.targets
+        judged = np.array([job.judged(outputs[job]["heard"]) for job in jobs])
+        truth = Truth.of(jobs, judged, self._arm.client_names)
+        judgement.flags += unjudged_clients(truth, QUESTION)
         if negative := decoy_control(attempts):
             judgement.controls.append(negative)
         if self._split:
-            targets = self._targets.targets
-            truth = Truth.of(targets, np.ones((1, len(targets[0].mask)), np.bool_))
             control = self._split.judge(truth, outputs)
             judgement.controls.append(control.model_copy(update={"question": QUESTION}))
         return judgement
+
+    def _rare_values(self) -> Iterator[Flag]:
+        for own in self._columns:
+            truth = own.asked.column.truth[self._targets.candidate_set.rows]
+            if own.asked.column.is_given and (truth < 0).mean() > _MOST_UNASKED:
+                message = (
+                    f"Many records have a rare value of {own.asked.told.name}, which the attacks "
+                    "do not guess at, and rare values leak most. Group the values into a few, or "
+                    "train with a proof."
+                )
+                yield Flag("every-value-asked", message, QUESTION)
 
     def _judge_column(
         self, column: Guessing, attempts: Sequence[Attempt], imputation: Guesses | None

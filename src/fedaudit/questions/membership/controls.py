@@ -1,6 +1,6 @@
 """Tests of the game itself: it must find nothing in a decoy, and must find planted records."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from fedaudit.attacks.attack import fitting
 from fedaudit.attacks.membership.registry import ATTACKS
 from fedaudit.data.dataset import Dataset
+from fedaudit.data.naming import listing
 from fedaudit.federation.guarantee import Observer
 from fedaudit.federation.settings import FederationSettings, TopologyName
 from fedaudit.jobs.job import Job, Outputs
@@ -17,6 +18,7 @@ from fedaudit.questions.controls import (
     planted_records,
     positive_control,
 )
+from fedaudit.questions.game import Flag
 from fedaudit.questions.membership.findings import Scored, Truth
 from fedaudit.questions.results import Control
 from fedaudit.sources.candidates import CandidateSet
@@ -54,6 +56,26 @@ def ranks_members_higher(signal: Floats, labels: Ints, members: Bools, units: In
         return False
     means = np.bincount(labels, signal) / np.maximum(np.bincount(labels), 1)
     return (Ranking(signal - means[labels], members, units).auc(_SURE).low or 0) > 0.5
+
+
+def unjudged_clients(truth: Truth, question: str) -> Iterator[Flag]:
+    """Flag the clients that hold no candidate, or that no round sampled."""
+    if not truth.client_names:
+        return
+    names = np.array(truth.client_names)
+    holding, judged = set(truth.holders), set(truth.holders[truth.judged.any(axis=0)])
+    if bare := sorted(set(range(len(names))) - holding):
+        reason = (
+            f"No candidate belongs to {listing(names[bare].tolist())}, whose risk is thus unknown. "
+            "Raise membership.candidates."
+        )
+        yield Flag("every-client-judged", reason, question)
+    if unheard := sorted(holding - judged):
+        reason = (
+            f"No round sampled {listing(names[unheard].tolist())}, whose risk is thus unknown. "
+            "Raise federation.rounds or client_fraction, or try another seed."
+        )
+        yield Flag("every-client-judged", reason, question)
 
 
 class PositiveControl:

@@ -1,6 +1,6 @@
 """The membership game: each attack is scored on the targets, between two controls."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -20,7 +20,7 @@ from fedaudit.questions.federations import ensemble_of
 from fedaudit.questions.game import Flag, Game, Judgement
 from fedaudit.questions.membership.attacks import attacks_of, why_skipped
 from fedaudit.questions.membership.blind_spots import blind_spots
-from fedaudit.questions.membership.controls import PositiveControl, decoy_control
+from fedaudit.questions.membership.controls import PositiveControl, decoy_control, unjudged_clients
 from fedaudit.questions.membership.findings import Scored, Truth, judge_attack
 from fedaudit.questions.membership.sample import CandidateSample
 from fedaudit.questions.membership.settings import MembershipSettings
@@ -159,7 +159,7 @@ class MembershipGame(Game):
 
     def _judge_attacks(self, outputs: Outputs, truth: Truth) -> Judgement:
         scored = [(assignment, outputs[job]) for assignment, job in self.scores]
-        judgement = Judgement(flags=list(_unjudged_clients(truth)))
+        judgement = Judgement(flags=list(unjudged_clients(truth, "membership")))
         if len(self.scores[0][1].targets) > len(truth.mask):
             judgement.controls.append(decoy_control(scored, truth))
         exposure = next(iter(self._exposures(outputs, truth)), None)
@@ -167,7 +167,9 @@ class MembershipGame(Game):
             more = self._unaware_metrics(assignment, outputs, truth)
             own = judge_attack(assignment, results, truth, more, exposure=exposure)
             if type(assignment.attack) is Unmixing:
-                own = with_site_gain(own, self.federations, outputs, truth)
+                own = with_site_gain(
+                    own, self.federations, outputs, truth, self._arm.limits("membership")
+                )
             judgement.extend(own)
         for job in self._replays:
             # Only the server can tell the other sites' steps from this one's.
@@ -235,22 +237,3 @@ def _positive_control(arm: Arm, settings: MembershipSettings) -> PositiveControl
         return PositiveControl(dataset, task, arm.spec.federation.topology, seed, settings.skip)
     pool = replace(dataset, train=np.concatenate([dataset.train, dataset.test]))
     return PositiveControl(pool, task, "server", seed)
-
-
-def _unjudged_clients(truth: Truth) -> Iterator[Flag]:
-    if not truth.client_names:
-        return
-    names = np.array(truth.client_names)
-    holding, judged = set(truth.holders), set(truth.holders[truth.judged.any(axis=0)])
-    if bare := sorted(set(range(len(names))) - holding):
-        reason = (
-            f"No candidate belongs to {listing(names[bare].tolist())}, whose risk is thus unknown. "
-            "Raise membership.candidates."
-        )
-        yield Flag("every-client-judged", reason, "membership")
-    if unheard := sorted(holding - judged):
-        reason = (
-            f"No round sampled {listing(names[unheard].tolist())}, whose risk is thus unknown. "
-            "Raise federation.rounds or client_fraction, or try another seed."
-        )
-        yield Flag("every-client-judged", reason, "membership")

@@ -1,5 +1,6 @@
 """Whether an observer can tell which site holds a record, which may itself be the secret."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -8,16 +9,21 @@ from fedaudit.jobs.job import Outputs
 from fedaudit.questions.gains import Guesses, gathered
 from fedaudit.questions.game import Judgement, gated_metrics
 from fedaudit.questions.membership.findings import Truth
+from fedaudit.questions.membership.question import SITE_GAIN
 from fedaudit.sources.federations import Federations
 
 
 def with_site_gain(
-    judgement: Judgement, federations: Federations, outputs: Outputs, truth: Truth
+    judgement: Judgement,
+    federations: Federations,
+    outputs: Outputs,
+    truth: Truth,
+    limits: Mapping[str, float],
 ) -> Judgement:
     """Return the judgement of `unmixing` with `site_gain` added, if an observer can compare sites.
 
-    Naming a member's site is a test of membership, so the AUC bounds the gain. The gain can thus
-    fail an audit, and a wide interval holds back no pass.
+    Naming a member's site is a test of membership, so the AUC bounds the gain. A wide interval
+    thus holds back no pass, unless `limits` are stricter on the gain than on the AUC.
     """
     (finding,), placed = judgement.findings, federations.placed_for("site")
     if finding.skipped or not placed:
@@ -39,6 +45,5 @@ def with_site_gain(
     }
     finding = finding.model_copy(update=update)
     (figure,) = gated_metrics(finding, {"site_gain": guesses.gain}, guesses.count(guesses.judged))
-    return replace(
-        judgement, findings=[finding], gated=[*judgement.gated, replace(figure, only_fails=True)]
-    )
+    figure = replace(figure, only_fails=SITE_GAIN.is_limited_by_others(limits))
+    return replace(judgement, findings=[finding], gated=[*judgement.gated, figure])

@@ -1,6 +1,6 @@
 """The officer's table: each test that the regulator names, with what was run and what it showed."""
 
-from fedaudit.audit.evidence import LEVELS
+from fedaudit.audit.evidence import LEVELS, Leak
 from fedaudit.audit.measurements import attacks_of, measurements, strongest
 from fedaudit.data.naming import listing, plural
 from fedaudit.questions.opinion import (
@@ -55,17 +55,20 @@ def _outcome(result: AuditResult, arms: Arms, test: OpinionTest) -> list[Entry]:
         if finding.observer in test.observers and test.metric in finding.metrics
     ]
     leaks = [found[0] for who in test.observers if (found := worst_leak(arms, question, who))]
-    leak = max(
-        leaks,
-        key=lambda x: (SEVERITY[x.verdict], x.answer != "proven", LEVELS.index(x.level)),
-        default=None,
-    )
+    leak = max(leaks, key=_gravity, default=None)
     if leak is None or not findings:
         return [_NOT_RUN, _why_not(arms, test, is_proven=bool(leak and leak.answer == "proven"))]
     metric = next(one for one in question.metrics if one.id == test.metric)
     best = strongest(measurements(findings, metric, "all", "groups"))
     figure = statement_of(best, result.group_name) if best else ""
     return [_attacks(findings), Entry(ANSWERS[leak.answer].text, note=figure, verdict=leak.verdict)]
+
+
+def _gravity(leak: Leak) -> tuple[bool, bool, int, bool, int]:
+    """Rank a leak that the policy does not judge above any pass."""
+    is_open = leak.answer in ("leak-unsettled", "leak-unjudged")
+    is_unproven, level = leak.answer != "proven", LEVELS.index(leak.level)
+    return leak.verdict == "fail", is_open, SEVERITY[leak.verdict], is_unproven, level
 
 
 def _attacks(findings: list[Finding]) -> Entry:

@@ -104,7 +104,7 @@ def overview_of(result: AuditResult, arms: Arms) -> Overview:
         topics,
         [line for line in advice(result, arms) if line not in alarms],
         list(dict.fromkeys(map(sentence, cautions))),
-        _worth(focus),
+        _worth(focus) if result.verdict == "pass" else PASS_MEANS,
     )
 
 
