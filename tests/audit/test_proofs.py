@@ -1,6 +1,7 @@
 """A guarantee settles what the attacks leave in doubt, and nothing else."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -13,6 +14,7 @@ from fedaudit.questions.participation.bounds import relations
 from fedaudit.questions.participation.game import ParticipationGame
 from fedaudit.questions.policy import policy_model
 from fedaudit.support.estimate import Estimate
+from tests.audit.test_verdict import normal_interval
 from tests.helpers import audit, plan, tiny_spec
 
 POLICY = policy_model()(max_auc=0.6, max_epsilon=2.0)
@@ -86,6 +88,18 @@ def test_a_bound_within_the_limits_needs_no_max_epsilon_and_no_figure():
     assert decide(skipped, policy, cells, 1, Proofs([claim(0.5)])).verdict == "inconclusive"
     stricter = policy_model()(max_auc=0.6, max_epsilon=0.2)
     assert decide(skipped, stricter, cells, 1, Proofs([claim(0.3)])).verdict == "inconclusive"
+
+
+def test_the_luckiest_of_many_figures_overturns_an_accepted_epsilon_but_not_a_bound():
+    def figure(value):
+        interval = partial(normal_interval, value, 0.05)
+        return GatedMetric("membership", "outsider", "loss", "auc", interval, 50, "records")
+
+    # Its 95% interval begins at 0.61, and at 0.54 once it is corrected for the fifty figures.
+    judgement = Judgement(gated=[figure(0.71), *[figure(0.5)] * 49])
+    cells = [("membership", "outsider")]
+    assert decide(judgement, POLICY, cells, 1, Proofs([claim(0.3)])).verdict == "pass"
+    assert decide(judgement, POLICY, cells, 1, Proofs([claim(2.0)])).verdict == "inconclusive"
 
 
 def test_only_the_sites_own_ledger_waives_a_spec_that_does_not_fit():

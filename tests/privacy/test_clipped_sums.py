@@ -58,6 +58,10 @@ class Calling(nn.Module):
         return self.call(self.layer, x)
 
 
+def branching(layer, x):
+    return layer(torch.stack([row if row.sum() > 0 else -row for row in x]))
+
+
 def packed(layer, x):
     lengths = (x[..., 0] > 0).sum(1).clamp(min=1)
     return layer(nn.utils.rnn.pack_padded_sequence(x, lengths, True, False))[1][0][-1]
@@ -100,7 +104,7 @@ VECTORISED = {
 }
 LOOPED = {
     "packed": (lambda: Calling(nn.LSTM(3, 4, 2, bidirectional=True), packed), (6, 3)),
-    "branch": (lambda: Calling(nn.Linear(6, 3), lambda f, x: f(x if x.sum() > 0 else -x)), (6,)),
+    "branch": (lambda: Calling(nn.Linear(6, 3), branching), (6,)),
 }
 RECURRENT = {
     kind.__name__: (lambda k=kind: Calling(k(3, 4, batch_first=True), lambda f, x: f(x)[0]), (6, 3))

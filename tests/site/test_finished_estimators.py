@@ -52,7 +52,10 @@ def pipeline():
     ("make", "columns"),
     [
         (pipeline, MIXED.iloc[:, ::-1]),
-        (lambda: DecisionTreeClassifier(max_depth=3), pd.get_dummies(MIXED, drop_first=True)),
+        (
+            lambda: DecisionTreeClassifier(max_depth=3, random_state=0),
+            pd.get_dummies(MIXED, drop_first=True),
+        ),
     ],
 )
 def test_the_model_and_its_clones_get_the_columns_that_it_was_fitted_on(make, columns):
@@ -74,8 +77,8 @@ def test_an_encoder_gets_its_own_spelling_of_codes_and_gaps():
 
 
 def test_gaps_in_an_array_reach_the_model_as_gaps():
-    x = MIXED.drop(columns="ward").to_numpy()
-    model = DecisionTreeClassifier(max_depth=5).fit(x[TRAIN], np.isnan(x[TRAIN, 2]))
+    x = MIXED.drop(columns=["ward", "c"]).to_numpy()  # The column c would predict the gaps too.
+    model = DecisionTreeClassifier(max_depth=5, random_state=0).fit(x[TRAIN], np.isnan(x[TRAIN, 2]))
     parts = {"train": x[TRAIN], "test": x[~TRAIN]}
     arrays = {f"x_{part}": rows for part, rows in parts.items()}
     arrays |= {f"y_{part}": np.isnan(rows[:, 2]) for part, rows in parts.items()}
@@ -87,7 +90,7 @@ def test_scores_and_predictions_stand_in_for_probabilities():
     machine = SVC().fit(X[TRAIN].to_numpy(), Y[TRAIN] == "Well")
     ours = answers(machine, spec_of(labels=Y == "Well")).diff()[:, 0]
     np.testing.assert_allclose(ours, machine.decision_function(X.to_numpy()), atol=1e-5)
-    tree = DecisionTreeRegressor(max_depth=3).fit(X[TRAIN], X["a"][TRAIN] * 9)
+    tree = DecisionTreeRegressor(max_depth=3, random_state=0).fit(X[TRAIN], X["a"][TRAIN] * 9)
     ours = answers(tree, spec_of(labels=X["a"] * 9, task={"name": "regression"}))
     np.testing.assert_allclose(ours[:, 0], tree.predict(X), rtol=1e-5)
 
@@ -140,7 +143,7 @@ def test_a_function_is_run_and_a_pickle_is_not(tmp_path, capsys):
     spec_of()["data"]["source"].to_csv(tmp_path / "records.csv", index=False)
     tables = {"data": {"source": "records.csv", "split": "part"}, "policy": {"max_auc": 0.55}}
     spec = write_spec(tmp_path / "spec.toml", tables | {"membership": {"reference_models": 0}})
-    tree = DecisionTreeClassifier().fit(X[TRAIN], Y[TRAIN])
+    tree = DecisionTreeClassifier(random_state=0).fit(X[TRAIN], Y[TRAIN])
     (path := tmp_path / "tree.pkl").write_bytes(pickle.dumps(tree))
     code = f"import pickle\ndef load():\n    return pickle.load(open({str(path)!r}, 'rb'))\n"
     (tmp_path / "mine.py").write_text(code)

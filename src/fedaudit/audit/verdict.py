@@ -3,8 +3,8 @@
 A cell is one question for one observer. It counts the attacks of every weaker observer too.
 
 - It fails if a figure's interval lies wholly beyond its limit, corrected for the comparisons.
-- Or it passes by proof, if a guarantee covers it and may waive each check that failed, and no
-  figure's interval lies beyond its limit.
+- Or it passes by proof, if a guarantee covers it and may waive each check that failed. If that
+  guarantee's bounds exceed the limits, no figure's 95% interval may lie beyond them either.
 - Or it passes by measurement, if it has figures, each interval lies within its limit, and no check
   failed but notes.
 - Or else it is inconclusive.
@@ -174,15 +174,16 @@ def _rule(
         message = f"No attack on {question} finished for the {observer}."
         flags.append(Flag("attacks-finished", message, question, observer))
     measured = worst([*(r.verdict for r in readings), "inconclusive" if flags else None])
-    if (
-        proof
-        # An ε that is merely accepted says less than attacks that stayed within the limits.
-        and (proof.is_bounded or measured != "pass")
-        and all(_waives(proof, flag) for flag in flags)
-        and not any(reading.is_beyond for reading in readings)
-    ):
+    if proof and _settles(proof, measured, readings) and all(_waives(proof, f) for f in flags):
         return Ruling(question, observer, "pass", readings, flags, proof)
     return Ruling(question, observer, measured, readings, flags)
+
+
+def _settles(proof: Proof, measured: Verdict | None, readings: Sequence[Reading]) -> bool:
+    if proof.is_bounded:
+        return measured != "fail"
+    # An ε that is merely accepted says less than attacks that stayed within the limits.
+    return measured == "inconclusive" and not any(reading.is_beyond for reading in readings)
 
 
 def _waives(proof: Proof, flag: Flag) -> bool:

@@ -56,8 +56,9 @@ def conversion(unit: str, wanted: str) -> tuple[float, float] | None:
     if unit == wanted:
         return 1.0, 0.0
     own, target = (_CLINICAL_UNITS.get(name, name) for name in (unit, wanted))
+    units = _units()
     try:
-        zero, one = (_units().Quantity(value, own).m_as(target) for value in (0.0, 1.0))
+        zero, one = (units.Quantity(value, own).m_as(target) for value in (0.0, 1.0))
     except Exception:  # Pint's parser raises errors of many types on what is no unit.
         return None
     return (one - zero, zero) if unit and wanted else None
