@@ -163,6 +163,7 @@ class Codes(torch.nn.Module):
     ],
     ids=["used twice", "indexed", "many visits", "in bags"],
 )
+@pytest.mark.slow
 def test_a_patients_code_is_found_however_it_is_looked_up(embed, visits):
     rng, patients = np.random.default_rng(0), np.arange(300).repeat(visits)
     x = np.column_stack([rng.integers(10, size=(len(patients), 3)), 10 + patients])
@@ -294,6 +295,7 @@ def test_mislabelled_records_are_the_most_exposed_and_are_listed_first(tmp_path)
     assert (tmp_path / "exposed.csv").stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.slow
 def test_many_records_on_few_features_pass_against_everybody():
     training = {"learning_rate": 0.3, "batch_size": 128, "rounds": 2}
     report = audit(spec_of(blobs(4000, 4), {"hidden": []}, {"max_auc": 0.6}, **training))

@@ -74,6 +74,7 @@ def test_a_whole_recording_can_pass_and_calls_its_references_an_approximation(
         ({"finish": False}, "had not finished"),
     ],
 )
+@pytest.mark.slow
 def test_a_partial_recording_gives_the_server_no_pass(tmp_path, records, options, reason):
     recording = train(tmp_path / "recording", records, **options)
     arm = audit_at(recording, site_spec(tmp_path, records["north"], **CALIBRATED)).result.audit
@@ -83,6 +84,7 @@ def test_a_partial_recording_gives_the_server_no_pass(tmp_path, records, options
 
 @pytest.mark.parametrize("policy", [{"max_auc": 0.55}, LOOSE])
 @pytest.mark.parametrize("difference", ["scanner", "classes"])
+@pytest.mark.slow
 def test_records_that_differ_anyway_show_neither_a_leak_nor_its_absence(
     tmp_path, records, overfitted, difference, policy
 ):

@@ -39,6 +39,7 @@ def spec(tmp_path):
     return make
 
 
+@pytest.mark.slow
 def test_it_appears_in_the_spec_the_verdict_and_the_reports(spec, tmp_path, capsys):
     tables = spec(
         model={"hidden": [64, 64]},

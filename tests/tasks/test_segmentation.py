@@ -107,6 +107,7 @@ def spec(tmp_path):
     return spec
 
 
+@pytest.mark.slow
 def test_memorised_masks_are_found(spec):
     report = audit(spec(learning_rate=0.01))
     assert auc(report.arms[0], "lira", "outsider").low > 0.7

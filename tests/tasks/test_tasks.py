@@ -42,6 +42,7 @@ JUDGED = {"membership": {"reference_models": 2}, "policy": {"max_auc": 0.6}}
 
 
 @each_task
+@pytest.mark.slow
 def test_memorised_targets_are_found(task):
     report = audit(spec(task, **JUDGED))
     assert auc(report.arms[0], "lira").low > 0.6

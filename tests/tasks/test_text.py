@@ -101,6 +101,7 @@ def test_under_lora_only_adapters_travel_and_copies_share_the_base(spec):
     assert len({table.data_ptr() for table in tables}) == 1
 
 
+@pytest.mark.slow
 def test_texts_are_classified(spec):
     report = audit(spec("classification", {"lora": {"rank": 4}}))
     assert report.arms[0].accuracy is not None

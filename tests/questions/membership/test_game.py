@@ -80,6 +80,7 @@ def test_on_a_ring_the_worst_observer_of_a_holder_is_a_neighbour(noise):
         assert (holder - observer) % 4 in (1, 3)
 
 
+@pytest.mark.slow
 def test_a_federation_that_learns_nothing_raises_no_alarm_and_gets_no_pass():
     spec = tiny_spec(
         data={"limit": 1797},
@@ -139,6 +140,7 @@ def test_one_reference_is_enough_for_rmia(noise):
     assert auc(audit(spec).arms[0], "rmia").low > 0.6
 
 
+@pytest.mark.slow
 def test_a_group_shares_its_coin_and_is_more_exposed_than_its_records(noise):
     spec = memorising(noise, data={"group": "patient"}, federation={"local_epochs": 1})
     spec["membership"]["skip"] = SLOW
@@ -272,6 +274,7 @@ def test_the_direction_and_thresholds_come_from_the_references():
     assert results["0/scores"][0, coins[0]].mean() > results["0/scores"][0, ~coins[0]].mean()
 
 
+@pytest.mark.slow
 def test_labels_of_any_form_give_the_same_figures_under_their_own_names(tmp_path):
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(120, 6)).astype(np.float32), rng.integers(3, size=120)
@@ -305,6 +308,7 @@ def test_the_positive_control_holds_on_images_that_are_all_alike(tmp_path):
         assert control.judge(runner.run(control.jobs())).held
 
 
+@pytest.mark.slow
 def test_of_two_clients_a_skipped_attack_on_updates_is_missed_by_the_participant_too():
     membership = {"reference_models": 2, "skip": ["local-trajectory"]}
     policy = {"max_auc": 0.99, "max_tpr_at_1pct_fpr": 1, "observers": ["participant"]}
