@@ -4,14 +4,13 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
 
-import fedaudit
 from fedaudit.jobs.cache import Cache
 from fedaudit.jobs.runner import Runner
+from fedaudit.support import installation
 from fedaudit.support.errors import InputError, RunError
 from tests.jobs.jobs import (
     Fail,
@@ -107,11 +106,12 @@ def test_a_stopped_run_leaves_no_worker_and_resumes_to_the_same_figures(tmp_path
     (tmp_path / "script.py").write_text(SCRIPT)
     (tmp_path / "work").mkdir()
     (tmp_path / "work" / "random.py").write_text("raise SystemExit('not the library')")
-    # Not all of `sys.path`, where imports have added packages that would change the cache's keys.
-    path = [str(Path(__file__).parents[2]), str(Path(fedaudit.__file__).parents[1])]
+    # Other tests' imports have since added paths and variables, which enter the cache's keys.
+    env = {k: v for k, v in os.environ.items() if not k.startswith(installation._STEERING)}
+    env |= dict(installation._VARIABLES) | {"PYTHONPATH": os.pathsep.join(installation._PATH)}
     with subprocess.Popen(
         [sys.executable, tmp_path / "script.py", tmp_path],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(path)},
+        env=env,
         cwd=tmp_path / "work",
         stderr=subprocess.PIPE,
         start_new_session=True,
