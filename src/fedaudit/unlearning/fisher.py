@@ -1,8 +1,9 @@
 """The diagonal empirical Fisher: the mean of the squared gradients of single records."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
 from fedaudit.models.settings import BUILT_IN
+from fedaudit.privacy.gradients.layer_rules import Rule, rule_of
 from fedaudit.tasks.task import Inputs
 
 MOST_VALUES = 2**22
@@ -41,45 +43,54 @@ def squared_gradients(
     """
     parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
     scales = torch.ones(len(targets), device=network.device) if scales is None else scales
-    # A user's model may share a linear layer, or give it several rows for one record.
+    # A user's model may share a layer, or give it several rows for one record.
     built_in = network.factory.settings.kind in BUILT_IN
-    squares = _of_linear_layers(network, module, inputs, targets, scales) if built_in else {}
+    squares = _of_usual_layers(network, module, inputs, targets, scales) if built_in else {}
     if others := {name: p for name, p in parameters.items() if name not in squares}:
         squares |= _of_any_layers(network, module, others, inputs, targets, scales)
     return {name: squares[name] for name in parameters}
 
 
-def _of_linear_layers(
+def _of_usual_layers(
     network: Network, module: nn.Module, inputs: Inputs, targets: Tensor, scales: Tensor
 ) -> dict[str, Tensor]:
-    """Sum the squares by one matrix product, as a record's gradient is error × input."""
-    with _linear_calls(module) as calls:
-        loss = network.task.record_losses(network.forward(inputs), targets) @ scales
+    """Sum the squares in one pass, from each layer's inputs and the gradient of its outputs."""
+    with _calls(module) as calls:
+        outputs = network.forward(network.arranged(inputs))
+        loss = network.task.record_losses(outputs, targets) @ scales
     if not calls:
         return {}
-    errors = torch.autograd.grad(loss, [output for _, _, output in calls])
+    errors = torch.autograd.grad(loss, [call.outputs for call in calls])
     squares = {}
-    for (name, layer_inputs, _), error in zip(calls, errors, strict=True):
-        squares[f"{name}.weight"] = error.square().T @ layer_inputs.square()
-        squares[f"{name}.bias"] = error.square().sum(0)
+    for call, error in zip(calls, errors, strict=True):
+        weight, bias = call.rule(call.layer, call.inputs[:, None], error[:, None])
+        squares[f"{call.name}.weight"] = weight.summed_squares()
+        squares[f"{call.name}.bias"] = bias.square().sum(0)
     return squares
 
 
+class _Call(NamedTuple):
+    name: str
+    rule: Rule
+    layer: nn.Module
+    inputs: Tensor
+    outputs: Tensor
+
+
 @contextmanager
-def _linear_calls(module: nn.Module) -> Iterator[list[tuple[str, Tensor, Tensor]]]:
-    calls: list[tuple[str, Tensor, Tensor]] = []
-    names = {layer: name for name, layer in module.named_modules() if isinstance(layer, nn.Linear)}
+def _calls(module: nn.Module) -> Iterator[list[_Call]]:
+    """Collect the calls of the layers whose gradients follow a rule."""
+    calls: list[_Call] = []
 
-    def note(layer: nn.Linear, arguments: tuple[Tensor, ...], output: Tensor) -> None:
-        if output.requires_grad:
-            calls.append((names[layer], arguments[0].detach(), output))
+    def note(name: str, rule: Rule, layer: nn.Module, given: Sequence[Tensor], out: Tensor) -> None:
+        if out.requires_grad:
+            calls.append(_Call(name, rule, layer, given[0].detach(), out))
 
-    hooks = [layer.register_forward_hook(note) for layer in names]
-    try:
+    with ExitStack() as hooks:
+        for name, layer in module.named_modules():
+            if rule := rule_of(layer):
+                hooks.enter_context(layer.register_forward_hook(partial(note, name, rule)))
         yield calls
-    finally:
-        for hook in hooks:
-            hook.remove()
 
 
 def _of_any_layers(

@@ -63,7 +63,8 @@ class PreconditionedTrainer(Trainer):
                 scales = weights / weights.mean()
                 squares = squared_gradients(network, module.eval(), inputs, targets, scales)
                 module.train()
-                torch.autograd.backward(task.loss(network.forward(inputs), targets))
+                outputs = network.forward(network.arranged(inputs))
+                torch.autograd.backward(task.loss(outputs, targets))
                 if anchors:
                     add_proximal_gradient(parameters, anchors, training.proximal_mu)
                 for value, array, square in zip(parameters, arrays, squares.values(), strict=True):

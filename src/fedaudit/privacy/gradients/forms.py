@@ -40,6 +40,11 @@ class RecordGradients(ABC):
         """Return the squared norm of each record's gradient."""
         return torch.cat([_squared_norms(self.written_out(part)) for part in self._parts()])
 
+    def summed_squares(self) -> Tensor:
+        """Return the sum over the records of each entry's square, in the parameter's shape."""
+        parts = [self.written_out(part).square().sum(0) for part in self._parts()]
+        return torch.stack(parts).sum(0).view(self.shape)
+
     def unit_squared_norms(self, units: Tensor) -> Tensor:
         """Return the squared norm of each unit's summed gradient.
 
@@ -115,6 +120,11 @@ class Products(RecordGradients):
             return _squared_norms(self.left) * _squared_norms(self.right)
         terms = (self.left @ self.left.mT) * (self.right @ self.right.mT)
         return terms.sum((1, 2)) + ROUNDING * terms.abs().sum((1, 2))
+
+    def summed_squares(self) -> Tensor:
+        if self.left.shape[1] > 1:
+            return super().summed_squares()
+        return (self.left[:, 0].square().T @ self.right[:, 0].square()).view(self.shape)
 
     def unit_squared_norms(self, units: Tensor) -> Tensor:
         if self.left.shape[1] > 1:
