@@ -131,6 +131,21 @@ def test_the_site_of_a_member_is_named_only_from_single_updates(secure, learns):
         assert (is_right[target.mask].mean() > 0.7) == learns
 
 
+def test_among_many_sites_a_members_site_is_named_within_a_sample_of_them():
+    images = {"source": "digits", "test_fraction": 0.1}
+    spec = {"data": images, "federation": {"clients": 100, "rounds": 1}, "membership": {}}
+    federations = replace(federations_of(plan(spec).arms[0].arm), attacks=(WhichSite(),))
+    (assignment,), (target,) = federations.placed, federations.targets
+    guesses, holders = (
+        target.run([], "cpu")[assignment.prefix(0) + "site"],
+        target.candidate_set.holders,
+    )
+    is_asked = ~np.isnan(guesses)
+    assert len({*guesses[is_asked], *holders[is_asked]}) <= 40
+    assert (guesses == holders)[is_asked & target.mask].mean() > 0.5
+    assert (guesses == holders)[is_asked & ~target.mask].mean() < 0.12
+
+
 @pytest.mark.slow
 def test_a_finished_model_with_a_known_start_gives_away_members_and_columns(tmp_path):
     TABLE.assign(part=["train", "test"] * (COUNT // 2)).to_csv(tmp_path / "table.csv", index=False)

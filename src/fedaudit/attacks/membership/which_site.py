@@ -16,11 +16,13 @@ from fedaudit.attacks.unmixing.unmixer import Unmixer, readings_for
 from fedaudit.attacks.views import RosterView, RoundView
 from fedaudit.federation.guarantee import Observer
 from fedaudit.federation.view import Access, FederationProtocol
-from fedaudit.support.arrays import Bools, Floats
+from fedaudit.support.arrays import Bools, Floats, Ints
 from fedaudit.support.seeding import stream
 
-_PAIRS, _FEWEST_ASKED = 4000, 100
-"""The pairs of an asked record and a site to aim for, and the fewest records to ask about."""
+_PAIRS = 4000
+"""The pairs of an asked record and a site to aim for."""
+_MOST_SITES = 40
+"""Of more sites, a sample is compared. A choice among fewer is only easier for the attacker."""
 _MOST_KNOWN = 1500
 """A site's other candidates that are regressed on."""
 
@@ -49,12 +51,12 @@ class WhichSite(RoundAttack):
 
     def observe(self, view: RoundView) -> Signals:
         assert isinstance(view, RosterView)
-        seen, sites = view.seen, np.unique(view.roster.holders[view.places]).tolist()
-        for site in sites if len(sites) > 1 else ():
+        seen, sites = view.seen, _compared(view)
+        for site in sites.tolist() if len(sites) > 1 else ():
             if site not in seen.sent:
                 continue
             if site not in view.state:
-                suspects = _suspects(view, site, len(sites))
+                suspects = _suspects(view, site, sites)
                 readings = readings_for(view.protocol.settings, self.readings, of_one_client=True)
                 view.state[site] = Unmixer(view.network, view.roster.training, suspects, readings)
             view.state[site].add(
@@ -70,7 +72,7 @@ class WhichSite(RoundAttack):
         assert isinstance(view, RosterView)
         if not view.state:
             return {}
-        is_asked = _asked(view, len(np.unique(view.roster.holders[view.places])))
+        is_asked = _asked(view, _compared(view))
         sites, count = np.array(list(view.state)), int(is_asked.sum())
         for unmixer in view.state.values():
             unmixer.read(view.seen.before, view.seen.number, {})
@@ -83,11 +85,18 @@ class WhichSite(RoundAttack):
         return evidence.targets["site"]
 
 
-def _asked(view: RosterView, sites: int) -> Bools:
-    return sample_of(view.candidates, max(_PAIRS // sites, _FEWEST_ASKED))
+def _compared(view: RosterView) -> Ints:
+    sites = np.unique(view.roster.holders[view.places])
+    return np.sort(stream(0, "compared sites").permutation(sites)[:_MOST_SITES])
 
 
-def _suspects(view: RosterView, site: int, sites: int) -> Suspects:
+def _asked(view: RosterView, sites: Ints) -> Bools:
+    is_asked = np.isin(view.roster.holders[view.places], sites)
+    is_asked[is_asked] = sample_of(view.candidates.take(is_asked), _PAIRS // len(sites))
+    return is_asked
+
+
+def _suspects(view: RosterView, site: int, sites: Ints) -> Suspects:
     """Return all the asked records, and after them the site's other candidates."""
     is_asked = _asked(view, sites)
     asked = np.flatnonzero(is_asked)
@@ -96,7 +105,6 @@ def _suspects(view: RosterView, site: int, sites: int) -> Suspects:
     units = units_of(records)
     coins = opposite_coins(units)
     # A site holds only its share of the asked records, and so does a replay.
-    coins[:, : len(asked)] &= (
-        stream(0, "replayed sites").integers(sites, size=len(units))[units[: len(asked)]] == 0
-    )
+    drawn = stream(0, "replayed sites").integers(len(sites), size=len(units))
+    coins[:, : len(asked)] &= drawn[units[: len(asked)]] == 0
     return Suspects(records, np.full(len(records), site), coins, units, ranks_of(records, units))
