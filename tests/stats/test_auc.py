@@ -108,3 +108,23 @@ def test_more_models_do_not_make_more_samples():
     often = Ranking(*repeated(Normal(0.5), 400, models=10, correlation=0)(stream(0, "often")))
     assert width(often.auc()) == pytest.approx(width(once.auc()), rel=0.02)
     assert max(often.member_units, often.non_member_units) <= 400
+
+
+@pytest.mark.parametrize("has_groups", [False, True])
+def test_parts_ranked_together_equal_each_ranked_alone(has_groups):
+    rng = stream(0, "parts")
+    parts = np.append(rng.choice([0, 2, 3, 7], 900, p=[0.7, 0.2, 0.09, 0.01]), [5, 5])
+    members = np.append(rng.random(900) < 0.4, [True, True])
+    scores = np.where(rng.random(902) < 0.02, np.inf, rng.integers(6, size=902) + members)
+    groups = rng.integers(400, size=902) if has_groups else None
+    rankings = Ranking.of_parts(scores, members, groups, parts)
+    assert list(rankings) == [0, 2, 3, 7]
+    for part, ranking in rankings.items():
+        own = parts == part
+        alone = Ranking(scores[own], members[own], groups[own] if has_groups else None)
+        assert ranking.auc().value == pytest.approx(
+            roc_auc_score(members[own], scores[own].clip(0, 9))
+        )
+        assert vars(ranking.auc(0.99)) == pytest.approx(vars(alone.auc(0.99)))
+        assert vars(ranking.tpr_at(0.01)) == pytest.approx(vars(alone.tpr_at(0.01)))
+        assert ranking.member_units == alone.member_units

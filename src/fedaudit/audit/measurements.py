@@ -1,7 +1,8 @@
 """The figures in a result, by question, observer and part, with the larger leak as the higher."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from statistics import NormalDist
 from typing import Literal
 
@@ -48,8 +49,7 @@ class Measurement:
 
     def widened(self, comparisons: int) -> tuple[float, float]:
         """Return the interval after a Bonferroni correction."""
-        quantile = NormalDist().inv_cdf
-        widening = quantile((1 + corrected(0.95, comparisons)) / 2) / quantile(0.975)
+        widening = _widening(comparisons)
         return (
             self.value - (self.value - self.low) * widening,
             self.value + (self.high - self.value) * widening,
@@ -57,6 +57,12 @@ class Measurement:
 
     def beats_chance(self, comparisons: int = 1) -> bool:
         return self.metric.chance is not None and self.widened(comparisons)[0] > self.chance
+
+
+@cache
+def _widening(comparisons: int) -> float:
+    quantile = NormalDist().inv_cdf
+    return quantile((1 + corrected(0.95, comparisons)) / 2) / quantile(0.975)
 
 
 def questions_of(result: AuditResult) -> list[Question]:
@@ -95,14 +101,16 @@ def limit_of(policy: Limits, metric: Metric) -> float | None:
     return limit if isinstance(limit, int | float) and limit < 1 else None
 
 
-def scopes(finding: Finding) -> Iterator[tuple[Scope, Part | None]]:
-    """List all that a finding has figures for. The part is None for all the candidates."""
-    yield "all", None
-    if finding.groups:
-        yield "groups", finding.groups
-    yield from (("client", part) for part in finding.clients)
-    yield from (("class", part) for part in finding.classes)
-    yield from (("repeat", part) for part in finding.repeats)
+def scopes(finding: Finding, *wanted: Scope) -> Iterator[tuple[Scope, Part | None]]:
+    """List what a finding has figures for, by default all. The part is None for everybody."""
+    parts: dict[Scope, Sequence[Part | None]] = {
+        "all": [None],
+        "groups": [finding.groups] if finding.groups else [],
+        "client": finding.clients,
+        "class": finding.classes,
+        "repeat": finding.repeats,
+    }
+    return ((scope, part) for scope in wanted or parts for part in parts[scope])
 
 
 def measure(finding: Finding, part: Part | None, metric: Metric) -> Measurement | None:
@@ -120,8 +128,8 @@ def measurements(findings: Iterable[Finding], metric: Metric, *wanted: Scope) ->
     return [
         found
         for finding in findings
-        for scope, part in scopes(finding)
-        if scope in wanted and (found := measure(finding, part, metric))
+        for _, part in scopes(finding, *wanted)
+        if (found := measure(finding, part, metric))
     ]
 
 

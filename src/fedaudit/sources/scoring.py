@@ -11,6 +11,7 @@ from fedaudit.jobs.job import Effort, Job, Output
 from fedaudit.sources.candidates import CandidateSet
 from fedaudit.sources.jobs import FederationJob, QueryJob
 from fedaudit.sources.positions import AttackAssignment
+from fedaudit.stats.delong import summaries
 from fedaudit.stats.ranking import Ranking
 from fedaudit.stats.thresholds import class_thresholds
 from fedaudit.support.arrays import Array, Bools, Floats, Ints
@@ -64,7 +65,7 @@ def score(
             _clear_the_silent(row, output["heard"][holders[at]] == 0)
         if calibration:
             results[f"{index}/guesses"] = scores >= calibration.thresholds()[labels[at]]
-            results[f"{index}/calibration"] = np.array(list(map(calibration.auc, position.holders)))
+            results[f"{index}/calibration"] = calibration.aucs(position.holders)
         elif assignment.attack.threshold is not None:
             results[f"{index}/guesses"] = scores > assignment.attack.threshold
         results[f"{index}/scores"] = scores
@@ -91,11 +92,10 @@ class _Calibration:
     def thresholds(self) -> Floats:
         return class_thresholds(self.sign * self.scores, self.mask, self.labels, self.classes)
 
-    def auc(self, holder: int) -> float:
-        own = self.holders == holder
-        if not has_both_sides(self.mask[own]):
-            return 0.5
-        return Ranking(self.sign * self.scores[own], self.mask[own]).auc().value or 0.0
+    def aucs(self, holders: Sequence[int]) -> Floats:
+        """Return the AUC on each holder's candidates, or 0.5 where those lack a side."""
+        found = summaries(self.sign * self.scores, self.mask, None, self.holders)
+        return np.array([found[holder].auc if holder in found else 0.5 for holder in holders])
 
 
 def has_both_sides(members: Bools) -> bool:

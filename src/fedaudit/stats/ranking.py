@@ -2,14 +2,16 @@
 
 import math
 from functools import cached_property, lru_cache
+from typing import Self
 
 import numpy as np
 from scipy.special import bdtr, bdtrc
 
+from fedaudit.stats.delong import PartSummary, summaries
 from fedaudit.stats.inputs import as_group_codes, scores_and_members
-from fedaudit.stats.intervals import effective_count, rate_interval, tail_of, unit_interval
+from fedaudit.stats.intervals import rate_interval, tail_of, unit_interval
 from fedaudit.stats.roc import Roc
-from fedaudit.support.arrays import Floats
+from fedaudit.support.arrays import Bools, Floats, Ints
 from fedaudit.support.errors import InputError
 from fedaudit.support.estimate import Estimate
 
@@ -18,7 +20,7 @@ _ROUNDING = 1e-9
 
 
 class Ranking:
-    """Scores and their truth, sorted once. A higher score says "member"; infinities are fine.
+    """Scores and their truth. A higher score says "member"; infinities are fine.
 
     The independent unit is the group if there are groups, else the record. A group may hold both
     members and non-members, as when one record is judged under several models. No interval is
@@ -29,21 +31,38 @@ class Ranking:
     """
 
     def __init__(self, scores: object, members: object, groups: object = None) -> None:
-        numbers, self._members = scores_and_members(scores, members)
-        self._groups = as_group_codes(groups, len(numbers))
-        self._roc = Roc.of(numbers, self._members)
-        self.member_units, self.non_member_units = self._roc.members, self._roc.non_members
-        self._effective = (float(self.member_units), float(self.non_member_units))
-        if self._groups is not None:
-            sizes = np.bincount(self._groups)
-            inside = np.bincount(self._groups, weights=self._members)
-            outside = sizes - inside
-            self.member_units = int(np.count_nonzero(inside))
-            self.non_member_units = int(np.count_nonzero(outside))
-            sides = effective_count(inside), effective_count(outside)
-            # A group with records on both sides is still one sample, shared between them.
-            share = min(1.0, len(sizes) / sum(sides))
-            self._effective = (share * sides[0], share * sides[1])
+        numbers, flags = scores_and_members(scores, members)
+        codes = as_group_codes(groups, len(numbers))
+        self._hold(numbers, flags, summaries(numbers, flags, codes, np.zeros_like(flags, int))[0])
+
+    @classmethod
+    def of_parts(
+        cls, scores: Floats, members: Bools, groups: Ints | None, parts: Ints
+    ) -> dict[int, Self]:
+        """Rank each part on its own, far faster than one by one. No score may be NaN.
+
+        Groups and parts are numbered from 0. A part that lacks one of the sides is left out.
+        """
+        if not len(parts):
+            return {}
+        order = np.argsort(parts, kind="stable")
+        scores, members, parts = scores[order], members[order], parts[order]
+        groups = None if groups is None else groups[order]
+        starts, rankings = np.append(0, np.cumsum(np.bincount(parts))).tolist(), {}
+        for part, summary in summaries(scores, members, groups, parts).items():
+            own, rankings[part] = slice(starts[part], starts[part + 1]), cls.__new__(cls)
+            rankings[part]._hold(scores[own], members[own], summary)
+        return rankings
+
+    def _hold(self, scores: Floats, members: Bools, summary: PartSummary) -> None:
+        self._scores, self._members, self._summary = scores, members, summary
+        self.member_units, self.non_member_units = summary.member_units, summary.non_member_units
+        self._effective = summary.effective_members, summary.effective_non_members
+        self._aucs: dict[float, Estimate] = {}
+
+    @cached_property
+    def _roc(self) -> Roc:
+        return Roc.of(self._scores, self._members)
 
     def auc(self, confidence: float = 0.95) -> Estimate:
         """Return the chance that a member outscores a non-member, with a tie counting half.
@@ -52,9 +71,11 @@ class Ranking:
         side. So it stays open at an AUC of 0 or 1 and for equal scores, and nears DeLong's as the
         sample grows. A value under 0.5 is returned as it is.
         """
-        value, variance = self._auc_and_variance
-        low, high = unit_interval(value, variance, min(self._effective), tail_of(confidence))
-        return Estimate(value, low, high)
+        if confidence not in self._aucs:
+            value, variance = self._summary.auc, self._summary.variance
+            bounds = unit_interval(value, variance, min(self._effective), tail_of(confidence))
+            self._aucs[confidence] = Estimate(value, *bounds)
+        return self._aucs[confidence]
 
     def tpr_at(self, fpr: float, confidence: float = 0.95) -> Estimate:
         """Return the highest true positive rate at a false positive rate of at most `fpr`.
@@ -101,32 +122,6 @@ class Ranking:
         corners = np.unique(np.maximum(corners, first_visible))
         fpr = np.divide(roc.false_positives[corners], roc.non_members)
         return fpr, np.divide(roc.true_positives[corners], roc.members)
-
-    @cached_property
-    def _auc_and_variance(self) -> tuple[float, float]:
-        roc = self._roc
-        members_at, others_at = np.diff(roc.true_positives), np.diff(roc.false_positives)
-        # DeLong's placements: the share of the other side that a record is rightly ranked against.
-        others_beaten = roc.non_members - roc.false_positives[1:] + others_at / 2
-        value = float(members_at @ others_beaten) / (roc.members * roc.non_members)
-        member_errors = others_beaten / roc.non_members - value
-        other_errors = (roc.true_positives[1:] - members_at / 2) / roc.members - value
-        spreads = (
-            float(members_at @ member_errors**2) / roc.members,
-            float(others_at @ other_errors**2) / roc.non_members,
-        )
-        variance = sum(s / max(n - 1, 1) for s, n in zip(spreads, self._effective, strict=True))
-        if self._groups is not None:
-            # Large groups that stand out, or a group's two sides moving together, can cost more.
-            ties = members_at + others_at
-            influence = np.where(
-                self._members[roc.order],
-                np.repeat(member_errors / roc.members, ties),
-                np.repeat(other_errors / roc.non_members, ties),
-            )
-            by_group = np.bincount(self._groups[roc.order], weights=influence)
-            variance = max(variance, float(by_group @ by_group))
-        return value, variance
 
 
 @lru_cache(maxsize=1024)

@@ -12,8 +12,6 @@ from fedaudit.support.arrays import Bools, Floats, Ints
 class Roc:
     """A ROC curve, whose corner k accepts the k highest distinct scores."""
 
-    order: Ints
-    """The rows, from the highest score down."""
     levels: Floats
     """The distinct scores, from the highest down."""
     true_positives: Ints
@@ -25,7 +23,7 @@ class Roc:
         ranked = scores[order]
         accepted = np.flatnonzero(np.concatenate(([True], ranked[1:] != ranked[:-1], [True])))
         true_positives = np.concatenate(([0], np.cumsum(members[order])))[accepted]
-        return cls(order, ranked[accepted[:-1]], true_positives, accepted - true_positives)
+        return cls(ranked[accepted[:-1]], true_positives, accepted - true_positives)
 
     @property
     def members(self) -> int:

@@ -3,8 +3,9 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass, replace
+from functools import cache, partial
 from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
@@ -37,7 +38,7 @@ def without_folders(result: Result, spec: BaseModel, base: Path) -> Result:
         return result
     longest_first = sorted(names, key=len, reverse=True)
     pattern = re.compile(rf"(?<![\w+./\\-])(?:{'|'.join(map(re.escape, longest_first))})")
-    cleaned: Result = _mapped(result, lambda text: pattern.sub(lambda m: names[m[0]], text))
+    cleaned: Result = _mapped(result, cache(partial(pattern.sub, lambda found: names[found[0]])))
     return cleaned
 
 
@@ -92,19 +93,23 @@ def _texts(value: object) -> Iterator[str]:
 
 
 def _mapped(value: Any, change: Callable[[str], str]) -> Any:
+    """Return the value with each of its texts changed, or the very same if none is."""
+    if value is None or isinstance(value, int | float):
+        return value
     if isinstance(value, str):
-        return change(str(value))
+        return value if (text := change(str(value))) == value else text
     if type(value) in (list, tuple):
-        return type(value)(_mapped(item, change) for item in value)
+        changes = _changes(enumerate(value), change)
+        return type(value)(changes.get(*pair) for pair in enumerate(value)) if changes else value
     if isinstance(value, Mapping):
-        return {key: _mapped(item, change) for key, item in value.items()}
-    if isinstance(value, BaseModel):
-        return value.model_copy(update=_changes(dict(value), change))
+        return {**value, **changes} if (changes := _changes(value.items(), change)) else value
     if is_dataclass(value) and not isinstance(value, type):
-        parts = {field.name: getattr(value, field.name) for field in fields(value) if field.init}
-        return replace(value, **_changes(parts, change))
+        parts = ((field.name, getattr(value, field.name)) for field in fields(value) if field.init)
+        return replace(value, **changes) if (changes := _changes(parts, change)) else value
+    if isinstance(value, BaseModel):
+        return value.model_copy(update=changes) if (changes := _changes(value, change)) else value
     return value
 
 
-def _changes(parts: dict[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
-    return {name: new for name, old in parts.items() if (new := _mapped(old, change)) != old}
+def _changes(parts: Iterable[tuple[Any, Any]], change: Callable[[str], str]) -> dict[Any, Any]:
+    return {name: new for name, old in parts if (new := _mapped(old, change)) is not old}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -67,6 +67,12 @@ class Truth:
         if not has_both_sides(self.mask[kept]):
             return None
         return Ranking(scores[kept], self.mask[kept], self.clusters(kept))
+
+    def rankings(self, scores: Floats, chosen: Bools, parts: Ints) -> dict[int, Ranking]:
+        """Rank the chosen candidates part by part, leaving out a part that lacks a side."""
+        kept = self.judged & chosen
+        own = np.broadcast_to(parts, kept.shape)[kept]
+        return Ranking.of_parts(scores[kept], self.mask[kept], self.clusters(kept), own)
 
     def is_too_few(self, ranking: Ranking | None) -> bool:
         """Tell whether a part has too few people for a report to show it."""
@@ -160,11 +166,12 @@ def judge_attack(
     clients: dict[str, Part] = {}
     for part, ranking in by_holder:
         if not (truth.has_real_sites and truth.is_too_few(ranking)):
-            clients[part.name] = max(clients.get(part.name, part), part, key=_leak)
+            earlier = clients.get(part.name)
+            clients[part.name] = max(earlier, part, key=_leak) if earlier else part
+    of_labels = truth.rankings(scored.scores, scored.covered, truth.labels)
     by_class = {
-        truth.class_names[label]: truth.ranking(scored.scores, scored.covered & chosen)
-        for label in np.unique(truth.labels[scored.covered])
-        for chosen in [truth.labels == label]
+        truth.class_names[label]: of_labels.get(label)
+        for label in np.unique(truth.labels[scored.covered]).tolist()
     }
     classes = [_part(*pair) for pair in by_class.items() if not truth.is_too_few(pair[1])]
     exposed = _most_exposed(scored, truth, exposure)
@@ -264,19 +271,20 @@ def _holders(
     )
     names, way = truth.client_names, "asking" if assignment.observer == "outsider" else "from"
     for position, scores in zip(assignment.positions, scored.by_position, strict=True):
-        for holder in position.holders:
-            own = truth.holders == holder
-            if not truth.judged[:, own].any():
-                continue
+        is_heard = np.isin(truth.holders, position.holders) & truth.judged.any(axis=0)
+        unfinished = truth.holders[is_heard & (np.isnan(scores) & truth.judged).any(axis=0)]
+        chosen = is_heard & ~np.isin(truth.holders, unfinished)
+        of_records, of_groups = truth.rankings(scores, chosen, truth.holders), {}
+        if truth.has_groups and len(names) > 1:
+            of_groups = _group_rankings(scores, chosen, truth, truth.holders)
+        for holder in np.unique(truth.holders[is_heard]).tolist():
             node = position.node if places[holder] > 1 else None
             place = None if node is None else f"{way} {names[node]}"
-            is_finished = not np.isnan(scores[truth.judged & own]).any()
-            rankings = {False: truth.ranking(scores, own) if is_finished else None}
-            if rankings[False] and truth.has_groups and len(names) > 1:
-                rankings[True] = _group_ranking(scores, own, truth)
-            for of_groups, ranking in rankings.items():
-                about = {"vantage": place, "of_groups": of_groups}
-                yield _part(names[holder], ranking).model_copy(update=about), ranking
+            ranking = of_records.get(holder)
+            yield _part(names[holder], ranking, vantage=place), ranking
+            if ranking and truth.has_groups and len(names) > 1:
+                ranking = of_groups.get(holder)
+                yield _part(names[holder], ranking, vantage=place, of_groups=True), ranking
 
 
 def _repeats(scored: Scored, truth: Truth) -> list[Part]:
@@ -288,27 +296,30 @@ def _repeats(scored: Scored, truth: Truth) -> list[Part]:
 
 
 def _group_ranking(scores: Floats, chosen: Bools, truth: Truth) -> Ranking | None:
-    """Rank whole groups, each by the mean score of its records."""
-    count = int(truth.units.max()) + 1
-    kept = truth.judged & chosen
-    cells = (np.arange(len(kept))[:, None] * count + truth.units)[kept]
-    present, first, of_record = np.unique(cells, return_index=True, return_inverse=True)
+    return _group_rankings(scores, chosen, truth, np.zeros_like(truth.holders)).get(0)
+
+
+def _group_rankings(scores: Floats, chosen: Bools, truth: Truth, parts: Ints) -> dict[int, Ranking]:
+    """Rank each part's whole groups, each by the mean score of its records there."""
+    count, kept = int(truth.units.max()) + 1, truth.judged & chosen
+    rows, records = np.nonzero(kept)
+    cells = (parts[records].astype(np.int64) * len(kept) + rows) * count + truth.units[records]
+    _, first, of_record = np.unique(cells, return_index=True, return_inverse=True)
     limit = np.finfo(np.float32).max
-    totals = np.bincount(of_record, scores[kept].clip(-limit, limit))
-    members = truth.mask[kept][first]
-    if not has_both_sides(members):
-        return None
-    return Ranking(totals / np.bincount(of_record), members, present % count)
+    means = np.bincount(of_record, scores[kept].clip(-limit, limit)) / np.bincount(of_record)
+    firsts = records[first]
+    return Ranking.of_parts(means, truth.mask[kept][first], truth.units[firsts], parts[firsts])
 
 
-def _part(name: str, ranking: Ranking | None) -> Part:
+def _part(name: str, ranking: Ranking | None, **about: Any) -> Part:
     if ranking is None:
-        return Part(name=name, metrics={"auc": _UNRESOLVED})
+        return Part(name=name, metrics={"auc": _UNRESOLVED}, **about)
     return Part(
         name=name,
         metrics={"auc": ranking.auc(), "tpr_at_1pct_fpr": ranking.tpr_at(0.01)},
         members=ranking.member_units,
         non_members=ranking.non_member_units,
+        **about,
     )
 
 
