@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedaudit.attacks.unmixing.gradients import Gradients, RankOne, times
+from fedaudit.attacks.unmixing.gradients import Gradients, RankOne, divided
 
 _LEAST_DAMPING, _MOST_DAMPING = 0.007, 10.0
 """The damping always added, as a share of the moments' mean diagonal, and the most for noise."""
@@ -86,16 +86,16 @@ def equation_of(
         min(level, _MOST_DAMPING)
         + _LEAST_DAMPING * columns.square() * (moments.diagonal() / columns[kept].square()).mean()
     )
-    whitener = _whitener(moments, damping) if is_whitened else damping.rsqrt()
-    scaled = columns[:, None] * whitener if is_whitened else columns * whitener
-    gradients = gradients.transformed(rows / size.sqrt(), scaled)
+    # Dividing by the root of the moments whitens them.
+    root = torch.linalg.cholesky_ex(moments + damping.diag()).L.T if is_whitened else damping.sqrt()
+    gradients = gradients.transformed(rows / size.sqrt(), root / columns)
     sums = gradients.weighted_sums(coins)
     mean = _unit(sums.sum(0, keepdim=True))
     noise = updates.new_zeros(1)
     if missing:
         drawn = torch.randn(updates[:1].shape, generator=generator).to(updates)
-        noise = _without(times(missing * drawn, whitener), mean)
-    updates = _without(times(updates, whitener), mean)
+        noise = _without(divided(missing * drawn, root), mean)
+    updates = _without(divided(updates, root), mean)
     return _calibrated(gradients, updates, _without(sums, mean), noise, mean)
 
 
@@ -126,13 +126,6 @@ def _noise_of(updates: Tensor, moments: Tensor) -> tuple[float, float]:
     real, replay = (scales.log() + spectra.log().mean(1)).argmin(1).tolist()
     level, replayed = float(_NOISE_LEVELS[real]), float(_NOISE_LEVELS[replay])
     return level, (float(scales[1, replay]) * max(level - 2 * replayed, 0.0)) ** 0.5
-
-
-def _whitener(moments: Tensor, damping: Tensor) -> Tensor:
-    factor = torch.linalg.cholesky_ex(moments + damping.diag()).L
-    identity = torch.eye(len(moments), device=moments.device)
-    inverse: Tensor = torch.linalg.solve_triangular(factor, identity, upper=False)
-    return inverse.T
 
 
 def _calibrated(

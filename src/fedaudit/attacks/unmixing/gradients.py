@@ -27,9 +27,9 @@ class RankOne:
         """Return each record's gradient times its own factor, or times the one factor."""
         return RankOne(self.outputs * factors.view(-1, 1), self.inputs)
 
-    def transformed(self, rows: Tensor, matrix: Tensor) -> "RankOne":
-        """Return each gradient with its rows scaled, and `times` the matrix."""
-        return RankOne(self.outputs * rows, times(self.inputs, matrix))
+    def transformed(self, rows: Tensor, factor: Tensor) -> "RankOne":
+        """Return each gradient with its rows scaled, and `divided` by the factor."""
+        return RankOne(self.outputs * rows, divided(self.inputs, factor))
 
     def columns(self, chosen: slice) -> "RankOne":
         return RankOne(self.outputs, self.inputs[:, chosen])
@@ -77,8 +77,12 @@ class FullRank:
     def scaled(self, factors: Tensor) -> "FullRank":
         return FullRank(self.values * factors.view(-1, 1, 1))
 
-    def transformed(self, rows: Tensor, matrix: Tensor) -> "FullRank":
-        return FullRank(times(self.values, matrix).mul_(rows[:, None]))
+    def transformed(self, rows: Tensor, factor: Tensor) -> "FullRank":
+        if factor.ndim == 1:
+            return FullRank((self.values / factor).mul_(rows[:, None]))
+        # With so many rows, a product with the inverse is quicker than a solve.
+        inverse = divided(torch.eye(len(factor), device=factor.device), factor)
+        return FullRank((self.values @ inverse).mul_(rows[:, None]))
 
     def columns(self, chosen: slice) -> "FullRank":
         return FullRank(self.values[..., chosen])
@@ -116,9 +120,13 @@ def _inner(rows: Tensor) -> Tensor:
         return torch.from_numpy(array @ array.T)
 
 
-def times(values: Tensor, matrix: Tensor) -> Tensor:
-    """Return the product with a matrix on the right. A vector stands for a diagonal matrix."""
-    return values * matrix if matrix.ndim == 1 else values @ matrix
+def divided(values: Tensor, factor: Tensor) -> Tensor:
+    """Return the rows times the inverse of an upper triangle. A vector stands for a diagonal."""
+    if factor.ndim == 1:
+        return values / factor
+    rows = values.flatten(0, -2)
+    solved: Tensor = torch.linalg.solve_triangular(factor, rows, upper=True, left=False)
+    return solved.reshape(values.shape)
 
 
 def concatenated(parts: Sequence[Gradients]) -> Gradients:
