@@ -27,7 +27,7 @@ class Limit:
 
 @dataclass(frozen=True)
 class Phrases:
-    """How a report puts a metric into words. docs/reports.md lists the fields in braces."""
+    """How a report puts a metric into words. docs/extending.md lists the fields in braces."""
 
     statement: str = "By {title}, {who} scores {value}; guessing scores {chance}."
     result: str = "scores {value}"
