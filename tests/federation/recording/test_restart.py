@@ -46,3 +46,12 @@ def test_a_new_run_leaves_the_stopped_one_as_it_is(stopped, start):
     assert {file: file.read_bytes() for file in files(stopped)} == before
     assert Recording.open(stopped.with_name("run-2")).manifest.rounds_run == 1
     assert "run-2" in alarms[0]
+
+
+def test_a_run_that_was_recorded_beside_the_folder_goes_on_there(stopped):
+    RecordingWriter(stopped).add_round(1, model(7.0), model(8.0))
+    with RecordingWriter(stopped) as writer:
+        assert writer.start_from(model(8.0)).rounds_run == 1
+        writer.add_round(1, model(8.0), model(9.0))
+    assert Recording.open(stopped.with_name("run-2")).manifest.rounds_run == 2
+    assert not stopped.with_name("run-3").exists()

@@ -1,5 +1,6 @@
 import errno
 import os
+import shutil
 import stat
 
 import numpy as np
@@ -210,3 +211,11 @@ def test_rounds_must_rise_and_names_differ(tmp_path):
         add_round(writer, 0)
     with pytest.raises(InputError, match="one name"):
         writer.add_round(1, model(0.0), model(1.0), [Update("a", None, 1)] * 2)
+
+
+def test_a_folder_that_is_deleted_in_the_run_does_not_end_the_training(tmp_path):
+    with RecordingWriter(tmp_path / "run") as writer:
+        add_round(writer, 1)
+        shutil.rmtree(tmp_path / "run")
+        add_round(writer, 2)
+    assert writer.lost == [2]

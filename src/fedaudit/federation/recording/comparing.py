@@ -10,9 +10,22 @@ from fedaudit.federation.recording.format import File
 
 def find_model(folder: Folder, arrays: Arrays, candidates: Iterable[File]) -> File | None:
     """Return the first of the files that holds these arrays, or None."""
-    wanted = as_tensors(arrays)
+    try:
+        wanted = as_tensors(arrays)
+    except TypeError:  # An array of text is in no model.
+        return None
     unique = dict.fromkeys(candidates)
     return next((file for file in unique if holds(folder.read_model(file), wanted)), None)
+
+
+def is_same(one: Arrays, other: Arrays) -> bool:
+    """Return whether two sets of arrays are one model."""
+    try:
+        return one is other or (
+            one.keys() == other.keys() and holds(as_tensors(one), as_tensors(other))
+        )
+    except TypeError:  # As above.
+        return False
 
 
 def holds(model: Mapping[str, Tensor], arrays: Mapping[str, Tensor]) -> bool:

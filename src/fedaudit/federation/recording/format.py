@@ -3,12 +3,14 @@
 Each version only adds keys, and their defaults are what earlier ones meant, so all read alike.
 """
 
+from collections.abc import Sequence
 from typing import Annotated, Final, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from fedaudit.data.naming import plural
 from fedaudit.federation.guarantee import Guarantee
+from fedaudit.support.errors import InputError
 from fedaudit.support.settings import Count, NonNegative, Positive
 
 FORMAT: Final = "fedaudit-recording"
@@ -29,6 +31,14 @@ def tidy_name(name: object) -> str:
     """Return a site's name as it is recorded. It comes from a client, so it can be anything."""
     text = "".join(letter if letter.isprintable() else "?" for letter in str(name).strip())
     return text[:LONGEST_NAME].strip() or "?"
+
+
+def distinct_names(names: Sequence[str]) -> list[str]:
+    """Return sites' names as they are recorded, and refuse two that are then alike."""
+    tidy = [tidy_name(name) for name in names]
+    if len(set(tidy)) < len(tidy):
+        raise InputError.at("sites", "two sites have one name", "Give each a name of its own")
+    return tidy
 
 
 SiteName = Annotated[str, AfterValidator(tidy_name)]

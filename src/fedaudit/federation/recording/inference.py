@@ -7,6 +7,7 @@ from math import sqrt
 import torch
 from torch import Tensor
 
+from fedaudit.federation.recording.folder import Arrays
 from fedaudit.federation.recording.format import Form
 from fedaudit.federation.round import Round
 
@@ -18,6 +19,22 @@ _MEAN_TOLERANCE = 0.01
 _SINGLE_PRECISION = 1e-6
 _NARROW_TYPES = (torch.bfloat16, torch.float16)
 _RUN = 16
+
+
+def why_no_network(before: Arrays, after: Arrays) -> str | None:
+    """Return why a round's global models are not a network's, or None if they may be."""
+    if not before:
+        return "the server sent out no model"
+    # Flower sends an XGBoost booster as one array of bytes.
+    if len(after) == 1 and all(
+        str(array.dtype).endswith("uint8") and b"learner" in bytes(array.reshape(-1)[:24].tolist())
+        for array in after.values()
+    ):
+        return (
+            "the run sends trees, so only the finished model can be audited. Save it with "
+            "save_model, and give that file to `fedaudit model`"
+        )
+    return None
 
 
 def as_model(

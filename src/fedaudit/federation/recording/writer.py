@@ -14,7 +14,7 @@ from typing import Self
 
 import numpy as np
 
-from fedaudit.federation.recording.comparing import find_model
+from fedaudit.federation.recording.comparing import find_model, is_same
 from fedaudit.federation.recording.extras import ExtrasTally, Size
 from fedaudit.federation.recording.folder import Arrays, Folder
 from fedaudit.federation.recording.format import (
@@ -26,8 +26,10 @@ from fedaudit.federation.recording.format import (
     RoundEntry,
     Source,
     UpdateEntry,
+    distinct_names,
     tidy_name,
 )
+from fedaudit.federation.recording.inference import why_no_network
 from fedaudit.federation.recording.restart import Interrupted, usable_folder
 from fedaudit.federation.recording.updates import TRAIN, Shapes, Update, model_arrays, write_update
 from fedaudit.support.errors import InputError
@@ -37,10 +39,6 @@ __all__ = ["RecordingWriter", "Update"]
 _FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
 _THREADS = 4
 _LOG = logging.getLogger("fedaudit")
-_TREES = (
-    "the run sends trees, so only the finished model can be audited. Save it with save_model, and "
-    "give that file to `fedaudit model`"
-)
 
 
 class RecordingWriter:
@@ -82,7 +80,7 @@ class RecordingWriter:
         """The rounds that could not be written."""
         self._folder = Folder(Path(directory).expanduser().absolute())
         self._alarm = alarm
-        self._sites = {name: at for at, name in enumerate(_distinct(sites))}
+        self._sites = {name: at for at, name in enumerate(distinct_names(sites))}
         self._rounds_run = self._lost_messages = 0
         self._shift = 0
         """What is added to a round's number, since a restarted server may count from 1 again."""
@@ -99,11 +97,13 @@ class RecordingWriter:
             global_only=global_only,
             extras=(),
         )
-        self._interrupted = Interrupted.find(self._folder, source)
-        """Nothing is written to its folder until the first round shows whether it goes on."""
+        self._sent_early: tuple[str, Arrays] | None = None
+        """What went out before the first round, which shows whether it was the global model."""
+        self._interrupted = Interrupted.find_all(self._folder.root, source)
+        """Nothing is written until the first round shows whether one of these goes on."""
         self._checkpoint: File | None = None
         try:
-            if self._interrupted is None:
+            if not self._interrupted:
                 self._folder.require_unused()
                 self._commit()
         except OSError as error:
@@ -117,11 +117,14 @@ class RecordingWriter:
 
         The first round does that too. Return None for a new run, and on every later call.
         """
-        earlier, self._interrupted = self._interrupted, None
-        if earlier is None:
+        stopped, self._interrupted = self._interrupted, []
+        if not stopped:
             return None
-        self._checkpoint = earlier.checkpoint(model)
-        if self._checkpoint is None:
+        for earlier in reversed(stopped):
+            if checkpoint := earlier.checkpoint(model):
+                self._folder, self._checkpoint = earlier.folder, checkpoint
+                break
+        else:
             used, self._folder = self._folder.root, Folder(usable_folder(self._folder.root))
             self._alarm(f"{used} holds another run, so this is recorded in {self._folder.root}.")
             return None
@@ -171,12 +174,12 @@ class RecordingWriter:
         if number <= self._rounds_run:
             cause = f"round {number} does not come after round {self._rounds_run}"
             raise InputError.at("number", cause, "Count from 1, and start a recording for each run")
-        names = _distinct([update.site for update in updates])
+        names = distinct_names([update.site for update in updates])
         sites = list(map(self._index, names))
         self._rounds_run = number
         self._masked += [secure_aggregation] if updates else []
-        if not before or _are_trees(after or {}):
-            self._lose(number, ValueError(_TREES if before else "the server sent out no model"))
+        if cause := why_no_network(before, after or {}):
+            self._lose(number, ValueError(cause))
             return
         try:
             self._folder.create()
@@ -209,7 +212,11 @@ class RecordingWriter:
             latest = Release(round=number - (after is None), model=end)
             self._commit(initial=initial, latest=latest, rounds=rounds, finished=False)
             self._entries += kept
-        except OSError as error:
+            if early := self._sent_early:
+                self._sent_early = None
+                self.add_sent_out(*early, recipients=())
+                self.save()
+        except (OSError, InputError) as error:  # The second is a file that is gone.
             self._lose(number, error)
         finally:
             self._remove_unlisted_models()
@@ -237,7 +244,7 @@ class RecordingWriter:
         """Add a model that a site sent outside a round, such as its best one."""
         update, first = Update(tidy_name(site), arrays, 0), self._manifest.initial
         try:
-            if self._interrupted is not None:
+            if self._interrupted:
                 raise ValueError("the recording's folder is not known yet")
             shapes = self._folder.read_shapes(first.model) if first else None
             own = arrays if shapes is None else model_arrays(arrays, shapes)
@@ -253,6 +260,10 @@ class RecordingWriter:
     def add_sent_out(self, task: str, arrays: Arrays, recipients: Sequence[str]) -> None:
         """Add a model that the server sent to sites and that may not be the global one."""
         if not self._manifest.latest:
+            # One is held back at most: of two models, one is not the global model in any case.
+            self._sent_early = self._sent_early or (task, arrays)
+            if not is_same(self._sent_early[1], arrays):
+                self.add_extras(None, task, {"model": Size.of(arrays)})
             return
         released = [self._manifest.latest.model, *self._global_models()[::-1]]
         owners = {passed.model: passed.site for passed in self._passed[::-1] if passed.model}
@@ -340,7 +351,7 @@ class RecordingWriter:
         return tuple(entry for entry, _ in written)
 
     def _commit(self, **changes: object) -> None:
-        if self._interrupted is not None:
+        if self._interrupted:
             return
         state = {
             "sites": tuple(self._sites),
@@ -381,18 +392,3 @@ class RecordingWriter:
             f"RECORDING FAILED: {what} was not written to {self._folder.root}: {error}. Training "
             "goes on, and the rounds written so far stay readable."
         )
-
-
-def _distinct(names: Sequence[str]) -> list[str]:
-    tidy = [tidy_name(name) for name in names]
-    if len(set(tidy)) < len(tidy):
-        raise InputError.at("sites", "two sites have one name", "Give each a name of its own")
-    return tidy
-
-
-def _are_trees(arrays: Arrays) -> bool:
-    """Tell whether the model is an XGBoost booster, which Flower sends as one array of bytes."""
-    return len(arrays) == 1 and all(
-        str(array.dtype).endswith("uint8") and b"learner" in bytes(array.reshape(-1)[:24].tolist())
-        for array in arrays.values()
-    )
