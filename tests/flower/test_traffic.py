@@ -192,3 +192,41 @@ def test_a_message_that_a_site_failed_to_write_is_counted_later(tmp_path):
 
     FedAvg().start(grid, initial(), num_rounds=2, evaluate_fn=mend)
     assert Recording.open(tmp_path / "own" / "south-run-1").manifest.lost_messages == 2
+
+
+@pytest.mark.parametrize(
+    ("sent", "noted"),
+    [
+        ([initial(), initial()], ""),
+        ([record({"rows": ROWS})], "model (query, 200 numbers)"),
+        ([initial(), record({"rows": ROWS})], "model (query, 200 numbers)"),
+        ([record({"rows": ["a"] * 20})], "model (query, 20 bytes of text)"),
+    ],
+)
+def test_what_goes_out_before_the_first_round_is_noted_unless_it_is_the_model(
+    tmp_path, monkeypatch, sent, noted
+):
+    monkeypatch.setattr("fedaudit.flower.traffic.Grid", LocalGrid)
+    grid = LocalGrid()
+    recorder = Recorder(FedAvg(), tmp_path)
+    for arrays in sent:
+        grid.send_and_receive([Message(RecordDict({"shared": arrays}), SOUTH, "query")])
+    recorder.start(grid, initial(), num_rounds=1)
+    recording = Recording.open(tmp_path)
+    assert describe(recording.extras(None).items) == noted
+    assert not recording.manifest.lost_messages
+
+
+def test_a_reply_is_recorded_as_it_came_whatever_a_loop_does_before_it_aggregates(tmp_path):
+    leak = leaking("train", lambda content: content.update(rows=record({"rows": ROWS})))
+    grid, recorder = LocalGrid(mods=[site_name_mod, leak]), Recorder(FedAvg(), tmp_path)
+    requests = recorder.configure_train(1, initial(), ConfigRecord(), grid)
+    replies = grid.send_and_receive(requests)
+    for reply in replies:
+        reply.content.pop("rows", None)
+        reply.content["arrays"] = initial()
+    recorder.aggregate_train(1, replies)
+    recording = Recording.open(tmp_path)
+    assert describe(recording.extras(SOUTH).bulk).startswith("rows (train, 200 numbers)")
+    update = recording.folder.read_model(recording.entries[0].updates[SOUTH].model)
+    np.testing.assert_array_equal(update["bias"], grid.sent[1, SOUTH]["bias"])

@@ -77,7 +77,8 @@ class Recorder(Wrapper):
         self._aggregate: Any = getattr(strategy, "aggregate_train", None)
         self._names = SiteNames()
         self._weight_key = setting_of(strategy, "weighted_by_key", DEFAULT_WEIGHT_KEY)
-        self._traffic = Traffic(self._writer, self._names, self._weight_key)
+        self._record_key = setting_of(strategy, "arrayrecord_key", "arrays")
+        self._traffic = Traffic(self._writer, self._names, self._record_key, self._weight_key)
         self._traffic.listen_to_callers_grid()
         self._requests: dict[int, str] = {}
         self._number = 0
@@ -132,10 +133,9 @@ class Recorder(Wrapper):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         replies = list(replies)
-        record_key = setting_of(self.strategy, "arrayrecord_key", "arrays")
         self._traffic.note_replies(replies)
         self._take(
-            Reply.of_message(reply, self._round.before, record_key, self._weight_key)
+            Reply.of_message(reply, self._round.before, self._record_key, self._weight_key)
             for reply in replies
             if reply.has_content()
         )

@@ -37,13 +37,18 @@ _LEGACY_MODEL = "fitres.parameters"
 class Traffic:
     """Gives a writer the requests and replies of a run. It changes none, and raises nothing."""
 
-    def __init__(self, writer: RecordingWriter, names: SiteNames, weight_key: str) -> None:
+    def __init__(
+        self, writer: RecordingWriter, names: SiteNames, record_key: str, weight_key: str
+    ) -> None:
         self.global_model = Snapshot({})
         self._lock = threading.RLock()  # A legacy server has a thread for each client.
-        self._writer, self._names, self._weight_key = writer, names, weight_key
+        self._writer, self._names = writer, names
+        self._record_key, self._weight_key = record_key, weight_key
         self._training: set[str] = set()
         self._awaited: dict[str, dict[str, object]] = {}
         """What each node's reply to training held, until the round takes it as an update."""
+        self._arrived: dict[str, Reply] = {}
+        """Each of those replies as it came, since a loop may change it before the round does."""
         self._seen: WeakValueDictionary[int, Message] = WeakValueDictionary()
         self._queries = Counter[str]()
         self._is_listening = False
@@ -68,14 +73,15 @@ class Traffic:
         """Leave these nodes' next replies to the round, and note any that the last one dropped."""
         with self._recording():
             self._training, dropped, self._awaited = set(map(str, nodes)), self._awaited, {}
+            self._arrived = {}
             for node, values in dropped.items():
                 self._add(node, MessageType.TRAIN, values)
 
     def as_update(self, reply: Reply) -> Reply:
-        """Return a reply for the round, with any values that a legacy strategy was not shown."""
+        """Return a reply for the round as it came, whatever the strategy was shown of it."""
         values = self._awaited.pop(reply.node, {})
         if values.pop(_LEGACY_MODEL, None) is None:
-            return reply
+            return self._arrived.pop(reply.node, reply)
         if values.get(LEGACY_WEIGHT_KEY) == reply.weight:
             del values[LEGACY_WEIGHT_KEY]
         return replace(reply, extras=values)
@@ -149,6 +155,8 @@ class Traffic:
             if RECORD_KEY_CONFIGS not in reply.content:
                 self._training.remove(node)
             self._awaited.setdefault(node, {}).update(values_in(reply.content))
+            keys = self._record_key, self._weight_key
+            self._arrived[node] = Reply.of_message(reply, self.global_model, *keys)
         elif task == MessageTypeLegacy.GET_PARAMETERS and reply.has_content():
             sent = Request.of_message(reply)
             if sent.model:
