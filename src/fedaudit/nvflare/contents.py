@@ -91,9 +91,11 @@ class Contents:
         )
 
     @classmethod
-    def of(cls, shareable: Any) -> Self:
+    def of(cls, shareable: Any, properties: Mapping[str, Any] | None = None) -> Self:
+        """Read a message, and any public `properties` that are yet to be added to it."""
         headers = dict(shareable.get(ReservedHeaderKey.HEADERS) or {})
         headers |= headers.get(ReservedHeaderKey.PEER_PROPS) or {}
+        headers |= properties or {}
         try:
             dxo = from_shareable(shareable)
             loose = {key: value for key, value in shareable.items() if key != "DXO"}

@@ -19,20 +19,17 @@ from nvflare.app_common.app_event_type import AppEventType
 from nvflare.app_common.workflows.base_model_controller import BaseModelController
 from nvflare.job_config.defs import JobTargetType
 
+from fedaudit.federation.recording.comparing import is_same
 from fedaudit.federation.recording.extras import UNSEEN
 from fedaudit.federation.recording.restart import usable_folder
 from fedaudit.federation.recording.writer import RecordingWriter
 from fedaudit.nvflare.allow_list import allow_recorder
+from fedaudit.nvflare.channels import BETWEEN_SITES, unseen_channels
 from fedaudit.nvflare.contents import TRACKING, Contents, copied, crosses_the_network, is_plain
-from fedaudit.nvflare.rounds import Assignment, Rounds, is_same
+from fedaudit.nvflare.rounds import Assignment, Rounds
 from fedaudit.support.errors import InputError
 
 _ANY_SITE = "any site"
-_UNSEEN_CHANNELS = {
-    "nvflare.app_common.ccwf.": "messages between sites",
-    "nvflare.app_common.logging.": "logs",
-}
-"""Components, by their package, through which sites send what no event of the server shows."""
 
 
 class Recorder(FLComponent):  # type: ignore[misc]
@@ -123,22 +120,21 @@ class Recorder(FLComponent):  # type: ignore[misc]
             alarm=self.logger.error,
         )
         self._rounds, self._has_started = Rounds(self._writer), True
-        for component in _components(fl_ctx):
+        components = _components(fl_ctx)
+        for component in components:
             self._follow(component)
+        for name in unseen_channels(components):
+            self.logger.error("RECORDING INCOMPLETE: the job's %s are not recorded.", name)
+            self._writer.add_extras(_ANY_SITE, "job", {name: UNSEEN})
+            if name == BETWEEN_SITES:
+                self._writer.add_extras(None, "job", {name: UNSEEN})
 
     def _follow(self, component: object) -> None:
-        """Watch for global models that no event shows, and note channels that none does."""
+        """Watch for global models that no event shows."""
         if isinstance(component, LearnablePersistor):
             self._watch(component, "save", lambda saved: saved.get(ModelLearnableKey.WEIGHTS))
         if isinstance(component, BaseModelController):
             self._watch(component, "save_model", lambda model: model.params)
-        modules = [kind.__module__ for kind in type(component).__mro__]
-        for package, name in _UNSEEN_CHANNELS.items():
-            if any(module.startswith(package) for module in modules):
-                self.logger.error("RECORDING INCOMPLETE: the job's %s are not recorded.", name)
-                self._writer.add_extras(_ANY_SITE, "job", {name: UNSEEN})
-                if name != "logs":
-                    self._writer.add_extras(None, "job", {name: UNSEEN})
 
     def _watch(self, component: object, name: str, weights_of: Callable[[Any], Any]) -> None:
         method = getattr(component, name)

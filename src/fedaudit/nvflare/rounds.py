@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from nvflare.app_common.app_constant import AppConstants
 
-from fedaudit.federation.recording.comparing import holds
+from fedaudit.federation.recording.comparing import is_same
 from fedaudit.federation.recording.extras import could_hold_records
 from fedaudit.federation.recording.folder import Arrays, as_tensors
 from fedaudit.federation.recording.inference import as_model
@@ -70,7 +70,9 @@ class Rounds:
         elif task.model:
             if self._open and self._open.released is not None:
                 self.finish(self._open.released)
-            self._writer.add_sent_out(self._named(task.name), task.source, [site])
+            # The recording has the first model only as it was after the server's filters.
+            model = task.source if self.count else task.model
+            self._writer.add_sent_out(self._named(task.name), model, [site])
 
     def model_given(self, site: str, task_id: str) -> Arrays:
         """Return the model of a task that is under way. It is empty if there was none."""
@@ -138,12 +140,6 @@ class Rounds:
 
     def _named(self, task: str) -> str:
         return TRAIN if task in self._training else task_name(task)
-
-
-def is_same(one: Arrays, other: Arrays) -> bool:
-    return one is other or (
-        one.keys() == other.keys() and holds(as_tensors(one), as_tensors(other))
-    )
 
 
 def _update(site: str, task: Assignment, first: Assignment, result: Contents) -> Update:

@@ -11,13 +11,16 @@ from nvflare.apis.event_type import EventType
 from nvflare.apis.fl_component import FLComponent
 from nvflare.apis.fl_constant import FLContextKey
 from nvflare.apis.fl_context import FLContext
+from nvflare.apis.utils.fl_context_utils import gen_new_peer_ctx
+from nvflare.apis.utils.task_utils import contains_lazy_download_ref
 from nvflare.app_common.app_constant import AppConstants
 from nvflare.job_config.defs import JobTargetType
 
-from fedaudit.federation.recording.extras import could_hold_records
+from fedaudit.federation.recording.extras import UNSEEN, could_hold_records
 from fedaudit.federation.recording.site_writer import SiteWriter, site_folder
 from fedaudit.federation.recording.updates import TRAIN
 from fedaudit.nvflare.allow_list import allow_recorder
+from fedaudit.nvflare.channels import BETWEEN_SITES, is_from, unseen_channels
 from fedaudit.nvflare.contents import (
     NEVER_TRAINING,
     TRACKING,
@@ -26,6 +29,11 @@ from fedaudit.nvflare.contents import (
     task_name,
 )
 from fedaudit.support.errors import InputError
+
+_TENSOR_STREAMING = "nvflare.app_opt.tensor_stream."
+_PASSES_BY = (
+    "the model goes straight to an external process. Train in process, or record at the server"
+)
 
 
 class SiteRecorder(FLComponent):  # type: ignore[misc]
@@ -48,6 +56,7 @@ class SiteRecorder(FLComponent):  # type: ignore[misc]
         self._tasks: dict[str, tuple[Contents, int]] = {}
         self._rounds: int | None = None
         self._lost = 0
+        self._has_joined = False
         self._lock = threading.RLock()
 
     def add_to(self, job: Any) -> None:
@@ -90,10 +99,30 @@ class SiteRecorder(FLComponent):  # type: ignore[misc]
         self._rounds = planned if isinstance(planned, int) else self._rounds
         number = label + 1 if isinstance(label, int) else 0
         self._tasks[fl_ctx.get_prop(FLContextKey.TASK_ID)] = Contents.of(task), number
+        if not self._has_joined:
+            self._join(fl_ctx)
+            self._has_joined = True
+        if contains_lazy_download_ref(task):
+            raise ValueError(_PASSES_BY)
+
+    def _join(self, fl_ctx: FLContext) -> None:
+        """Take a place among the job's components, and note the channels that they open."""
+        handlers = fl_ctx.get_engine().handlers
+        # The tensor streamer takes the arrays out of a result, in the event in which it is read.
+        own = handlers.index(self)
+        first = next((at for at in range(own) if is_from(_TENSOR_STREAMING, handlers[at])), own)
+        handlers[first : own + 1] = [self, *handlers[first:own]]
+        writer = self._writer(fl_ctx)
+        for name in unseen_channels(handlers):
+            self.logger.error("RECORDING INCOMPLETE: the job's %s are not recorded.", name)
+            writer.add_extras("job", {name: UNSEEN}, from_server=False)
+            if name == BETWEEN_SITES:
+                writer.add_extras("job", {name: UNSEEN}, from_server=True)
 
     def _send(self, fl_ctx: FLContext) -> None:
         task, number = self._tasks.pop(fl_ctx.get_prop(FLContextKey.TASK_ID))
-        result = Contents.of(fl_ctx.get_prop(FLContextKey.TASK_RESULT))
+        public = gen_new_peer_ctx(fl_ctx).get_all_public_props()
+        result = Contents.of(fl_ctx.get_prop(FLContextKey.TASK_RESULT), public)
         name, writer = fl_ctx.get_prop(FLContextKey.TASK_NAME), self._writer(fl_ctx)
         is_update = bool(task.model and result.has_arrays) and name not in NEVER_TRAINING
         name = TRAIN if is_update else task_name(name)
