@@ -68,6 +68,20 @@ def test_arrays_beside_the_model_keep_the_server_from_a_pass(tmp_path, run, spec
     assert audit_at(folder, spec).result.audit.failed("nothing-else-sent")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("events", "is_barred"), [(20, False), (400, True)])
+def test_a_value_of_each_record_in_a_message_of_its_own_bars_a_pass(
+    tmp_path, run, spec, events, is_barred
+):
+    with RecordingWriter(tmp_path) as writer:
+        for number, before, after, models in run[1]:
+            updates = [Update(name, own, 150) for name, own in zip(NAMES, models, strict=True)]
+            writer.add_round(number, before, after, updates)
+        for _ in range(events):
+            writer.add_extras(NAMES[0], "log", {"loss": 0.5})
+    assert audit_at(tmp_path, spec).result.audit.failed("nothing-else-sent") == is_barred
+
+
 def test_a_part_of_the_model_is_attacked_and_the_rest_keeps_it_from_a_pass(tmp_path, run, spec):
     def update(name, own, _):
         return Update(name, {key: own[key] for key in own if key.startswith("0.")}, 150)

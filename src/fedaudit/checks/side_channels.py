@@ -7,7 +7,7 @@ from fedaudit.checks.check import Check, Failures
 from fedaudit.checks.recording import NOT_RECORDED, on_recording
 from fedaudit.data.naming import plural
 from fedaudit.federation.guarantee import Observer
-from fedaudit.federation.recording.extras import describe
+from fedaudit.federation.recording.extras import FEW_NUMBERS, describe
 from fedaudit.federation.recording.updates import TRAIN
 from fedaudit.questions.game import Flag
 from fedaudit.questions.registry import QUESTIONS
@@ -15,13 +15,24 @@ from fedaudit.sources.recorded.passed import passed_models
 from fedaudit.sources.recorded.run import RecordedRun
 
 _PASSED = "passed-models-read"
+_REPLIES_A_ROUND = 2
+"""One to training, and one to an evaluation."""
 
 
 def _bulk_from_the_site(run: RecordedRun) -> Iterator[str]:
-    if bulk := run.site.recording.extras(run.site.index).bulk:
+    extras = run.site.recording.extras(run.site.index)
+    numbers = sum(extra.messages * extra.largest for extra in extras.unlisted(()))
+    usual = _REPLIES_A_ROUND * FEW_NUMBERS * (run.site.rounds + 1)
+    if bulk := extras.bulk:
         yield (
             f"The server got more than a few numbers beside the site's model, which no attack has "
             f"read: {describe(bulk)}. Stop sending them, and record the run again."
+        )
+    elif numbers > usual and numbers >= len(run.site.dataset.train):
+        yield (
+            f"In many small messages the server got up to {numbers:,} numbers beside the site's "
+            f"model, enough for one of each record: {describe(extras.unlisted(()))}. No attack has "
+            "read them. Send metrics once a round, and record the run again."
         )
     elif any(update.further_arrays for update in run.site.updates):
         yield "The site sent arrays beside its model, which no attack has read."
