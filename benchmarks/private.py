@@ -11,7 +11,6 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 from opacus import PrivacyEngine
 from torch import nn
@@ -20,8 +19,6 @@ from torch.utils.data import DataLoader, TensorDataset
 import fedaudit
 from benchmarks.speed.workloads import BATCH_SIZE, CLASSES, INPUT_SHAPE, SEED, WORKLOADS
 from fedaudit.defenses.dp_sgd import DPSGD
-from fedaudit.federation.settings import FederationSettings
-from fedaudit.federation.simulator import Simulator
 from fedaudit.models.factory import ModelFactory
 
 MODELS = ("mlp", "cnn")
@@ -87,21 +84,8 @@ def opacus_epoch(model: nn.Module, dataset: TensorDataset, batch_size: int, mode
 
 def against_plain(name: str) -> dict[str, float]:
     """Return the seconds of a simulated round of this workload, with and without `dp-sgd`."""
-    workload, rng = WORKLOADS[name], np.random.default_rng(SEED)
-    count = workload.clients * workload.records_per_client
-    images = rng.integers(256, size=(count, *INPUT_SHAPE), dtype=np.uint8)
-    records = fedaudit.Records(images, np.arange(count), rng.integers(CLASSES, size=count))
-    shares = [records.take(rows) for rows in np.arange(count).reshape(workload.clients, -1)]
-    settings = FederationSettings(
-        local_epochs=workload.local_epochs, batch_size=BATCH_SIZE, optimizer="sgd"
-    )
-    setup = fedaudit.Setup(settings, workload.factory, tuple(map(len, shares)))
-
-    def one_round(*defenses: DPSGD) -> Work:
-        network = fedaudit.Network(workload.factory, SEED)
-        return partial(next, iter(Simulator(network, setup, shares, SEED, defenses)))
-
-    return median_seconds({"plain": one_round(), "private": one_round(DPSGD(noise_multiplier=1.0))})
+    plain, private = (WORKLOADS[name].rounds(*own) for own in ([], [DPSGD(noise_multiplier=1.0)]))
+    return median_seconds({"plain": partial(next, plain), "private": partial(next, private)})
 
 
 def median_seconds(works: Mapping[str, Work]) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,8 +11,12 @@ from typing import Self
 import numpy as np
 import torch
 
+from fedaudit.federation.defense import Defense, Setup
 from fedaudit.federation.network import Network
 from fedaudit.federation.records import Records
+from fedaudit.federation.round import Round
+from fedaudit.federation.settings import FederationSettings
+from fedaudit.federation.simulator import Simulator
 from fedaudit.models.factory import ModelFactory
 from fedaudit.models.settings import ModelSettings
 from fedaudit.support.seeding import stream
@@ -45,6 +50,18 @@ class Workload:
             self.factory.build(SEED)(torch.zeros(1, *INPUT_SHAPE)).sum().backward()
         visits = self.clients * self.records_per_client * self.local_epochs
         return counter.get_total_flops() * visits
+
+    def rounds(self, *defenses: Defense) -> Iterator[Round]:
+        """Return the rounds of a simulation on random images, each trained when it is asked for."""
+        rng, count = np.random.default_rng(SEED), self.clients * self.records_per_client
+        images = rng.integers(256, size=(count, *INPUT_SHAPE), dtype=np.uint8)
+        records = Records(images, np.arange(count), rng.integers(CLASSES, size=count))
+        shares = [records.take(rows) for rows in np.arange(count).reshape(self.clients, -1)]
+        settings = FederationSettings(
+            local_epochs=self.local_epochs, batch_size=BATCH_SIZE, optimizer="sgd"
+        )
+        setup = Setup(settings, self.factory, tuple(map(len, shares)))
+        return iter(Simulator(Network(self.factory, SEED), setup, shares, SEED, defenses))
 
 
 WORKLOADS = {
