@@ -117,6 +117,20 @@ def _(case, patch):
     case.tables["epsilon_audit"] = {"records": 0, "gradients": 0}
 
 
+@plant("whole-people")
+def _(case, patch):
+    case.north["patient_train"], case.north["patient_test"] = np.arange(300).reshape(2, -1) // 2
+
+
+@plant("labels-are-classes")
+def _(case, patch):
+    age = np.random.default_rng(0).normal(size=300)
+    case.folder.mkdir(parents=True)
+    table = pd.DataFrame({"age": age, "days": np.rint(5 + age).astype(int)})
+    table.to_csv(case.folder / "stays.csv", index=False)
+    case.tables |= {"data": {"source": "stays.csv", "label": "days"}, "model": {"hidden": [WIDTH]}}
+
+
 @plant("no-near-twins")
 def _(case, patch):
     case.records = site_records()

@@ -13,8 +13,8 @@ ROLES = {"label": "diagnosis", "group": "patient", "site": "hospital"}
 
 
 def patient_rows():
-    """A header and 24 visits of 12 patients. Ids 007 and 07 are two of them."""
-    ids = ["007", "07", *(f"{number:03}" for number in range(10, 20))]
+    """A header and 24 visits of 12 patients."""
+    ids = [f"{number:03}" for number in range(8, 20)]
     rows = [["patient", "hospital", "age", "weight", "smoker", "blood", "diagnosis"]]
     for visit in range(24):
         patient = visit // 2

@@ -102,7 +102,7 @@ def test_a_web_page_under_a_spreadsheets_name_is_called_so(tmp_path, refusal):
 def test_ids_that_were_rounded_to_one_value_are_pointed_out(read, refusal, rounded):
     data = read(as_csv(numbered("patient_id", numbers=[rounded] * 30)))
     assert data.features.tolist() == VALUES
-    assert warned(data, "rounded the ids in the column 'patient_id'")
+    assert "rounded the ids in the column 'patient_id'" in data.parted_people
     assert "rounded" in refusal("t.csv", group="patient_id")
 
 

@@ -158,7 +158,7 @@ def test_signed_and_floating_point_tiffs_are_windowed_in_their_own_values(read, 
 def test_patient_ids_make_the_groups(tmp_path, load, refusal):
     files = {f"{n % 2}/{n}.dcm": as_dicom(STORED[0], PatientID=f"P{n // 2}") for n in range(8)}
     write(tmp_path / "d", files)
-    assert any('data.group = "PatientID"' in warning for warning in load("d").warnings)
+    assert 'data.group = "PatientID"' in load("d").parted_people
     assert load("d", group="PatientID").groups.tolist() == [0, 1, 2, 3] * 2
     write(tmp_path, {"d/m.csv": "\n".join(["file", *files])})
     assert load("d", group="PatientID").groups.tolist() == [0, 0, 1, 1, 2, 2, 3, 3]

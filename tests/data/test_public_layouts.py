@@ -130,7 +130,7 @@ def with_columns(tmp_path):
 
 
 def test_people_in_paths_are_pointed_out_and_a_pattern_has_to_fit_all(with_columns, load, refusal):
-    assert warned(load(with_columns), r"data.group_pattern = 'patient\d+'")
+    assert r"data.group_pattern = 'patient\d+'" in load(with_columns).parted_people
     assert load(with_columns, group_pattern=r"t(\d+)/").groups.tolist() == PEOPLE
     assert "finds nobody in its path" in refusal(with_columns, group_pattern="patient1")
 

@@ -84,7 +84,7 @@ def test_a_manifest(tmp_path, load, saved):
     images = pet_files("bilder für tests/")
     rows = [["file", "diagnosis", "patient", "hospital"]]
     for index, name in enumerate(images):
-        rows.append([name, ("cat", "dog")[index // 3], "7".zfill(index + 1), "Köln"])
+        rows.append([name, ("cat", "dog")[index // 3], f"{index:03}", "Köln"])
     write(tmp_path, {**images, "clean.csv": as_csv(rows), "saved.csv": saved(rows)})
     assert meaning(load("saved.csv", **ROLES)) == meaning(load("clean.csv", **ROLES))
 
@@ -96,7 +96,7 @@ def test_a_score_file(tmp_path, saved):
     read = read_scores(tmp_path / "scores.csv")
     assert read.scores.tolist() == [0.25, -1.5, 3, 1.5]
     assert read.members.tolist() == [True, False, False, True]
-    assert read.groups.tolist() == [0, 1, 2, 0]
+    assert read.groups.tolist() == [0, 0, 1, 0]
 
 
 def test_a_spec_that_names_an_encoding_is_not_read_in_it(tmp_path):

@@ -74,13 +74,6 @@ def test_one_id_at_two_sites_is_one_group_unless_ids_are_local(save, load):
     assert not apart.warnings
 
 
-def test_ids_that_differ_in_case_are_joined_and_in_zeros_kept_apart_aloud(save, load):
-    data = load(save([0, 1] * 3, who=["p1", "P1", "7", "007", "x-1", "x1"]), group="who")
-    assert data.groups.tolist() == [0, 0, 1, 2, 3, 4]
-    assert warned(data, "letter case were joined")
-    assert warned(data, "leading zeros, spaces or punctuation were kept apart (2 of them)")
-
-
 @pytest.mark.parametrize(
     ("patients", "limit", "message"),
     [([1] * 8, None, "one group cannot be split"), ([1, 2] * 4, 3, "no room for a whole group")],

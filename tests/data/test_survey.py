@@ -79,7 +79,7 @@ def test_a_folder_of_masks_is_no_class_in_silence(tmp_path, load):
     mask = np.pad(np.full((4, 4), 255, np.uint8), 2)
     write(tmp_path, {f"set/photos/{n}_a.png": as_image(noise(8, 8, seed=n)) for n in range(20)})
     write(tmp_path, {f"set/1st_manual/{n}_b.png": as_image(np.roll(mask, n)) for n in range(20)})
-    assert warned(load("set"), "images and their masks")
+    assert "images and their masks" in load("set").other_task
 
 
 def test_codes_that_reach_255_are_not_scaled_in_silence(tmp_path, load):

@@ -72,11 +72,29 @@ def test_a_target_that_does_not_suit_the_task_is_refused(read, reads, cell, mess
     [
         ({"days": ROWS % 10 + 1}, "days", 'task.name = "regression"'),
         ({"findings": FINDINGS}, "findings", 'task.name = "multi-label"'),
-        ({"time": ROWS, "event": ROWS % 2}, "event", "survival"),
     ],
 )
 def test_another_task_is_never_audited_as_classes_in_silence(read, columns, label, message):
-    assert warned(read("class", columns, label=label), message)
+    data = read("class", columns, label=label)
+    assert message in data.other_task
+    assert not read("class", columns, label=label, classes=list(data.class_names)).other_task
+
+
+def test_an_event_beside_a_time_is_pointed_out(read):
+    assert warned(read("class", {"time": ROWS, "event": ROWS % 2}, label="event"), "survival")
+
+
+@pytest.mark.parametrize(("label", "form"), [("label", "{:.1f}"), ("weight", "{:.1f} kg")])
+def test_a_rounded_measurement_is_refused_as_classes(tmp_path, refusal, label, form):
+    rows = [[0, form.format(value)] for value in np.random.default_rng(0).normal(7, 1, 400)]
+    write(tmp_path, {"t.csv": as_csv([["a", label], *rows])})
+    assert 'task.name = "regression"' in refusal("t.csv", label=label)
+
+
+def test_codes_with_a_decimal_point_are_classes(tmp_path, load):
+    codes = ["250.01", "250.02", *(f"{400 + 7 * n}.9" for n in range(30))] * 10
+    write(tmp_path, {"t.csv": as_csv([["a", "label"], *([0, code] for code in codes)])})
+    assert not load("t.csv").other_task
 
 
 def test_listed_classes_give_the_order_of_the_outputs(read):

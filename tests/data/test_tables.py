@@ -41,7 +41,7 @@ def test_an_id_that_the_spec_forgot_is_left_out_and_pointed_out(save, load):
     data = load(save(patient_id=np.arange(60) // 2, age=np.arange(60)))
     assert data.input_shape == (1,)
     assert warned(data, "look like ids")
-    assert warned(data, 'data.group = "patient_id"')
+    assert 'data.group = "patient_id"' in data.parted_people
 
 
 def test_numbers_are_scaled_as_by_a_scaler_fitted_on_the_test_records(save, load):

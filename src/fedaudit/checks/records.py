@@ -17,6 +17,16 @@ def _near_twins(arm: Arm) -> Iterator[str]:
         yield from twin_warning(arm.dataset, stream(arm.spec.seed, "data", "twins"))
 
 
+def _parted_people(arm: Arm) -> Iterator[str]:
+    if found := arm.dataset.parted_people:
+        yield f'{found} If single records are what you protect, set data.group = "".'
+
+
+def _other_task(arm: Arm) -> Iterator[str]:
+    if found := arm.dataset.other_task:
+        yield f"{found} If the model does predict classes, list them in data.classes."
+
+
 def _shared_inputs(arm: Arm) -> Iterator[str]:
     # With an inputs file, the model that is deployed shares these inputs too.
     if not arm.spec.data.inputs and (share := arm.dataset.blurred_share) > _MOST_BLURRED:
@@ -36,6 +46,23 @@ CHECKS = (
         before=_shared_inputs,
         about="records",
         not_for=unless_simulated("The inputs are those that the model was really given."),
+    ),
+    # No proof waives this: an ε for a record, or for a client with half a person, covers nobody.
+    Check(
+        "whole-people",
+        "not-what-ran",
+        "No person's id recurs outside a group, unless `data.group` is empty.",
+        before=_parted_people,
+        about="records",
+        always_shown=True,
+    ),
+    Check(
+        "labels-are-classes",
+        "not-what-ran",
+        "Classes that look like amounts, lists or masks are listed in `data.classes`.",
+        before=_other_task,
+        not_for=unless_simulated("The model's own outputs show its task."),
+        always_shown=True,
     ),
     Check(
         "no-near-twins",

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from fedaudit.data.dataset import Dataset
-from fedaudit.data.naming import fold, plural
+from fedaudit.data.naming import id_key, plural
 from fedaudit.data.settings import DataSettings
 from fedaudit.data.sources.catalogue import TEST, TRAINING, Catalogue
 from fedaudit.data.tables.features import TableFeatures
@@ -89,7 +89,8 @@ def with_fitted_held_out(catalogue: Catalogue, inputs: InputsFile, fraction: flo
     is_fitted = np.array([checksum in known for checksum in checksums])
     if groups := catalogue.group_names:
         is_fitted |= [own in known for own in personal_checksums(checksums, groups, rows)]
-        checksums = [fold(groups.names[group]) for group in groups.indices.tolist()]
+        keys = list(map(id_key, groups.names))
+        checksums = [keys[group] for group in groups.indices.tolist()]
     if catalogue.groups is not None:
         is_fitted = np.isin(catalogue.groups, catalogue.groups[is_fitted])
     notes = catalogue.notes

@@ -73,6 +73,10 @@ class Dataset:
     """The form of the items, if the records came from a PyTorch dataset."""
     item_outlines: Array | None = None
     """What else each of those items holds, as bytes. None if it is the same in all."""
+    parted_people: str = ""
+    """What shows that one person's records are in several units, and the remedy."""
+    other_task: str = ""
+    """What shows that the classes are the targets of another task, and the remedy."""
 
     def __len__(self) -> int:
         return len(self.labels)

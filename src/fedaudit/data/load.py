@@ -121,6 +121,9 @@ def dataset_of(
     warnings = [*catalogue.notes, *_unused_key_notes(catalogue, settings), *notes, *features.notes]
     warnings += [*(note for each in extra for note in each.notes), *dataset.warnings]
     warnings += [*_spelling_notes(dataset), *_class_notes(dataset), *_site_notes(dataset)]
+    parted = catalogue.parted_people
+    if parted and settings.group == "":  # The spec asks for records, and the reader should know.
+        warnings, parted = [*warnings, parted], ""
     fitted = [*dataset.fitted_on_training, *_fitted_outputs(catalogue, dataset)]
     if catalogue.encoding_check:
         fitted += catalogue.encoding_check(selection.records, selection.is_test, features.array)
@@ -128,6 +131,8 @@ def dataset_of(
         dataset,
         warnings=tuple(dict.fromkeys(warnings)),
         fitted_on_training=tuple(fitted),
+        parted_people=parted,
+        other_task="" if catalogue.has_listed_classes else catalogue.other_task,
         positions=store.put(selection.records.astype(np.int64)).array,
     )
 

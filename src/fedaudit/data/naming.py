@@ -24,9 +24,11 @@ _JOINTS = re.compile(
     r"""^['"]|['".,]$|(?<=[^\W\d_])(\.?[ _]+|-|['’])(?=[^\W_])|(?<=\d)[ _]+(?=[^\W\d_])"""
 )
 _SYNONYMS = {"true": "yes", "false": "no"}
-_WHOLE_AS_FLOAT = re.compile(r"^([0-9]+)[.,]0$")
-_ID_PADDING = re.compile(r"(?<![0-9])0+(?=[0-9])|(?<![0-9])[\W_]|[\W_](?![0-9])")
-_NO_ID = ("", "nan", "<na>", "none", "null", "unknown", "missing", "-", "--", ".")
+_ID_AS_FLOAT = re.compile(r"^([0-9]+)(\.0+|,00?)$")
+_SPACED_DIGITS = re.compile(r"[0-9]{1,3}([,.'’][0-9]{3})+|[0-9 ]+|[0-9]{3}-[0-9]{2,3}-[0-9]{4}")
+_ID_PADDING = re.compile(r"(?<![0-9])(0+(?=[0-9])|-)|-(?![0-9])")
+_ID_JOINT = re.compile(r"[\W_]+")
+NO_ID = ("", "nan", "<na>", "none", "null", "unknown", "missing", "-", "--", ".")
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff\u00ad"))
 # East Asian keyboards type ASCII's characters in full width. NFKC would also turn 10² into 102.
 _HALF_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
@@ -169,27 +171,30 @@ def as_text(value: object) -> str:
     return "" if value is None else str(value)
 
 
-def number_ids(ids: Iterable[str], notes: list[str]) -> Named:
-    """Assign numbers to ids in the order of their first appearance. As text, `007` is not `7`.
+def id_key(text: str) -> str:
+    """Return the form in which the spellings of one id are equal, as `007` and `7.0` are.
 
-    But `7.0` is, as that is how pandas writes the ids of a column that once had a gap.
+    It errs towards joining: a group of two people protects both, and half a person is no unit.
     """
+    if text.isdecimal() and text.isascii():  # Most ids are, and a table may have millions.
+        return text.lstrip("0") or "0"
+    word = _ID_AS_FLOAT.sub(r"\1", fold(text))
+    word = _ID_JOINT.sub("", word) if _SPACED_DIGITS.fullmatch(word) else word
+    return _ID_PADDING.sub("", _ID_JOINT.sub("-", word))
+
+
+def number_ids(ids: Iterable[str], notes: list[str]) -> Named:
+    """Assign numbers to ids by their `id_key`, in the order of their first appearance."""
     index: dict[str, int] = {}
     spellings = list(ids)
-    distinct = dict.fromkeys(spellings)
-    folded = {text: fold(text) for text in distinct}
-    numbers = {
-        text: index.setdefault(_WHOLE_AS_FLOAT.sub(r"\1", word), len(index))
-        for text, word in folded.items()
-    }
-    if merged := len({tidy(text) for text in distinct}) - len(set(folded.values())):
-        notes.append(f"Group ids that differ only in letter case were joined ({merged:,} of them).")
-    if alike := len(index) - len({_ID_PADDING.sub("", word) for word in index}):
+    folded = {text: fold(text) for text in dict.fromkeys(spellings)}
+    numbers = {text: index.setdefault(id_key(text), len(index)) for text in folded}
+    if merged := len(set(map(tidy, folded))) - len(index):
         notes.append(
-            "Group ids that differ only in leading zeros, spaces or punctuation were kept apart "
-            f"({alike:,} of them). If they are one person's, spell them alike."
+            "Group ids that differ only in letter case, zeros, spaces or punctuation were joined "
+            f"({merged:,} of them). If they are different people's, give them other ids."
         )
-    if unknown := sum(folded[text] in _NO_ID for text in spellings):
+    if unknown := sum(folded[text] in NO_ID for text in spellings):
         notes.append(
             f"{plural(unknown, 'record')} with a group id such as 'unknown': taken for one "
             "person's. Give them their own ids, or remove them."

@@ -57,8 +57,8 @@ class DataSettings(Settings):
     """The column that the model predicts, or several. By default, the one named `label`."""
     classes: Annotated[list[str | int], Field(min_length=2, max_length=MAX_CLASSES)] | None = None
     """All the classes, in the order of the model's outputs. By default, those of the records."""
-    group: Name | None = None
-    """The column that names a record's patient or customer. A group is in or out as a whole."""
+    group: str | None = None
+    """The column that names a record's patient or customer, or `""` to protect single records."""
     group_pattern: Annotated[Name, Field(max_length=200), AfterValidator(_pattern)] | None = None
     """A regular expression that finds the group in each image's path, in place of `group`."""
     site: Name | None = None

@@ -81,8 +81,7 @@ class ImageFiles:
 
     def key(self, records: Ints, is_test: Bools) -> str | None:
         settings = self.settings
-        # The notes are stored with the pixels, and one of them is only for records with no group.
-        how = (settings.has_groups, settings.volumes, self.has_modalities)
+        how = (settings.volumes, self.has_modalities)
         is_sized = settings.image_size and not settings.volumes
         names = _files_of(records, self.names, settings)
         further = [other for name in names for other in self.further_modalities.get(name, ())]
@@ -161,7 +160,6 @@ class ImageFiles:
         self, records: Ints, faults: list[Fault], notes: list[str], axes: int | None = None
     ) -> Iterator[Array]:
         volumes = 0
-        patients: Counter[str] = Counter()
         for file, positions in _by_file(records, self.settings):
             name = self.names[file]
             with collect_into(faults):
@@ -173,19 +171,12 @@ class ImageFiles:
                     cause = "it is a flat image among volumes, or a volume among flat images"
                     raise InputError.at(place, cause, "Keep one kind, or set data.slices = 1")
                 volumes += images[0].ndim == 3 and opened.depth > self.settings.records_per_file
-                patients[opened.patient] += 1
                 yield from images
         if volumes:
             notes.append(
                 f"{plural(volumes, 'volume')}: {plural(self.settings.records_per_file, 'slice')} "
                 "taken from each. Set data.slices to take more, or data.volumes = true to keep "
                 "them whole."
-            )
-        shared = sum(count for patient, count in patients.items() if patient and count > 1)
-        if shared and not self.settings.has_groups:
-            notes.append(
-                f"{shared:,} DICOM files share their PatientID with another. Set data.group = "
-                '"PatientID": otherwise accuracy is flattered and the risk understated.'
             )
 
     def open(self, name: str, *, as_mask: bool = False) -> OpenImage:

@@ -90,11 +90,7 @@ def dicom_patient(file: IO[bytes]) -> str:
     """Return the file's PatientID, read without its pixels."""
     tags = ["PatientID"]
     header = _pydicom().dcmread(file, force=True, stop_before_pixels=True, specific_tags=tags)
-    return _patient(header)
-
-
-def _patient(file: Any) -> str:
-    return str(file.get("PatientID") or "").strip()
+    return str(header.get("PatientID") or "").strip()
 
 
 def open_dicom(content: bytes, place: str) -> OpenImage:
@@ -121,7 +117,7 @@ def open_dicom(content: bytes, place: str) -> OpenImage:
         return stack([order[-1 - index if turn.flips[0] else index]])[:, 0]
 
     is_inverted = file.get("PhotometricInterpretation") == "MONOCHROME1"
-    return OpenImage(shape[0], slice_at, is_inverted, _patient(file), turn.unless_none)
+    return OpenImage(shape[0], slice_at, is_inverted, turn.unless_none)
 
 
 def _holder(file: Any, index: int, macro: str) -> Any:

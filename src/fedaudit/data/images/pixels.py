@@ -22,8 +22,6 @@ class OpenImage:
     floats are measurements that still need a window, with NaN where nothing was measured."""
     is_inverted: bool = False
     """Whether the lowest value is white."""
-    patient: str = ""
-    """The patient's id, if the file has one."""
     orientation: object = None
     """How the file's axes were turned, if they were."""
 

@@ -84,6 +84,10 @@ class Catalogue:
     """Each record's place in its table or among its files."""
     with_item_form: Callable[[Dataset, Ints, Store], Dataset] | None = None
     """Given the data set of these records, adds the form that a PyTorch dataset's items have."""
+    parted_people: str = ""
+    """As `Dataset.parted_people`."""
+    other_task: str = ""
+    """As `Dataset.other_task`."""
 
     def __len__(self) -> int:
         return len(self.labels.indices)

@@ -61,6 +61,8 @@ def read_feature_table(
         ids=roles.ids,
         group_names=roles.groups,
         rows=roles.rows,
+        parted_people=roles.parted_people,
+        other_task=roles.other_task,
     )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from fedaudit.data.images.files import ImageFiles, MaskFiles
 from fedaudit.data.naming import Named, fold, listing, plural
 from fedaudit.data.sources.catalogue import PARTS, Catalogue, parts_named
-from fedaudit.data.sources.patients import groups_of_files, pattern_note
+from fedaudit.data.sources.patients import groups_of_files, ungrouped_patients
 from fedaudit.data.store import check_decoded_size
 from fedaudit.data.tables.roles import Roles
 from fedaudit.support.arrays import Ints
@@ -25,8 +25,9 @@ def image_catalogue(
     check_decoded_size(len(files.names) * slices, _LEAST_BYTES_A_RECORD)
     if groups is None:
         groups = groups_of_files(files.tree, files.names, files.settings, notes)
-    if groups is None:
-        notes += pattern_note(files.names)
+    parted = roles.parted_people
+    if groups is None and not parted:
+        parted = ungrouped_patients(files.tree, files.names, notes)
     file = np.repeat(np.arange(len(files.names)), slices)
     volumes = file if slices > 1 else None
     return Catalogue(
@@ -43,6 +44,8 @@ def image_catalogue(
         ids=[(roles.ids or files.names)[index] for index in file.tolist()],
         group_names=groups and Named(groups.indices[file], groups.names),
         rows=None if roles.rows is None else roles.rows[file],
+        parted_people=parted,
+        other_task=roles.other_task,
     )
 
 

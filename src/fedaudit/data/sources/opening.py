@@ -177,12 +177,11 @@ def _read(
     if table is None:
         if reads == "mask":
             return read_mask_folders(tree, contents.images, settings, notes)
+        catalogue = read_class_folders(tree, list(contents.images), settings, notes)
         if any(has(tree, contents.images, settings) for has in (holds_masks, has_folder_of_masks)):
-            notes.append(
-                "The files look like images and their masks, and are audited as classes. Set "
-                'task.name = "segmentation" if that is what the model does.'
-            )
-        return read_class_folders(tree, list(contents.images), settings, notes)
+            task = 'The files look like images and their masks. Set task.name = "segmentation".'
+            return replace(catalogue, other_task=task)
+        return catalogue
     notes += table.notes
     table = settle_labels(table, settings, reads, notes)
     if header := file_header(table, settings, contents.images):

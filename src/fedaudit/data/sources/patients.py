@@ -10,6 +10,8 @@ from fedaudit.data.images.files import decoding, first_faults
 from fedaudit.data.naming import Named, number_ids
 from fedaudit.data.settings import DataSettings
 from fedaudit.data.sources.tree import Tree
+from fedaudit.data.tables.headers import LEAST_PEOPLE
+from fedaudit.data.tables.people import parted_message, people_recur
 from fedaudit.data.tables.table import header_key
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
 
@@ -20,12 +22,12 @@ _PERSON = re.compile(
     r"(?<![a-z])((?:patient|subject|participant|person|case|subj|sub|pat|pid|pt|p)[-_ ]?)(\d+)",
     re.IGNORECASE,
 )
+_PLAIN_WORDS = re.compile("patient|sub|participant|person|TCGA", re.IGNORECASE)
 _BIDS = r"sub-[A-Za-z0-9]+"
 _TCGA = r"TCGA-\w\w-\w{4}"
 _FOLDER = r"^(.+)/"
 _NUMBERED_VIEW = r"(\d{3,})[-_]\d+\.\w+$"
 """As in ChestX-ray14's 00000013_005.png, the sixth image of patient 13."""
-_LEAST_PEOPLE = 4
 _LEAST_UNNAMED_PEOPLE = 20
 _FILES_SAMPLED = 200
 
@@ -70,8 +72,9 @@ def likely_pattern(names: Sequence[str]) -> str | None:
         patterns += [rf"{prefix}\d+", rf"{prefix}\d{{{digits}}}"]
         patterns.append(rf"(?i)(?<![a-z]){word}[-_ ]?\d+")  # As in crop224/p01.
     counts = {pattern: _people(pattern, names) for pattern in (*patterns, _BIDS, _TCGA)}
-    if (best := max(counts, key=counts.__getitem__)) and counts[best] >= _LEAST_PEOPLE:
-        return best
+    if fitting := [pattern for pattern in counts if counts[pattern] >= LEAST_PEOPLE]:
+        # In patient3/p17.png, p numbers the patches.
+        return max(fitting, key=lambda own: (bool(_PLAIN_WORDS.search(own)), counts[own]))
     folders = len({posixpath.dirname(name) for name in names})
     is_many = _people(_NUMBERED_VIEW, names) >= max(_LEAST_UNNAMED_PEOPLE, 2 * folders)
     return _NUMBERED_VIEW if is_many else None
@@ -85,23 +88,31 @@ def folder_pattern(names: Sequence[str], labels: int) -> str | None:
 
 def has_patient_ids(tree: Tree, names: Sequence[str]) -> bool:
     """Tell whether all are DICOM files, of several patients of whom some have more than one."""
+    ids = _readable_ids(tree, names)
+    return all(ids) and people_recur(ids)
+
+
+def ungrouped_patients(tree: Tree, names: Sequence[str], notes: list[str]) -> str:
+    """Return a message if headers or paths plainly name a person twice, or note that they may."""
+    if people_recur(_readable_ids(tree, names)):
+        return parted_message("DICOM files share their PatientID", "group", f'"{PATIENT_ID}"')
+    if (pattern := likely_pattern(names)) and _PLAIN_WORDS.search(pattern):
+        return parted_message("Images share a name in their paths", "group_pattern", f"'{pattern}'")
+    if pattern:
+        notes.append(
+            "The images' paths seem to name people, some of them more than once. If they do, set "
+            f"data.group_pattern = '{pattern}': otherwise accuracy is flattered and the risk "
+            "understated."
+        )
+    return ""
+
+
+def _readable_ids(tree: Tree, names: Sequence[str]) -> list[str]:
+    """Return each file's PatientID, or none if the first file has none."""
     try:
-        if not all(_patient_ids(tree, names[:1])):
-            return False
-        ids = _patient_ids(tree, names)
+        return _patient_ids(tree, names) if all(_patient_ids(tree, names[:1])) else []
     except InputError:
-        return False  # Loading reports it, with all the other faults.
-    return all(ids) and _LEAST_PEOPLE <= len(set(ids)) < len(ids)
-
-
-def pattern_note(names: Sequence[str]) -> list[str]:
-    if (pattern := likely_pattern(names)) is None:
-        return []
-    return [
-        "The images' paths seem to name people, some of them more than once. If they do, set "
-        f"data.group_pattern = '{pattern}': otherwise accuracy is flattered and the risk "
-        "understated."
-    ]
+        return []  # Loading reports it, with all the other faults.
 
 
 def _matched(pattern: str, name: str) -> str:

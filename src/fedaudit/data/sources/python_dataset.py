@@ -40,6 +40,8 @@ from fedaudit.data.sources.catalogue import (
 )
 from fedaudit.data.sources.item_forms import class_form, input_form, mask_form, numbers_forms
 from fedaudit.data.store import Store, check_decoded_size, digest_of
+from fedaudit.data.tables.headers import names_person
+from fedaudit.data.tables.people import parted_message, people_recur
 from fedaudit.support.arrays import Array, Ints
 from fedaudit.support.errors import InputError
 from fedaudit.support.randomness import seeded_globals
@@ -128,6 +130,10 @@ class _Spool:
         yield self._file
 
 
+def _id_text(value: Any) -> str:
+    return as_text(value.item() if getattr(value, "shape", None) == () else value)
+
+
 class _ItemCollector:
     def __init__(
         self,
@@ -142,6 +148,8 @@ class _ItemCollector:
         self._labels: dict[str, list[Array]] = defaultdict(list)
         self._is_test: list[bool] = []
         self._ids: dict[str, list[str]] = {"group": [], "site": []}
+        self._people: dict[str, list[str]] = defaultdict(list)
+        """Without `data.group`, the facts that are named like a person's id."""
         self._is_pillow = self._has_unread_parts = False
         self._types: list[ValueType] = []
         """The types of the first item's inputs, and then of its labels."""
@@ -169,8 +177,10 @@ class _ItemCollector:
             if key := getattr(self._settings, role):
                 if facts.get(key) is None:
                     raise self._error(f"has no '{key}' for data.{role}", _ITEM_FORMS)
-                value = facts[key]
-                ids.append(as_text(value.item() if getattr(value, "shape", None) == () else value))
+                ids.append(_id_text(facts[key]))
+        for name in () if self._settings.group else facts:
+            if name not in labels and names_person(str(name)):
+                self._people[name].append(_id_text(facts[name]))
         self._is_test.append(is_test)
 
     def catalogue(self) -> Catalogue:
@@ -195,6 +205,11 @@ class _ItemCollector:
                 "((image, columns), label)."
             )
         groups = number_ids(self._ids["group"], notes) if self._ids["group"] else None
+        parted = (
+            parted_message(f"Items share values in '{name}'", "group", f'"{name}"')
+            for name, ids in self._people.items()
+            if people_recur(ids)
+        )
         return Catalogue(
             "a PyTorch dataset",
             features,
@@ -209,6 +224,7 @@ class _ItemCollector:
             masks=masks,
             extra_features=tuple(further_input(parts, settings) for parts in others),
             with_item_form=self._with_item_form,
+            parted_people=next(parted, ""),
         )
 
     def _with_item_form(

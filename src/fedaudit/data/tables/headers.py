@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import numpy as np
 
-from fedaudit.data.naming import GAPS, TRUTH, fold
+from fedaudit.data.naming import GAPS, TRUTH, fold, id_key
 from fedaudit.data.sources.catalogue import PARTS
 from fedaudit.data.tables.numbers import readings
 from fedaudit.data.tables.table import Table, header_key, stated_name
@@ -25,11 +25,15 @@ _ID_WORDS = (
     *("id", "uid", "uuid", "no", "nr", "number", "code", "key", "name"),
     *("nbr", "num", "#", "identifier", "ref", "pseudonym"),
 )
+_PEOPLE = "patient|subject|participant|donor|beneficiary"
+_PERSONS_ID = re.compile(
+    rf"({'|'.join(_PERSON_WORDS)})(id)?|.*({_PEOPLE})u{{0,2}}id(hash(ed)?)?|id({_PEOPLE}|person)"
+)
 _ID_PREFIX = re.compile("anon(ymous|ymi[sz]ed)?|pseudo(nymi[sz]ed)?|unique|hashed")
 ID_ENDINGS = ("id", "uid", "uuid", "mrn")
 FEW_VALUES = 20
 # With fewer values, a column such as `patient` tells patients from controls.
-_LEAST_PEOPLE = 4
+LEAST_PEOPLE = 4
 _CODE_SYSTEM = re.compile(r"(icd|cpt|hcpcs|drg|opcs|snomed|sct|loinc|rxnorm|rxcui|atc|ndc)\d*(cm)?")
 _CODED_THINGS = frozenset(
     {"concept", "type", "disposition", "source", "status", "category", "class", "item", "race"}
@@ -90,20 +94,26 @@ def distinct(table: Table, header: str) -> set[str]:
     return set(table.coded(header).names)
 
 
+def names_person(name: str) -> bool:
+    """Tell whether a name such as `patient` or `study_subject_id` is that of a person's id."""
+    return bool(_PERSONS_ID.fullmatch("".join(header_words(name))))
+
+
 def person_headers(table: Table) -> list[str]:
     """Return the columns that are plainly a person's id, even in a study of a few people."""
+    named = (*named_like(table, _PERSON_WORDS), *filter(names_person, table.headers))
     return [
         header
-        for header in named_like(table, _PERSON_WORDS)
-        if len(ids := distinct(table, header)) >= _LEAST_PEOPLE or rounded_ids(ids)
+        for header in dict.fromkeys(named)
+        if len(ids := distinct(table, header)) >= LEAST_PEOPLE or rounded_ids(ids)
     ]
 
 
 def likely_group(table: Table, taken: Collection[str]) -> str | None:
     """Return a column that is named like a person, and has many values of which some recur."""
     people = person_headers(table)
-    for header in named_like(table, GROUP_WORDS):
-        count = len(distinct(table, header))
+    for header in (*people, *named_like(table, GROUP_WORDS)):
+        count = len(set(map(id_key, distinct(table, header))))
         is_many = header in people or count >= min(10, len(table) / 5)
         if header not in taken and is_many and count < len(table):
             return header
@@ -124,7 +134,7 @@ def rounded_ids(ids: Iterable[str]) -> set[str]:
 def id_headers(table: Table) -> list[str]:
     """Return the row numbers, and the columns that are named like an id and have many values."""
     people = person_headers(table)
-    named = set(named_like(table, (*GROUP_WORDS, "record", "row", "sample")))
+    named = {*people, *named_like(table, (*GROUP_WORDS, "record", "row", "sample"))}
 
     def is_id(header: str) -> bool:
         if header not in named and (header_words(header) or ["id"])[-1] not in ID_ENDINGS:
@@ -191,7 +201,7 @@ def _present(table: Table, header: str) -> set[str]:
 
 def _holds_times(table: Table, header: str) -> bool:
     values = _present(table, header)
-    return len(values) > _LEAST_PEOPLE and all(map(readings, values))
+    return len(values) > LEAST_PEOPLE and all(map(readings, values))
 
 
 def _holds_events(table: Table, header: str) -> bool:

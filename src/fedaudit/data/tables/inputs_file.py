@@ -9,7 +9,7 @@ from typing import Annotated, Final, Literal, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
-from fedaudit.data.naming import Named, fold, listing
+from fedaudit.data.naming import Named, id_key, listing
 from fedaudit.data.settings import DataSettings
 from fedaudit.data.tables.columns import Cells, ColumnReader
 from fedaudit.data.tables.encoding import ColumnCoder, ColumnEncoding, TableEncoding
@@ -171,6 +171,7 @@ def row_checksums(table: CodedTable, rows: Ints) -> list[str]:
 
 def personal_checksums(checksums: Sequence[str], groups: Named, rows: Ints) -> list[str]:
     """Return checksums that cover each row's group too, for rows that others have as well."""
-    names = [fold(groups.names[group]) for group in groups.indices[rows].tolist()]
+    keys = list(map(id_key, groups.names))
+    names = [keys[group] for group in groups.indices[rows].tolist()]
     joined = (f"{checksum} {name}" for checksum, name in zip(checksums, names, strict=True))
     return [hashlib.sha256(text.encode()).hexdigest()[:_CHECKSUM_DIGITS] for text in joined]

@@ -8,6 +8,7 @@ from fedaudit.data.naming import GAPS, TRUTH, Named, fold, name_categories, plur
 from fedaudit.data.settings import DataSettings
 from fedaudit.data.tables.headers import FEW_VALUES, header_words, survival_headers
 from fedaudit.data.tables.numbers import NumberReader, readings
+from fedaudit.data.tables.quantities import split_quantity
 from fedaudit.data.tables.table import Table
 from fedaudit.data.tables.tags import is_collection, split_tags
 from fedaudit.data.targets import Targets, in_order
@@ -85,17 +86,37 @@ def is_flag(table: Table, header: str) -> bool:
 
 def is_measurement(table: Table, header: str) -> bool:
     """Tell whether a column's numbers are amounts, as against the codes of classes."""
-    found = [readings(text) for text in _present(table, header)]
-    if len(found) < _LEAST_MEASURED or not all(found):
+    if not (values := _numbers(table, header)):
         return False
-    values = {value for reading in found for value in list(reading.values())[:1]}
     words = set(header_words(header))
+    if words & _CODES:
+        return _is_continuous(table, header)
     is_whole = all(value.is_integer() for value in values)
-    if words & _CODES:  # Codes recur, even those with a decimal point.
-        return not is_whole and len(values) > max(FEW_VALUES, len(table) / 4)
     is_enumeration = is_whole and min(values) in (0, 1) and len(values) > max(values) - min(values)
     is_scale = len(values) > FEW_VALUES and not (is_enumeration and len(values) <= len(table) / 4)
     return bool(words & _MEASURES) or is_scale
+
+
+def _numbers(table: Table, header: str) -> set[float]:
+    """Return a column's different numbers, or none unless it has several and nothing else."""
+    texts = _present(table, header)
+    found = list(map(readings, texts))
+    if len(texts) > FEW_VALUES and not all(found):  # A few such cells as `>7` are bands.
+        found = [readings(own.digits if (own := split_quantity(text)) else text) for text in texts]
+    if len(found) < _LEAST_MEASURED or not all(found):
+        return set()
+    return {next(iter(reading.values())) for reading in found}
+
+
+def _is_continuous(table: Table, header: str) -> bool:
+    """Tell amounts with fractions from codes with a decimal point, which recur and lie apart."""
+    values = _numbers(table, header)
+    if len(values) <= FEW_VALUES or all(value.is_integer() for value in values):
+        return False
+    steps = np.diff(sorted(values))
+    is_coded = _CODES.intersection(header_words(header)) - {"label"}
+    is_dense = not is_coded and np.median(steps) < 1.5 * steps.min()
+    return bool(is_dense) or len(values) > len(table) / 4
 
 
 def is_tag_list(table: Table, header: str) -> bool:
@@ -107,6 +128,18 @@ def is_tag_list(table: Table, header: str) -> bool:
     # Commas also occur in the name of one class, as in "Diabetes, type 2".
     has_bars = any("|" in text or is_collection(text) for text in cells)
     return len({fold(tag) for tags in lists for tag in tags}) < len(lists) + has_bars
+
+
+def other_task(table: Table, settings: DataSettings) -> str:
+    """Return a message if a label that is read as classes looks like that of another task."""
+    header = table.find(next(iter(settings.labels), "label"))
+    for fits, kind, task in (
+        (is_measurement, "a measurement", "regression"),
+        (is_tag_list, "lists of labels", "multi-label"),
+    ):
+        if header and fits(table, header):
+            return f"The label '{header}' looks like {kind}. Set task.name = \"{task}\"."
+    return ""
 
 
 def survival_note(time: str, event: str) -> str:
@@ -130,17 +163,10 @@ def _classes(table: Table, headers: list[str], settings: DataSettings, notes: li
     labels = name_categories(filled(table, header, "label"))
     if (pair := survival_headers(table)) and header in pair:
         notes.append(survival_note(*pair))
-    if not settings.classes:
-        for fits, kind, task in (
-            (is_measurement, "a measurement", "regression"),
-            (is_tag_list, "lists of labels", "multi-label"),
-        ):
-            if fits(table, header):
-                notes.append(
-                    f"The label '{header}' looks like {kind}, and is audited as "
-                    f'{plural(len(labels.names), "class")}. Set task.name = "{task}" if that is '
-                    "what the model does, or else list the classes in data.classes."
-                )
+    if not settings.classes and _is_continuous(table, header):
+        cause = f"it looks like a measurement, and would make {len(labels.names):,} classes"
+        remedy = 'Set task.name = "regression", or if they are classes list them in data.classes'
+        raise InputError.at(f"{table.place}, column '{header}'", cause, remedy)
     return labels
 
 

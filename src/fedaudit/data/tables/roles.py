@@ -11,17 +11,9 @@ from fedaudit.data.dataset import TargetKind
 from fedaudit.data.naming import Named, fold, name_categories, number_ids
 from fedaudit.data.settings import DataSettings
 from fedaudit.data.sources.catalogue import PARTS, parts_named
-from fedaudit.data.tables.headers import (
-    FEW_VALUES,
-    ID_ENDINGS,
-    distinct,
-    header_words,
-    likely_group,
-    person_headers,
-    rounded_ids,
-    split_header,
-)
-from fedaudit.data.tables.labels import filled, read_labels
+from fedaudit.data.tables.headers import distinct, rounded_ids, split_header
+from fedaudit.data.tables.labels import filled, other_task, read_labels
+from fedaudit.data.tables.people import parted_people, recurring_id_note
 from fedaudit.data.tables.table import Table
 from fedaudit.data.targets import Targets
 from fedaudit.support.arrays import Ints
@@ -40,6 +32,8 @@ class Roles:
     ids: Sequence[str] = ()
     rows: Ints | None = None
     """Each record's place in its table, where some rows may have been left out."""
+    parted_people: str = ""
+    other_task: str = ""
 
 
 def wanted_columns(settings: DataSettings) -> list[str]:
@@ -82,8 +76,12 @@ def read_roles(
     assert labels is not None
     named = {"class": None if targets else labels, "group": groups, "site": sites}
     notes += _gap_notes(named, settings.missing)
-    notes += _group_notes(table, settings, groups.indices if groups else None)
-    return Roles(labels, groups, sites, parts, targets, ids, table.positions)
+    # Ids that recur are no ids of records, whatever the spec says.
+    taken = role_headers(table, settings) - {table.find(settings.id or "") or ""}
+    parted = parted_people(table, settings, taken, groups, sites, parts)
+    notes += [] if groups or parted else recurring_id_note(table, taken)
+    task = other_task(table, settings) if reads == "class" else ""
+    return Roles(labels, groups, sites, parts, targets, ids, table.positions, parted, task)
 
 
 def read_groups(table: Table, header: str, notes: list[str]) -> Named:
@@ -155,41 +153,3 @@ def _gap_notes(roles: Mapping[str, Named | None], missing: Sequence[str]) -> lis
         for role, named in roles.items()
         if named and gaps and not gaps.isdisjoint(map(fold, named.names))
     ]
-
-
-def _group_notes(table: Table, settings: DataSettings, groups: Ints | None) -> list[str]:
-    """Point out a person's records that are in no group, or in several."""
-    taken = role_headers(table, settings)
-    # Ids that recur are no ids of records, whatever the spec says.
-    taken.discard(table.find(settings.id or "") or "")
-    if groups is None:
-        sharing, likely = "Records", likely_group(table, taken) or _recurring_id(table, taken)
-    elif table.find(settings.group or "") in (people := person_headers(table)):
-        return []
-    else:
-        parted = (h for h in people if h not in taken and _spans(table[h].tolist(), groups))
-        sharing, likely = "Different groups", next(parted, None)
-    if not likely:
-        return []
-    if rounded_ids(distinct(table, likely)):
-        return [
-            f"A spreadsheet has rounded the ids in the column '{likely}', so it no longer tells "
-            "people apart. Export it again as text, and name it in data.group."
-        ]
-    return [
-        f"{sharing} share values in the column '{likely}'. If it names a person, set "
-        f'data.group = "{likely}": otherwise accuracy is flattered and the risk understated.'
-    ]
-
-
-def _spans(cells: list[str], groups: Ints) -> bool:
-    pairs = {pair for pair in zip(cells, groups.tolist(), strict=True) if pair[0]}
-    return len(pairs) > len({text for text, _ in pairs})
-
-
-def _recurring_id(table: Table, taken: set[str]) -> str | None:
-    for header in table.headers:
-        is_id = header not in taken and "".join(header_words(header)[-1:]) in ID_ENDINGS
-        if is_id and FEW_VALUES < len(distinct(table, header)) < len(table):
-            return header
-    return None
