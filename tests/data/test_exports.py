@@ -213,8 +213,21 @@ def test_one_sites_decimal_point_does_not_settle_anothers_comma(tmp_path, refusa
     assert "may set off thousands" in refusal("sites")
 
 
-def test_percentages_with_and_without_the_sign_are_pointed_out(read):
-    assert warned(read("spo2,label\n" + "97%,ill\n95,well\n" * 10), "percent sign")
+def test_files_that_were_joined_with_their_byte_order_marks(read):
+    data = read(("\ufeff" + as_csv([HEADER, *ROWS])) * 2)
+    assert data.features.tolist() == VALUES * 2
+
+
+@pytest.mark.parametrize("keys", [{}, {"categories": {"gene": ["AA", "Aa", "aa"]}}])
+def test_genotypes_differ_in_letter_case(read, keys):
+    data = read("gene,stage,label\n" + "AA,II,ill\nAa,ii,well\naa,III,ill\n,II,well\n" * 10, **keys)
+    genes, stages = data.features[:4, :-2], data.features[:4, -2:]
+    assert (len(np.unique(genes, axis=0)), stages.argmax(axis=1).tolist()) == (4, [0, 0, 1, 0])
+
+
+def test_percentages_with_and_without_the_sign_are_refused(tmp_path, read, refusal):
+    write(tmp_path, {"t.csv": "spo2,label\n" + "97%,0.5%\n95,0.6\n" * 10})
+    assert refusal("t.csv", reads="numbers").count("has a percent sign") == 2
     assert not read("share,label\n" + "50%,ill\n0.25,well\n" * 10).warnings
 
 

@@ -105,7 +105,7 @@ def test_train_and_test_folders_are_kept_though_their_files_have_the_same_names(
 
 def test_masks_are_never_taken_for_a_class_in_silence(tmp_path, load):
     write(tmp_path / "d", pairs("images/{}.png", "masks/{}.png"))
-    assert warned(load("d"), 'task.name = "segmentation"')
+    assert 'task.name = "segmentation"' in load("d").other_task
 
 
 def test_a_class_that_only_training_masks_have_voids_epsilon_until_it_is_listed(tmp_path, masks):

@@ -101,7 +101,7 @@ def test_letters_are_not_mistaken_for_no(save, load):
      ("$3.50", 3.5), ("(4)", -4), ("25%", 0.25), (".5", 0.5), ("2.5-", -2.5), ("１２", 12)],
 )  # fmt: skip
 def test_numbers_as_people_write_them(save, load, text, value):
-    assert load(save(a=[text, 1, 2, 3, 4, 5]), standardize=False).features[0, 0] == value
+    assert load(save(a=[text, 0, 1, 1, 2, 2]), standardize=False).features[0, 0] == value
 
 
 def test_a_doubtful_mark_is_refused_until_the_spec_settles_it(save, load, refusal):

@@ -23,6 +23,7 @@ _MOST_GRADES = 20
 _JOINTS = re.compile(
     r"""^['"]|['".,]$|(?<=[^\W\d_])(\.?[ _]+|-|['’])(?=[^\W_])|(?<=\d)[ _]+(?=[^\W\d_])"""
 )
+_GENOTYPE = re.compile(r"([a-z])\1")
 _SYNONYMS = {"true": "yes", "false": "no"}
 _ID_AS_FLOAT = re.compile(r"^([0-9]+)(\.0+|,00?)$")
 _SPACED_DIGITS = re.compile(r"[0-9]{1,3}([,.'’][0-9]{3})+|[0-9 ]+|[0-9]{3}-[0-9]{2,3}-[0-9]{4}")
@@ -69,13 +70,17 @@ def category_keys(
     Among whole numbers `1.0` is `1`, among a few grades `.5` is `0.50`, and among truth values `Y`
     is `TRUE`. In any other column a code is its digits: the diagnoses 250.1 and 250.10 differ, and
     so do 038 and 38. Words are one however they are joined, as `very mild` and `Very_Mild` are.
+    Only among genotypes such as `AA` and `Aa` does letter case count.
 
     Args:
         spellings: The texts of one column.
         evidence: The texts that show which kind of column it is. By default, all of them.
     """
     folded = {text: fold(text) for text in spellings}
-    shown = set(folded.values() if evidence is None else map(fold, evidence))
+    written = list(folded if evidence is None else evidence)
+    shown = set(folded.values() if evidence is None else map(fold, written))
+    if all(map(_GENOTYPE.fullmatch, shown - GAPS)) and any(map(_is_heterozygous, written)):
+        return {text: word if word in GAPS else tidy(text) for text, word in folded.items()}
     # Single letters may be grades or stages: N and F are then two classes, and not both "no".
     letters = {word for word in shown if len(word) == 1 and word.isalpha()}
     is_truth = (letters <= {"y", "n"} or letters == {"t", "f"}) and all(
@@ -121,7 +126,13 @@ def listed_places(spellings: Iterable[str], listed: Sequence[str]) -> dict[str, 
     counts = Counter(map(meaning, places))
     by_value = {meaning(word): at for word, at in places.items() if counts[meaning(word)] == 1}
     found = {text: places.get(fold(text), by_value.get(meaning(fold(text)))) for text in spellings}
+    if any(map(_is_heterozygous, listed)):
+        found |= {text: listed.index(text) for text in found if text in listed}
     return {text: place for text, place in found.items() if place is not None}
+
+
+def _is_heterozygous(text: str) -> bool:
+    return bool(_GENOTYPE.fullmatch(fold(text))) and len(set(tidy(text))) == 2
 
 
 def _value(word: str) -> float | str:
@@ -147,7 +158,7 @@ def _order(key: float | str) -> tuple[object, ...]:
     if isinstance(key, float):
         return (0, key, str(key))
     word = fold(key)
-    return (0, _value(word), word) if _NUMBER.fullmatch(word) else (1, natural_key(word), word)
+    return (0, _value(word), word) if _NUMBER.fullmatch(word) else (1, natural_key(word), key)
 
 
 def count_look_alikes(names: Iterable[str]) -> int:

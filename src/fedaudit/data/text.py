@@ -27,8 +27,9 @@ def decode_text(content: bytes, place: str, encoding: str | None = None) -> tupl
         cause = f"it is not text in {encoding or 'Unicode or Windows-1252'}"
         remedy = 'Save it as UTF-8, or for a table set data.encoding, as "cp1251" or "utf-16-le"'
         raise InputError.at(place, cause, remedy)
-    # Old Windows programs end a file with Ctrl-Z.
-    return re.sub(r"\r\r\n|\r\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a")), taken
+    # Old Windows programs end a file with Ctrl-Z, and joined files keep each one's mark.
+    text = re.sub(r"\r\r\n|\r\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
+    return text.replace("\n\ufeff", "\n"), taken
 
 
 def read_bytes(path: Path, most_bytes: int = MAX_FILE_BYTES) -> bytes:

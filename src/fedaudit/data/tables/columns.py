@@ -158,6 +158,7 @@ class ColumnReader:
         """Raise `InputError` for numbers that no model can be given."""
         if cells.numbers is None:
             return
+        self.numbers.check_percentages(header, cells.numbers)
         if (is_vast := np.abs(cells.numbers) > np.finfo(np.float32).max).any():
             remedy = "Mend the cell, or leave it empty"
             raise self.table.error(header, is_vast, "{} is too large", remedy)

@@ -264,11 +264,6 @@ def column_notes(reader: ColumnReader, columns: Mapping[str, Cells]) -> Iterator
         yield f"A number with a sign such as < or > is read as its bound, in {listing(bounded)}."
     if worded := [h for h, cells in numeric.items() if any(cells.texts.names)]:
         yield f"A word among the numbers has an input of its own, in {listing(worded)}."
-    if mixed := list(dict.fromkeys(reader.numbers.mixed_percentages)):
-        yield (
-            f"Only some numbers have a percent sign in {listing(mixed)}, and "
-            "97% is read as 0.97. Write all of a column's numbers with the sign, or none."
-        )
 
 
 def _headers(table: Table, names: Iterable[str], key: str, faults: list[Fault]) -> dict[str, None]:

@@ -172,6 +172,7 @@ def _classes(table: Table, headers: list[str], settings: DataSettings, notes: li
 
 def _target(table: Table, header: str, numbers: NumberReader, reads: TargetKind) -> Floats:
     values, is_text = numbers.read(header)
+    numbers.check_percentages(header, values)
     values[is_text] = [FLAGS.get(fold(text), np.inf) for text in table[header][is_text].tolist()]
     if reads == "flags":
         if (is_odd := ~np.isin(values, (0, 1)) & ~np.isnan(values)).any():

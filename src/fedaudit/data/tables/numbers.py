@@ -64,8 +64,6 @@ class NumberReader:
     ) -> None:
         self._table, self._decimal = table, decimal
         self._evidence_rows = evidence
-        self.mixed_percentages: list[str] = []
-        """The columns read so far that hold numbers such as 97% beside 97."""
         self._evidence = table if evidence is None else table.take(evidence)
         self._missing = {fold(text) for text in missing}
         self._codes = [value for text in self._missing for value in readings(text).values()]
@@ -92,6 +90,17 @@ class NumberReader:
         if self._codes:
             values[np.isin(values, self._codes)] = np.nan
         return values, is_text
+
+    def check_percentages(self, header: str, values: Floats) -> None:
+        """Raise `InputError` if only some percentages have their sign, as with 97% beside 95."""
+        if not (is_share := np.strings.find(self._table[header], "%") >= 0).any():
+            return
+        sizes = np.nan_to_num(np.abs(values))
+        shares, bare = sizes[is_share & (sizes > 0)], sizes[~is_share & (sizes > 0)]
+        if len(shares) and len(bare) and np.median(bare) > 10 * np.median(shares):
+            cause = "{} has a percent sign, which divides by 100, and other numbers have none"
+            remedy = "Write all of the column's numbers with the sign, or none"
+            raise self._table.error(header, is_share, cause, remedy)
 
     @cached_property
     def _files(self) -> list[tuple[Ints, "NumberReader"]]:
@@ -141,11 +150,8 @@ class NumberReader:
             reading.get(mark or ".", next(iter(reading.values()), math.nan))
             for reading in found.values()
         ]
-        values, is_share = np.array(numbers), np.array(["%" in text for text in found])
-        if 0 < np.nanmax(values[is_share], initial=0) <= 1 and (values[~is_share] > 1).any():
-            self.mixed_percentages.append(header)
         is_text = np.array([text in words for text in found])
-        return values[column.indices], is_text[column.indices]
+        return np.array(numbers)[column.indices], is_text[column.indices]
 
     @cached_property
     def _table_mark(self) -> str | None:
