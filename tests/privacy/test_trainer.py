@@ -76,7 +76,7 @@ def plain_step(groups, loss=nn.functional.cross_entropy):
 
 
 IDS = [ord(name) for name in PATIENTS]
-SPELLINGS = [(own, float(own), f" {own}")[row % 3] for row, own in enumerate(IDS)]
+SPELLINGS = [(own, float(own), f" {own}", f"00{own}")[row % 4] for row, own in enumerate(IDS)]
 
 
 @pytest.mark.parametrize("groups", [PATIENTS, np.array(IDS), list(torch.tensor(IDS)), SPELLINGS])

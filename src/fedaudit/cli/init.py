@@ -92,7 +92,7 @@ def write_starter_spec(
 
 def _settings(source: str, choices: Choices) -> tuple[TaskSettings, DataSettings]:
     """Check the choices as settings. A task that this version lacks is refused, never replaced."""
-    keys = {key: value for key, value in choices.items() if value}
+    keys = {key: value for key, value in choices.items() if value or (key, value) == ("group", "")}
     try:
         task = TaskSettings.model_validate({"name": keys.pop("task", "classification")})
         return task, DataSettings.model_validate({"source": source, **keys})

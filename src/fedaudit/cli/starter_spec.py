@@ -203,7 +203,9 @@ def _data_table(data: DataSettings, guessed: Collection[str], survey: SourceSumm
     for key, meaning in _MEANINGS.items():
         if value := getattr(data, key):
             lines.append(_line(key, value, f"{meaning}; guessed" if key in guessed else meaning))
-    if not data.has_groups:
+    if data.group == "":
+        lines.append(_line("group", "", "each record is protected on its own"))
+    elif not data.has_groups:
         lines.append(_line("# group", "patient", "set it if one person can have several records"))
     if data.limit:
         records = survey.records * data.records_per_file

@@ -185,7 +185,7 @@ def as_text(value: object) -> str:
 def id_key(text: str) -> str:
     """Return the form in which the spellings of one id are equal, as `007` and `7.0` are.
 
-    It errs towards joining: a group of two people protects both, and half a person is no unit.
+    Spellings so alike are far more often one person's than two people's.
     """
     if text.isdecimal() and text.isascii():  # Most ids are, and a table may have millions.
         return text.lstrip("0") or "0"

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from fedaudit.data.copies import record_digests
+from fedaudit.data.naming import as_text, id_key
 from fedaudit.federation.client_dataset import ClientDataset
 from fedaudit.federation.plain import augmented_batch
 from fedaudit.federation.training import LocalTraining
@@ -68,8 +69,8 @@ def group_keys(groups: Any, records: int) -> list[Hashable]:
 
 
 def _spelt(key: object) -> str:
-    """Return one spelling for 7, 7.0 and " 7", which would otherwise split a patient."""
-    return str(int(key) if isinstance(key, float) and key.is_integer() else key).strip()
+    """Return one spelling for 7, 7.0 and "007", which would otherwise split a patient."""
+    return id_key(as_text(key))
 
 
 class ItemReader:

@@ -173,7 +173,7 @@ def _sections(change: SpecChange, specs: Mapping[str, Mapping[str, Any]]) -> Ite
         rounds=federation["rounds"],
         clients=federation["clients"],
         size=defense["planned_size"],
-        unit="groups" if "group" in tables["data"] else "records",
+        unit="groups" if tables["data"].get("group") else "records",
         budget=defense["epsilon"],
     )
     if other := specs.get(_OWN_NOISE):
