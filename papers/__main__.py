@@ -37,7 +37,7 @@ def run(names: Names = None, workers: int | None = None, device: str = "cpu") ->
 
 @app.command()
 def tables(names: Names = None) -> None:
-    """Write the tables of each PAPER, from its reports, into its page and its results.md."""
+    """Write the tables and plots of each PAPER from its reports. The others stay as they are."""
     faults: list[Fault] = []
     for paper in dict.fromkeys(name.partition("/")[0] for name in _chosen(names)):
         with collect_into(faults):
@@ -61,25 +61,37 @@ def _chosen(names: Sequence[str] | None) -> dict[str, Path]:
 
 
 def _write_tables(paper: str) -> None:
-    folders = sorted(path.parent for path in (REPORTS / paper).glob("*/report.json"))
-    reports = {folder.name: Report.read(folder) for folder in folders}
-    try:
-        made = import_module(f"papers.{paper}.tables").tables(reports)
-    except KeyError as error:
-        if (name := f"{paper}/{error.args[0]}") not in _chosen([paper]):
-            raise
-        raise InputError.at(
-            name, "it has no report", f"Run: python -m papers run {paper}"
-        ) from None
+    """Write each table and plot whose runs have finished, and then name the missing runs."""
+    makers = import_module(f"papers.{paper}.tables").TABLES
     places = PAGES / f"{paper.replace('_', '-')}.md", HERE / paper / "results.md"
     texts = {page: page.read_text(encoding="utf-8") for page in places if page.exists()}
+    plots = {name for name in makers if name.endswith(".svg")}
     raise_faults(
         Fault(paper, f"the table '{name}' is only in a page or only in tables.py", "Add it")
-        for name in sorted(made.keys() ^ set(table_ids("".join(texts.values()))))
+        for name in sorted((makers.keys() - plots) ^ set(table_ids("".join(texts.values()))))
     )
+    made, faults, reports = {}, list[Fault](), _Reports(paper)
+    for name, make in makers.items():
+        with collect_into(faults):
+            made[name] = make(reports)
     for page, text in texts.items():
         page.write_text(with_tables(text, made), encoding="utf-8")
-    say(console(), f"Wrote {len(made)} tables into {' and '.join(map(str, texts))}")
+    for name in plots & made.keys():
+        (HERE / paper / name).write_text(made[name], encoding="utf-8")
+    say(console(), f"Wrote {len(made)} of the {len(makers)} tables and plots of {paper}.")
+    raise_faults(faults)
+
+
+class _Reports(dict[str, Report]):
+    """A paper's reports, each read when it is first asked for."""
+
+    def __init__(self, paper: str) -> None:
+        self._paper = paper
+
+    def __missing__(self, spec: str) -> Report:
+        if not (REPORTS / (name := f"{self._paper}/{spec}")).exists():
+            raise InputError.at(name, "it has no report", f"Run: python -m papers run {name}")
+        return self.setdefault(spec, Report.read(REPORTS / name))
 
 
 if __name__ == "__main__":

@@ -4,79 +4,94 @@
 """
 
 import json
-import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import mean
+from typing import Annotated, Any
 
 import numpy as np
 import torch
+import typer
 from scipy.special import softmax
-from sklearn.metrics import accuracy_score, f1_score, precision_score, roc_auc_score
+from sklearn.metrics import f1_score, precision_score, roc_auc_score
 from sklearn.model_selection import train_test_split
 
 from fedaudit.audit.plan import make_plan
 from fedaudit.defenses.metric_privacy import largest_distance
 from fedaudit.federation.aggregation import Updates
 from fedaudit.federation.records import Records
-from fedaudit.federation.simulator import train_clients
+from fedaudit.federation.round import Round
+from fedaudit.federation.simulator import Simulator, train_clients
 from fedaudit.federation.training import ClientFit
 from fedaudit.jobs.cache import Cache
 from fedaudit.questions.arm import Arm
+from fedaudit.support.errors import Fault, raise_faults, suggest
+from papers.metric_privacy.steering import STEERER, steered
 
 PAPERS = Path(__file__).parents[1]
-FIGURES = PAPERS / "reports" / "metric_privacy"
-EQUAL = {"clients": 4, "records_per_client": 1280}
-UNEQUAL = {
-    "partition": "table",
-    "counts": [[280, 16, 881, 615], [107, 13, 368, 280], [257, 17, 1054, 720], [80, 3, 263, 166]],
-}
+FIGURES = PAPERS / "reports" / "metric_privacy" / "protocol"
+AGGREGATORS = ("fedavg", "fedavgm", "fedmedian", "fedprox", "fedopt", "fedyogi")
 NEED_A_START = ("fedavgm", "fedopt", "fedyogi")
+MECHANISMS = ("none", "global-dp", "metric-privacy")
+CLIENTS = {
+    "equal": {"clients": 4, "records_per_client": 1280},
+    "unequal": {
+        "partition": "table",
+        "counts": [
+            [280, 16, 881, 615],
+            [107, 13, 368, 280],
+            [257, 17, 1054, 720],
+            [80, 3, 263, 166],
+        ],
+    },
+}
 LAST_ROUNDS = 5
-DEFENSES = [
-    {"name": name, "clip_norm": 5.0, "noise_multiplier": 0.01}
-    for name in ("global-dp", "metric-privacy")
-]
 
 
 @dataclass(frozen=True)
 class Run:
-    pixels: int
-    clients: dict[str, object]
+    defense: str
     aggregator: str = "fedavg"
+    clients: str = "equal"
+    distance: str = "after-clipping"
+    is_steered: bool = False
+    pixels: int = 32
     rounds: int = 20
-    only: str | None = None
-    """The one arm to run, if not all."""
 
 
 RUNS = {
-    "full-size": Run(128, EQUAL, rounds=2, only="metric-privacy"),
-    "equal": Run(32, EQUAL),
-    "unequal": Run(32, UNEQUAL),
-    "fedopt": Run(32, EQUAL, "fedopt"),
+    **{f"{rule}/{name}": Run(name, rule) for rule in AGGREGATORS for name in MECHANISMS},
+    **{f"unequal/{name}": Run(name, clients="unequal") for name in MECHANISMS},
+    **{
+        f"steered/{when}": Run("metric-privacy", distance=when, is_steered=True)
+        for when in ("after-clipping", "before-clipping")
+    },
+    "full-size/metric-privacy": Run("metric-privacy", pixels=128, rounds=2),
 }
 
 
-def arms_of(run: Run) -> Iterator[Arm]:
+def arm_of(run: Run, precision: str) -> Arm:
+    """Return the product's plan of a run."""
+    defense = {"name": run.defense, "clip_norm": 5.0, "noise_multiplier": 0.01}
+    if run.defense == "metric-privacy":
+        defense["distance"] = run.distance
+    training = {"aggregator": run.aggregator, "rounds": run.rounds, "local_epochs": 5}
     spec = {
         "data": {
             "source": PAPERS / "data" / "alzheimer-mri.zip",
             "image_size": run.pixels,
-            # The published split is not in the archive, and a fifth leaves too few for UNEQUAL.
+            # The published split is not in the archive, and a fifth leaves too few for "unequal".
             "test_fraction": 0.19,
         },
         "model": {"name": f"{Path(__file__).with_name('network.py')}:build"},
-        "federation": {"aggregator": run.aggregator, "rounds": run.rounds, "local_epochs": 5}
-        | run.clients,
-        "defenses": DEFENSES,
+        "federation": training | CLIENTS[run.clients] | {"precision": precision},
+        "defenses": [] if run.defense == "none" else [defense],
     }
-    arms = (plan.arm for plan in make_plan(spec, Cache().data_folder).arms)
-    return (arm for arm in arms if run.only in (None, arm.name))
+    return make_plan(spec, Cache().data_folder).arms[-1].arm
 
 
 def stratified(records: Records, share: float) -> tuple[Records, Records]:
-    """All but `share` of the records, and that share."""
+    """Split records into all but `share` of them, and that share."""
     positions = np.arange(len(records))
     kept, held = train_test_split(
         positions, test_size=share, stratify=records.labels, random_state=0
@@ -84,51 +99,72 @@ def stratified(records: Records, share: float) -> tuple[Records, Records]:
     return records.take(kept), records.take(held)
 
 
-def figures_of(arm: Arm) -> dict[str, float | list[float]]:
+def play_round(simulator: Simulator, number: int, *, is_steered: bool) -> Round:
+    """Train and aggregate one round, in which one client may steer."""
+    clients = simulator.sampled(number)
+    sent = simulator.train(number, clients)
+    for slot in simulator.network.layout.slots if is_steered else ():
+        sent[STEERER, slot.span] = steered(simulator.models[0, slot.span], sent[STEERER, slot.span])
+    return simulator.aggregate(number, clients, sent)
+
+
+def figures_of(run: Run, precision: str, device: str) -> dict[str, Any]:
+    """Train one federation, and return the paper's measures of it and each round's figures."""
+    arm = arm_of(run, precision)
     shares = [stratified(Records.of(arm.dataset, rows), 0.2) for rows in arm.partition.records]
     at_server, test = stratified(Records.of(arm.dataset, arm.dataset.test), 0.5)
-    simulator = arm.recipe.simulator([training for training, _ in shares], 0, "cpu")
+    simulator = arm.recipe.simulator([training for training, _ in shares], 0, device)
     network = simulator.network
-    if arm.spec.federation.aggregator in NEED_A_START:
+    if run.aggregator in NEED_A_START:
         fit = ClientFit(0, network.initial, at_server, 0, 1, {})
         simulator.models = train_clients(network, arm.recipe.setup.training(), [fit])
 
-    def accuracy(records: Records) -> float:
+    def right(records: Records) -> list[bool]:
         guesses = network.logits(simulator.models[0], records).argmax(axis=1)
-        return accuracy_score(records.labels, guesses)
+        return (guesses == records.labels).tolist()
 
-    widest, unclipped, distances, at_clients = [], [], [], []
-    for round_ in simulator:
+    rounds = []
+    for number in range(1, run.rounds + 1):
+        round_ = play_round(simulator, number, is_steered=run.is_steered)
         sent = Updates.by_count(
-            round_.number,
-            network.layout,
-            round_.before[0],
-            round_.senders,
-            round_.sent,
-            round_.counts,
+            number, network.layout, round_.before[0], round_.senders, round_.sent, round_.counts
         )
-        unclipped.append(largest_distance(sent))
-        widest.append(float(torch.pdist(round_.sent).max()))
-        distances += [round_.notes["distance"]] if "distance" in round_.notes else []
-        at_clients.append(mean(accuracy(own_test) for _, own_test in shares))
+        measured = {
+            "right": right(test),
+            "at_clients": mean(mean(right(own_test)) for _, own_test in shares),
+            "widest": float(torch.pdist(round_.sent).max()),
+            "distance_before_clipping": largest_distance(sent),
+        }
+        rounds.append(measured | dict(round_.notes))
     answers = softmax(network.logits(simulator.models[0], test), axis=1)
     guesses = answers.argmax(axis=1)
     return {
-        "accuracy": accuracy(test),
         "f1": f1_score(test.labels, guesses, average="macro"),
         "precision": precision_score(test.labels, guesses, average="macro", zero_division=0),
         "auc": roc_auc_score(test.labels, answers, multi_class="ovr"),
-        "at_clients": mean(at_clients[-LAST_ROUNDS:]),
-        "clip_estimate": widest[0],
-        "distances": distances,
-        "distances_before_clipping": unclipped,
+        "at_clients": mean(each["at_clients"] for each in rounds[-LAST_ROUNDS:]),
+        "rounds": rounds,
     }
 
 
+def main(
+    names: Annotated[list[str] | None, typer.Argument(help="By default, all.")] = None,
+    pixels: int | None = None,
+    precision: str = "bfloat16",
+    device: str = "cpu",
+) -> None:
+    """Train each RUN, named as in fedavg/global-dp. The paper has 128 pixels and float32."""
+    raise_faults(
+        Fault(name, "there is no such run", suggest(name, RUNS))
+        for name in names or ()
+        if name not in RUNS
+    )
+    for name in names or RUNS:
+        path, run = FIGURES / f"{name}.json", RUNS[name]
+        figures = figures_of(replace(run, pixels=pixels or run.pixels), precision, device)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(figures), encoding="utf-8")
+
+
 if __name__ == "__main__":
-    FIGURES.mkdir(parents=True, exist_ok=True)
-    for name in sys.argv[1:] or RUNS:
-        figures = {}
-        for arm in arms_of(RUNS[name]):
-            figures[arm.name] = figures_of(arm)
-            (FIGURES / f"{name}.json").write_text(json.dumps(figures, indent=1), encoding="utf-8")
+    typer.run(main)

@@ -8,7 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from fedaudit.support.errors import InputError
+from fedaudit.support.exhibits import Series
 from papers import __main__ as driver
+from papers.figures import plot
 from papers.markdown import find_arm, table
 from tests.helpers import tiny_spec, write_spec
 
@@ -18,15 +20,16 @@ PAGE = "Before.\n<!-- table accuracy -->\nstale\n<!-- /table -->\nAfter.\n"
 
 @pytest.fixture
 def page(tmp_path, monkeypatch):
-    def tables(reports):
-        return {"accuracy": table(["Accuracy"], [[find_arm(reports["tiny"]).accuracy]])}
+    makers = {
+        "accuracy": lambda reports: table(["Accuracy"], [[find_arm(reports["tiny"]).accuracy]])
+    }
 
     (tmp_path / "my_paper" / "small").mkdir(parents=True)
     write_spec(tmp_path / "my_paper" / "small" / "tiny.toml", tiny_spec())
     (tmp_path / "my-paper.md").write_text(PAGE)
     for name, folder in (("HERE", tmp_path), ("PAGES", tmp_path), ("REPORTS", tmp_path / "out")):
         monkeypatch.setattr(driver, name, folder)
-    monkeypatch.setitem(sys.modules, "papers.my_paper.tables", SimpleNamespace(tables=tables))
+    monkeypatch.setitem(sys.modules, "papers.my_paper.tables", SimpleNamespace(TABLES=makers))
     return tmp_path / "my-paper.md"
 
 
@@ -41,10 +44,14 @@ def test_a_pages_table_comes_from_its_report(page):
     assert page.read_text() == once
 
 
-def test_a_missing_report_leaves_the_page_and_says_what_to_run(page):
-    with pytest.raises(InputError, match="python -m papers run my_paper"):
+def test_a_missing_report_leaves_its_table_and_says_what_to_run(page):
+    curve = Series(name="flat", x=[1, 2], y=[0.5, 0.5], low=[0.4, 0.4], high=[0.6, 0.6])
+    makers = sys.modules["papers.my_paper.tables"].TABLES
+    makers["curve.svg"] = lambda _: plot({"One panel": [curve]}, "Round", "Accuracy")
+    with pytest.raises(InputError, match="python -m papers run my_paper/tiny"):
         driver.tables()
     assert page.read_text() == PAGE
+    assert ">One panel</text>" in (driver.HERE / "my_paper" / "curve.svg").read_text()
 
 
 @pytest.mark.usefixtures("page")
