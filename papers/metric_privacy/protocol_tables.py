@@ -66,18 +66,20 @@ def _aggregators() -> Iterator[list[Cell]]:
     yield ["All six", "", "", "", "", interval(overall, 1), f"{theirs:.1f}"]
 
 
-def _measures() -> Iterator[list[Cell]]:
-    for group, published in PUBLISHED.items():
-        title = "`fedavg`, unequal clients" if group == "unequal" else f"`{group}`"
-        for name, theirs in zip(MECHANISMS, published, strict=True):
-            own = _figures(f"{group}/{name}")
-            yield [
-                title if name == "none" else "",
-                f"`{name}`",
-                interval(proportion(own["rounds"][-1]["right"]), 3),
-                *(f"{own[measure]:.3f}" for measure in MEASURES),
-                f"{theirs:.3f}",
-            ]
+def _measures(*groups: str) -> str:
+    rows = (
+        [
+            f"`{group}`" if name == "none" else "",
+            f"`{name}`",
+            interval(proportion(own["rounds"][-1]["right"]), 3),
+            *(f"{own[measure]:.3f}" for measure in MEASURES),
+            f"{theirs:.3f}",
+        ]
+        for group in groups
+        for name, theirs in zip(MECHANISMS, PUBLISHED[group], strict=True)
+        for own in [_figures(f"{group}/{name}")]
+    )
+    return table(["Run", "Defence", "Accuracy", *MEASURES.values(), "The paper's accuracy"], rows)
 
 
 def _steered() -> Iterator[list[Cell]]:
@@ -107,10 +109,8 @@ TABLES: Makers = {
         ["Aggregator", *(f"`{n}`" for n in MECHANISMS), "Mean d", "Gain", "The paper's gain"],
         _aggregators(),
     ),
-    "protocol": lambda _: table(
-        ["Aggregator", "Defence", "Accuracy", *MEASURES.values(), "The paper's accuracy"],
-        _measures(),
-    ),
+    "protocol": lambda _: _measures(*AGGREGATORS),
+    "unequal": lambda _: _measures("unequal"),
     "steered": lambda _: table(["Clients", "Mean d", "Mean σ", "Accuracy"], _steered()),
     "convergence.svg": lambda _: plot(
         {rule: [_curve(rule, name) for name in MECHANISMS] for rule in AGGREGATORS},
