@@ -46,8 +46,9 @@ class Workload:
         """Floating-point operations in the matrix products and convolutions of a round."""
         from torch.utils.flop_counter import FlopCounterMode
 
+        model = self.factory.build(SEED)  # Loading a user's model runs it, which must not count.
         with FlopCounterMode(display=False) as counter:
-            self.factory.build(SEED)(torch.zeros(1, *INPUT_SHAPE)).sum().backward()
+            model(torch.zeros(1, *INPUT_SHAPE)).sum().backward()
         visits = self.clients * self.records_per_client * self.local_epochs
         return counter.get_total_flops() * visits
 
