@@ -59,7 +59,7 @@ def _placements(scores: Floats, members: Bools, parts: Ints) -> Floats:
     members_above = part_ends[part] - np.cumsum(inside) + inside / 2
     part_starts = np.append(0, np.cumsum(np.bincount(part, outside)))
     others_below = np.cumsum(outside) - part_starts[part] - outside / 2
-    return np.where(members, others_below[ties], members_above[ties])
+    return np.asarray(np.where(members, others_below[ties], members_above[ties]))
 
 
 def _by_group(

@@ -178,8 +178,8 @@ class RecordingWriter:
         sites = list(map(self._index, names))
         self._rounds_run = number
         self._masked += [secure_aggregation] if updates else []
-        if cause := why_no_network(before, after or {}):
-            self._lose(number, ValueError(cause))
+        if reason := why_no_network(before, after or {}):
+            self._lose(number, ValueError(reason))
             return
         try:
             self._folder.create()
