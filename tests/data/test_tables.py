@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from sklearn.preprocessing import StandardScaler
 
+from fedaudit.data.naming import id_key
 from tests.data.samples import ROLES, as_csv, as_excel, as_parquet, patient_rows, warned, write
 
 
@@ -268,3 +269,8 @@ def test_the_index_that_pandas_saves_is_no_feature(tmp_path, load):
     rows = [["a", "label", "__index_level_0__"], *([n % 3, n % 2, 7 * n] for n in range(10))]
     write(tmp_path, {"t.parquet": as_parquet(rows)})
     assert load("t.parquet").input_shape == (1,)
+
+
+def test_a_negative_id_is_another_persons():
+    assert len({id_key(text) for text in ("-7", "-007", "-7.0")}) == 1
+    assert id_key("-7") != id_key("7")

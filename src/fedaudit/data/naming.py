@@ -189,7 +189,9 @@ def id_key(text: str) -> str:
     """
     if text.isdecimal() and text.isascii():  # Most ids are, and a table may have millions.
         return text.lstrip("0") or "0"
-    word = _ID_AS_FLOAT.sub(r"\1", fold(text))
+    if (word := fold(text)).startswith("-") and word[1:2].isdecimal():
+        return "-" + id_key(word[1:])  # A sign is no punctuation: -7 and 7 are two people.
+    word = _ID_AS_FLOAT.sub(r"\1", word)
     word = _ID_JOINT.sub("", word) if _SPACED_DIGITS.fullmatch(word) else word
     return _ID_PADDING.sub("", _ID_JOINT.sub("-", word))
 
