@@ -97,6 +97,12 @@ def test_every_architecture_matches(model, shape, sizes):
     assert_paths_agree(network, SGD, tasks_of(network, sizes, np.float32))
 
 
+@pytest.mark.parametrize("batch_size", [16, 21])
+def test_a_layer_so_wide_that_it_may_get_another_kernel_matches(batch_size):
+    network = network_of({"hidden": [160]}, (1, 32, 32))
+    assert_paths_agree(network, replace(SGD, batch_size=batch_size), tasks_of(network))
+
+
 @pytest.mark.parametrize("model", [MLP, CNN], ids=["mlp", "cnn"])
 def test_clients_may_start_from_models_of_their_own(model):
     network = network_of(model)

@@ -108,14 +108,20 @@ class _Convolution(layers.Convolution, _WrittenOut):
         error = layers.through_relu(error, self._outputs, error)
         self._of_bias = error.sum((2, 3)).view(len(error), clients, -1).transpose(0, 1)
         error = self._unpooled(error)
-        inputs, errors = (
-            torch.unflatten(maps, 1, (clients, -1)).permute(1, 0, 3, 4, 2)
-            for maps in (self._inputs, error)
-        )
-        padded = torch.nn.functional.pad(inputs, (0, 0, 1, 1, 1, 1)).contiguous()
-        patches = padded.unfold(2, 3, 1).unfold(3, 3, 1).movedim(4, -1).flatten(4).flatten(2, 3)
-        self._of_weight = errors.flatten(2, 3).mT @ patches
-        return self._gradients(error, of_weight=False)[0]
+        # As a group of its own, each record gets its own gradient from the library's kernel.
+        inputs, errors = (_as_one_image(maps, clients) for maps in (self._inputs, error))
+        kernels = error.new_empty(errors.shape[1], *self._weight.value.shape[2:]).movedim(3, 1)
+        _, gradient = layers.convolution_gradients(errors, inputs, kernels, of_inputs=False)
+        self._of_weight = gradient.movedim(1, 3).reshape(*self._of_bias.shape, -1)
+        if self._first:
+            return error
+        return layers.convolution_gradients(error, self._inputs, self._kernel, of_weight=False)[0]
+
+
+def _as_one_image(maps: Tensor, clients: int) -> Tensor:
+    """Return a batch of one, with the channels of each client's records one after another."""
+    by_place = torch.unflatten(maps, 1, (clients, -1)).permute(3, 4, 1, 0, 2)
+    return by_place.flatten(2).contiguous()[None].movedim(3, 1)
 
 
 class _GreyConvolution(layers.GreyConvolution, _WrittenOut):

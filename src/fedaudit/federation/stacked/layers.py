@@ -18,6 +18,12 @@ ONE, TWO, ZERO = [1, 1], [2, 2], [0, 0]
 MOST_GREY_CHANNELS = 16
 """A wider first layer keeps the library's kernel busy enough."""
 _TAPS = 9
+_HAS_WIDE_KERNEL = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(
+    torch.ops.mkldnn, "_linear_pointwise"
+)
+"""oneDNN's product uses AVX-512 wherever there is any, and MKL's only on Intel's processors."""
+_LEAST_WIDE_PRODUCTS = 2**21
+"""With fewer multiplications, oneDNN's time for each call outweighs its speed."""
 
 
 class StackedLayer(Protocol):
@@ -46,7 +52,7 @@ class Dense:
     def forward(self, inputs: Tensor, sizes: Sequence[int]) -> Tensor:
         self._inputs = inputs
         self._factor = self._weight.value.to(inputs.dtype)
-        self._outputs = torch.bmm(self._factor, inputs).add_(self._bias.value)
+        self._outputs = _applied(self._factor, inputs).add_(self._bias.value)
         return self._outputs.relu_() if self._relu else self._outputs
 
     def backward(self, error: Tensor) -> Tensor:
@@ -66,6 +72,21 @@ class Dense:
         if self._inputs.is_contiguous():
             return torch.bmm(self._factor.mT, error)
         return torch.bmm(error.mT, self._factor).mT
+
+
+def _applied(weights: Tensor, inputs: Tensor) -> Tensor:
+    """Return each client's weights times its inputs, from the quickest kernel for their shapes."""
+    _, outputs, features = weights.shape
+    if not inputs.is_cpu or inputs.dtype != torch.float32 or inputs.stride(1) != 1:
+        return torch.bmm(weights, inputs)
+    if _HAS_WIDE_KERNEL and outputs * features * inputs.shape[2] >= _LEAST_WIDE_PRODUCTS:
+        linear = torch.ops.mkldnn._linear_pointwise.default
+        pairs = zip(weights, inputs.mT, strict=True)
+        return torch.stack([linear(own, batch, None, "none", [], "") for own, batch in pairs])
+    # MKL takes up to twice as long if the result's rows do not fill its vectors.
+    if inputs.shape[2] % 16:
+        return torch.bmm(inputs.mT, weights.mT).mT.contiguous()
+    return torch.bmm(weights, inputs)
 
 
 class Dropout:
@@ -108,9 +129,11 @@ class Convolution:
         error = through_relu(error, self._outputs, error)
         # Summed before unpooling, which would add three zeros for each term.
         self._bias.take(error.sum((0, 2, 3)).view_as(self._bias.value))
-        passed_on, gradient = self._gradients(self._unpooled(error), of_weight=True)
+        passed_on, gradient = convolution_gradients(
+            self._unpooled(error), self._inputs, self._kernel, of_inputs=not self._first
+        )
         self._weight.take(gradient.permute(0, 2, 3, 1).unflatten(0, (clients, -1)))
-        return passed_on
+        return error if self._first else passed_on
 
     def _unpooled(self, error: Tensor) -> Tensor:
         if self._pool:
@@ -119,13 +142,16 @@ class Convolution:
             )
         return error
 
-    def _gradients(self, error: Tensor, *, of_weight: bool) -> tuple[Tensor, Tensor]:
-        """Return the gradients of the inputs and, if asked for, of the weight."""
-        clients, wanted = len(self._bias.value), [not self._first, of_weight, False]
-        passed_on, gradient, _ = aten.convolution_backward(
-            error, self._inputs, self._kernel, None, ONE, ONE, ONE, False, ZERO, clients, wanted
-        )
-        return error if self._first else passed_on, gradient
+
+def convolution_gradients(
+    error: Tensor, inputs: Tensor, kernel: Tensor, *, of_inputs: bool = True, of_weight: bool = True
+) -> tuple[Tensor, Tensor]:
+    """Return the gradients of a padded convolution's inputs and weight, each only if asked for."""
+    groups, wanted = inputs.shape[1] // kernel.shape[1], [of_inputs, of_weight, False]
+    passed_on, gradient, _ = aten.convolution_backward(
+        error, inputs, kernel, None, ONE, ONE, ONE, False, ZERO, groups, wanted
+    )
+    return passed_on, gradient
 
 
 class GreyConvolution:
