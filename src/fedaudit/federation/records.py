@@ -1,5 +1,6 @@
 """Some records of a data set, read a batch at a time so that memory does not grow with it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -83,7 +84,7 @@ class Records:
 
     def blocks(self, outputs: int = 1) -> list[slice]:
         """Return slices of some 16 million values, for reading features without a network."""
-        size = max(1, 2**24 // max(int(np.prod(self.source.shape[1:])), 4 * outputs))
+        size = max(1, 2**24 // max(math.prod(self.source.shape[1:]), 4 * outputs))
         return [slice(start, start + size) for start in range(0, len(self), size)]
 
 
@@ -92,5 +93,5 @@ def chunks(count: int, record_shape: tuple[int, ...], outputs: int = 1) -> list[
 
     With many `outputs` for each record, as for every pixel or token, they stay below 16 million.
     """
-    size = min(int(np.clip(2**18 // np.prod(record_shape), 4, 2048)), max(1, 2**24 // outputs))
+    size = min(max(2**18 // math.prod(record_shape), 4), 2048, max(1, 2**24 // outputs))
     return [slice(start, start + size) for start in range(0, count, size)]

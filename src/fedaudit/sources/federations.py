@@ -87,7 +87,7 @@ class Federations:
     def signals(
         self, assignment: AttackAssignment, jobs: tuple[FederationJob, ...]
     ) -> tuple[FederationJob | QueryJob, ...]:
-        """Return return the jobs whose outputs hold an attack's signals on these federations."""
+        """Return the jobs whose outputs hold an attack's signals on these federations."""
         if isinstance(assignment.attack, RoundAttack):
             return jobs
         return tuple(

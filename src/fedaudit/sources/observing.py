@@ -68,7 +68,7 @@ class RoundObserver:
         self._candidates = {own: known.candidates.take(at) for own, at in self._places.items()}
 
     def _viewed(self, attack: RoundAttack, position: AttackerPosition) -> list[tuple[int, ...]]:
-        """Return return the holders of each view."""
+        """Return the holders of each view."""
         if attack.reads_holder(self._known.protocol):
             return [(holder,) for holder in position.holders]
         return [position.holders]

@@ -147,7 +147,7 @@ def _calibrated(
     deviation = deviation.clamp(min=_LEAST_ERROR * larger * spread / contrast.numel() ** 0.5)
     replay = larger * predicted[:1] + errors[:1] + noise
     updates = torch.cat([_unit(real) * _lengths(replay), replay, errors]) / deviation
-    if not updates.isfinite().all():
+    if not updates.sum().isfinite():
         return None
     return Equation(gradients.scaled(larger / deviation), updates, mean)
 

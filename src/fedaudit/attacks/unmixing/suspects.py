@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -64,7 +65,7 @@ def candidates_of(
     Records of the population come after them, and stand in for those that no coin decides. A
     holder's part is the same whoever else is chosen, so its replays can be shared.
     """
-    spare = population.take(~np.isin(population.rows, roster.candidates.rows))
+    spare = cache(lambda: population.take(~np.isin(population.rows, roster.candidates.rows)))
     places = np.flatnonzero(np.isin(roster.holders, list(holders)))
     own = roster.candidates.take(places)
     parts, held, units = [own], [roster.holders[places]], units_of(own)
@@ -73,8 +74,10 @@ def candidates_of(
     for holder in np.unique(held[0]).tolist():
         count = int((is_own := held[0] == holder).sum())
         coins[:, is_own] = opposite_coins(np.unique(units[is_own], return_inverse=True)[1])
-        wanted = max(0, min(2 * (roster.sizes[holder] - count), _ENOUGH_RECORDS - count))
-        parts.append(spare.take(stream(0, "stand-ins", holder).permutation(len(spare))[:wanted]))
+        if (wanted := min(2 * (roster.sizes[holder] - count), _ENOUGH_RECORDS - count)) <= 0:
+            continue
+        order = stream(0, "stand-ins", holder).permutation(len(spare()))
+        parts.append(spare().take(order[:wanted]))
         held.append(np.full(len(parts[-1]), holder))
         further.append(opposite_coins(np.arange(len(parts[-1]))))
     added = sum(map(len, parts[1:]))

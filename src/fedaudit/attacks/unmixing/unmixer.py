@@ -146,7 +146,7 @@ class Unmixer:
         """
         self._is_heard |= np.isin(self._suspects.holders, list(shares))
         step = self._reader.cut(self._network, start - trained)
-        if not all(patch.isfinite().all() for patch in step):
+        if not all(patch.sum().isfinite() for patch in step):
             return
         window = self._window = self._window or _Window([0 * patch for patch in step])
         window.total = [total + patch for total, patch in zip(window.total, step, strict=True)]
@@ -213,14 +213,15 @@ class Unmixer:
                 for holder in some
                 for side, coins in enumerate(suspects.coins)
             ]
-            steps = start.new_zeros((len(fits), len(start)))
+            trained: dict[ClientFit, Tensor] = {}
             # A user's loop may refuse so few records. The attack then does without its replays.
             with suppress(InputError):
-                if rows := [row for row, fit in enumerate(fits) if len(fit.records)]:
-                    trained = train_clients(network, self._training, [fits[row] for row in rows])
-                    steps[rows] = (start - trained).nan_to_num(0, 0, 0)
-            for holder, pair in zip(some, steps.split(2), strict=True):
-                replays[holder] = self._reader.cut(network, pair)
+                if held := [fit for fit in fits if len(fit.records)]:
+                    models = train_clients(network, self._training, held)
+                    trained = dict(zip(held, models, strict=True))
+            for holder, *pair in zip(some, fits[::2], fits[1::2], strict=True):
+                steps = start - torch.stack([trained.get(fit, start) for fit in pair])
+                replays[holder] = self._reader.cut(network, steps.nan_to_num_(0, 0, 0))
 
     def _equations(
         self, point: Tensor, records: Ints, shares: Floats, updates: Mapping[int, Tensor]
