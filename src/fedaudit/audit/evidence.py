@@ -11,11 +11,11 @@ from fedaudit.audit.measurements import (
     Limits,
     Measurement,
     Scope,
-    attacks_of,
+    attack_findings,
     gated_metrics,
     limit_of,
     measurements,
-    questions_of,
+    questions_in,
     strongest,
     surest,
 )
@@ -67,7 +67,7 @@ class Leak:
 
 def with_answers(result: AuditResult) -> AuditResult:
     """Return the result with the evidence and the answer of each cell that lacks them."""
-    questions = questions_of(result)
+    questions = questions_in(result)
 
     def answered(arm: ArmResult) -> ArmResult:
         leaks = {(x.question.name, x.observer): x for x in leaks_of(arm, questions, result.policy)}
@@ -111,7 +111,7 @@ def missed_planted_leak(arm: ArmResult, question: Question) -> bool:
 
 def _leak(arm: ArmResult, question: Question, cell: Cell, policy: Limits) -> Leak:
     observer, verdict = cell.observer, cell.verdict
-    findings, metrics = attacks_of(arm, question, observer), gated_metrics(question)
+    findings, metrics = attack_findings(arm, question, observer), gated_metrics(question)
     found = {metric.id: measurements(findings, metric, "all", "groups") for metric in metrics}
     best = {key: top for key, each in found.items() if (top := strongest(each))}
     if (main := best.get(question.main_metric.id)) is None:

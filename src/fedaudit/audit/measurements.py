@@ -65,7 +65,7 @@ def _widening(comparisons: int) -> float:
     return quantile((1 + corrected(0.95, comparisons)) / 2) / quantile(0.975)
 
 
-def questions_of(result: AuditResult) -> list[Question]:
+def questions_in(result: AuditResult) -> list[Question]:
     """Return the registered questions, and a placeholder for each other one in a stored report."""
     names = {finding.question for arm in result.arms for finding in arm.findings}
     names |= {cell.question for arm in result.arms for cell in arm.cells}
@@ -142,9 +142,10 @@ def surest(among: Iterable[Measurement]) -> Measurement | None:
     return max(among, key=lambda one: (one.low, one.value), default=None)
 
 
-def attacks_of(
+def attack_findings(
     arm: ArmResult, question: Question, observer: Observer = OBSERVERS[-1]
 ) -> list[Finding]:
+    """Return the findings of the attacks that this observer can run, without the baselines."""
     able = OBSERVERS[: OBSERVERS.index(observer) + 1]
     return [
         one

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pydantic import JsonValue
 
 from fedaudit.audit.evidence import LEVELS, Leak, leaks_of
-from fedaudit.audit.measurements import questions_of
+from fedaudit.audit.measurements import questions_in
 from fedaudit.data.naming import listing
 from fedaudit.federation.guarantee import OBSERVERS, Observer
 from fedaudit.questions.question import Question
@@ -108,7 +108,7 @@ Arms = Sequence[ArmSummary]
 
 
 def summarise_arms(result: AuditResult) -> list[ArmSummary]:
-    questions, policy = questions_of(result), result.policy
+    questions, policy = questions_in(result), result.policy
     arms = [
         ArmSummary(
             n, arm_label(result, arm), arm, utility_of(arm), leaks_of(arm, questions, policy)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from fedaudit.audit.measurements import (
-    attacks_of,
+    attack_findings,
     gated_metrics,
     measurements,
     metric_of,
@@ -111,7 +111,7 @@ def attacks_by_arm(arms: Arms, question: Question) -> TextTable:
 
 def parts_tables(arm: ArmResult, question: Question) -> Iterator[TextTable]:
     """Tabulate the sites, classes and repeats, under the attack that exposes them most."""
-    attacks, main = attacks_of(arm, question), question.main_metric
+    attacks, main = attack_findings(arm, question), question.main_metric
 
     def table(noun: str, heading: str, parts: Sequence[Part], caption: str) -> TextTable:
         resolved = {key for one in parts for key, at in one.metrics.items() if at.value is not None}

@@ -1,7 +1,7 @@
 """The officer's table: each test that the regulator names, with what was run and what it showed."""
 
 from fedaudit.audit.evidence import LEVELS, Leak
-from fedaudit.audit.measurements import attacks_of, measurements, strongest
+from fedaudit.audit.measurements import attack_findings, measurements, strongest
 from fedaudit.data.naming import listing, plural
 from fedaudit.questions.opinion import (
     EXFILTRATION,
@@ -51,7 +51,7 @@ def _outcome(result: AuditResult, arms: Arms, test: OpinionTest) -> list[Entry]:
     findings = [
         finding
         for one in arms
-        for finding in attacks_of(one.arm, question)
+        for finding in attack_findings(one.arm, question)
         if finding.observer in test.observers and test.metric in finding.metrics
     ]
     leaks = [found[0] for who in test.observers if (found := worst_leak(arms, question, who))]

@@ -4,7 +4,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from fedaudit.audit.evidence import Leak, missed_planted_leak
-from fedaudit.audit.measurements import Measurement, attacks_of, gated_metrics, limit_of, surest
+from fedaudit.audit.measurements import (
+    Measurement,
+    attack_findings,
+    gated_metrics,
+    limit_of,
+    surest,
+)
 from fedaudit.federation.guarantee import OBSERVERS, Observer
 from fedaudit.questions.question import Phrases, Question
 from fedaudit.questions.results import AuditResult
@@ -91,7 +97,7 @@ def statements_of(result: AuditResult, arms: Arms, question: Question) -> list[S
 def _sentences(leak: Leak, summary: ArmSummary, group_name: str | None) -> list[str]:
     """Describe a leak, the weightiest sentence first."""
     if leak.main is None or (leading := leak.leading) is None:
-        findings = attacks_of(summary.arm, leak.question, leak.observer)
+        findings = attack_findings(summary.arm, leak.question, leak.observer)
         if skipped := next((finding.skipped for finding in findings if finding.skipped), None):
             return [sentence(f"No attack finished: {skipped}")]
         return ["No attack gave a figure that can be set against guessing, so nothing is known."]

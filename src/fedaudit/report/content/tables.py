@@ -7,7 +7,7 @@ from fedaudit.audit.evidence import Leak
 from fedaudit.audit.measurements import (
     Measurement,
     Scope,
-    attacks_of,
+    attack_findings,
     measurements,
     strongest,
     surest,
@@ -137,7 +137,7 @@ def worst_parts_table(result: AuditResult, arms: Arms, question: Question) -> Te
     wanted |= {"class": "Worst class", "groups": f"Whole {many(group_noun(result.group_name))}"}
     worst = {
         (one, scope): (surest if scope in ("client", "class") else strongest)(
-            measurements(attacks_of(one.arm, question), question.main_metric, scope)
+            measurements(attack_findings(one.arm, question), question.main_metric, scope)
         )
         for one in arms
         for scope in wanted

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fedaudit.audit.measurements import Limits, attacks_of, limit_of, measure
+from fedaudit.audit.measurements import Limits, attack_findings, limit_of, measure
 from fedaudit.questions.question import Question
 from fedaudit.questions.results import ArmResult, Finding, RocCurve
 from fedaudit.report.content.arms import ArmSummary, questions_asked
@@ -42,7 +42,7 @@ def roc_chart(canvas: Canvas, arm: ArmResult, question: Question) -> Chart | Non
     def strength(finding: Finding) -> float:
         return found.value if (found := measure(finding, None, question.main_metric)) else 0
 
-    attacks = sorted(attacks_of(arm, question), key=strength, reverse=True)
+    attacks = sorted(attack_findings(arm, question), key=strength, reverse=True)
     curves = [
         (one, roc) for one in attacks if (roc := one.roc) and 1 < len(roc.fpr) == len(roc.tpr)
     ]
