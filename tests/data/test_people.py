@@ -28,6 +28,7 @@ def table(tmp_path, load):
     [
         *((header, 30) for header in ("Patient #", "PATID", "USUBJID", "NHS Number", "ID")),
         *((header, 30) for header in ("id_patient", "patient_id_hash", "icustay_id", "record_id")),
+        *((header, 6) for header in ("Patientennummer", "paciente", "N° patient", "患者ID")),
         *((header, 6) for header in ("patient_id", "anon_patient", "Medical Record No.")),
     ],
 )
@@ -55,8 +56,8 @@ def test_only_a_person_who_recurs_is_found(table, columns, is_parted):
     assert bool(table(columns).parted_people) == is_parted
 
 
-def test_an_id_that_may_be_a_persons_is_pointed_out(table):
-    assert warned(table({"owner_id": ROWS % 30}), 'data.group = "owner_id"')
+def test_the_id_of_a_thing_is_only_pointed_out(table):
+    assert warned(table({"ward_id": ROWS // 4}), 'data.group = "ward_id"')
 
 
 def test_only_an_empty_group_says_that_records_are_the_unit(table, tmp_path):

@@ -80,9 +80,10 @@ def write_starter_spec(
         name = _source(Path(task.name), out.parent) if is_code_reference(task.name) else task.name
         _create(out, starter_spec(name, settings, {guess.key for guess in guesses}, found, dataset))
     twins = twin_warning(dataset, stream(0, "data", "twins")) if dataset.groups is None else []
+    warnings = (*dataset.warnings, *_parted(dataset), *twins, *_too_few(dataset))
     lines = [
         *_findings(found, dataset),
-        *(f"Warning: {warning}" for warning in (*dataset.warnings, *twins, *_too_few(dataset))),
+        *(f"Warning: {warning}" for warning in warnings),
         "",
         f"Wrote {out}. Read it, mend any wrong guess, and then:",
         f"  fedaudit run {shlex.quote(str(out))} --out report",
@@ -172,6 +173,12 @@ def _findings(found: SourceSummary, dataset: Dataset) -> list[str]:
     else:
         lines.append("No group column: each record is taken to come from a different person.")
     return lines
+
+
+def _parted(dataset: Dataset) -> list[str]:
+    if not dataset.parted_people:
+        return []
+    return [f'{dataset.parted_people} No audit passes until you do, or set data.group = "".']
 
 
 def _too_few(dataset: Dataset) -> list[str]:

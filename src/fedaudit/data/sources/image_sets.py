@@ -27,7 +27,9 @@ def image_catalogue(
         groups = groups_of_files(files.tree, files.names, files.settings, notes)
     parted = roles.parted_people
     if groups is None and not parted:
-        parted = ungrouped_patients(files.tree, files.names, notes)
+        known = [roles.labels.indices, roles.sites and roles.sites.indices, roles.parts]
+        kinds = np.unique([own for own in known if own is not None], axis=1).shape[1]
+        parted = ungrouped_patients(files.tree, files.names, kinds)
     file = np.repeat(np.arange(len(files.names)), slices)
     volumes = file if slices > 1 else None
     return Catalogue(

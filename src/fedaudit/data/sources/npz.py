@@ -27,8 +27,8 @@ from fedaudit.data.sources.catalogue import (
     unlabelled,
 )
 from fedaudit.data.sources.tree import Archive, reading
-from fedaudit.data.tables.headers import names_person
-from fedaudit.data.tables.people import parted_message, people_recur
+from fedaudit.data.tables.headers import names_any_id
+from fedaudit.data.tables.people import are_recurring_people, parted_message
 from fedaudit.support.arrays import Array
 from fedaudit.support.errors import Fault, InputError, collect_into, raise_faults
 
@@ -90,12 +90,12 @@ def read_npz(archive: Archive, settings: DataSettings, reads: TargetKind = "clas
 
 
 def _ungrouped(archive: Archive, arrays: "_Arrays") -> str:
-    """Return a message if an array that is named like people's ids has some of them twice."""
+    """Return a message if an array that is named like ids shows a person twice."""
     for name in further_arrays(archive):
-        if names_person(name.removesuffix("s")):
+        if names_any_id(name.removesuffix("s")):
             with suppress(InputError):  # It cannot be data.group either.
                 parts = (class_labels(*part).tolist() for part in arrays.whole(name, "group"))
-                if people_recur(as_text(value) for part in parts for value in part):
+                if are_recurring_people(name, [as_text(value) for part in parts for value in part]):
                     sharing = f"Records share values in the array '{name}'"
                     return parted_message(sharing, "group", f'"{name}"')
     return ""

@@ -10,6 +10,7 @@ from fedaudit.data.images.files import decoding, first_faults
 from fedaudit.data.naming import Named, number_ids
 from fedaudit.data.settings import DataSettings
 from fedaudit.data.sources.tree import Tree
+from fedaudit.data.tables.clusters import DATE
 from fedaudit.data.tables.headers import LEAST_PEOPLE
 from fedaudit.data.tables.people import parted_message, people_recur
 from fedaudit.data.tables.table import header_key
@@ -29,6 +30,9 @@ _FOLDER = r"^(.+)/"
 _NUMBERED_VIEW = r"(\d{3,})[-_]\d+\.\w+$"
 """As in ChestX-ray14's 00000013_005.png, the sixth image of patient 13."""
 _LEAST_UNNAMED_PEOPLE = 20
+_LEAST_FOLDERS = 10
+_MOST_IMAGES_EACH = 1000
+_MOST_PARTS = 6
 _FILES_SAMPLED = 200
 
 
@@ -77,7 +81,8 @@ def likely_pattern(names: Sequence[str]) -> str | None:
         return max(fitting, key=lambda own: (bool(_PLAIN_WORDS.search(own)), counts[own]))
     folders = len({posixpath.dirname(name) for name in names})
     is_many = _people(_NUMBERED_VIEW, names) >= max(_LEAST_UNNAMED_PEOPLE, 2 * folders)
-    return _NUMBERED_VIEW if is_many else None
+    are_days = all(DATE.fullmatch(_matched(_NUMBERED_VIEW, name)) for name in sample)
+    return _NUMBERED_VIEW if is_many and not are_days else None
 
 
 def folder_pattern(names: Sequence[str], labels: int) -> str | None:
@@ -92,19 +97,38 @@ def has_patient_ids(tree: Tree, names: Sequence[str]) -> bool:
     return all(ids) and people_recur(ids)
 
 
-def ungrouped_patients(tree: Tree, names: Sequence[str], notes: list[str]) -> str:
-    """Return a message if headers or paths plainly name a person twice, or note that they may."""
+def ungrouped_patients(tree: Tree, names: Sequence[str], kinds: int) -> str:
+    """Return a message if headers or paths seem to name a person twice.
+
+    The paths may also name the `kinds` of image: each class at each site, in each split.
+    """
     if people_recur(_readable_ids(tree, names)):
         return parted_message("DICOM files share their PatientID", "group", f'"{PATIENT_ID}"')
-    if (pattern := likely_pattern(names)) and _PLAIN_WORDS.search(pattern):
+    if pattern := likely_pattern(names) or _shared_part(list(dict.fromkeys(names)), kinds):
         return parted_message("Images share a name in their paths", "group_pattern", f"'{pattern}'")
-    if pattern:
-        notes.append(
-            "The images' paths seem to name people, some of them more than once. If they do, set "
-            f"data.group_pattern = '{pattern}': otherwise accuracy is flattered and the risk "
-            "understated."
-        )
     return ""
+
+
+def _shared_part(names: Sequence[str], kinds: int) -> str | None:
+    """Return a pattern for the first folder, or start of a name, that forms many clusters."""
+    depths = range(min(max(name.count("/") for name in names), _MOST_PARTS))
+    folders = [rf"^(?:[^/]+/){{{depth}}}([^/]+)/" for depth in depths]
+    starts = [
+        rf"(?:^|/)([^\W_]+(?:[-_ ]+[^\W_]+){{0,{more}}})[^/]*$" for more in range(_MOST_PARTS)
+    ]
+    for pattern in (*folders, *starts):
+        matches = filter(None, map(re.compile(pattern).search, names))
+        # With its folders, since each class may number its files from 1.
+        sizes = Counter(
+            match.string[: match.end(1)]
+            for match in matches
+            if not DATE.fullmatch(re.split("[_ ]", match[1])[-1])
+        )
+        least = _LEAST_FOLDERS if pattern in folders else _LEAST_UNNAMED_PEOPLE
+        is_many = len(sizes) >= max(least, 2 * kinds, sizes.total() / _MOST_IMAGES_EACH)
+        if is_many and sum(size > 1 for size in sizes.values()) >= least:
+            return pattern
+    return None
 
 
 def _readable_ids(tree: Tree, names: Sequence[str]) -> list[str]:

@@ -40,8 +40,8 @@ from fedaudit.data.sources.catalogue import (
 )
 from fedaudit.data.sources.item_forms import class_form, input_form, mask_form, numbers_forms
 from fedaudit.data.store import Store, check_decoded_size, digest_of
-from fedaudit.data.tables.headers import names_person
-from fedaudit.data.tables.people import parted_message, people_recur
+from fedaudit.data.tables.headers import names_any_id
+from fedaudit.data.tables.people import are_recurring_people, parted_message
 from fedaudit.support.arrays import Array, Ints
 from fedaudit.support.errors import InputError
 from fedaudit.support.randomness import seeded_globals
@@ -179,7 +179,7 @@ class _ItemCollector:
                     raise self._error(f"has no '{key}' for data.{role}", _ITEM_FORMS)
                 ids.append(_id_text(facts[key]))
         for name in () if self._settings.group else facts:
-            if name not in labels and names_person(str(name)):
+            if name not in labels and name != self._settings.site and names_any_id(str(name)):
                 self._people[name].append(_id_text(facts[name]))
         self._is_test.append(is_test)
 
@@ -208,7 +208,7 @@ class _ItemCollector:
         parted = (
             parted_message(f"Items share values in '{name}'", "group", f'"{name}"')
             for name, ids in self._people.items()
-            if people_recur(ids)
+            if are_recurring_people(str(name), ids)
         )
         return Catalogue(
             "a PyTorch dataset",

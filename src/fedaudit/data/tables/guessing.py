@@ -9,6 +9,7 @@ import numpy as np
 
 from fedaudit.data.naming import TRUTH, category_keys, fold, name_categories
 from fedaudit.data.settings import DataSettings
+from fedaudit.data.tables.clusters import likely_person
 from fedaudit.data.tables.columns import CATEGORIES, ColumnReader, UnusableColumnError
 from fedaudit.data.tables.headers import (
     FEW_VALUES,
@@ -18,7 +19,9 @@ from fedaudit.data.tables.headers import (
     is_row_number,
     likely_group,
     named_like,
+    names_a_thing,
     names_codes,
+    person_headers,
     split_header,
     survival_headers,
 )
@@ -76,11 +79,11 @@ def guess_columns(table: Table, file_header: str | None, named: Choices) -> list
     roles.take("site", named_like(table, SITE_WORDS), roles.is_site, "by its name")
     if table.origin and sites_of_files(table) and not roles.has("site"):
         roles.assign("site", [table.origin], "each file is a site")
-    if group := likely_group(table, roles.taken):
-        roles.take("group", [group], lambda _: True, "by its name, and since its values recur")
+    _guess_group(roles)
     mentions = [h for word in _CLEAR_LABEL_WORDS for h in table.headers if word in roles.words[h]]
     roles.take("label", mentions, roles.is_label, "by a word in its name")
-    people = [header for header in ids if not is_row_number(table, header)]
+    # A ward taken for the group would switch off the checks for people who recur.
+    people = [h for h in ids if not is_row_number(table, h) and not names_a_thing(h)]
     roles.take("group", people, roles.recurs, "as an id whose values recur")
     roles.take("id", ids, lambda h: roles.count(h) == len(table), "as an id that never recurs")
     if file_header is None:
@@ -140,6 +143,21 @@ class _Roles:
 
     def recurs(self, header: str) -> bool:
         return FEW_VALUES < self.count(header) < len(self.table)
+
+
+def _guess_group(roles: _Roles) -> None:
+    if roles.has("group"):
+        return
+    table, named = roles.table, likely_group(roles.table, roles.taken)
+    group = named or likely_person(table, roles.taken)
+    if group and group not in person_headers(table):
+        # It may name stays or scans, of which a person has several.
+        group = likely_person(table, roles.taken, table.coded(group).indices) or group
+    if group:
+        how = "by its name, and since its values recur"
+        roles.assign(
+            "group", [group], how if group == named else "as its values recur like an id's"
+        )
 
 
 def _guess_label_by_name(roles: _Roles) -> None:

@@ -26,8 +26,15 @@ _ID_WORDS = (
     *("nbr", "num", "#", "identifier", "ref", "pseudonym"),
 )
 _PEOPLE = "patient|subject|participant|donor|beneficiary"
+_PATIENT = r"pa[ctz][ij]?[eë]nt(e|en|a)?|proband(en)?|hasta|potilas|пациента?|患者|病人|환자"
+_ITS_ID = "id|no|nr|n[º°]?|num(mer|ber|[eé]ro)?|c[oó]d(e|igo|ice)?|номер|番号|编号|号|번호"
 _PERSONS_ID = re.compile(
     rf"({'|'.join(_PERSON_WORDS)})(id)?|.*({_PEOPLE})u{{0,2}}id(hash(ed)?)?|id({_PEOPLE}|person)"
+    rf"|({_PATIENT})({_ITS_ID})?|({_ITS_ID})(de|del|do|du)?({_PATIENT})|personnummer"
+)
+_ANY_ID = re.compile(
+    rf"({'|'.join(GROUP_WORDS)})s?({'|'.join(_ID_WORDS)})?|.+(nummer|番号|编号|번호)"
+    "|ipp|nip|nhc|ssn|bsn|cpr|cpf|dni|pesel|(chi|hospital|chart)(no|number)"
 )
 _ID_PREFIX = re.compile("anon(ymous|ymi[sz]ed)?|pseudo(nymi[sz]ed)?|unique|hashed")
 ID_ENDINGS = ("id", "uid", "uuid", "mrn")
@@ -39,6 +46,12 @@ _CODED_THINGS = frozenset(
     {"concept", "type", "disposition", "source", "status", "category", "class", "item", "race"}
     | {"diagnosis", "diag", "dx", "condition", "procedure", "drug", "medication", "specialty"}
 )
+_THINGS = _CODED_THINGS | {
+    *("site", "centre", "center", "clinic", "facility", "ward", "unit", "department", "room"),
+    *("bed", "provider", "doctor", "physician", "surgeon", "nurse", "device", "batch", "product"),
+    *("zip", "zipcode", "postcode", "postal", "city", "county", "region", "country", "gene"),
+    *("date", "time", "timestamp", "day", "week"),
+}
 _DIAGNOSIS = re.compile(r"(diag|diagnosis|dx)\d+")
 _SPLIT_WORDS = ("split", "set", "subset", "partition", "fold", "dataset")
 
@@ -97,6 +110,21 @@ def distinct(table: Table, header: str) -> set[str]:
 def names_person(name: str) -> bool:
     """Tell whether a name such as `patient` or `study_subject_id` is that of a person's id."""
     return bool(_PERSONS_ID.fullmatch("".join(header_words(name))))
+
+
+def names_any_id(name: str) -> bool:
+    """Tell whether a name such as `owner_id` or `IPP` may be that of a person's id."""
+    words = header_words(name)
+    is_marked = any(word.removesuffix("s") in ID_ENDINGS for word in (*words[:1], *words[-1:]))
+    return is_marked or names_person(name) or bool(_ANY_ID.fullmatch("".join(words)))
+
+
+def names_a_thing(name: str) -> bool:
+    """Tell whether a name such as `ward_id` or `icd10` says that its values are no people."""
+    return any(
+        word in _THINGS or _CODE_SYSTEM.fullmatch(word) or _DIAGNOSIS.fullmatch(word)
+        for word in header_words(name)
+    )
 
 
 def person_headers(table: Table) -> list[str]:

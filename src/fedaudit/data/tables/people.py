@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from fedaudit.data.naming import GAPS, NO_ID, Named, fold, id_key
+from fedaudit.data.naming import Named, fold, id_key
 from fedaudit.data.settings import DataSettings
+from fedaudit.data.tables.clusters import NO_IDS, likely_person
 from fedaudit.data.tables.headers import (
     FEW_VALUES,
     ID_ENDINGS,
@@ -14,10 +15,12 @@ from fedaudit.data.tables.headers import (
     distinct,
     header_words,
     likely_group,
+    names_a_thing,
+    names_person,
     person_headers,
     rounded_ids,
 )
-from fedaudit.data.tables.table import Table, header_key
+from fedaudit.data.tables.table import TEXT, Table, header_key
 from fedaudit.support.arrays import Ints
 
 # Each of these is one person's, so where its id recurs the person does.
@@ -25,7 +28,6 @@ _ONE_PERSONS = re.compile(
     r"(record|member|individual|account|case|scan|lesion|hadm|admission|encounter|.*stay)?u{0,2}id"
 )
 _MAY_NAME_KINDS = ("patient", "subject", "person", "customer", "user")
-_NO_IDS = GAPS.union(NO_ID)
 
 
 def parted_message(sharing: str, key: str, value: str) -> str:
@@ -38,8 +40,16 @@ def parted_message(sharing: str, key: str, value: str) -> str:
 
 def people_recur(ids: Iterable[str]) -> bool:
     """Tell whether these are the ids of several people, of whom some have more than one record."""
-    known = [id_key(text) for text in ids if fold(text) not in _NO_IDS]
+    known = [id_key(text) for text in ids if fold(text) not in NO_IDS]
     return LEAST_PEOPLE <= len(set(known)) < len(known)
+
+
+def are_recurring_people(name: str, ids: Sequence[str]) -> bool:
+    """Tell whether the values of this name, one for each record, show a person more than once."""
+    if names_person(name.removesuffix("s")):
+        return people_recur(ids)
+    table = Table(name, (name,), np.array(ids, TEXT)[:, None], np.arange(len(ids)))
+    return likely_person(table, ()) is not None
 
 
 def parted_people(
@@ -50,7 +60,7 @@ def parted_people(
     sites: Named | None,
     parts: Ints | None,
 ) -> str:
-    """Return a message if a column that is not `taken` plainly shows a person in several units."""
+    """Return a message if a column that is not `taken` shows a person in several units."""
     people = person_headers(table)
     if table.find(settings.group or "") in people:
         return ""
@@ -73,10 +83,20 @@ def parted_people(
                 f"A spreadsheet has rounded the ids in the column '{header}', so it no longer "
                 "tells people apart. Export it again as text, and name it in data.group."
             )
-        sharing = "Records of different groups" if groups else "Records"
-        sharing += f" share values in the column '{header}'"
-        return parted_message(sharing, "group", f'"{header}"')
-    return ""
+        return _shared_column(header, groups)
+    taken = taken | {table.find(settings.text or "") or ""}
+    if not (found := likely_person(table, taken, units if groups else None, lists)):
+        return ""
+    # A group that cuts across the column stands, unless it is plainly no person.
+    is_cut = groups and _spans(groups, table.coded(found).indices, [], may_be_merged=False)
+    is_standing = is_cut and not names_a_thing(settings.group or "")
+    return "" if is_standing else _shared_column(found, groups)
+
+
+def _shared_column(header: str, groups: Named | None) -> str:
+    sharing = "Records of different groups" if groups else "Records"
+    sharing += f" share values in the column '{header}'"
+    return parted_message(sharing, "group", f'"{header}"')
 
 
 def recurring_id_note(table: Table, taken: set[str]) -> list[str]:
@@ -98,7 +118,7 @@ def recurring_id_note(table: Table, taken: set[str]) -> list[str]:
 
 def _are_kinds(table: Table, header: str) -> bool:
     """Tell whether a column such as `subject` holds a few words, such as `history` and `law`."""
-    values = set(map(fold, distinct(table, header))) - _NO_IDS
+    values = set(map(fold, distinct(table, header))) - NO_IDS
     are_words = len(values) <= FEW_VALUES and all(re.fullmatch(r"\D{3,}", own) for own in values)
     return are_words and header_key(header) in _MAY_NAME_KINDS
 
@@ -109,7 +129,7 @@ def _spans(ids: Named, units: Ints, scope: Sequence[Ints], may_be_merged: bool) 
     people = np.array([keys.setdefault(id_key(text), len(keys)) for text in ids.names])[ids.indices]
     # Merged cells give a person's id in the first row alone, so many blanks recur like an id.
     is_merged = may_be_merged and "" in keys and (people == keys[""]).mean() > 1 / 4
-    is_known = np.array([fold(text) not in _NO_IDS for text in ids.names])[ids.indices]
+    is_known = np.array([fold(text) not in NO_IDS for text in ids.names])[ids.indices]
     for own in scope:
         people = np.unique(people * (own.max() + 1) + own, return_inverse=True)[1]
     pairs = (people * (units.max() + 1) + units)[is_known]
