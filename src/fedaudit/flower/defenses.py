@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any, Self
 
@@ -23,6 +24,7 @@ from fedaudit.defenses import central_dp, metric_privacy
 from fedaudit.defenses.dp.accounted import delta_caveats
 from fedaudit.federation.guarantee import Guarantee, NoGuarantee
 from fedaudit.federation.recording.format import Claim
+from fedaudit.federation.recording.restart import Attempts
 from fedaudit.flower.defended import Defended, Release
 from fedaudit.flower.messages import Reply, Snapshot
 from fedaudit.flower.strategies import AnyStrategy
@@ -32,6 +34,7 @@ from fedaudit.support.errors import InputError
 from fedaudit.support.settings import Count, Positive
 
 _BITS = 52
+_COUNTED = "It counts {rounds}. No other run, or earlier attempt, trained on these records."
 _LOG = logging.getLogger("flwr")
 
 
@@ -133,17 +136,21 @@ class CentralDP(Defended):
             guarantee=self.spent,
         )
 
-    def continue_after(self, rounds: int, earlier: Claim | None) -> None:
-        """Count the rounds of the run before a restart. A `Recorder` around it calls this.
+    def continue_after(self, earlier: Attempts) -> None:
+        """Count the rounds that were run before a restart. A `Recorder` around it calls this.
 
         Raises:
             InputError: If they had less noise, which this strategy's ε would not cover.
         """
-        spent, own = earlier and earlier.guarantee, self._after(rounds)
-        if own and not (spent and spent.epsilon <= own.epsilon and spent.delta <= own.delta):
-            cause = f"the {plural(rounds, 'round')} before the restart had less noise, or none"
-            raise InputError.at("CentralDP", cause, "Go on with the same settings, or start anew")
-        self._earlier_rounds = rounds
+        own = self._for_rounds(earlier.rounds) if earlier.rounds else None
+        for claim in earlier.claims:
+            spent = claim.guarantee if claim and claim.mechanism == self.defense.name else None
+            if own and not (spent and spent.epsilon <= own.epsilon and spent.delta <= own.delta):
+                rounds = plural(earlier.rounds, "round")
+                cause = f"the {rounds} in the recording's folder had less noise, or none"
+                remedy = "Go on with the same settings. A run on other records needs a new folder"
+                raise InputError.at("CentralDP", cause, remedy)
+        self._earlier_rounds = max(self._earlier_rounds, earlier.rounds)
 
     def start(
         self, grid: Grid, initial_arrays: ArrayRecord, num_rounds: int = 3, *args: Any, **more: Any
@@ -202,8 +209,14 @@ class CentralDP(Defended):
         return super()._figures() | accounted
 
     def _after(self, rounds: int) -> Guarantee | None:
-        claims = self.defense.spent(self.noise_multiplier, self._earlier_rounds + rounds)
-        return None if isinstance(claims, NoGuarantee) else claims[0]
+        return self._for_rounds(self._earlier_rounds + rounds)
+
+    def _for_rounds(self, rounds: int) -> Guarantee | None:
+        claims = self.defense.spent(self.noise_multiplier, rounds)
+        if isinstance(claims, NoGuarantee):
+            return None
+        counted = _COUNTED.format(rounds=plural(rounds, "round"))
+        return replace(claims[0], assumptions=(*claims[0].assumptions, counted))
 
     def _epsilon_text(self, rounds: int) -> str:
         spent = self._after(rounds)

@@ -29,6 +29,7 @@ from fedaudit.flower.messages import (
 )
 from fedaudit.flower.strategies import DEFAULT_WEIGHT_KEY, AnyStrategy, Wrapper, layers, setting_of
 from fedaudit.flower.traffic import Traffic, callers_variables
+from fedaudit.support.errors import InputError
 
 _LOG = logging.getLogger("flwr")
 
@@ -51,12 +52,13 @@ class Recorder(Wrapper):
     It takes a strategy from `flwr.serverapp.strategy` or from the legacy `flwr.server.strategy`.
     Put it outermost, so that it sees the updates before any clipping and the model after any
     noise. From when it is made, it also notes the name and size of all else that the nodes send
-    to the ServerApp. What cannot be written is logged as an error, and training goes on.
+    to the ServerApp. What cannot be written is logged as an error, and training goes on, except
+    that a `CentralDP` releases no round which the recording cannot count.
 
     Args:
         strategy: The strategy to record.
-        directory: A new or empty folder on the server, or that of an interrupted run which
-            this one continues from one of its models.
+        directory: A new or empty folder on the server, or that of an interrupted run. A `CentralDP`
+            counts that run's rounds, whichever model this one starts from.
         every: Keep every nth round only.
         global_only: Keep no site's update.
     """
@@ -73,6 +75,9 @@ class Recorder(Wrapper):
         self._writer = RecordingWriter(
             directory, every=every, global_only=global_only, source="flower", alarm=_LOG.error
         )
+        self._accounted = [layer for layer in layers(strategy) if isinstance(layer, CentralDP)]
+        for defense in self._accounted:
+            defense.continue_after(self._writer.earlier)
         self._configure: Any = getattr(strategy, "configure_train", None)
         self._aggregate: Any = getattr(strategy, "aggregate_train", None)
         self._names = SiteNames()
@@ -107,7 +112,7 @@ class Recorder(Wrapper):
         given = dict(zip(("grid", "initial_arrays"), args, strict=False)) | kwargs
         self._traffic.listen_to(given.get("grid"))
         if isinstance(arrays := given.get("initial_arrays"), ArrayRecord):
-            self._start_from(Snapshot.of_record(arrays))
+            self._writer.start_from(Snapshot.of_record(arrays))
         with self._listening():
             result: Result = self.strategy.start(*args, **kwargs)
         self.close()
@@ -122,7 +127,7 @@ class Recorder(Wrapper):
     ) -> Iterable[Message]:
         self._traffic.listen_to(grid)
         self._traffic.global_model = before = Snapshot.of_record(arrays)
-        self._start_from(before)
+        self._writer.start_from(before)
         messages = list(self._configure(server_round, arrays, config, grid))
         self._open(before, [Request.of_message(message).model for message in messages])
         self._traffic.expect_updates(message.metadata.dst_node_id for message in messages)
@@ -152,7 +157,7 @@ class Recorder(Wrapper):
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
         self._traffic.global_model = before = Snapshot.of_parameters(parameters)
-        self._start_from(before)
+        self._writer.start_from(before)
         self._round = _OpenRound(before)
         self._last_round = _planned_rounds()
         if self._last_round is None and not self._number:
@@ -203,13 +208,6 @@ class Recorder(Wrapper):
             self._traffic.note_results(MessageType.EVALUATE, chain.from_iterable(lists))
         return super().aggregate_evaluate(server_round, replies, *failures, **by_name)
 
-    def _start_from(self, model: Snapshot) -> None:
-        """Make a defence count what the rounds before a restart spent."""
-        if earlier := self._writer.start_from(model):
-            for layer in layers(self.strategy):
-                if isinstance(layer, CentralDP):
-                    layer.continue_after(earlier.rounds_run, earlier.claim)
-
     def _open(self, global_model: Snapshot, sent: Sequence[Snapshot]) -> None:
         """Start a round from the model that the sites get, which a strategy may have altered."""
         is_common = all(model.serialised == sent[0].serialised for model in sent)
@@ -236,10 +234,10 @@ class Recorder(Wrapper):
         self._traffic.expect_updates(())
         self._number, current = max(self._number + 1, server_round), self._round
         try:
-            if current.error is not None:
-                raise current.error
             claim, notes = claim_of(self.strategy, current.clip_norm)
             self._writer.claim = claim or self._writer.claim
+            if current.error is not None:
+                raise current.error
             self._traffic.global_model = after = released() or current.before
             self._writer.add_round(
                 self._number,
@@ -254,6 +252,10 @@ class Recorder(Wrapper):
         except Exception as error:  # As above.
             self._writer.lose_round(self._number, error)
         self._round = _OpenRound(current.before)
+        self._writer.save()
+        if not self._writer.counts_every_round and any(own.spent for own in self._accounted):
+            cause = f"round {self._number} is not released, since a restart would not count its ε"
+            raise InputError.at("Recorder", cause, "Make room for the recording, and restart")
 
     def _close_after(self, server_round: int) -> None:
         if server_round == self._last_round:

@@ -4,6 +4,7 @@ import pytest
 
 from fedaudit.federation.recording.reader import Recording
 from fedaudit.federation.recording.writer import RecordingWriter, Update
+from fedaudit.support.errors import InputError
 from tests.federation.recording.support import SITES, add_round, files, mean_value, model, write
 
 
@@ -51,7 +52,15 @@ def test_a_new_run_leaves_the_stopped_one_as_it_is(stopped, start):
 def test_a_run_that_was_recorded_beside_the_folder_goes_on_there(stopped):
     RecordingWriter(stopped).add_round(1, model(7.0), model(8.0))
     with RecordingWriter(stopped) as writer:
-        assert writer.start_from(model(8.0)).rounds_run == 1
+        assert writer.earlier.rounds == 3
         writer.add_round(1, model(8.0), model(9.0))
     assert Recording.open(stopped.with_name("run-2")).manifest.rounds_run == 2
     assert not stopped.with_name("run-3").exists()
+
+
+def test_a_folder_that_the_recorder_has_left_is_not_taken_for_the_last_run(stopped):
+    with RecordingWriter(stopped) as writer:
+        writer.add_round(1, model(7.0), model(8.0))
+    with pytest.raises(InputError, match="after this one, in run-2"):
+        Recording.open(stopped)
+    assert Recording.open(stopped / "recording.json").manifest.rounds_run == 2

@@ -179,6 +179,8 @@ class Manifest(Document):
     """The messages, or whole rounds of them, that the recorder failed to write."""
     restarts: tuple[Count, ...] = ()
     """The rounds with which a restarted server went on."""
+    earlier_rounds: Index = 0
+    """The rounds of the server's other attempts, recorded beside this. An ε must count them."""
 
     @model_validator(mode="after")
     def _sites_agree(self) -> Self:

@@ -27,6 +27,7 @@ from fedaudit.federation.recording.format import (
     UpdateEntry,
 )
 from fedaudit.federation.recording.inference import FormEvidence, as_model, as_sent
+from fedaudit.federation.recording.restart import require_newest
 from fedaudit.federation.round import Round
 from fedaudit.federation.topology import Topology
 from fedaudit.support.errors import InputError, suggest
@@ -55,6 +56,8 @@ class Recording:
         manifest = folder.read_manifest()
         if manifest.initial is None or manifest.latest is None:
             raise InputError.at(path, "it holds no finished round", "Record at least one round")
+        if path == folder.root and manifest.share_of is None:
+            require_newest(folder.root, manifest)
         entries = tuple(map(folder.read_round, manifest.rounds))
         recording = cls(folder, manifest, entries, manifest.initial, manifest.latest)
         recording._require_consistent()

@@ -8,7 +8,7 @@ from typing import Self
 
 from fedaudit.federation.recording.comparing import find_model
 from fedaudit.federation.recording.folder import Arrays, Folder
-from fedaudit.federation.recording.format import File, Manifest, RoundEntry, Source
+from fedaudit.federation.recording.format import MANIFEST, Claim, File, Manifest, RoundEntry, Source
 from fedaudit.support.errors import InputError
 
 
@@ -29,14 +29,6 @@ class Interrupted:
         is_servers = manifest.source == source != "simulation" and manifest.share_of is None
         return cls(folder, manifest, entries) if is_servers and not manifest.finished else None
 
-    @classmethod
-    def find_all(cls, wanted: Path, source: Source) -> list[Self]:
-        """Return the one in `wanted`, and those that it pushed to `wanted-2` and so on."""
-        if (first := cls.find(Folder(wanted), source)) is None:
-            return []
-        _, *beside = takewhile(Path.exists, _numbered(wanted))
-        return [first, *filter(None, (cls.find(Folder(root), source) for root in beside))]
-
     def checkpoint(self, model: Arrays) -> File | None:
         """Return the released model that this is. None if it is the first model, or a new one."""
         first, latest = self.manifest.initial, self.manifest.latest
@@ -52,6 +44,41 @@ class Interrupted:
             return None
 
 
+@dataclass(frozen=True)
+class Attempts:
+    """What a server that was stopped has left in a folder, and in those numbered after it."""
+
+    interrupted: tuple[Interrupted, ...] = ()
+    manifests: tuple[Manifest, ...] = ()
+    """Those of the finished recordings too."""
+
+    @classmethod
+    def find(cls, wanted: Path, source: Source) -> Self:
+        """Return the attempts in `wanted`, `wanted-2` and so on, if the first was interrupted."""
+        if (first := Interrupted.find(Folder(wanted), source)) is None:
+            return cls()
+        _, *beside = map(Folder, takewhile(Path.exists, _numbered(wanted)))
+        stopped = filter(None, (Interrupted.find(folder, source) for folder in beside))
+        recorded = (folder for folder in beside if (folder.root / MANIFEST).exists())
+        return cls((first, *stopped), (first.manifest, *map(Folder.read_manifest, recorded)))
+
+    @property
+    def rounds(self) -> int:
+        """All the rounds that were run, which the sites saw wherever training goes on from."""
+        known = (manifest.earlier_rounds + manifest.rounds_run for manifest in self.manifests)
+        return max([sum(manifest.rounds_run for manifest in self.manifests), *known])
+
+    @property
+    def claims(self) -> list[Claim | None]:
+        """The claim of each attempt that ran a round."""
+        return [manifest.claim for manifest in self.manifests if manifest.rounds_run]
+
+    def releasing(self, model: Arrays) -> tuple[Interrupted, File] | None:
+        """Return the newest interrupted recording that released this model, and its file."""
+        found = ((one, one.checkpoint(model)) for one in reversed(self.interrupted))
+        return next(((one, file) for one, file in found if file), None)
+
+
 def usable_folder(wanted: Path, source: Source | None = None) -> Path:
     """Return the first of `wanted`, `wanted-2` and so on that is missing or empty.
 
@@ -63,6 +90,17 @@ def usable_folder(wanted: Path, source: Source | None = None) -> Path:
             break
         used.append(folder)
     return used[-1] if source and used and Interrupted.find(Folder(used[-1]), source) else folder
+
+
+def require_newest(root: Path, manifest: Manifest) -> None:
+    """Refuse a folder from which the server's recorder has moved on, as its run is an old one."""
+    # Only NVFlare's recorder moves on from a finished recording. The others refuse the folder.
+    if manifest.source == "simulation" or (manifest.finished and manifest.source != "nvflare"):
+        return
+    _, *beside = takewhile(lambda folder: (folder / MANIFEST).exists(), _numbered(root.absolute()))
+    if beside:
+        cause = f"another run was recorded after this one, in {beside[-1].name}"
+        raise InputError.at(root, cause, f"Name that folder, or {root / MANIFEST} for this run")
 
 
 def _numbered(wanted: Path) -> Iterator[Path]:

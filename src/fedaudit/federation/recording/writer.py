@@ -30,7 +30,7 @@ from fedaudit.federation.recording.format import (
     tidy_name,
 )
 from fedaudit.federation.recording.inference import why_no_network
-from fedaudit.federation.recording.restart import Interrupted, usable_folder
+from fedaudit.federation.recording.restart import Attempts, usable_folder
 from fedaudit.federation.recording.updates import TRAIN, Shapes, Update, model_arrays, write_update
 from fedaudit.support.errors import InputError
 
@@ -79,6 +79,8 @@ class RecordingWriter:
         self.lost: list[int] = []
         """The rounds that could not be written."""
         self._folder = Folder(Path(directory).expanduser().absolute())
+        self.earlier = Attempts.find(self._folder.root, source)
+        """What a server that was stopped ran before."""
         self._alarm = alarm
         self._sites = {name: at for at, name in enumerate(distinct_names(sites))}
         self._rounds_run = self._lost_messages = 0
@@ -96,11 +98,12 @@ class RecordingWriter:
             every=int(every),
             global_only=global_only,
             extras=(),
+            earlier_rounds=self.earlier.rounds,
         )
         self._sent_early: tuple[str, Arrays] | None = None
         """What went out before the first round, which shows whether it was the global model."""
-        self._interrupted = Interrupted.find_all(self._folder.root, source)
-        """Nothing is written until the first round shows whether one of these goes on."""
+        self._interrupted = bool(self.earlier.interrupted)
+        """While this holds nothing is written: the first round shows which recording goes on."""
         self._checkpoint: File | None = None
         try:
             if not self._interrupted:
@@ -112,23 +115,22 @@ class RecordingWriter:
                 raise InputError.at(directory, cause, "Name another folder") from None
             self._raise_alarm("the start of the run", error)
 
-    def start_from(self, model: Arrays) -> Manifest | None:
-        """Continue an interrupted recording that released this model, and return its manifest.
+    @property
+    def counts_every_round(self) -> bool:
+        """Whether the disk says how many rounds were run, even if it lacks some of them."""
+        return self._manifest.rounds_run == self._rounds_run
 
-        The first round does that too. Return None for a new run, and on every later call.
-        """
-        stopped, self._interrupted = self._interrupted, []
-        if not stopped:
-            return None
-        for earlier in reversed(stopped):
-            if checkpoint := earlier.checkpoint(model):
-                self._folder, self._checkpoint = earlier.folder, checkpoint
-                break
-        else:
+    def start_from(self, model: Arrays) -> None:
+        """Continue an interrupted recording that released this model, as the first round does."""
+        if not self._interrupted:
+            return
+        self._interrupted = False
+        if (found := self.earlier.releasing(model)) is None:
             used, self._folder = self._folder.root, Folder(usable_folder(self._folder.root))
             self._alarm(f"{used} holds another run, so this is recorded in {self._folder.root}.")
-            return None
-        manifest = earlier.manifest
+            return
+        earlier, self._checkpoint = found
+        self._folder, manifest = earlier.folder, earlier.manifest
         names = dict.fromkeys([*manifest.sites, *self._sites])
         self._sites = {name: at for at, name in enumerate(names)}
         self._entries, self._passed = list(earlier.entries), list(manifest.passed_models)
@@ -136,8 +138,9 @@ class RecordingWriter:
         self._lost_messages += manifest.lost_messages
         self._masked, self._rounds_run = [manifest.secure_aggregation], manifest.rounds_run
         global_only = manifest.global_only or self._manifest.global_only
-        self._manifest = manifest.model_copy(update={"global_only": global_only})
-        return manifest
+        others = self.earlier.rounds - manifest.rounds_run
+        changes = {"global_only": global_only, "earlier_rounds": others}
+        self._manifest = manifest.model_copy(update=changes)
 
     def add_round(
         self,
@@ -384,6 +387,7 @@ class RecordingWriter:
     def _lose(self, number: int, error: Exception) -> None:
         self._rounds_run = max(self._rounds_run, number)
         self._lost_messages += 1
+        self._is_stale = True
         self.lost.append(number)
         self._raise_alarm(f"round {number}", error)
 

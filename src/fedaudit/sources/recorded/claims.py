@@ -148,7 +148,8 @@ class ClaimCheck:
             return NoGuarantee(f"The server claims {claimed}. Its own noise cannot show that.")
         if self.noise != "agrees" or self.clipping == "contradicted":
             return NoGuarantee(f"The server claims {claimed}. The recording does not bear it out.")
-        rounds = self._recording.manifest.rounds_run - self._recording.initial.round
+        manifest = self._recording.manifest
+        rounds = manifest.earlier_rounds + manifest.rounds_run - self._recording.initial.round
         # A round that the server gave up on released nothing new.
         rounds -= sum(entry.after == entry.before for entry in self._recording.entries)
         releases = Releases(rounds, replaced=claimed.relation == "replace")
