@@ -146,7 +146,7 @@ def test_an_exported_job_names_the_recorder_and_holds_none_of_its_source(tmp_pat
     assert not list(tmp_path.rglob("*.py"))
     assert "class_allow_list" in caplog.text
     with pytest.raises(ValueError, match="can only be assigned"):
-        job.to_clients(Recorder("run"))
+        job.to_clients(Recorder(tmp_path))
 
 
 def test_a_late_result_is_kept_and_does_not_take_the_place_of_the_next(tmp_path):

@@ -1,5 +1,6 @@
 """A site's recorder among a job's other components, under the events of NVFlare's client."""
 
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,17 +18,19 @@ from nvflare.fuel.utils.fobs.decomposers.via_downloader import LazyDownloadRef
 from fedaudit.federation.recording.extras import describe
 from fedaudit.federation.recording.folder import Folder
 from fedaudit.federation.recording.reader import Recording
-from fedaudit.nvflare import SiteRecorder
+from fedaudit.nvflare import Recorder, SiteRecorder
+from fedaudit.support.errors import InputError
 from tests.nvflare.test_recorder import model, result
 
 
-def train(folder, *components, received=None, public=()):
+def train(folder, *components, received=None, public=(), site="north", workspace=None):
     """Run one task at a site whose recorder was added to the job last."""
     handlers, context = [*components, SiteRecorder(folder, sites=2)], FLContext()
     properties = {
         ReservedKey.ENGINE: SimpleNamespace(handlers=handlers),
-        ReservedKey.IDENTITY_NAME: "north",
-        ReservedKey.RUN_NUM: "job",
+        ReservedKey.IDENTITY_NAME: site,
+        ReservedKey.RUN_NUM: "simulate_job" if workspace else "job",
+        FLContextKey.ARGS: SimpleNamespace(workspace=workspace and workspace / site),
         FLContextKey.TASK_NAME: "train",
         FLContextKey.TASK_ID: "1",
         FLContextKey.TASK_DATA: result(received or model(0.0)),
@@ -68,3 +71,22 @@ def test_a_model_that_goes_straight_to_another_process_is_not_lost_in_silence(tm
     folder = train(tmp_path, received={"weight": LazyDownloadRef("server", "batch", "T0")})
     assert Folder(folder).read_manifest().lost_messages
     assert "Train in process" in caplog.text
+
+
+def test_each_simulation_has_a_recording_of_its_own_which_its_sites_share(tmp_path):
+    own, workspace = tmp_path / "own", tmp_path / "workspace"
+    for rounds in (2, 1):
+        workspace.mkdir()
+        for site in ("north", "south") * rounds:  # Each task has a new process.
+            train(own, site=site, workspace=workspace)
+        shutil.rmtree(workspace)
+    runs = {}
+    for manifest in (Folder(folder).read_manifest() for folder in sorted(own.iterdir())):
+        runs.setdefault(manifest.run, []).append((*manifest.sites, manifest.rounds_run))
+    assert sorted(runs.values()) == [[("north", n), ("south", n)] for n in (1, 2)]
+
+
+@pytest.mark.parametrize("make", [Recorder, lambda folder: SiteRecorder(folder, sites=2)])
+def test_a_folder_that_the_simulator_would_erase_is_refused(make):
+    with pytest.raises(InputError, match="absolute path"):
+        make("recordings")

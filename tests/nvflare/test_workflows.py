@@ -15,7 +15,7 @@ pytestmark = pytest.mark.integration
 def simulate(folder, job):
     script = Path(__file__).with_name("workflows.py")
     subprocess.run([sys.executable, "-B", script, folder, job], check=True, timeout=600)
-    recording = Recording.open(folder / "recording")
+    recording = Recording.open(max(folder.glob("recording*")))
     rounds = recording.rounds(lambda arrays: arrays["numpy_key"].flatten()[-1:])
     steps = [(r.before.item(), r.sent.flatten().tolist(), r.after.item()) for r in rounds]
     assert recording.manifest.finished
@@ -39,7 +39,7 @@ def test_a_server_step_cyclic_training_and_cross_site_evaluation_are_recorded_as
     assert describe(recording.extras(1).bulk) == "rows (train, 40 numbers)"
     assert recording.extras(None).items == ()
 
-    own = Recording.open(tmp_path / "own" / "south-run-simulate_job")
+    own = Recording.open(*tmp_path.glob("own/south-run-*"))
     assert set(own.extras(0).items) == set(recording.extras(1).items)
     assert [update.model for entry in own.entries for update in entry.updates] == [
         update.model for entry in recording.entries for update in entry.updates if update.site == 1
@@ -51,3 +51,11 @@ def test_a_job_with_no_custom_code_runs_and_its_filtered_model_is_the_start(tmp_
     recording, steps = simulate(tmp_path, "stock")
     assert steps == [(4, [5, 5], 5)]
     assert recording.extras(0).items == ()
+
+
+def test_a_second_simulation_is_recorded_apart_at_the_sites(tmp_path):
+    for _ in range(2):
+        simulate(tmp_path, "stock")
+    own = [Recording.open(folder).manifest for folder in sorted((tmp_path / "own").iterdir())]
+    assert [manifest.rounds_run for manifest in own] == [1] * 4
+    assert own[0].run == own[2].run != own[1].run == own[3].run

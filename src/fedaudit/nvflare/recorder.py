@@ -20,12 +20,12 @@ from nvflare.app_common.workflows.base_model_controller import BaseModelControll
 from nvflare.job_config.defs import JobTargetType
 
 from fedaudit.federation.recording.comparing import is_same
-from fedaudit.federation.recording.extras import UNSEEN
 from fedaudit.federation.recording.restart import usable_folder
 from fedaudit.federation.recording.writer import RecordingWriter
 from fedaudit.nvflare.allow_list import allow_recorder
-from fedaudit.nvflare.channels import BETWEEN_SITES, unseen_channels
+from fedaudit.nvflare.channels import unseen_channels
 from fedaudit.nvflare.contents import TRACKING, Contents, copied, crosses_the_network, is_plain
+from fedaudit.nvflare.folders import absolute_folder
 from fedaudit.nvflare.rounds import Assignment, Rounds
 from fedaudit.support.errors import InputError
 
@@ -53,7 +53,11 @@ class Recorder(FLComponent):  # type: ignore[misc]
         if not isinstance(every, int) or every < 1:
             raise InputError.at("every", f"it is {every!r}", "Give a whole number from 1 up")
         # NVFlare builds the component anew at the server, from the attributes of these names.
-        self.directory, self.every, self.global_only = os.fspath(directory), every, global_only
+        self.directory, self.every, self.global_only = (
+            absolute_folder(directory),
+            every,
+            global_only,
+        )
         self._writer: RecordingWriter
         self._rounds: Rounds
         self._outgoing: dict[str, Contents] = {}
@@ -123,11 +127,8 @@ class Recorder(FLComponent):  # type: ignore[misc]
         components = _components(fl_ctx)
         for component in components:
             self._follow(component)
-        for name in unseen_channels(components):
-            self.logger.error("RECORDING INCOMPLETE: the job's %s are not recorded.", name)
-            self._writer.add_extras(_ANY_SITE, "job", {name: UNSEEN})
-            if name == BETWEEN_SITES:
-                self._writer.add_extras(None, "job", {name: UNSEEN})
+        for values, is_received in unseen_channels(components, self.logger):
+            self._writer.add_extras(None if is_received else _ANY_SITE, "job", values)
 
     def _follow(self, component: object) -> None:
         """Watch for global models that no event shows."""

@@ -16,11 +16,11 @@ from nvflare.apis.utils.task_utils import contains_lazy_download_ref
 from nvflare.app_common.app_constant import AppConstants
 from nvflare.job_config.defs import JobTargetType
 
-from fedaudit.federation.recording.extras import UNSEEN, could_hold_records
+from fedaudit.federation.recording.extras import could_hold_records
 from fedaudit.federation.recording.site_writer import SiteWriter, site_folder
 from fedaudit.federation.recording.updates import TRAIN
 from fedaudit.nvflare.allow_list import allow_recorder
-from fedaudit.nvflare.channels import BETWEEN_SITES, is_from, unseen_channels
+from fedaudit.nvflare.channels import is_from, unseen_channels
 from fedaudit.nvflare.contents import (
     NEVER_TRAINING,
     TRACKING,
@@ -28,6 +28,7 @@ from fedaudit.nvflare.contents import (
     crosses_the_network,
     task_name,
 )
+from fedaudit.nvflare.folders import absolute_folder, run_name
 from fedaudit.support.errors import InputError
 
 _TENSOR_STREAMING = "nvflare.app_opt.tensor_stream."
@@ -43,7 +44,7 @@ class SiteRecorder(FLComponent):  # type: ignore[misc]
     be written is logged as an error, and the job goes on.
 
     Args:
-        directory: A folder at the site. Each job gets a folder in it, named by site and job.
+        directory: A folder at the site. Each run gets a folder in it, named by site and run.
         sites: How many sites the federation has.
     """
 
@@ -52,7 +53,7 @@ class SiteRecorder(FLComponent):  # type: ignore[misc]
         if not isinstance(sites, int) or sites < 2:
             raise InputError.at("sites", f"it is {sites!r}", "Give a whole number from 2 up")
         # NVFlare builds the component anew at each site, from the attributes of these names.
-        self.directory, self.sites = os.fspath(directory), sites
+        self.directory, self.sites = absolute_folder(directory), sites
         self._tasks: dict[str, tuple[Contents, int]] = {}
         self._rounds: int | None = None
         self._lost = 0
@@ -113,11 +114,8 @@ class SiteRecorder(FLComponent):  # type: ignore[misc]
         first = next((at for at in range(own) if is_from(_TENSOR_STREAMING, handlers[at])), own)
         handlers[first : own + 1] = [self, *handlers[first:own]]
         writer = self._writer(fl_ctx)
-        for name in unseen_channels(handlers):
-            self.logger.error("RECORDING INCOMPLETE: the job's %s are not recorded.", name)
-            writer.add_extras("job", {name: UNSEEN}, from_server=False)
-            if name == BETWEEN_SITES:
-                writer.add_extras("job", {name: UNSEEN}, from_server=True)
+        for values, is_received in unseen_channels(handlers, self.logger):
+            writer.add_extras("job", values, from_server=is_received)
 
     def _send(self, fl_ctx: FLContext) -> None:
         task, number = self._tasks.pop(fl_ctx.get_prop(FLContextKey.TASK_ID))
@@ -142,6 +140,6 @@ class SiteRecorder(FLComponent):  # type: ignore[misc]
         self._writer(fl_ctx).add_extras(TRACKING, values, from_server=False)
 
     def _writer(self, fl_ctx: FLContext) -> SiteWriter:
-        site, job = str(fl_ctx.get_identity_name()), str(fl_ctx.get_job_id())
-        folder = site_folder(Path(self.directory).expanduser(), site, job)
-        return SiteWriter(folder, "nvflare", job, site, self.sites, self._rounds)
+        site, run = str(fl_ctx.get_identity_name()), run_name(fl_ctx)
+        folder = site_folder(Path(self.directory).expanduser(), site, run)
+        return SiteWriter(folder, "nvflare", run, site, self.sites, self._rounds)
