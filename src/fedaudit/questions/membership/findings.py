@@ -270,19 +270,19 @@ def _holders(
         [holder for position in assignment.positions for holder in position.holders]
     )
     names, way = truth.client_names, "asking" if assignment.observer == "outsider" else "from"
+    by_group = truth.has_groups and len(names) > 1
     for position, scores in zip(assignment.positions, scored.by_position, strict=True):
         is_heard = np.isin(truth.holders, position.holders) & truth.judged.any(axis=0)
         unfinished = truth.holders[is_heard & (np.isnan(scores) & truth.judged).any(axis=0)]
         chosen = is_heard & ~np.isin(truth.holders, unfinished)
-        of_records, of_groups = truth.rankings(scores, chosen, truth.holders), {}
-        if truth.has_groups and len(names) > 1:
-            of_groups = _group_rankings(scores, chosen, truth, truth.holders)
+        of_records = truth.rankings(scores, chosen, truth.holders)
+        of_groups = _group_rankings(scores, chosen, truth, truth.holders) if by_group else {}
         for holder in np.unique(truth.holders[is_heard]).tolist():
             node = position.node if places[holder] > 1 else None
             place = None if node is None else f"{way} {names[node]}"
             ranking = of_records.get(holder)
             yield _part(names[holder], ranking, vantage=place), ranking
-            if ranking and truth.has_groups and len(names) > 1:
+            if ranking and by_group:
                 ranking = of_groups.get(holder)
                 yield _part(names[holder], ranking, vantage=place, of_groups=True), ranking
 
