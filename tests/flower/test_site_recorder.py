@@ -8,6 +8,7 @@ from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 from flwr.serverapp.strategy import FedAvg
 
 from fedaudit.flower import Recorder, SiteRecorder, site_name_mod
+from fedaudit.site.final_model import add_final_model
 from fedaudit.support.errors import InputError
 from tests.flower.support import NAMES, LegacyGrid, LocalGrid, initial, legacy, plain, read, wander
 
@@ -124,3 +125,14 @@ def test_outside_the_masking_it_says_where_it_belongs(tmp_path, caplog):
 def test_bad_settings_are_refused_before_the_run(tmp_path, options):
     with pytest.raises(InputError, match=list(options)[-1]):
         SiteRecorder(tmp_path, **options)
+
+
+def test_a_finished_recording_takes_the_model_of_a_run_that_went_on(tmp_path):
+    result = FedAvg().start(LocalGrid(mods=[recorder(tmp_path, 2)]), initial(), num_rounds=2)
+    final = {name: torch.tensor(array) + 1 for name, array in plain(result.arrays).items()}
+    torch.save(final, tmp_path / "final.pt")
+    with pytest.raises(InputError, match="finished already"):
+        add_final_model(own(tmp_path)[0], tmp_path / "final.pt")
+    add_final_model(own(tmp_path)[0], tmp_path / "final.pt", rounds=4)
+    manifest = own(tmp_path)[0].manifest
+    assert (manifest.finished, manifest.rounds_run) == (True, 4)

@@ -2,17 +2,19 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from fedaudit.federation.guarantee import HONEST, OBSERVERS, Guarantee
 from fedaudit.questions.results import ArmResult, Finding
 from fedaudit.report.report import Report
-from fedaudit.site.merge import merge
+from fedaudit.site.merge import alone, merge
 from fedaudit.site.result import SiteResult
 from fedaudit.site.suppression import for_sending
 from fedaudit.support.errors import InputError
 from fedaudit.support.estimate import Estimate
-from tests.helpers import auc, command
+from tests.helpers import auc, audit, command
 from tests.site.sites import NAMES, audit_at, site_spec
 
 SAMPLE = Path(__file__).with_name("site-result-v1.json")
@@ -111,6 +113,46 @@ def test_a_verdict_is_for_patients_only_if_it_is_so_at_every_site():
         if name == "south":
             assert "no data.group at west" in merge(given).warnings[0]
     assert merge(given).group_name == "patient"
+    given[Path("west")] = given[Path("west")].model_copy(update={"group_name": "mrn"})
+    assert merge(given).group_name == "group"
+
+
+def proven(**changes):
+    """The stored pass by proof at each of three sites."""
+    sample = SiteResult.read(SAMPLE.with_name("site-result-v3.json"))
+    same = {"sites": [], "received": {}, "noise_in_sum": None}
+    return {
+        Path(site): sample.model_copy(update={"site": site, **same, **changes}) for site in NAMES
+    }
+
+
+@pytest.mark.parametrize("is_covered", [False, True])
+def test_a_pass_says_first_if_it_leaves_out_patients_at_several_sites(is_covered):
+    sample = proven()[Path("north")]
+    (joint,) = (claim for claim in sample.audit.guarantees if claim.sites == 3)
+    limits = {"max_auc": joint.auc_at_most + (0.01 if is_covered else -0.01)}
+    given = proven(policy=sample.policy | limits | {"max_tpr_at_1pct_fpr": 1, "max_site_gain": 1})
+    for result in (merge(given), alone(given[Path("north")])):
+        assert result.verdict == "pass"
+        assert any("several sites" in reason for reason in result.reasons) != is_covered
+        headline = Report.of(result).to_markdown().split("**")[1]
+        assert ("does not cover any patient who" in headline) != is_covered
+
+
+def test_a_pass_by_measurement_never_covers_them():
+    assert "several sites" in merge(results(north="pass", south="pass", west="pass")).reasons[0]
+
+
+def test_a_result_from_before_the_run_went_on_keeps_it_from_a_pass():
+    given = proven(rounds=6) | {Path("north"): proven(rounds=2)[Path("north")]}
+    merged = merge(given)
+    assert merged.verdict == "inconclusive"
+    assert "6 rounds, and the audit at north ends before" in merged.reasons[0]
+
+
+def test_more_results_than_the_recorders_were_told_of_sites_are_refused():
+    with pytest.raises(InputError, match="2 sites, and there are results from 3"):
+        merge(proven(site_count=2))
 
 
 @pytest.mark.parametrize("west", ["pass", "inconclusive", "fail"])
@@ -177,3 +219,14 @@ def test_a_truncated_recording_exits_with_2(capsys, tmp_path, records, overfitte
     status, _, said = command(capsys, "site", *arguments, "--name", "north")
     assert (status, (tmp_path / "out.json").exists()) == (2, False)
     assert model.name[:8] in said.replace("\n", "")
+
+
+def test_patients_who_are_found_in_paths_count_as_groups(tmp_path):
+    rng = np.random.default_rng(0)
+    for number in range(48):
+        path = tmp_path / "ab"[number % 2] / f"p{number // 2}-{number}.png"
+        path.parent.mkdir(exist_ok=True)
+        Image.fromarray(rng.integers(0, 255, (8, 8), np.uint8)).save(path)
+    data = {"source": str(tmp_path), "group_pattern": r"p(\d+)-"}
+    result = audit({"data": data, "federation": {"clients": 2, "rounds": 1}})
+    assert result.group_name == "group"

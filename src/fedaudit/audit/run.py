@@ -46,7 +46,7 @@ def run_audit(plan: Plan, runner: Runner, device: str = "cpu") -> AuditResult:
         verdict=verdict,
         reasons=next((_reasons(r, deciding) for r in deciding if r.verdict == verdict), []),
         policy=policy.model_dump(mode="json") if policy else None,
-        group_name=plan.spec.data.group or None,
+        group_name=plan.spec.data.group or ("group" if plan.spec.data.group_pattern else None),
         warnings=plan.warnings(),
         arms=judged,
         provenance=_provenance(plan, device),

@@ -22,8 +22,10 @@ def add_final_model(recording: Recording, path: Path, rounds: int | None = None)
         rounds: The number of rounds that were run. By default, those that were planned.
     """
     manifest, root = recording.manifest, recording.folder.root
-    if manifest.recorded_by != "site" or manifest.finished:
-        cause = "it is finished already" if manifest.finished else "it is a server's"
+    # A run may have gone on beyond its plan, in rounds that this site sat out.
+    is_finished = manifest.finished and (rounds or 0) <= manifest.rounds_run
+    if manifest.recorded_by != "site" or is_finished:
+        cause = "it is finished already" if is_finished else "it is a server's"
         raise InputError.at(root, cause, "Name a site's own recording that lacks the final model")
     number, least = rounds or manifest.rounds_planned, recording.latest.round + 1
     if number is None or number < max(least, manifest.rounds_run):

@@ -14,6 +14,7 @@ from fedaudit.federation.recording.reader import Recording
 from fedaudit.questions.results import ArmResult, AuditResult, CheckResult, Provenance, Verdict
 from fedaudit.site.result import SiteResult
 from fedaudit.site.shared_noise import with_noise_compared
+from fedaudit.site.shared_people import one_site_only
 from fedaudit.support.errors import Fault, raise_faults
 from fedaudit.support.estimate import Estimate
 
@@ -40,7 +41,7 @@ def merge(results: Mapping[Path, SiteResult], recording: Recording | None = None
         missing.append(
             f"There is no result from {plural(unnamed, 'more site')}, which the shares do not name."
         )
-    missing += _unequal_models(by_site)
+    missing += [*_unequal_models(by_site), *_outdated(by_site)]
     absent = [_absent(f"unnamed site {n + 1}", first, unsettled) for n in range(unnamed)]
     verdict = worst([*(arm.verdict for arm in arms), unsettled if missing else None])
     reasons = [
@@ -49,13 +50,12 @@ def merge(results: Mapping[Path, SiteResult], recording: Recording | None = None
         if name in by_site and arm.verdict == verdict
         for reason in arm.reasons[:_REASONS_A_SITE]
     ]
-    groups = {result.group_name for result in results.values()}
     merged = AuditResult(
         source="recording",
         verdict=verdict,
         reasons=[*missing, *reasons] if verdict == "inconclusive" else reasons,
         policy=_joint_policy(list(results.values())),
-        group_name=groups.pop() if len(groups) == 1 else None,
+        group_name=_group_name(list(results.values())),
         warnings=[
             *([] if verdict == "inconclusive" else missing),
             *_ungrouped(by_site),
@@ -64,13 +64,27 @@ def merge(results: Mapping[Path, SiteResult], recording: Recording | None = None
         arms=[*arms, *absent],
         provenance=_provenance(list(results.values())),
     )
-    return upgraded(merged)
+    return _with_scope(upgraded(merged), list(by_site.values()))
 
 
 def alone(result: SiteResult) -> AuditResult:
     """Return one site's result as a report of its own."""
     only = result.model_copy(update={"sites": [result.site], "site_count": 1})
-    return merge({Path(): only}).model_copy(update={"reasons": result.audit.reasons})
+    report = merge({Path(): only}).model_copy(update={"reasons": result.audit.reasons})
+    return _with_scope(report, [result])
+
+
+def _with_scope(report: AuditResult, results: Sequence[SiteResult]) -> AuditResult:
+    """Say of a pass if it leaves out the people whom sites share."""
+    if report.verdict != "pass" or (note := one_site_only(results)) is None:
+        return report
+    arms = [arm.model_copy(update={"checks": [*arm.checks, note]}) for arm in report.arms]
+    return report.model_copy(update={"arms": arms, "reasons": [note.message, *report.reasons]})
+
+
+def _group_name(results: Sequence[SiteResult]) -> str | None:
+    names = {result.group_name for result in results}
+    return None if None in names else "group" if len(names) > 1 else names.pop()
 
 
 def _disagreements(
@@ -80,6 +94,9 @@ def _disagreements(
     if recording and (first.run, first.models) != (recording.manifest.run, recording.run_digest):
         cause = f"it is not of the run in {recording.folder.root}, as that stands now"
         yield Fault(str(first_path), cause, "Give the recording that the shares came from")
+    if (count := len({result.site for result in results.values()})) > first.site_count:
+        cause = f"it is of a run of {first.site_count} sites, and there are results from {count}"
+        yield Fault(str(first_path), cause, "Give each SiteRecorder the true number as sites=")
     seen: dict[str, Path] = {}
     for path, result in results.items():
         place = str(path)
@@ -113,6 +130,16 @@ def _unequal_models(results: Mapping[str, SiteResult]) -> list[str]:
                 "server can single out a site in that way, even behind secure aggregation."
             ]
     return []
+
+
+def _outdated(results: Mapping[str, SiteResult]) -> Iterator[str]:
+    """Name the sites whose own recordings end before the run did."""
+    last = max(result.rounds for result in results.values())
+    if early := [site for site, result in results.items() if result.rounds < last]:
+        yield (
+            f"The run had {last} rounds, and the audit at {listing(early)} ends before that. Audit "
+            "again there. A site that sat out the last rounds first runs `fedaudit finish`."
+        )
 
 
 def _ungrouped(results: Mapping[str, SiteResult]) -> Iterator[str]:
@@ -175,9 +202,9 @@ def _absent(name: str, other: SiteResult, verdict: Verdict | None) -> ArmResult:
 
 
 def _provenance(results: Sequence[SiteResult]) -> Provenance:
-    first = results[0]
+    first, rounds = results[0], max(result.rounds for result in results)
     spec: dict[str, JsonValue] = {
-        "recording": {"run": first.run, "models": first.models, "rounds": first.rounds}
+        "recording": {"run": first.run, "models": first.models, "rounds": rounds}
     }
     for key, value in first.settings.items():
         if all(result.settings.get(key) == value for result in results):

@@ -25,6 +25,7 @@ from fedaudit.report.formatting import (
     asking,
     capitalised,
     first_few,
+    group_noun,
     joined,
     number,
     observer_name,
@@ -96,7 +97,9 @@ def overview_of(result: AuditResult, arms: Arms) -> Overview:
     cautions += merged_lines(focus, lambda one: _untold_gaps(result, one))
     return Overview(
         result.verdict,
-        _headline(result, focus) if result.verdict else _unjudged_headline(arms, focus),
+        _headline(result, focus) + _left_out(result, focus)
+        if result.verdict
+        else _unjudged_headline(arms, focus),
         alarms,
         _scope(result, focus),
         [sentence(reason) for reason in result.reasons],
@@ -153,6 +156,13 @@ def _headline(result: AuditResult, focus: Arms) -> str:
             else "The policy is met, and it sets no limit on a leak that was found."
         )
     return "These attacks stayed within the policy."
+
+
+def _left_out(result: AuditResult, focus: Arms) -> str:
+    if not any(one.arm.failed("shared-people") for one in focus):
+        return ""
+    person = group_noun(result.group_name) if result.group_name else "person"
+    return f" That does not cover any {person} who has records at several sites."
 
 
 def _is_all_judged(focus: Arms) -> bool:
