@@ -127,15 +127,17 @@ def test_a_missing_id_saved_as_text_is_refused(tmp_path, refusal):
     assert "record 1 has the group 'nan'" in refusal("d.npz", group="patient")
 
 
-def test_groups_of_one_record_each_are_checked_for_twins(tmp_path):
+@pytest.mark.parametrize(("groups", "has_twins"), [(300, True), (75, True), (None, False)])
+def test_groups_that_are_not_the_people_leave_twins(tmp_path, groups, has_twins):
     features, rows = np.random.default_rng(0).normal(size=(150, 10)).repeat(2, 0), np.arange(300)
-    write(tmp_path, {"d.npz": as_npz(x=features, y=rows // 2 % 2, row=rows)})
+    ids = rows % groups if groups else rows // 2
+    write(tmp_path, {"d.npz": as_npz(x=features, y=rows // 2 % 2, row=ids)})
     arm = (
         plan({"data": {"source": str(tmp_path / "d.npz"), "group": "row"}, "membership": {}})
         .arms[0]
         .arm
     )
-    assert "no-near-twins" in [flag.check for flag in flags_before(arm)]
+    assert ("no-near-twins" in [flag.check for flag in flags_before(arm)]) == has_twins
 
 
 def test_dicom_files_of_one_patient_are_noticed_until_they_are_grouped(tmp_path, load):

@@ -13,6 +13,7 @@ RNG = np.random.default_rng(0)
 WHO = RNG.integers(PEOPLE, size=ROWS)
 SEX, AGE = RNG.choice(["f", "m"], PEOPLE), RNG.integers(20, 90, PEOPLE)
 OWN = {"sex": SEX[WHO], "age": AGE[WHO]}
+BORN = [f"{who * 7 % 15 + 13}.{who % 12 + 1:02}.{1930 + who // 2}" for who in WHO]
 PULSE = RNG.integers(50, 120, ROWS)
 REST = {"dose": RNG.normal(size=ROWS), "label": RNG.integers(2, size=ROWS)}
 
@@ -36,6 +37,7 @@ def parted(tmp_path, load):
     [
         {"kq": WHO, **OWN},
         {"kq": WHO, "sex": SEX[WHO]},
+        {"birth_date": BORN, "sex": SEX[WHO], "height": 2 * AGE[WHO]},
         {"kq": WHO, "pitch": RNG.normal(size=PEOPLE)[WHO] + 0.2 * RNG.normal(size=ROWS)},
         {"kq": RNG.integers(10**7, 10**8, PEOPLE)[WHO]},
         {"kq": [f"H-{who:04}" for who in WHO]},
@@ -52,6 +54,7 @@ def test_a_person_is_found_under_any_name(parted, columns):
     "columns",
     [
         {"pulse": PULSE, "period": 60 / PULSE, "is_fast": PULSE > 90},
+        {"dob": BORN, "age": 90 - WHO // 2, "is_old": WHO < 40},
         {"platelets": (150 + WHO) * 1000},
         {"kq": WHO, "title": [f"illness {who}" for who in WHO]},
         {"ward_id": WHO, "floor": SEX[WHO]},

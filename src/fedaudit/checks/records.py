@@ -11,10 +11,8 @@ _MOST_BLURRED = 0.01
 
 
 def _near_twins(arm: Arm) -> Iterator[str]:
-    # In a simulation with groups, a coin decides each whole group, so no twin hides a member.
-    groups = arm.dataset.groups
-    if arm.real_run or groups is None or groups.max() + 1 == len(groups):
-        yield from twin_warning(arm.dataset, stream(arm.spec.seed, "data", "twins"))
+    # With groups too: twins in different groups show that those are not the people.
+    yield from twin_warning(arm.dataset, stream(arm.spec.seed, "data", "twins"))
 
 
 def _parted_people(arm: Arm) -> Iterator[str]:

@@ -79,7 +79,7 @@ def write_starter_spec(
         settings = settings.model_copy(update={"source": _source(data, out.parent)})
         name = _source(Path(task.name), out.parent) if is_code_reference(task.name) else task.name
         _create(out, starter_spec(name, settings, {guess.key for guess in guesses}, found, dataset))
-    twins = twin_warning(dataset, stream(0, "data", "twins")) if dataset.groups is None else []
+    twins = twin_warning(dataset, stream(0, "data", "twins"))
     warnings = (*dataset.warnings, *_parted(dataset), *twins, *_too_few(dataset))
     lines = [
         *_findings(found, dataset),

@@ -113,9 +113,8 @@ def _shared_part(names: Sequence[str], kinds: int) -> str | None:
     """Return a pattern for the first folder, or start of a name, that forms many clusters."""
     depths = range(min(max(name.count("/") for name in names), _MOST_PARTS))
     folders = [rf"^(?:[^/]+/){{{depth}}}([^/]+)/" for depth in depths]
-    starts = [
-        rf"(?:^|/)([^\W_]+(?:[-_ ]+[^\W_]+){{0,{more}}})[^/]*$" for more in range(_MOST_PARTS)
-    ]
+    further = ["", *(rf"(?:[-_ ]+[^\W_]+){{0,{count}}}" for count in range(1, _MOST_PARTS))]
+    starts = [rf"(?:^|/)([^\W_]+{words})[^/]*$" for words in further]
     for pattern in (*folders, *starts):
         matches = filter(None, map(re.compile(pattern).search, names))
         # With its folders, since each class may number its files from 1.

@@ -10,7 +10,13 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 
 from fedaudit.data.naming import GAPS, NO_ID, fold, id_key
-from fedaudit.data.tables.headers import FEW_VALUES, is_row_number, names_a_thing, names_any_id
+from fedaudit.data.tables.headers import (
+    FEW_VALUES,
+    is_row_number,
+    names_a_thing,
+    names_any_id,
+    names_birth,
+)
 from fedaudit.data.tables.table import Table
 from fedaudit.support.arrays import Array, Floats, Ints
 
@@ -27,6 +33,7 @@ _LONGEST_ID, _MOST_WORDS = 130, 4
 _DATE = r"(19|20)\d\d([-/.]?(0[1-9]|1[0-2])([-/.]?[0-3]\d)?)"
 DATE = re.compile(rf"{_DATE}|\d\d?[-/. ](\d\d?|[a-z]{{3,9}})[-/. ]\d\d(\d\d)?")
 _NEVER_AN_ID = re.compile(rf"{DATE.pattern}|.*\d:\d\d.*|\W?\d*[.,]\d*[1-9]\d*(e.\d+)?( ?\D+)?")
+_YEAR_LAST = re.compile(r"^(.*)\D(\d{4})$")
 _SERIAL = re.compile(r"([^\W\d_]+)[\W_]?\d{2,}|\d{6,}|(?=.*[a-f])[0-9a-f-]{12,}")
 
 
@@ -53,12 +60,15 @@ def _clustering(table: Table, taken: Collection[str]) -> Iterator[tuple[str, Int
     for header in _outermost(table.headers):
         sample = {fold(text) for text in table[header][:: len(table) // _SAMPLE_ROWS + 1].tolist()}
         sample -= NO_IDS
-        if header in taken or sum(map(_may_be_an_id, sample)) * 2 <= len(sample):
+        is_birth = names_birth(header)
+        if header in taken or (not is_birth and sum(map(_may_be_an_id, sample)) * 2 <= len(sample)):
             continue
         column = table.coded(header)
         if not FEW_VALUES < len(column.names) < len(table):
             continue
-        keys = ["" if fold(text) in NO_IDS else id_key(text) for text in column.names]
+        # With the year first, neighbouring days of birth give like ages.
+        texts = [_YEAR_LAST.sub(r"\2-\1", t) for t in column.names] if is_birth else column.names
+        keys = ["" if fold(text) in NO_IDS else id_key(text) for text in texts]
         ranks = {
             key: n for n, key in enumerate(sorted(set(keys) - {""}, key=lambda k: (len(k), k)))
         }
@@ -93,11 +103,13 @@ def _score(table: Table, header: str, ids: Ints, units: Ints | None, lists: Sequ
     recurring = recurring[:: len(recurring) // _MOST_PAIRS + 1]
     neighbours = np.where(recurring > 0, recurring - 1, 1)
     trios = rows[np.stack([starts[recurring], starts[recurring] + 1, starts[neighbours]])]
-    signs = names_any_id(header) + _are_serials(table[header][rows[starts][:_MOST_PAIRS]].tolist())
+    texts = table[header][rows[starts][:_MOST_PAIRS]].tolist()
+    signs = 0 if names_birth(header) else names_any_id(header) + _are_serials(texts)
     if lists and np.unique([own[rows] for own in (ids, *lists)], axis=1).shape[1] == len(rows):
         signs = -1
     signs += _count_witnesses(table, header, trios)
-    return int(signs - 2 * names_a_thing(header) - (sizes.mean() > _SMALL_CLUSTER))
+    doubts = 1 if names_birth(header) else 2 * names_a_thing(header)
+    return int(signs - doubts - (sizes.mean() > _SMALL_CLUSTER))
 
 
 def _are_serials(texts: list[str]) -> bool:

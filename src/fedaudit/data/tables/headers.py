@@ -52,6 +52,10 @@ _THINGS = _CODED_THINGS | {
     *("zip", "zipcode", "postcode", "postal", "city", "county", "region", "country", "gene"),
     *("date", "time", "timestamp", "day", "week"),
 }
+_BIRTHDAY = re.compile(
+    "(patient)?(dob|birth(date|day)(time)?|dateofbirth)|geb(urts|oorte)datum"
+    "|(date|data|fecha)(de|di)?(naissance|nascita|nascimento|nacimiento)"
+)
 _DIAGNOSIS = re.compile(r"(diag|diagnosis|dx)\d+")
 _SPLIT_WORDS = ("split", "set", "subset", "partition", "fold", "dataset")
 
@@ -117,6 +121,11 @@ def names_any_id(name: str) -> bool:
     words = header_words(name)
     is_marked = any(word.removesuffix("s") in ID_ENDINGS for word in (*words[:1], *words[-1:]))
     return is_marked or names_person(name) or bool(_ANY_ID.fullmatch("".join(words)))
+
+
+def names_birth(name: str) -> bool:
+    """Tell whether a name is that of the day of birth, which stands in where ids were removed."""
+    return bool(_BIRTHDAY.fullmatch("".join(header_words(name))))
 
 
 def names_a_thing(name: str) -> bool:
