@@ -104,7 +104,7 @@ CHECKS = (
         "weak-attacks",
         "Some attack reads every part of the model that can hold records.",
         "proof",
-        about=("membership", "attribute"),
+        about=("membership", "attribute", "reconstruction"),
     ),
     Check(
         "reconstruction-works",

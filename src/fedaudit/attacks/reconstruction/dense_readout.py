@@ -20,6 +20,7 @@ from fedaudit.attacks.reconstruction.guesses import (
     at_unit_length,
     minimise,
 )
+from fedaudit.attacks.reconstruction.plain_sight import kept_records, linked_codes
 from fedaudit.attacks.reconstruction.view import (
     Options,
     ReconstructionAttack,
@@ -54,7 +55,8 @@ class DenseReadout(ReconstructionAttack):
     def observe(self, view: ReconstructionView) -> Signals:
         examples = own_layer_inputs(view)
         units = unit_updates(view, examples)
-        return guessed(records_in(view, denoised(units), examples))
+        found = records_in(view, denoised(units), examples)
+        return guessed(torch.cat([found, _in_plain_sight(view)]))
 
 
 def first_dense(model: ModelFactory) -> Layer | None:
@@ -119,6 +121,19 @@ def records_in(view: ReconstructionView, units: Tensor, examples: Tensor) -> Ten
     scale = torch.where(varies, own.std(dim=0) / examples.std(dim=0), usual)
     records = (inputs - examples.mean(dim=0)) * scale + own.mean(dim=0)
     return view.within_range(records.float().view(-1, *view.own_inputs[0].shape[1:]))
+
+
+def _in_plain_sight(view: ReconstructionView) -> Tensor:
+    """Return the records that the layer's rows hold, and in a table those that its columns link."""
+    layer, own = first_dense(view.network.factory), view.own_inputs[0]
+    assert layer
+    if not _gets_records(layer, view.network.factory):
+        return own[:0]
+    rows, moves = (layer.matrix(view.network.layout.views(x)) for x in (view.after, view.moves))
+    found = kept_records(rows[:_MOST_ROWS], own)
+    if own.ndim == 2:
+        found = torch.cat([found, linked_codes(moves[:_MOST_ROWS], own)])
+    return found.view(-1, *own.shape[1:])
 
 
 def _is_direct(model: ModelFactory) -> bool:

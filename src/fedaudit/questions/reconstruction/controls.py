@@ -1,23 +1,30 @@
 """Tests of the attacks themselves, and when it means little that they rebuilt nothing."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from fedaudit.attacks.layer_inputs import layers_of
 from fedaudit.attacks.reconstruction.view import ReconstructionAttack
 from fedaudit.data.naming import listing
 from fedaudit.federation.guarantee import Observer
+from fedaudit.federation.local_layers import local_names
+from fedaudit.federation.network import Network
 from fedaudit.federation.training import LocalTraining
 from fedaudit.jobs.job import Job, Outputs
 from fedaudit.questions.game import Flag, Judgement
+from fedaudit.questions.membership.blind_spots import blind_spots
 from fedaudit.questions.reconstruction.findings import Attacked
 from fedaudit.questions.reconstruction.jobs import AttackJob, RehearsalJob
 from fedaudit.questions.reconstruction.made_updates import DecoyUpdate, Rehearsal, RehearsalKind
 from fedaudit.questions.reconstruction.updates import Attacker, SentUpdates
 from fedaudit.questions.results import Control
+from fedaudit.sources.recipe import Recipe
 from fedaudit.support.estimate import corrected
 
 _QUESTION = "reconstruction"
 _FALSE_ALARM = 0.01
+_LEAST_ROWS = 4
 _CLEARLY = 0.85
 """A control takes this much nearer a guess, since a mean record is sometimes nearer too."""
 _REMEDY = "Use a defence with a proof, such as dp-sgd"
@@ -102,9 +109,13 @@ class Controls:
         return [*(job for jobs in by_attack for job in jobs), *self._decoys]
 
     def flags_before(self) -> list[Flag]:
-        """Return the doubts about the attacks' strength that follow from the training alone."""
-        reason = why_silence_is_weak(self._attacker.recipe.setup.training())
-        return [_weak(reason, "participant")] if reason and self._has_rounds else []
+        """Return the doubts about the attacks' strength that the model and training raise."""
+        recipe = self._attacker.recipe
+        # The controls can hold by another layer, and the released model has these parts too.
+        unread = [*blind_spots(recipe, reads_steps=False), *_unread_prototypes(recipe)]
+        flags = [Flag("whole-update-read", reason, _QUESTION, "outsider") for reason in unread]
+        reason = why_silence_is_weak(recipe.setup.training())
+        return [*flags, _weak(reason, "participant")] if reason and self._has_rounds else flags
 
     def judge(self, outputs: Outputs) -> Judgement:
         controls = [self._negative(outputs)]
@@ -149,6 +160,27 @@ class Controls:
         who = listing(alarms) or "No attack"
         detail = f"{who} rebuilt the members from an update that was trained on other coins."
         return Control(question=_QUESTION, kind="negative", held=not alarms, detail=detail)
+
+
+def _unread_prototypes(recipe: Recipe) -> Iterator[str]:
+    """Yield a reason if trained arrays have rows of a record's size that no attack reads out."""
+    network, size = Network(recipe.model, 0), math.prod(recipe.model.input_shape)
+    patterns = recipe.federation.local_layers
+    local = local_names(network, patterns) if patterns else ()
+    known = {*local, *(layer.name for layer in layers_of(recipe.model))}
+    names = [
+        slot.name
+        for slot in network.layout.slots
+        if slot.name not in known
+        and _LEAST_ROWS * size <= math.prod(slot.shape)
+        and slot.span.stop <= network.layout.parameters
+        and any(math.prod(slot.shape[start:]) == size for start in range(1, len(slot.shape)))
+    ]
+    if names and not recipe.model.takes_ids[0]:
+        yield (
+            f"The rows of {listing(names, 3)} have the shape of a record and may hold one, and no "
+            f"attack reads them out. {_REMEDY}."
+        )
 
 
 def _weak(reason: str, observer: Observer) -> Flag:
