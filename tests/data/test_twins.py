@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fedaudit.data.twins import twin_warning
-from tests.data.samples import as_npz, write
+from tests.data.samples import as_csv, as_npz, write
 
 RECORDS = 600
 
@@ -44,3 +44,10 @@ def test_several_records_of_one_patient_are_noticed_until_they_are_grouped(
 )
 def test_independent_records_raise_no_alarm(has_twins, draw):
     assert not has_twins(draw(np.random.default_rng(0)))
+
+
+def test_rows_of_a_few_categories_that_coincide_are_no_twins(tmp_path, load):
+    rng = np.random.default_rng(0)
+    columns = [rng.choice(list("abcdefgh"), 2000) for _ in range(3)] + [rng.integers(2, size=2000)]
+    write(tmp_path, {"t.csv": as_csv([["u", "v", "w", "label"], *zip(*columns, strict=True)])})
+    assert not twin_warning(load("t.csv"), rng)

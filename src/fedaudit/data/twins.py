@@ -48,8 +48,15 @@ def twin_share(dataset: Dataset, rng: np.random.Generator) -> float:
     if dataset.is_images:
         return share
     # Rows of a few codes coincide by chance, as often as they do with each column shuffled.
-    shuffled = (rng.permuted(_vectors(dataset, block), axis=0) for block in blocks)
+    shuffled = (_shuffled(dataset, _vectors(dataset, block), rng) for block in blocks)
     return max(0.0, share - _share([_nearest(test, block) for block in shuffled]))
+
+
+def _shuffled(dataset: Dataset, rows: Array, rng: np.random.Generator) -> Array:
+    """Shuffle each column by itself. The inputs of a table's column stay together."""
+    if dataset.encoding is None or dataset.features.ndim != 2:
+        return rng.permuted(rows, axis=0)
+    return np.hstack([rng.permutation(rows[:, span]) for span in dataset.encoding.spans.values()])
 
 
 def _sample(records: Ints, most: int, rng: np.random.Generator) -> Ints:
