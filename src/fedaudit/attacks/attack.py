@@ -10,6 +10,7 @@ import numpy as np
 from fedaudit.attacks.views import QueryView, RoundView
 from fedaudit.federation.guarantee import OBSERVERS, Observer
 from fedaudit.federation.records import Records
+from fedaudit.federation.training import LocalTraining
 from fedaudit.federation.view import Access, FederationProtocol
 from fedaudit.models.factory import ModelFactory
 from fedaudit.support.arrays import Array, Bools, Floats, Ints
@@ -66,6 +67,10 @@ class Attack(Pluggable, ABC):
     def suits(self, task: Task) -> bool:
         """Tell whether the attack has a meaning for this task. If not, it is left out."""
         return task.has_classes or not self.needs_classes
+
+    def suits_training(self, training: LocalTraining) -> bool:
+        """Tell whether the attack is made for such training. If not, it is left out."""
+        return True
 
     def why_unfit(self, model: ModelFactory) -> str | None:
         """Say why the attack does not apply to this model, or return None if it does.

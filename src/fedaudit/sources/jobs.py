@@ -143,7 +143,7 @@ class FederationJob(Job):
             drawn.candidates(recipe.dataset),
             drawn.holders,
             tuple(int(n) + len(rows) for n, rows in zip(counts, drawn.always, strict=True)),
-            trained.setup.training(trained.defenses),
+            trained.training,
         )
         population = recipe.population.take(slice(_POPULATION))
         return AttackerKnowledge(self.protocol(query_defenses), roster, population)

@@ -14,6 +14,7 @@ from fedaudit.federation.records import Records
 from fedaudit.federation.settings import FederationSettings
 from fedaudit.federation.simulator import Simulator
 from fedaudit.federation.topology import Topology
+from fedaudit.federation.training import LocalTraining
 from fedaudit.federation.view import FederationProtocol
 from fedaudit.models.factory import ModelFactory
 from fedaudit.sources.cost import RecipeCost
@@ -41,6 +42,11 @@ class Recipe:
         feature_type = self.dataset.features.dtype.name
         public = self.federation, self.model, self.client_sizes, feature_type, largest
         return Setup(*public, self.own_loop, self.population, self.client_groups)
+
+    @property
+    def training(self) -> LocalTraining:
+        """How the clients train under the defences."""
+        return self.setup.training(self.defenses)
 
     @cached_property
     def population(self) -> Records:

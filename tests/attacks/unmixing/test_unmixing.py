@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 
-from fedaudit.attacks.unmixing import regression, unmixer
+from fedaudit.attacks.unmixing import regression, solver
 from fedaudit.attacks.unmixing.gradients import written_out
 from fedaudit.attacks.unmixing.patches import Matrix, patches_of
 from fedaudit.attacks.unmixing.reader import GradientReader
@@ -162,7 +162,7 @@ def test_a_groups_records_add_up_under_noise():
     assert grouped > auc(SGD, None, RECORDS, MEMBERS[groups], noised) + 0.03
 
 
-@pytest.mark.parametrize(("module", "limit"), [(regression, "_BLOCK"), (unmixer, "_SLAB_RECORDS")])
+@pytest.mark.parametrize(("module", "limit"), [(regression, "_BLOCK"), (solver, "_SLAB_RECORDS")])
 def test_solving_in_parts_loses_little(monkeypatch, module, limit):
     monkeypatch.setattr(module, limit, 80)
     assert auc(SGD) > 0.9

@@ -45,6 +45,17 @@ def memorising(source, **tables):
     )
 
 
+def test_the_matched_filter_runs_under_private_training_alone(noise):
+    defense = {"name": "dp-sgd", "noise_multiplier": 1.0}
+    training = {"optimizer": "sgd", "learning_rate": 0.1}
+    membership = {"reference_models": 0, "skip": ["unmixing"]}
+    spec = memorising(noise, federation=training, membership=membership, defenses=[defense])
+    plain, private = audit(spec).arms
+    assert "matched-filter" not in {found.attack for found in plain.findings}
+    assert auc(private, "matched-filter", "server").low > 0.65
+    assert auc(private, "matched-filter", "participant").low > 0.55
+
+
 @pytest.mark.parametrize("topology", ["server", "full", "ring", "star"])
 def test_every_attack_finds_memorised_records_under_its_own_observer(noise, topology):
     skip = [] if topology == "server" else SLOW

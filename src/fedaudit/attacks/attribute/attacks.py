@@ -9,6 +9,7 @@ import numpy as np
 
 from fedaudit.attacks.attack import Attack, Evidence, QueryAttack, Signals
 from fedaudit.attacks.attribute.versions import ColumnVersions
+from fedaudit.attacks.membership.matched_filter import UpdateMatching
 from fedaudit.attacks.membership.unmixing import UpdateUnmixing
 from fedaudit.attacks.unmixing.suspects import Suspects, candidates_of
 from fedaudit.attacks.views import QueryView, RosterView, RoundView
@@ -27,7 +28,7 @@ class AttributeAttack(Attack):
 
     @property
     def signal_set(self) -> str:
-        return f"attribute {self.hidden.fingerprint[:16]} {self.needs}"
+        return f"attribute {self.hidden.fingerprint[:16]} {self.name} {self.needs}"
 
     @property
     def fingerprint(self) -> str:
@@ -59,7 +60,7 @@ class VersionUnmixing(AttributeAttack, UpdateUnmixing):
 
     def suspects(self, view: RosterView, holders: list[int]) -> Suspects:
         roster = view.roster
-        known, places = candidates_of(roster, holders, view.population)
+        known, places = candidates_of(roster, holders, self.stand_ins(view))
         is_asked = np.zeros(len(known.holders), np.bool_)
         is_asked[: len(places)] = self.hidden.asked(roster.candidates)[places]
         suspects, originals = self.hidden.suspects(known, is_asked)
@@ -84,3 +85,22 @@ class PeerVersionUnmixing(VersionUnmixing):
     """Regresses the global steps, less the observer's own part, on every version's gradient."""
 
     needs = "global-models"
+
+
+class VersionMatching(UpdateMatching, VersionUnmixing):
+    """Matches each holder's noisy updates, or their secure sums, with every version's gradient."""
+
+
+class PeerVersionMatching(VersionMatching):
+    """Matches the global steps, less the observer's own part, with every version's gradient."""
+
+    needs = "global-models"
+
+
+ATTACKS = (
+    VersionAnswers,
+    PeerVersionUnmixing,
+    PeerVersionMatching,
+    VersionUnmixing,
+    VersionMatching,
+)

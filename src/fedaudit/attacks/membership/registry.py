@@ -3,6 +3,7 @@
 from fedaudit.attacks.attack import Attack
 from fedaudit.attacks.membership.hash_gate import HashEvasion, TwoQuery
 from fedaudit.attacks.membership.lira import Lira
+from fedaudit.attacks.membership.matched_filter import Matching, PeerMatching
 from fedaudit.attacks.membership.rmia import Rmia
 from fedaudit.attacks.membership.running_statistics import PeerRunningStatistics, RunningStatistics
 from fedaudit.attacks.membership.shadow_classifier import ShadowClassifier
@@ -29,10 +30,12 @@ ATTACKS: tuple[Attack, ...] = (
     Trajectory(),
     PeerTrajectory(),
     PeerUnmixing(),
+    PeerMatching(),
     PeerUpdateSpan(),
     PeerTouchedInputs(),
     PeerRunningStatistics(),
     Unmixing(),
+    Matching(),
     LocalTrajectory(),
     UpdateSpan(),
     TouchedInputs(),

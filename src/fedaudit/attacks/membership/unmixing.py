@@ -7,15 +7,17 @@ from torch import Tensor
 
 from fedaudit.attacks.attack import Evidence, RoundAttack, Signals
 from fedaudit.attacks.membership.update_reading import UpdateReading
+from fedaudit.attacks.unmixing.solver import Replays, Solver
 from fedaudit.attacks.unmixing.suspects import Suspects, candidates_of
-from fedaudit.attacks.unmixing.unmixer import Replays, Unmixer, readings_for
+from fedaudit.attacks.unmixing.unmixer import Unmixer, readings_for
 from fedaudit.attacks.views import RosterView, RoundView
+from fedaudit.federation.records import Records
 from fedaudit.federation.view import FederationProtocol
 from fedaudit.support.arrays import Floats
 
 
 class UpdateUnmixing(UpdateReading):
-    """The base of the attacks that feed what an observer sees to one `Unmixer`."""
+    """The base of the attacks that feed what an observer sees to one `Solver`."""
 
     name = "unmixing"
     threshold = 0.0
@@ -35,8 +37,17 @@ class UpdateUnmixing(UpdateReading):
 
     def suspects(self, view: RosterView, holders: list[int]) -> Suspects:
         """Return the records to regress on, and note in the state where they are in the roster."""
-        suspects, view.state["places"] = candidates_of(view.roster, holders, view.population)
+        suspects, view.state["places"] = candidates_of(view.roster, holders, self.stand_ins(view))
         return suspects
+
+    def stand_ins(self, view: RosterView) -> Records:
+        """Return the records that may take the place of those that no coin decides."""
+        return view.population
+
+    def solver(self, view: RosterView, suspects: Suspects) -> Solver:
+        is_single = self.reads_holder(view.protocol)
+        readings = readings_for(view.protocol.settings, self.readings, of_one_client=is_single)
+        return Unmixer(view.network, view.roster.training, suspects, readings)
 
     def replay_name(self) -> str:
         """Return a name that the attacks with the same suspects share, as they do their replays."""
@@ -48,18 +59,15 @@ class UpdateUnmixing(UpdateReading):
         if trained is None or not shares:
             return {}
         if not view.state:
-            suspects = self.suspects(view, self._behind(view))
-            is_single = self.reads_holder(view.protocol)
-            readings = readings_for(view.protocol.settings, self.readings, of_one_client=is_single)
-            view.state["unmixer"] = Unmixer(view.network, view.roster.training, suspects, readings)
+            view.state["solver"] = self.solver(view, self.suspects(view, self._behind(view)))
         given = seen.before, trained, shares, seen.number, self._replays(view)
-        view.state["unmixer"].add(*given, is_last=seen.number == seen.rounds)
+        view.state["solver"].add(*given, is_last=seen.number == seen.rounds)
         return {}
 
     def unmixed(self, view: RosterView) -> Floats:
         """Return the suspects' scores, after the last round."""
-        view.state["unmixer"].read(view.seen.before, view.seen.number, self._replays(view))
-        scores: Floats = view.state.pop("unmixer").scores()
+        view.state["solver"].read(view.seen.before, view.seen.number, self._replays(view))
+        scores: Floats = view.state.pop("solver").scores()
         return scores
 
     def _replays(self, view: RosterView) -> Replays:

@@ -32,7 +32,7 @@ class Equation:
     """(4, rows, columns): the real update, the first replay, and each replay's error.
 
     An error is what the gradients do not explain. Some of it, such as weight decay, is in the real
-    update too.
+    update too. Without replays there is only the real update.
     """
     mean: Tensor
     """(1, rows, columns), of length 1."""
@@ -97,6 +97,15 @@ def equation_of(
         noise = _without(divided(missing * drawn, root), mean)
     updates = _without(divided(updates, root), mean)
     return _calibrated(gradients, updates, _without(sums, mean), noise, mean)
+
+
+def white_equation_of(gradients: Gradients, update: Tensor) -> Equation | None:
+    """Return the equation of a patch whose noise is white already, or None with no gradient."""
+    total = gradients.weighted_sums(update.new_ones((1, len(gradients))))
+    if not _TINY < float(total.norm()) < torch.inf:
+        return None
+    mean = _unit(total)
+    return Equation(gradients, _without(update[None], mean), mean)
 
 
 def _adam_scales(gradients: Gradients, batch: int) -> tuple[Tensor, Tensor, Tensor]:

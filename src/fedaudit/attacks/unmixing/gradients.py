@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 import torch
@@ -137,6 +138,18 @@ def concatenated(parts: Sequence[Gradients]) -> Gradients:
     if len(pairs) == len(parts):
         return RankOne(torch.cat([p.outputs for p in pairs]), torch.cat([p.inputs for p in pairs]))
     return FullRank(torch.cat([written_out(part) for part in parts]))
+
+
+def mean_of(parts: Sequence[Gradients]) -> Gradients:
+    """Return the mean of the same records' gradients at several weights.
+
+    Those of rank one keep their rank: each factor is averaged, which is exact for a first layer.
+    """
+    pairs = [part for part in parts if isinstance(part, RankOne)]
+    if len(pairs) < len(parts):
+        return FullRank(reduce(torch.add, map(written_out, parts)) / len(parts))
+    sides = zip(*((pair.outputs, pair.inputs) for pair in pairs), strict=True)
+    return RankOne(*(reduce(torch.add, side) / len(pairs) for side in sides))
 
 
 def written_out(gradients: Gradients) -> Tensor:

@@ -1,7 +1,9 @@
 """The regression of many updates on the records' gradients, in blocks of similar records."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -12,7 +14,8 @@ from fedaudit.attacks.unmixing.equations import Equation
 from fedaudit.support.arrays import Bools, Floats, Ints
 
 _BLOCK = 1024
-_USUAL_RIDGE, _SMALLER_RIDGES, _LARGER_RIDGES = 0.3, (0.03, 0.003), (2.0, 20.0)
+_SMALLER_RIDGES, _LARGER_RIDGES = (0.03, 0.003), (2.0, 20.0)
+_WHITE_RIDGES = tuple(2.0**power for power in range(-3, 6))
 """The ridges to try, as multiples of the Gram matrix's mean diagonal."""
 _FEWEST_TO_CLEAN = 30
 
@@ -25,13 +28,15 @@ class _Block:
     gram: Tensor
     """(units, units), summed over the updates so far."""
     products: Tensor
-    """(4, units): the gradients' products with each of `Equation.updates`."""
+    """(updates, units): the gradients' products with each of `Equation.updates`."""
 
     @classmethod
-    def of(cls, records: Ints, units: Ints, device: torch.device) -> "_Block":
+    def of(cls, records: Ints, units: Ints, updates: int, device: torch.device) -> "_Block":
         distinct, first, numbers = np.unique(units[records], True, True)
         numbers = np.argsort(np.argsort(first))[numbers]
-        gram, products = (torch.zeros(n, len(distinct), device=device) for n in (len(distinct), 4))
+        gram, products = (
+            torch.zeros(n, len(distinct), device=device) for n in (len(distinct), updates)
+        )
         return cls(records, torch.from_numpy(numbers).to(device), gram, products)
 
     def by_unit(self, values: Tensor, units: Tensor) -> Tensor:
@@ -44,14 +49,20 @@ class _Block:
         factor: Tensor = torch.linalg.cholesky_ex(damped).L
         return factor
 
+    def log_likelihood(self, ridge: float) -> float:
+        """Return that of the real update, less a constant, for coefficients of variance 1/ridge."""
+        factor = self.factor(ridge)
+        fit = torch.linalg.solve_triangular(factor, self.products[:1].T, upper=False).square().sum()
+        return float(fit / 2 - (factor.diagonal() / ridge**0.5).log().sum())
+
     def scores(self, ridge: float) -> Floats:
-        """Return each unit's product with what the other units leave unexplained: (4, records)."""
+        """Return (updates, records): each unit's product with what the others leave unexplained."""
         inverse = torch.cholesky_inverse(self.factor(ridge))
         scores = (self.products @ inverse / inverse.diagonal()).nan_to_num(0, 0, 0)
         return scores[:, self.units].double().numpy(force=True)
 
 
-class Regression:
+class Regression(ABC):
     """Adds up the equations of many updates, and then scores each record.
 
     The solve is cubic in a block and linear in the number of blocks.
@@ -62,9 +73,13 @@ class Regression:
         device: Where the equations are.
     """
 
+    updates: ClassVar[int]
+    """How many an equation holds."""
+    usual_ridge: ClassVar[float]
+
     def __init__(self, order: Ints, units: Ints, device: torch.device) -> None:
         parts = np.array_split(order, -(-len(order) // _BLOCK)) if len(order) else []
-        self._blocks = [_Block.of(records, units, device) for records in parts]
+        self._blocks = [_Block.of(records, units, self.updates, device) for records in parts]
         self._count = len(units)
 
     def add(self, equations: Sequence[Equation], present: Ints) -> None:
@@ -84,7 +99,7 @@ class Regression:
             block.products += block.by_unit(_products(own, residuals), units)
             return
         # Gauss-Seidel: each block is shown the update less what the others are thought to explain.
-        ridge = _USUAL_RIDGE * self._mean_diagonal()
+        ridge = self.usual_ridge * self._mean_diagonal()
         factors = [block.factor(ridge) for block, _, _ in parts]
         explained = [[torch.zeros_like(update) for update in residuals] for _ in parts]
         for is_last in (False, True):
@@ -114,32 +129,53 @@ class Regression:
         return float(diagonal.sum() / diagonal.count_nonzero().clamp(min=1))
 
     def scores(self, members: Bools) -> Floats:
-        """Return each record's score, with the ridge that best finds the first replay's members."""
+        """Return each record's score. `members` are those of the first replay, if there is one."""
         scores = np.zeros(self._count)
-        if not self._blocks or not (scale := self._mean_diagonal()) > 0:
-            return scores
-        trial = max(self._blocks, key=lambda block: int(block.gram.diagonal().count_nonzero()))
+        if self._blocks and (scale := self._mean_diagonal()) > 0:
+            trial = max(self._blocks, key=lambda block: int(block.gram.diagonal().count_nonzero()))
+            solved = np.concatenate([block.records for block in self._blocks])
+            scores[solved] = self._solved(trial, scale, members[trial.records])
+        return scores
+
+    @abstractmethod
+    def _solved(self, trial: _Block, scale: float, members: Bools) -> Floats:
+        """Choose a ridge on one block, as a multiple of `scale`, and return all blocks' scores."""
+
+
+class ReplayedRegression(Regression):
+    """Takes the ridge that best finds the first replay's members."""
+
+    updates, usual_ridge = 4, 0.3
+
+    def _solved(self, trial: _Block, scale: float, members: Bools) -> Floats:
         tried: dict[float, Floats] = {}
 
         def merit(ridge: float) -> float:
             if ridge not in tried:
                 tried[ridge] = trial.scores(ridge * scale)
             _, replay, _, other_error = tried[ridge]
-            return separation(_cleaned(replay, other_error), members[trial.records])
+            return separation(_cleaned(replay, other_error), members)
 
-        best = _USUAL_RIDGE
+        best = self.usual_ridge
         for ridges in (_SMALLER_RIDGES, _LARGER_RIDGES):
-            for ridge in ridges if best == _USUAL_RIDGE else ():
+            for ridge in ridges if best == self.usual_ridge else ():
                 if merit(ridge) <= merit(best):
                     break
                 best = ridge
         real, _, *errors = np.hstack(
             [tried[best] if b is trial else b.scores(best * scale) for b in self._blocks]
         )
-        scores[np.concatenate([b.records for b in self._blocks])] = _cleaned(
-            real, np.mean(errors, 0)
-        )
-        return scores
+        return _cleaned(real, np.mean(errors, 0))
+
+
+class WhiteRegression(Regression):
+    """Takes the ridge that makes the updates likeliest, if their noise is white with variance 1."""
+
+    updates, usual_ridge = 1, 2.0
+
+    def _solved(self, trial: _Block, scale: float, members: Bools) -> Floats:
+        ridge = max((scale * own for own in _WHITE_RIDGES), key=trial.log_likelihood)
+        return np.hstack([block.scores(ridge)[0] for block in self._blocks])
 
 
 def _cleaned(scores: Floats, errors: Floats) -> Floats:

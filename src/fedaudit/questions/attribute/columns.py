@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 from fedaudit.attacks.attack import Attack
-from fedaudit.attacks.attribute.attacks import PeerVersionUnmixing, VersionAnswers, VersionUnmixing
+from fedaudit.attacks.attribute.attacks import ATTACKS
 from fedaudit.attacks.attribute.versions import MOST_COPIED_BYTES, ColumnVersions
 from fedaudit.data.tables.table import header_key
 from fedaudit.data.versions import HiddenColumn, hidden_column
@@ -31,8 +31,7 @@ class AskedColumn:
         if not records and not told.shares_records:
             fitting = max(10, MOST_COPIED_BYTES // (told.record_bytes * column.count))
             told = replace(told, most_asked=min(told.most_asked, fitting))
-        kinds = (VersionAnswers, PeerVersionUnmixing, VersionUnmixing) if column.is_given else ()
-        return cls(column, told, tuple(kind(told) for kind in kinds))
+        return cls(column, told, tuple(kind(told) for kind in ATTACKS if column.is_given))
 
 
 _columns: WeakKeyDictionary[Arm, tuple[AskedColumn, ...]] = WeakKeyDictionary()
@@ -65,5 +64,6 @@ def _column(arm: Arm, name: str) -> HiddenColumn:
 
 def attribute_attacks(arm: Arm) -> tuple[Attack, ...]:
     """Return the attacks on all hidden columns that some observer of the source could run."""
-    attacks = [attack for asked in columns_of(arm) for attack in asked.attacks]
+    made = (attack for asked in columns_of(arm) for attack in asked.attacks)
+    attacks = [attack for attack in made if attack.suits_training(arm.recipe.training)]
     return tuple(attack for attack in arm.source.offered(attacks) if attack in attacks)

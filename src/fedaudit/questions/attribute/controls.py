@@ -67,9 +67,8 @@ class PositiveControl:
             dataset, memorising_model(dataset, rows), training, (_RECORDS // _CLIENTS,) * _CLIENTS
         )
         drawn = CandidateSet(rows, labels, rows % _CLIENTS, rows, (rows[:0],) * _CLIENTS)
-        own = Federations(
-            recipe, drawn, derive_seed(seed, "attribute control"), 1, 2, asked.attacks
-        )
+        attacks = tuple(own for own in asked.attacks if own.suits_training(recipe.training))
+        own = Federations(recipe, drawn, derive_seed(seed, "attribute control"), 1, 2, attacks)
         self._guessing = Guessing(asked, own, own)
 
     def jobs(self) -> list[Job]:

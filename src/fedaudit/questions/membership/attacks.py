@@ -11,7 +11,7 @@ from fedaudit.support.errors import Fault, raise_faults, suggest
 
 
 def attacks_of(arm: Arm, settings: MembershipSettings) -> tuple[Attack, ...]:
-    """Return the built-in and own attacks that suit the task and the source, skipped ones too."""
+    """Return the built-in and own attacks that suit the arm, skipped ones too."""
     kinds: tuple[type[Attack], ...] = (QueryAttack, RoundAttack)
     attacks = with_own_attacks("membership", ATTACKS, settings.extra_attacks, arm.spec.base, kinds)
     names, task = [attack.name for attack in attacks], arm.model.task
@@ -27,7 +27,8 @@ def attacks_of(arm: Arm, settings: MembershipSettings) -> tuple[Attack, ...]:
         for attack in attacks
         if attack.origin and not attack.suits(task)
     )
-    return arm.source.offered([attack for attack in attacks if attack.suits(task)])
+    training = arm.recipe.training
+    return arm.source.offered([a for a in attacks if a.suits(task) and a.suits_training(training)])
 
 
 def why_skipped(attack: Attack, source: Source, settings: MembershipSettings) -> str | None:

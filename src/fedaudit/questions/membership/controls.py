@@ -98,14 +98,13 @@ class PositiveControl:
         )
         sizes = tuple(np.bincount(candidate_set.holders, minlength=_CLIENTS).tolist())
         recipe = Recipe(dataset, memorising_model(dataset, rows, task), training, sizes)
+        suited = (a for a in ATTACKS if a.suits(task) and a.suits_training(recipe.training))
         self._federations = Federations(
             recipe,
             candidate_set,
             derive_seed(seed, "positive control"),
             reference_count=2,
-            attacks=fitting(
-                (a for a in ATTACKS if a.name not in skip and a.suits(task)), recipe.model
-            ),
+            attacks=fitting((a for a in suited if a.name not in skip), recipe.model),
         )
         self._jobs = [self._federations.score_job(own) for own in self._federations.assignments]
 

@@ -52,9 +52,7 @@ def rehearsals(
     """Return a rehearsal for each of the attack's choices, by default in the first round."""
     update, recipe = Rehearsal(attacker, sent, number or sent.rounds[0], kind), attacker.recipe
     # `best_options` picks by position, so all rehearsals that tune must list the same choices.
-    training = (
-        update.training if kind in ("plain", "few") else recipe.setup.training(recipe.defenses)
-    )
+    training = update.training if kind in ("plain", "few") else recipe.training
     sends = attack.observer == "malicious-server"
     return tuple(
         RehearsalJob(replace(update, attack=attack, options=own) if sends else update, attack, own)

@@ -176,5 +176,5 @@ class ExtractedUpdate(MadeUpdate):
 
 def best_options(attack: ReconstructionAttack, recipe: Recipe, tuned: Sequence[Output]) -> Options:
     """Return the attack's choice whose rehearsal came nearest to its records."""
-    choices = attack.choices(recipe.model, recipe.setup.training(recipe.defenses))
+    choices = attack.choices(recipe.model, recipe.training)
     return choices[int(np.argmin([output["mismatch"] for output in tuned])) if tuned else 0]

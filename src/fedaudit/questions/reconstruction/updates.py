@@ -90,7 +90,7 @@ class Attacker:
         rehearsing: bool = False,
     ) -> ReconstructionView:
         """Return what an attack is shown of an update."""
-        training = training or self.recipe.setup.training(self.recipe.defenses)
+        training = training or self.recipe.training
         return ReconstructionView(
             network,
             update.before,

@@ -111,7 +111,7 @@ class FitJob(Job):
         }
 
     def _trained(self, network: Network, fits: Sequence[ClientFit]) -> Tensor:
-        training = self.recipe.setup.training(self.recipe.defenses)
+        training = self.recipe.training
         if not self.source.model.local:
             return train_clients(network, training, fits)
         # Only the local layers' final values are known. Their drift has to count as spread.
