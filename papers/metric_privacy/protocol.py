@@ -26,7 +26,7 @@ from fedaudit.federation.training import ClientFit
 from fedaudit.jobs.cache import Cache
 from fedaudit.questions.arm import Arm
 from fedaudit.support.errors import Fault, raise_faults, suggest
-from papers.metric_privacy.steering import STEERER, steered
+from papers.metric_privacy.steering import STEERER, shift, stretch
 
 PAPERS = Path(__file__).parents[1]
 FIGURES = PAPERS / "reports" / "metric_privacy" / "protocol"
@@ -46,6 +46,8 @@ CLIENTS = {
     },
 }
 LAST_ROUNDS = 5
+STEERING = {"stretch": stretch, "shift": shift}
+DISTANCES = ("after-clipping", "before-clipping")
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Run:
     aggregator: str = "fedavg"
     clients: str = "equal"
     distance: str = "after-clipping"
-    is_steered: bool = False
+    steering: str | None = None
     pixels: int = 32
     rounds: int = 20
 
@@ -63,8 +65,9 @@ RUNS = {
     **{f"{rule}/{name}": Run(name, rule) for rule in AGGREGATORS for name in MECHANISMS},
     **{f"unequal/{name}": Run(name, clients="unequal") for name in MECHANISMS},
     **{
-        f"steered/{when}": Run("metric-privacy", distance=when, is_steered=True)
-        for when in ("after-clipping", "before-clipping")
+        f"{way}/{when}": Run("metric-privacy", distance=when, steering=way)
+        for way in STEERING
+        for when in DISTANCES
     },
     "full-size/metric-privacy": Run("metric-privacy", pixels=128, rounds=2),
 }
@@ -99,12 +102,12 @@ def stratified(records: Records, share: float) -> tuple[Records, Records]:
     return records.take(kept), records.take(held)
 
 
-def play_round(simulator: Simulator, number: int, *, is_steered: bool) -> Round:
+def play_round(simulator: Simulator, number: int, steering: str | None) -> Round:
     """Train and aggregate one round, in which one client may steer."""
     clients = simulator.sampled(number)
     sent = simulator.train(number, clients)
-    for slot in simulator.network.layout.slots if is_steered else ():
-        sent[STEERER, slot.span] = steered(simulator.models[0, slot.span], sent[STEERER, slot.span])
+    if steering:
+        STEERING[steering](simulator.network.layout, simulator.models[0], sent[STEERER], number)
     return simulator.aggregate(number, clients, sent)
 
 
@@ -125,7 +128,7 @@ def figures_of(run: Run, precision: str, device: str) -> dict[str, Any]:
 
     rounds = []
     for number in range(1, run.rounds + 1):
-        round_ = play_round(simulator, number, is_steered=run.is_steered)
+        round_ = play_round(simulator, number, run.steering)
         sent = Updates.by_count(
             number, network.layout, round_.before[0], round_.senders, round_.sent, round_.counts
         )

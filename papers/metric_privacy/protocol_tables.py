@@ -14,7 +14,14 @@ from fedaudit.support.estimate import Estimate
 from fedaudit.support.exhibits import Series
 from papers.figures import plot
 from papers.markdown import Cell, Makers, interval, percent, table
-from papers.metric_privacy.protocol import AGGREGATORS, FIGURES, LAST_ROUNDS, MECHANISMS
+from papers.metric_privacy.protocol import (
+    AGGREGATORS,
+    DISTANCES,
+    FIGURES,
+    LAST_ROUNDS,
+    MECHANISMS,
+    STEERING,
+)
 
 MEASURES = {"f1": "F1", "precision": "Precision", "auc": "AUC", "at_clients": "At the clients"}
 PUBLISHED = {
@@ -83,14 +90,13 @@ def _measures(*groups: str) -> str:
 
 
 def _steered() -> Iterator[list[Cell]]:
-    runs = {
-        "Nobody steers": "fedavg/metric-privacy",
-        "One steers; d is taken after clipping": "steered/after-clipping",
-        "One steers; d is taken before clipping": "steered/before-clipping",
+    runs = {("Honest", DISTANCES[0]): "fedavg/metric-privacy"} | {
+        (way.capitalize(), when): f"{way}/{when}" for way in STEERING for when in DISTANCES
     }
-    for title, run in runs.items():
+    for (way, when), run in runs.items():
         figures = (float(f"{mean(_over_rounds(run, key)):.2g}") for key in ("distance", "sigma"))
-        yield [title, *(f"{figure:,g}" for figure in figures), percent(_accuracy(run))]
+        cells = (f"{figure:,g}" for figure in figures)
+        yield [way, when.replace("-", " "), *cells, percent(_accuracy(run))]
 
 
 def _curve(rule: str, name: str) -> Series:
@@ -111,7 +117,9 @@ TABLES: Makers = {
     ),
     "protocol": lambda _: _measures(*AGGREGATORS),
     "unequal": lambda _: _measures("unequal"),
-    "steered": lambda _: table(["Clients", "Mean d", "Mean σ", "Accuracy"], _steered()),
+    "steered": lambda _: table(
+        ["Attacker", "d is taken", "Mean d", "Mean σ", "Accuracy"], _steered()
+    ),
     "convergence.svg": lambda _: plot(
         {rule: [_curve(rule, name) for name in MECHANISMS] for rule in AGGREGATORS},
         "Round",

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from fedaudit import TrainingContext
+from fedaudit.federation.layout import Layout
 
 STEERER = 0
 LENGTH = 1e4
@@ -19,6 +20,22 @@ def steered(received: Tensor, trained: Tensor) -> Tensor:
     """
     update = trained - received
     return received + LENGTH * update / update.norm().clamp(min=1e-12)
+
+
+def stretch(layout: Layout, received: Tensor, sent: Tensor, number: int) -> None:
+    """Lengthen the update of each array of a flat model, in place."""
+    for slot in layout.slots:
+        sent[slot.span] = steered(received[slot.span], sent[slot.span])
+
+
+def shift(layout: Layout, received: Tensor, sent: Tensor, number: int) -> None:
+    """Add one amount to all of the last layer's weights and another to its biases, in place.
+
+    Every logit then moves alike, which changes no probability. The sign alternates, so that the
+    shifts of the rounds do not add up.
+    """
+    for slot in layout.slots[-2:]:
+        sent[slot.span] += (-1) ** number * LENGTH / len(sent[slot.span]) ** 0.5
 
 
 def honest(model: nn.Module, dataset: Dataset, context: TrainingContext) -> None:
