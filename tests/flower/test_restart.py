@@ -10,6 +10,7 @@ from scipy import stats
 
 from fedaudit.federation.recording.folder import Folder
 from fedaudit.flower import CentralDP, Recorder
+from fedaudit.flower.messages import SiteNames
 from fedaudit.support.errors import InputError
 from tests.flower.support import LocalGrid, initial
 from tests.flower.test_claims import SIZE, accountant, checked
@@ -80,6 +81,19 @@ def test_a_round_that_was_not_recorded_counts(tmp_path, monkeypatch):
     strategy = private()
     Recorder(strategy, tmp_path / "run").start(LocalGrid(), saved[-1], num_rounds=1)
     assert strategy.spent.epsilon == pytest.approx(epsilon(3), rel=0.01)
+
+
+def test_a_round_that_is_lost_right_after_a_restart_counts(tmp_path, monkeypatch):
+    def unreadable(*_):
+        raise ValueError("the replies cannot be read")
+
+    last = killed(Recorder(private(), tmp_path / "run"), initial(), 3)[-1]
+    with monkeypatch.context() as patch:
+        patch.setattr(SiteNames, "of", unreadable)
+        killed(Recorder(private(), tmp_path / "run"), last, 2)
+    strategy = private()
+    Recorder(strategy, tmp_path / "run").start(LocalGrid(), last, num_rounds=1)
+    assert strategy.spent.epsilon == pytest.approx(epsilon(6), rel=0.01)
 
 
 def test_a_round_that_cannot_be_counted_is_not_released(tmp_path, monkeypatch):

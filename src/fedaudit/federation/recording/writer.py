@@ -285,6 +285,8 @@ class RecordingWriter:
 
     def lose_round(self, number: int, error: Exception) -> None:
         """Say that a round took place and could not be recorded."""
+        if self._checkpoint is not None:  # No round has been added since the restart.
+            self._shift = max(0, self._rounds_run + 1 - number)
         self._lose(number + self._shift, error)
 
     def lose_message(self, error: Exception) -> None:
