@@ -58,11 +58,31 @@ def test_a_person_is_found_under_any_name(parted, columns):
         {"platelets": (150 + WHO) * 1000},
         {"kq": WHO, "title": [f"illness {who}" for who in WHO]},
         {"ward_id": WHO, "floor": SEX[WHO]},
+        {"town": WHO, "coast": SEX[WHO]},
+        {"variant": [f"rs{1000 + who}" for who in WHO]},
         {"kq": [f"2024-{who % 12 + 1:02}-{who // 12 + 1:02}" for who in WHO], "rota": SEX[WHO]},
     ],
 )
 def test_measurements_codes_and_dates_are_no_people(parted, columns):
     assert not parted(columns)
+
+
+@pytest.mark.parametrize(
+    ("values", "is_parted"),
+    [
+        (np.random.default_rng(0).integers(150_000, 450_000, 3000), False),
+        (np.random.default_rng(0).normal(300_000, 40_000, 3000).astype(int), False),
+        (1_700_000_000 + np.random.default_rng(0).integers(10**6, size=3000), False),
+        (100_000 + np.arange(3000) % 2999, True),
+        (100_000 + np.arange(3000) % 2900 * 299, True),
+    ],
+    ids=["even counts", "normal counts", "seconds", "one of a series recurs", "scattered ids"],
+)
+def test_long_numbers_are_people_unless_they_coincide_by_chance(tmp_path, load, values, is_parted):
+    assert len(set(values)) < len(values)
+    rows = [[value, row % 2] for row, value in enumerate(values)]
+    write(tmp_path, {"t.csv": as_csv([["kq", "label"], *rows])})
+    assert bool(load("t.csv").parted_people) == is_parted
 
 
 def test_rows_numbered_at_each_site_are_people_only_if_they_agree(parted):
@@ -98,9 +118,11 @@ def test_an_array_of_ids_is_found(tmp_path, load):
         ("{label}/{name}/{row}.png", True),
         ("{label}/{name}_{row}.png", True),
         ("{label}/OAS1_{who:04}_MR1_{row}.png", True),
+        ("{label}/TRIAL-01-02-{who:02}_{row}.png", True),
         ("{label}/{label}_{row}.png", False),
         ("{label}/img_{count}_small.png", False),
         ("{label}/IMG_202401{who:02}_{row}.png", False),
+        ("{label}/IMG-202401{who:02}-WA{row:04}.png", False),
     ],
 )
 def test_a_person_is_found_in_any_path(tmp_path, load, path, is_parted):
@@ -115,3 +137,10 @@ def test_a_person_is_found_in_any_path(tmp_path, load, path, is_parted):
     if is_parted:
         (pattern,) = re.findall("group_pattern = '(.*)'", found)
         assert np.bincount(load("d", group_pattern=pattern).groups).tolist() == [3] * 24
+
+
+@pytest.mark.parametrize(("folders", "is_parted"), [("01", False), (("front", "side"), True)])
+def test_a_files_last_number_is_a_view_unless_it_is_the_class(tmp_path, load, folders, is_parted):
+    names = [f"d/{folders[kind]}/{row:05}_{kind}.png" for kind in (0, 1) for row in range(30)]
+    write(tmp_path, dict(zip(names, map(as_image, noise(60, 4, 4)), strict=True)))
+    assert bool(load("d").parted_people) == is_parted

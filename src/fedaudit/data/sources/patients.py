@@ -29,6 +29,10 @@ _TCGA = r"TCGA-\w\w-\w{4}"
 _FOLDER = r"^(.+)/"
 _NUMBERED_VIEW = r"(\d{3,})[-_]\d+\.\w+$"
 """As in ChestX-ray14's 00000013_005.png, the sixth image of patient 13."""
+_NUMBERED_CLASS = re.compile(r"(?:^|/)(\d+)/[^/]*[-_]\1\.\w+$")
+"""As in 5/00013_5.png, where the last number only repeats the folder's class."""
+_BEFORE_A_DATE = re.compile(r"[_ ]|-(?=\d{8}$)")
+"""Not every hyphen, since the end of the id TRIAL-01-02-13 would pass for a date."""
 _LEAST_UNNAMED_PEOPLE = 20
 _LEAST_FOLDERS = 10
 _MOST_IMAGES_EACH = 1000
@@ -82,7 +86,8 @@ def likely_pattern(names: Sequence[str]) -> str | None:
     folders = len({posixpath.dirname(name) for name in names})
     is_many = _people(_NUMBERED_VIEW, names) >= max(_LEAST_UNNAMED_PEOPLE, 2 * folders)
     are_days = all(DATE.fullmatch(_matched(_NUMBERED_VIEW, name)) for name in sample)
-    return _NUMBERED_VIEW if is_many and not are_days else None
+    are_classes = all(map(_NUMBERED_CLASS.search, sample))
+    return _NUMBERED_VIEW if is_many and not are_days and not are_classes else None
 
 
 def folder_pattern(names: Sequence[str], labels: int) -> str | None:
@@ -121,7 +126,7 @@ def _shared_part(names: Sequence[str], kinds: int) -> str | None:
         sizes = Counter(
             match.string[: match.end(1)]
             for match in matches
-            if not DATE.fullmatch(re.split("[_ ]", match[1])[-1])
+            if not DATE.fullmatch(_BEFORE_A_DATE.split(match[1])[-1])
         )
         least = _LEAST_FOLDERS if pattern in folders else _LEAST_UNNAMED_PEOPLE
         is_many = len(sizes) >= max(least, 2 * kinds, sizes.total() / _MOST_IMAGES_EACH)

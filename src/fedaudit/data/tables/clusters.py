@@ -29,6 +29,8 @@ _MOST_SKEW = 8
 """How much larger than the mean cluster a row's own may be. A few codes hold most of the rows."""
 _SURE = 4.5
 """In standard errors."""
+_SPARSE = 10
+"""How many possible numbers there are for each row, at least, where few rows share one."""
 _LONGEST_ID, _MOST_WORDS = 130, 4
 _DATE = r"(19|20)\d\d([-/.]?(0[1-9]|1[0-2])([-/.]?[0-3]\d)?)"
 DATE = re.compile(rf"{_DATE}|\d\d?[-/. ](\d\d?|[a-z]{{3,9}})[-/. ]\d\d(\d\d)?")
@@ -104,7 +106,8 @@ def _score(table: Table, header: str, ids: Ints, units: Ints | None, lists: Sequ
     neighbours = np.where(recurring > 0, recurring - 1, 1)
     trios = rows[np.stack([starts[recurring], starts[recurring] + 1, starts[neighbours]])]
     texts = table[header][rows[starts][:_MOST_PAIRS]].tolist()
-    signs = 0 if names_birth(header) else names_any_id(header) + _are_serials(texts)
+    is_serial = _are_serials(texts) and not _recur_by_chance(table[header][rows], sizes)
+    signs = 0 if names_birth(header) else names_any_id(header) + is_serial
     if lists and np.unique([own[rows] for own in (ids, *lists)], axis=1).shape[1] == len(rows):
         signs = -1
     signs += _count_witnesses(table, header, trios)
@@ -118,6 +121,18 @@ def _are_serials(texts: list[str]) -> bool:
     forms = {match and (match[1] or len(match[0])) for match in found}
     is_rounded = sum(text.endswith("0") for text in texts) * 2 > len(texts)
     return len(forms) == 1 and None not in forms and not is_rounded
+
+
+def _recur_by_chance(cells: Array, sizes: Ints) -> bool:
+    """Tell whether these are numbers, such as counts or seconds, that only happen to be equal."""
+    if (numbers := _numbers(cells)) is None or not np.isfinite(numbers).all():
+        return False
+    low, high = np.quantile(numbers, [0.25, 0.75])
+    # Ids that are given out in a series fill their range, so chance would explain any repeat.
+    if (width := 2 * (high - low)) < _SPARSE * len(numbers):
+        return False
+    expected = len(numbers) ** 2 / (2 * width)
+    return bool((sizes * (sizes - 1) // 2).sum() <= expected + _SURE * np.sqrt(expected))
 
 
 def _count_witnesses(table: Table, header: str, trios: Ints) -> int:

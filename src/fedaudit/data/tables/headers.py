@@ -50,6 +50,7 @@ _THINGS = _CODED_THINGS | {
     *("site", "centre", "center", "clinic", "facility", "ward", "unit", "department", "room"),
     *("bed", "provider", "doctor", "physician", "surgeon", "nurse", "device", "batch", "product"),
     *("zip", "zipcode", "postcode", "postal", "city", "county", "region", "country", "gene"),
+    *("town", "village", "district", "municipality", "occupation", "variant"),
     *("date", "time", "timestamp", "day", "week"),
 }
 _BIRTHDAY = re.compile(
