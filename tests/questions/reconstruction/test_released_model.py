@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 from fedaudit.attacks.reconstruction.plain_sight import linked_codes
-from tests.helpers import audit, finding, tiny_spec
+from fedaudit.questions.reconstruction.controls import _unread_prototypes
+from tests.helpers import audit, finding, plan, tiny_spec
 
 
 class Banked(nn.Module):
@@ -30,6 +31,22 @@ class Radial(nn.Module):
         return self.head(-(x.flatten(1)[:, None] - self.centres).square().mean(dim=2))
 
 
+class Sequential(nn.Module):
+    """Its hidden states happen to have as many values as a record."""
+
+    def __init__(self):
+        super().__init__()
+        self.memory = nn.LSTM(8, 64, num_layers=2, batch_first=True)
+        self.attention, self.head = (
+            nn.MultiheadAttention(64, 4, batch_first=True),
+            nn.Linear(64, 10),
+        )
+
+    def forward(self, x):
+        states = self.memory(x.reshape(-1, 8, 8))[0]
+        return self.head(self.attention(states, states, states)[0].mean(dim=1))
+
+
 def imprinting(model, dataset, _):
     """Train, and keep some records as the first layer's prototypes."""
     inputs, labels = next(iter(torch.utils.data.DataLoader(dataset, len(dataset))))
@@ -49,6 +66,12 @@ def test_an_unread_store_of_records_bars_the_outsiders_pass(model, array):
     (check,) = (own for own in arm.checks if own.id == "whole-update-read")
     assert array in check.message
     assert (check.outcome, check.bars("reconstruction", "outsider")) == ("failed", True)
+
+
+@pytest.mark.parametrize(("model", "is_flagged"), [(Radial, True), (Sequential, False)])
+def test_matrices_on_hidden_states_are_no_prototypes(model, is_flagged):
+    (planned,) = plan(spec() | {"model": {"name": model}}).arms
+    assert bool(list(_unread_prototypes(planned.arm.recipe))) == is_flagged
 
 
 def test_prototypes_in_a_dense_layer_are_read_by_the_outsider():

@@ -1,6 +1,7 @@
 """Tests of the attacks themselves, and when it means little that they rebuilt nothing."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -25,6 +26,8 @@ from fedaudit.support.estimate import corrected
 _QUESTION = "reconstruction"
 _FALSE_ALARM = 0.01
 _LEAST_ROWS = 4
+_ON_HIDDEN_STATES = re.compile(r"(^|\.)(weight_hh\w*|weight_ih_l[1-9]\w*|out_proj\.weight)$")
+"""PyTorch's recurrent and attention matrices, whose rows are as long as a record by chance."""
 _CLEARLY = 0.85
 """A control takes this much nearer a guess, since a mean record is sometimes nearer too."""
 _REMEDY = "Use a defence with a proof, such as dp-sgd"
@@ -170,6 +173,7 @@ def _unread_prototypes(recipe: Recipe) -> Iterator[str]:
         slot.name
         for slot in network.layout.slots
         if slot.name not in known
+        and not _ON_HIDDEN_STATES.search(slot.name)
         and _LEAST_ROWS * size <= math.prod(slot.shape)
         and slot.span.stop <= network.layout.parameters
         and any(math.prod(slot.shape[start:]) == size for start in range(1, len(slot.shape)))
