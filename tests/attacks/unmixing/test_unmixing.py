@@ -111,6 +111,15 @@ def test_a_model_that_gives_no_gradient_is_not_taken_for_safe():
     assert np.isnan(attack.scores()).all()
 
 
+def test_updates_that_hold_no_numbers_are_not_taken_for_safe():
+    network, units = network_of(), np.arange(COUNT)
+    attack = Unmixer(
+        network, SGD, Suspects(RECORDS, 0 * units, opposite_coins(units), units, units)
+    )
+    attack.add(network.initial, network.initial * torch.nan, {0: 1.0})
+    assert np.isnan(attack.scores()).all()
+
+
 def auc(training, told=None, records=RECORDS, members=MEMBERS, sent=lambda model: model):
     network, units = network_of(), units_of(records)
     holders, ranks = np.zeros(COUNT, int), ranks_of(records, units)

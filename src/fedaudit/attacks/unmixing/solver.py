@@ -141,10 +141,10 @@ class Solver(ABC):
             replays: Kept among unmixers that have the same start and the same coins for a holder.
             is_last: Whether no update follows.
         """
-        self._is_heard |= np.isin(self._suspects.holders, list(shares))
         step = self._reader.cut(self._network, start - trained)
         if not all(patch.sum().isfinite() for patch in step):
             return
+        self._is_heard |= np.isin(self._suspects.holders, list(shares))
         window = self._window = self._window or Window(start, [0 * patch for patch in step])
         window.total = [total + patch for total, patch in zip(window.total, step, strict=True)]
         window.shares |= {h: window.shares.get(h, 0) + share for h, share in shares.items()}
@@ -214,7 +214,7 @@ class Solver(ABC):
     def scores(self) -> Floats:
         """Return each record's score, on a common scale.
 
-        It is NaN if the record's holder never sent, or if the weights moved and yet no gradient
+        It is NaN if the record's holder sent nothing finite, or if the weights moved and yet no gradient
         could be taken, since that is no sign of safety.
         """
         if self._has_gradients is False:
