@@ -214,8 +214,8 @@ class Solver(ABC):
     def scores(self) -> Floats:
         """Return each record's score, on a common scale.
 
-        It is NaN if the record's holder sent nothing finite, or if the weights moved and yet no gradient
-        could be taken, since that is no sign of safety.
+        It is NaN if the record's holder sent nothing finite, or if the weights moved and yet no
+        gradient could be taken, since that is no sign of safety.
         """
         if self._has_gradients is False:
             return np.full(len(self._is_heard), np.nan)
