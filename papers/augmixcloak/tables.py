@@ -77,8 +77,7 @@ def _whole(report: AuditResult) -> Iterator[list[Cell]]:
 
 
 def _cifar10(reports: Reports) -> str:
-    rows = ([a.defense, f"{a.accuracy.value:.1%}", *_outside(a)] for a in reports["cifar10"].arms)
-    return table(["Defence", "Test accuracy", *OUTSIDE], rows)
+    return table(WHOLE[1:], (row[1:] for row in _whole(reports["cifar10"])))
 
 
 def _networks(reports: Reports) -> str:
