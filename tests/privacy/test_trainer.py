@@ -229,6 +229,16 @@ def test_the_noise_is_normal_and_each_unit_has_its_own_coin(draws):
     assert np.var(list(map(len, batches))) == pytest.approx(20 * 0.2 * 0.8, rel=0.16)
 
 
+def test_simulated_noise_has_whole_tails_and_no_ties_between_its_halves():
+    noise = SeededRandomness(0, CPU).normal(4_000_001)
+    assert noise.shape == (4_000_001,)
+    assert noise.dtype == torch.float32
+    assert int((noise.abs() > 4).sum()) == pytest.approx(8e6 * stats.norm.sf(4), rel=0.25)
+    first, second = noise[:2_000_000].numpy(), noise[2_000_001:].numpy()
+    for power in (1, 2):
+        assert abs(np.corrcoef(first**power, second**power)[0, 1]) < 0.003
+
+
 def test_a_run_ends_at_its_epsilon_and_then_reads_no_record(trainer):
     model = seeded()
     for _ in range(3):

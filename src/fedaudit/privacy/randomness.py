@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fedaudit.federation.plain import seeded_layers
-from fedaudit.support.arrays import Ints
+from fedaudit.support.arrays import Array, Floats, Ints
 from fedaudit.support.randomness import seeded_globals
 from fedaudit.support.seeding import derive_seed, stream
 
@@ -46,6 +46,7 @@ class SeededRandomness(Randomness):
     def __init__(self, seed: int, device: torch.device) -> None:
         self._seed, self._device, self._batches = seed, device, stream(seed, "batches")
         self._noise = torch.Generator(device).manual_seed(derive_seed(seed, "noise"))
+        self._bits = np.random.SFC64(derive_seed(seed, "noise"))
         self.augmenting = stream(seed, "augment")
 
     def poisson_sample(self, count: int, rate: float) -> Ints:
@@ -54,7 +55,9 @@ class SeededRandomness(Randomness):
         return np.sort(self._batches.choice(count, drawn, replace=False))
 
     def normal(self, count: int) -> Tensor:
-        return torch.randn(count, generator=self._noise, device=self._device)
+        if self._device.type != "cpu":
+            return torch.randn(count, generator=self._noise, device=self._device)
+        return torch.from_numpy(_box_muller(self._bits.random_raw(-(-count // 2)))[:count])
 
     def layers(self) -> AbstractContextManager[None]:
         return seeded_layers(self._seed, self._device)
@@ -94,6 +97,27 @@ class SecretRandomness(Randomness):
             np.random.seed(_secret_words(8) % 2**32)  # noqa: NPY002
             random.seed(_secret_integer(32))
             yield
+
+
+def _box_muller(words: Array) -> Floats:
+    """Return two standard normal numbers in float32 for each 64 random bits.
+
+    The noise is the largest part of a small model's private step. PyTorch uses the same method, but
+    takes half as long again, since it draws its bits one number at a time.
+    """
+    radii, angles = pairs = words.view(np.int32).astype(np.float32).reshape(2, -1)
+    np.abs(radii, out=radii)
+    radii += 0.5
+    radii *= 2.0**-31
+    np.log(radii, out=radii)
+    radii *= -2
+    np.sqrt(radii, out=radii)
+    angles *= np.pi * 2.0**-31
+    sines = np.sin(angles)
+    np.cos(angles, out=angles)
+    angles *= radii
+    radii *= sines
+    return pairs.ravel()
 
 
 def _secret_words(count: int) -> Ints:
