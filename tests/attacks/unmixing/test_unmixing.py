@@ -12,6 +12,7 @@ from torch.nn.utils.parametrizations import weight_norm
 
 from fedaudit.attacks.unmixing import regression, solver
 from fedaudit.attacks.unmixing.gradients import written_out
+from fedaudit.attacks.unmixing.matched_filter import MatchedFilter
 from fedaudit.attacks.unmixing.patches import Matrix, patches_of
 from fedaudit.attacks.unmixing.reader import GradientReader
 from fedaudit.attacks.unmixing.suspects import Suspects, opposite_coins, ranks_of, units_of
@@ -117,6 +118,18 @@ def test_updates_that_hold_no_numbers_are_not_taken_for_safe():
         network, SGD, Suspects(RECORDS, 0 * units, opposite_coins(units), units, units)
     )
     attack.add(network.initial, network.initial * torch.nan, {0: 1.0})
+    assert np.isnan(attack.scores()).all()
+
+
+@pytest.mark.parametrize("kind", [Unmixer, MatchedFilter])
+def test_gradients_that_one_record_spoils_are_not_taken_for_safe(kind):
+    network, units, features = network_of(), np.arange(COUNT), RECORDS.source.copy()
+    features[-1] = np.nan
+    suspects = Suspects(
+        replace(RECORDS, source=features), 0 * units, opposite_coins(units), units, units
+    )
+    attack = kind(network, SGD, suspects)
+    attack.add(network.initial, network.initial + 0.1, {0: 1.0})
     assert np.isnan(attack.scores()).all()
 
 

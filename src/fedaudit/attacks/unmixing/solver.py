@@ -190,9 +190,9 @@ class Solver(ABC):
         network, own = self._network, self._suspects.records.take(records)
         task = self._training.task_of(network, own)
         gradients = self._reader.gradients(network, network.layout.made_valid(point), own, task)
-        self._has_gradients = self._has_gradients or any(
-            bool((gradients[index].squared_norms() > 0).any()) for index in moved
-        )
+        # One record's NaN spoils a patch's whole equation.
+        sizes = (float(gradients[index].squared_norms().sum()) for index in moved)
+        self._has_gradients = self._has_gradients or any(0 < size < math.inf for size in sizes)
         return gradients
 
     def _clipping(
