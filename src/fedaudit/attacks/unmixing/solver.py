@@ -51,7 +51,7 @@ class Reading:
     moved: list[int]
     """The patches in which the weights moved."""
     holders: list[int]
-    """Those who sent, and who may hold a suspect."""
+    """The clients that sent an update in the window, and that may hold a suspect."""
     number: int
     start: Tensor
     trained: Tensor

@@ -50,7 +50,7 @@ class Attempts:
 
     interrupted: tuple[Interrupted, ...] = ()
     manifests: tuple[Manifest, ...] = ()
-    """Those of the finished recordings too."""
+    """The manifest of every attempt, whether it was interrupted or finished."""
 
     @classmethod
     def find(cls, wanted: Path, source: Source) -> Self:
